@@ -1,0 +1,48 @@
+# numpy 1.26, which the embedded Triton needs, has wheels for 3.11 and 3.12 only.
+PYTHON ?= $(firstword $(foreach p,python3.12 python3.11,$(shell $(p) -V >/dev/null 2>&1 && echo $(p))) python3)
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+
+.PHONY: run test lint check-package check-deploy bench bench-overload soak clean
+
+run: $(VENV)/.run
+	@exec $(BIN)/triton-gateway demo $(ARGS)
+
+test: $(VENV)/.dev
+	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	for model in gateway/demo/models/*/1/model.py; do $(BIN)/mypy $$model || exit; done
+
+check-package: $(VENV)/.dev
+	$(BIN)/pytest tests/package/check_installs.py
+
+check-deploy: $(VENV)/.dev
+	VENV=$(VENV) deploy/check $(ARGS)
+
+bench: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.throughput $(ARGS)
+
+bench-overload: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.overload $(ARGS)
+
+soak: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+clean:
+	rm -rf $(VENV) .tools dist
+
+$(VENV)/.run: pyproject.toml constraints.txt
+	@$(PYTHON) -I gateway/process/host.py
+	@echo "Installing into $(VENV); this takes a minute or two, once."
+	@$(PYTHON) -m venv $(VENV)
+	@$(PIP) --editable '.[local]'
+	@touch $@
+
+$(VENV)/.dev: $(VENV)/.run
+	$(PIP) --editable '.[local,otel,dev]'
+	@touch $@

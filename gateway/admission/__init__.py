@@ -1,0 +1,1 @@
+"""Who may go to Triton now, who waits, and who is refused."""

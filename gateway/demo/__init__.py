@@ -1,0 +1,68 @@
+"""The example models, and the repository that Triton loads them from."""
+
+import contextlib
+import json
+import logging
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from gateway.errors import SetupError
+
+_WEIGHTS = "Xenova/all-MiniLM-L6-v2"
+_REVISION = "751bff37182d3f1213fa05d7196b954e230abad9"
+
+_EMBED_EXAMPLE = {"model": "embed", "inputs": {"TEXT": ["a cat", "a kitten"]}}
+_AUDIO_EXAMPLE = {
+    "model": "audio_segments",
+    "inputs": {"AUDIO": [0, 0, 0.5, -0.4, 0, 0, 0.3, 0], "SAMPLE_RATE": 50},
+}
+
+
+@dataclass(frozen=True)
+class Demo:
+    repository: str
+    example: str  # a request body that works
+
+
+@contextlib.contextmanager
+def demo_repository() -> Iterator[Demo]:
+    with tempfile.TemporaryDirectory(prefix="triton-demo-") as scratch:
+        repository = Path(shutil.copytree(Path(__file__).parent / "models", f"{scratch}/models"))
+        (repository / "image_summary/1").mkdir()  # Triton wants it, though it stays empty
+        example: object = _EMBED_EXAMPLE
+        try:
+            for file in fetch_weights():
+                (repository / "embed/1" / file.name).symlink_to(file)
+        except ConnectionError as error:
+            print(f"Starting without the `embed` model: {error}", file=sys.stderr)
+            shutil.rmtree(repository / "embed")
+            example = _AUDIO_EXAMPLE
+        yield Demo(str(repository), json.dumps(example))
+
+
+def fetch_weights() -> list[Path]:
+    """The files of `embed`, from the Hugging Face cache; downloaded the first time."""
+    try:
+        from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    except ImportError:
+        raise SetupError(
+            "the example models need the `local` extra: `pip install '.[local]'` in a clone"
+        ) from None
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    paths = []
+    for name in ("tokenizer.json", "onnx/model.onnx"):
+        path = try_to_load_from_cache(_WEIGHTS, name, revision=_REVISION)
+        if not isinstance(path, str):
+            print(f"Fetching {name} of {_WEIGHTS}, once.", file=sys.stderr)
+            try:
+                path = hf_hub_download(_WEIGHTS, name, revision=_REVISION)
+            except Exception as error:  # the hub's client has no one base class
+                reason = f"its weights could not be fetched ({type(error).__name__})"
+                raise ConnectionError(f"{reason}. Start again with a network to get it.") from None
+        paths.append(Path(os.path.abspath(path)))
+    return paths

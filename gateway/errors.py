@@ -1,0 +1,102 @@
+"""Every way in which the gateway says no."""
+
+import difflib
+import json
+from collections.abc import Iterable
+
+
+class SetupError(Exception):
+    """A fault in the settings or the machine, shown to the operator without a traceback."""
+
+
+class GatewayError(Exception):
+    """A failed request. `message` is for the caller; `detail` is for the log alone."""
+
+    status = 500
+    code = "internal"
+
+    def __init__(self, message: str, *, detail: str = "") -> None:
+        super().__init__(message)
+        self.message = message
+        self.detail = detail
+        self.retry_after = 1.0
+
+    def body(self, request_id: str) -> bytes:
+        fields = {"error": self.message, "code": self.code, "request_id": request_id}
+        return json.dumps(fields).encode()
+
+
+class InvalidRequest(GatewayError):
+    status, code = 400, "invalid_request"
+
+
+class Unauthorized(GatewayError):
+    status, code = 401, "unauthorized"
+
+
+class Forbidden(GatewayError):
+    status, code = 403, "forbidden"
+
+
+class NotFound(GatewayError):
+    status, code = 404, "not_found"
+
+
+class WrongMethod(InvalidRequest):
+    status = 405
+
+
+class SlowBody(GatewayError):
+    status, code = 408, "slow_body"
+
+
+class TooLarge(GatewayError):
+    status, code = 413, "too_large"
+
+
+class Overloaded(GatewayError):
+    status, code = 429, "overloaded"
+
+    def __init__(self, message: str, *, reason: str, retry_after: float = 1.0) -> None:
+        super().__init__(message)
+        self.reason = reason
+        self.retry_after = retry_after
+
+
+class HungUp(GatewayError):
+    """The caller left. Nobody reads this one; it exists to be counted."""
+
+    status, code = 499, "cancelled"
+
+
+class ModelError(GatewayError):
+    status, code = 502, "model_error"
+
+
+class ReplicaLost(GatewayError):
+    status, code = 502, "replica_lost"
+
+
+class Unavailable(GatewayError):
+    status, code = 503, "unavailable"
+
+
+class DeadlineExceeded(GatewayError):
+    status, code = 504, "deadline_exceeded"
+
+
+def quoted(text: str, limit: int = 80) -> str:
+    """Users' text, made short and inert for a message."""
+    short = text if len(text) <= limit else text[:limit] + "..."
+    return json.dumps(short.encode(errors="replace").decode(), ensure_ascii=False)
+
+
+def nearest(name: str, choices: Iterable[str]) -> str:
+    """The end of a message about an unknown name: what was probably meant."""
+    by_folded = {choice.casefold(): choice for choice in choices}
+    close = difflib.get_close_matches(name[:100].strip().casefold(), by_folded, n=1)
+    if close:
+        return f"did you mean {quoted(by_folded[close[0]])}?"
+    names = sorted(by_folded.values())
+    listed = ", ".join(map(quoted, names[:12])) + (", ..." if len(names) > 12 else "")
+    return f"the choices are {listed}" if names else "there are none"

@@ -1,0 +1,1 @@
+"""Probes, and what they and callers' traffic say about each model."""

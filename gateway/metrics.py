@@ -1,0 +1,138 @@
+"""Prometheus metrics, summed over all workers through files in the runtime folder."""
+
+import os
+import socket
+import threading
+from collections.abc import Iterable, Mapping
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+from wsgiref.simple_server import WSGIRequestHandler
+
+import prometheus_client as prometheus
+import psutil
+from prometheus_client import multiprocess, values
+from prometheus_client.exposition import ThreadingWSGIServer
+
+from gateway.errors import SetupError
+
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+
+
+class Family:
+    """A labelled metric. Its children are cached, as `labels()` costs more than `inc()`."""
+
+    def __init__(self, metric: Any) -> None:
+        self._metric = metric
+        self._children: dict[tuple[str, ...], Any] = {}
+
+    def __call__(self, *labels: str) -> Any:
+        child = self._children.get(labels)
+        if child is None:
+            child = self._children[labels] = self._metric.labels(*labels)
+        return child
+
+    def show(self, current: Mapping[tuple[str, ...], float]) -> None:
+        """Sets a gauge's children to these values, and all others to 0."""
+        for labels in {*self._children, *current}:
+            self(*labels).set(current.get(labels, 0))
+
+
+class Metrics:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder / "metrics"
+        self._folder.mkdir(exist_ok=True)
+        # prometheus-client makes this choice on import, before the folder can be known.
+        os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(self._folder)
+        values.ValueClass = values.MultiProcessValue()  # type: ignore[no-untyped-call]
+        self._live_collectors: list[Any] = []
+        self._server: ThreadingWSGIServer | None = None
+
+        self.requests = _counter("requests", "Callers' inference requests.", "model", "code")
+        self.duration = _histogram("request_duration", "From arrival to the reply.", "model")
+        self.stages = _histogram("stage_duration", "Time in each stage.", "model", "stage")
+        self.shed = _counter("shed", "Requests refused with 429.", "model", "reason")
+        self.retries = _counter("retries", "Requests sent a second time.", "model", "reason")
+        self.inflight = _gauge("inflight_requests", "Requests inside Triton.", "model")
+        self.queued = _gauge("queued_requests", "Requests waiting in the gateway.", "model")
+        self.limit = _gauge("concurrency_limit", "Batch items allowed inside Triton.", "model")
+        self.held_bytes = _gauge("queued_bytes", "Bytes claimed from limits.max_queued_bytes.")
+        self.shm_reserved = _gauge("shm_reserved_bytes", "Size of the shared-memory regions.")
+        self.shm_used = _gauge("shm_used_bytes", "Shared memory in live slots.")
+        self.shm_requests = _counter("shm_requests", "Calls that used shared memory.", "model")
+        self.shm_fallbacks = _counter("shm_fallbacks", "Large calls sent inline.", "reason")
+        self.probes = _histogram("probe_duration", "Time that probes took.", "model")
+        self.loop_lag = _histogram("event_loop_lag", "How late the event loop ran a timer.")
+        self.tasks = _gauge("event_loop_tasks", "Tasks on the event loops.")
+        self.workers = _gauge("workers", "Live worker processes.")
+        self.workers.set(1)
+        build = _gauge("build_info", "The gateway's version.", "version", mode="livemax")
+        build(version("triton-gateway")).set(1)
+
+    def add_collector(self, collector: Any) -> None:
+        """For series that must vanish with their replica, which those in files cannot."""
+        self._live_collectors.append(collector)
+
+    def collect(self) -> Iterable[prometheus.Metric]:
+        for pid in {int(path.stem.rsplit("_", 1)[1]) for path in self._folder.glob("gauge_*")}:
+            if not psutil.pid_exists(pid):
+                self._forget(pid)
+        reader = multiprocess.MultiProcessCollector(None, self._folder)  # type: ignore[no-untyped-call]
+        for collector in (reader, *self._live_collectors):
+            yield from collector.collect()
+
+    def _forget(self, pid: int) -> None:
+        # Not mark_process_dead: it fails when two workers are scraped at once.
+        for path in self._folder.glob(f"gauge_*_{pid}.db"):
+            path.unlink(missing_ok=True)
+
+    def render(self) -> bytes:
+        return prometheus.generate_latest(self)
+
+    def listen(self, host: str, port: int) -> None:
+        """Serves /metrics on a port of its own, which all workers share."""
+
+        class Server(ThreadingWSGIServer):
+            allow_reuse_port = True
+            address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+
+            def handle_error(self, *_: object) -> None:
+                """A scraper that stalls or hangs up is not worth a traceback."""
+
+        class Handler(WSGIRequestHandler):
+            timeout = 10
+
+            def log_message(self, *_: object) -> None:
+                pass
+
+        try:
+            self._server = Server((host, port), Handler)
+        except OSError as error:
+            raise SetupError(f"cannot listen on metrics.port {port}: {error.strerror}") from None
+        registry = prometheus.CollectorRegistry()
+        registry.register(self)
+        self._server.set_app(prometheus.make_wsgi_app(registry))
+        threading.Thread(target=self._server.serve_forever, daemon=True).start()
+
+    def close(self) -> None:
+        if self._server:
+            self._server.shutdown()
+            self._server.server_close()
+        self._forget(os.getpid())
+
+
+def _family(kind: Any, name: str, text: str, labels: tuple[str, ...], **options: object) -> Any:
+    metric = kind(f"gateway_{name}", text, labels, registry=None, **options)
+    return Family(metric) if labels else metric
+
+
+def _counter(name: str, text: str, *labels: str) -> Any:
+    return _family(prometheus.Counter, f"{name}_total", text, labels)
+
+
+def _histogram(name: str, text: str, *labels: str) -> Any:
+    return _family(prometheus.Histogram, f"{name}_seconds", text, labels, buckets=_SECONDS)
+
+
+def _gauge(name: str, text: str, *labels: str, mode: str = "livesum") -> Any:
+    return _family(prometheus.Gauge, name, text, labels, multiprocess_mode=mode)

@@ -1,0 +1,1 @@
+"""The processes behind the commands: workers and a supervised Triton."""

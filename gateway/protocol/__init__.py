@@ -1,0 +1,1 @@
+"""Tensors to and from JSON, binary and files. No I/O."""

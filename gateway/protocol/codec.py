@@ -1,0 +1,34 @@
+"""What the inference routes have in common."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from gateway.protocol.model import Model
+from gateway.protocol.tensor import BYTES, Buffer, Reply, Request
+
+
+@dataclass(slots=True)
+class Encoded:
+    chunks: list[Buffer]
+    json_length: int | None = None  # set where binary tensors follow the JSON
+
+
+class Codec(ABC):
+    """One request, parsed as far as it can be without its model, and the way to answer it."""
+
+    model: str
+    version: str
+    timeout: float | None = None
+    splits_batches = False
+    # Bytes that take a parser's time to decode; callers move large jobs off the event loop.
+    decode_work = 0
+
+    @abstractmethod
+    def decode(self, model: Model, request_id: str) -> Request: ...
+
+    @abstractmethod
+    def encode(self, reply: Reply) -> Encoded: ...
+
+    def encode_work(self, reply: Reply) -> int:
+        """Like decode_work: about how long the JSON will be."""
+        return sum([t.size if t.datatype == BYTES else 12 * t.count for t in reply.outputs])

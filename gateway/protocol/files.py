@@ -1,0 +1,172 @@
+"""Uploaded files: multipart bodies, and how a file fills an input."""
+
+import io
+import math
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+from python_multipart.exceptions import FormParserError
+from python_multipart.multipart import MultipartParser, parse_options_header
+
+from gateway.errors import InvalidRequest, TooLarge, quoted
+from gateway.protocol import values
+from gateway.protocol.model import TensorSpec, check_empty_shape
+from gateway.protocol.tensor import (
+    BYTES,
+    DTYPES,
+    FLOATS,
+    MAX_RANK,
+    Array,
+    Buffer,
+    Shape,
+    pack_elements,
+    raw,
+)
+
+_NPY_MAGIC = b"\x93NUMPY"
+_MAX_PART_HEADERS = 16 * 1024
+_FEED_BYTES = 64 * 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Upload:
+    data: bytes
+    is_file: bool = True  # else a text field of a form
+
+
+def read_multipart(body: bytes, content_type: str, max_parts: int) -> dict[str, Upload]:
+    parts: dict[str, Upload] = {}
+    headers, pieces = bytearray(), list[bytes]()
+
+    def on_header_text(data: bytes, start: int, end: int) -> None:
+        headers.extend(data[start:end])
+        if len(headers) > _MAX_PART_HEADERS:
+            raise TooLarge(f"a part's headers are longer than {_MAX_PART_HEADERS} bytes")
+
+    def on_part_end() -> None:
+        name, is_file = _disposition(bytes(headers))
+        if name in parts:
+            raise InvalidRequest(f"two parts are named {quoted(name)}; send one part an input")
+        if len(parts) == max_parts:
+            raise TooLarge(f"the form has more than {max_parts} parts (limits.max_parts)")
+        parts[name] = Upload(b"".join(pieces), is_file)
+        headers.clear()
+        pieces.clear()
+
+    ended: list[bool] = []
+    try:
+        parser = MultipartParser(
+            parse_options_header(content_type)[1][b"boundary"],
+            {
+                "on_header_field": on_header_text,
+                "on_header_value": on_header_text,
+                "on_header_end": lambda: on_header_text(b"\n", 0, 1),
+                "on_part_data": lambda data, start, end: pieces.append(data[start:end]),
+                "on_part_end": on_part_end,
+                "on_end": lambda: ended.append(True),
+            },
+        )
+        for start in range(0, len(body), _FEED_BYTES):
+            parser.write(body[start : start + _FEED_BYTES])
+    except (KeyError, ValueError, FormParserError):
+        ended.clear()
+    if not ended:
+        raise InvalidRequest(
+            "the body is not a whole multipart form with the boundary that Content-Type names; "
+            "let the client set that header, as `curl -F NAME=@file` does"
+        )
+    return parts
+
+
+def _disposition(headers: bytes) -> tuple[str, bool]:
+    for line in headers.splitlines():
+        if line.lower().startswith(b"content-disposition"):
+            options = parse_options_header(line[len(b"content-disposition") :])[1]
+            if b"name" in options:
+                return options[b"name"].decode(errors="replace"), b"filename" in options
+    raise InvalidRequest("a part of the form has no name; name each after its input")
+
+
+def takes_file(spec: TensorSpec) -> bool:
+    return spec.datatype == "UINT8" and len(spec.dims) == 1
+
+
+def decode_file(data: bytes, spec: TensorSpec) -> tuple[Shape, list[Buffer]]:
+    if data.startswith(_NPY_MAGIC):
+        array = _read_npy(data, spec)
+        try:
+            return array.shape, [_cast(array.ravel(), spec)]
+        except values.BadValue as bad:
+            raise bad.located(spec.label, array.shape) from None
+    if spec.datatype == BYTES:
+        return (), [len(data).to_bytes(4, "little"), data]
+    if takes_file(spec):
+        return (len(data),), [data]
+    raise InvalidRequest(
+        f"{spec.label} is {spec.datatype} {list(spec.shape)}, and a plain file fills only BYTES "
+        "or UINT8 [-1]; send it as a .npy file or as JSON"
+    )
+
+
+def _read_npy(data: bytes, spec: TensorSpec) -> Array:
+    """Not np.load, which allocates the declared shape before it reads."""
+    file = io.BytesIO(data)
+    try:
+        old = np.lib.format.read_magic(file) == (1, 0)
+        read = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+        with warnings.catch_warnings(action="ignore"):
+            shape, fortran, dtype = read(file)
+    except Exception:  # numpy evaluates the header as Python, and lets any error through
+        raise InvalidRequest(f"{spec.label}: the .npy header is broken; use np.save") from None
+    if dtype.kind not in "biufSU" or not dtype.itemsize or dtype.char == "g":
+        raise InvalidRequest(
+            f"{spec.label}: the .npy file holds {quoted(str(dtype))}; "
+            "save plain numbers or strings, as pickled objects are never read"
+        )
+    sent = len(data) - file.tell()
+    if (
+        len(shape) > MAX_RANK
+        or not all(type(length) is int and 0 <= length < 2**63 for length in shape)
+        or math.prod(shape) * dtype.itemsize != sent
+    ):
+        raise InvalidRequest(
+            f"{spec.label}: the .npy header declares the shape {quoted(str(shape))} of {dtype}, "
+            f"which does not match the {sent} bytes after it; send the whole file"
+        )
+    check_empty_shape(spec, shape)
+    flat = np.frombuffer(memoryview(data)[file.tell() :], dtype)
+    return flat.reshape(shape, order="F" if fortran else "C")
+
+
+def _cast(flat: Array, spec: TensorSpec) -> Buffer:
+    kind, datatype = flat.dtype.kind, spec.datatype
+    if kind not in {BYTES: "SU", "BOOL": "b"}.get(datatype, "iuf"):
+        raise InvalidRequest(
+            f"{spec.label} is {datatype}, but the .npy file holds {flat.dtype}; convert it first"
+        )
+    if datatype == BYTES:
+        if kind == "U" and flat.view(f"{flat.dtype.byteorder}u4").max(initial=0) > 0x10FFFF:
+            raise InvalidRequest(f"{spec.label}: the .npy file's text is not Unicode")
+        return pack_elements(flat.tolist()) if kind == "S" else values.convert(flat.tolist(), BYTES)
+    if datatype == "BOOL":
+        return raw(flat.view(np.uint8) != 0)
+    if flat.dtype == DTYPES[datatype]:
+        return raw(flat)
+    with np.errstate(invalid="ignore"):
+        if datatype in FLOATS:
+            result = values.round_floats(flat.astype(np.float64), datatype)[0]
+            bad = np.isinf(result) & np.isfinite(flat)
+            problem = values.too_big("{}", datatype)
+        else:
+            low, high = values.INTEGER_RANGES[datatype]
+            result = flat.astype(DTYPES[datatype])
+            if kind == "f":
+                wide = flat.astype(np.float64)
+                bad = (wide != np.trunc(wide)) | (wide < float(low)) | (wide >= float(high + 1))
+            else:
+                bad = (result.astype(flat.dtype) != flat) | ((result < 0) != (flat < 0))
+            problem = f"{{}} does not fit {datatype} (whole numbers from {low} to {high})"
+    if bad.any():
+        raise values.BadValue(int(bad.argmax()), problem.format(flat[bad.argmax()]))
+    return raw(result)

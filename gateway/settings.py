@@ -1,0 +1,212 @@
+"""Every setting, with its default. docs/configuration.md explains them."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    field_validator,
+    model_validator,
+)
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+MIB = 2**20
+
+
+def _word(value: object) -> object:
+    if value is False:  # YAML reads a bare `off` as false
+        return "off"
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _items(value: object) -> object:
+    """A list, or the `a, b` or `["a", "b"]` that a variable holds."""
+    if isinstance(value, str):
+        return [item for item in re.split(r"""[\s,"']+""", _unbracket(value.strip())) if item]
+    return value
+
+
+def _unbracket(text: str) -> str:
+    is_list = text.startswith("[") and text.endswith("]")  # unlike "[::1]:8001"
+    return text[1:-1] if is_list else text
+
+
+def _address(text: str) -> str:
+    match = re.fullmatch(r"(\[[0-9a-f:.]+\]|[\w.-]+)(?::(\d{1,5}))?", text.strip().lower())
+    if not match or not 0 < int(match[2] or 8001) < 65536:
+        raise ValueError("write Triton's gRPC address as HOST:PORT, such as localhost:8001")
+    return f"{match[1]}:{int(match[2] or 8001)}"
+
+
+def _not_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    return value
+
+
+def _octal(value: object) -> object:
+    return int(value, 8) if isinstance(value, str) else value
+
+
+def _file_mode(mode: int) -> int:
+    if mode not in (0o600, 0o660, 0o666):
+        raise ValueError('expected "0600", "0660" or "0666"')
+    return mode
+
+
+_Number = BeforeValidator(_not_boolean)
+_Word = BeforeValidator(_word)
+Count = Annotated[int, _Number, Field(gt=0, lt=2**40)]
+Millis = Count
+Port = Annotated[int, _Number, Field(gt=0, lt=65536)]
+Size = Annotated[ByteSize, _Number, Field(gt=0), PlainSerializer(int)]
+Names = Annotated[list[str], NoDecode, BeforeValidator(_items)]
+Address = Annotated[str, AfterValidator(_address)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True)
+
+
+class Probe(Section):
+    inputs: dict[str, Any] = {}
+    parameters: dict[str, bool | int | float | str] = {}
+    outputs: dict[str, Any] = {}
+    tolerance: float = Field(1e-5, ge=0)
+
+
+class ModelSettings(Section):
+    timeout_ms: Millis | None = None
+    max_queue_ms: Millis | None = None
+    max_inflight: Annotated[int, _Number, Field(gt=0, le=4096)] | None = None
+    hung_after_ms: Millis | None = None
+    retry: bool = True
+    cancel: bool = True
+    probe: Annotated[Probe | Literal["auto", "off"], _Word] = "auto"
+
+
+class Limits(Section):
+    max_body_bytes: Size = ByteSize(128 * MIB)
+    max_json_values: Count = 1_000_000
+    max_parts: Count = 64
+    max_collected_bytes: Size = ByteSize(128 * MIB)
+    max_queued_requests: Count = 4096
+    max_queued_bytes: Size = ByteSize(512 * MIB)
+    upload_timeout_ms: Millis = 10_000
+    download_timeout_ms: Millis = 60_000
+    idle_timeout_ms: Millis = 75_000
+
+
+class Shm(Section):
+    mode: Annotated[Literal["auto", "off", "required"], _Word] = "auto"
+    min_bytes: Size = ByteSize(128 * 1024)
+    max_bytes: Size = ByteSize(1024 * MIB)
+    file_mode: Annotated[int, BeforeValidator(_octal), AfterValidator(_file_mode)] = 0o600
+
+
+class Health(Section):
+    required_models: Annotated[Literal["all", "any"] | list[str], NoDecode] = "all"
+    probe_interval_ms: Millis = 2_000
+    hung_after_ms: Millis | None = None
+    restart_after_ms: Millis = 15_000
+
+    @field_validator("required_models", mode="before")
+    @classmethod
+    def _word_or_names(cls, value: object) -> object:
+        return _word(value) if _word(value) in ("all", "any") else _items(value)
+
+
+class Shutdown(Section):
+    delay_ms: Annotated[int, _Number, Field(ge=0)] = 0
+    timeout_ms: Millis = 25_000
+
+
+class Auth(Section):
+    api_keys_file: Path | None = None
+
+
+class Tls(Section):
+    cert_file: Path | None = None
+    key_file: Path | None = None
+
+    @model_validator(mode="after")
+    def _both_or_neither(self) -> Self:
+        if (self.cert_file is None) != (self.key_file is None):
+            raise ValueError("set both cert_file and key_file")
+        return self
+
+
+class TritonTls(Tls):
+    enabled: bool = False
+    ca_file: Path | None = None
+    server_name: str | None = None
+
+    @property
+    def in_use(self) -> bool:
+        return bool(self.enabled or self.ca_file or self.cert_file or self.server_name)
+
+
+class Cors(Section):
+    origins: Names = []
+
+
+class MetricsSettings(Section):
+    port: Port | None = None
+
+
+class Log(Section):
+    level: Annotated[Literal["debug", "info", "warning", "error"], _Word] = "info"
+    format: Annotated[Literal["auto", "json", "text"], _Word] = "auto"
+    every_request: bool = False
+
+
+class Settings(Section):
+    host: str = "127.0.0.1"
+    port: Port = 8080
+    workers: Annotated[int, _Number, Field(gt=0, le=128)] = 1
+    triton: Annotated[list[Address], NoDecode, BeforeValidator(_items)] = Field(
+        ["localhost:8001"], min_length=1
+    )
+    channels: Annotated[int, _Number, Field(gt=0, le=64)] = 2
+    timeout_ms: Millis = 60_000
+    max_timeout_ms: Millis = 3_600_000
+    max_queue_ms: Millis | None = None
+    heartbeat_ms: Millis = 5_000
+    models: dict[str, ModelSettings] = {}
+    limits: Limits = Limits()
+    shm: Shm = Shm()
+    health: Health = Health()
+    shutdown: Shutdown = Shutdown()
+    auth: Auth = Auth()
+    tls: Tls = Tls()
+    triton_tls: TritonTls = TritonTls()
+    cors: Cors = Cors()
+    metrics: MetricsSettings = MetricsSettings()
+    log: Log = Log()
+
+    def for_model(self, name: str) -> ModelSettings:
+        found = self.models.get(name) or self.models.get(variable_spelling(name))
+        return found or _MODEL_DEFAULTS
+
+
+class SettingsFromEnvironment(BaseSettings, Settings):
+    """The same fields, in the form that pydantic-settings reads variables for."""
+
+    model_config = SettingsConfigDict(
+        env_prefix="GATEWAY_", env_nested_delimiter="__", env_ignore_empty=True
+    )
+
+
+def variable_spelling(model: str) -> str:
+    """A model's name as a variable's name can hold it."""
+    return model.lower().replace("-", "_").replace(".", "_")
+
+
+_MODEL_DEFAULTS = ModelSettings()

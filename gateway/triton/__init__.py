@@ -1,0 +1,1 @@
+"""The way to Triton. The only code that knows gRPC."""
