@@ -114,10 +114,9 @@ def _decode_fast(piece: bytes, datatype: str, parser: simdjson.Parser) -> Array 
             return None if len(doubtful) else narrow
     elif datatype == "UINT64":
         return _parse(piece, "u", np.uint64, parser)
-    elif datatype in values.INTEGER_RANGES:
-        if (wide := _parse(piece, "i", np.int64, parser)) is not None:
-            narrow = wide.astype(DTYPES[datatype], copy=False)
-            return narrow if (narrow == wide).all() else None
+    elif "INT" in datatype and (wide := _parse(piece, "i", np.int64, parser)) is not None:
+        narrow = wide.astype(DTYPES[datatype], copy=False)
+        return narrow if (narrow == wide).all() else None
     return None
 
 

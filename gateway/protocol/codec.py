@@ -19,7 +19,6 @@ class Codec(ABC):
     model: str
     version: str
     timeout: float | None = None
-    splits_batches = False
     # Bytes that take a parser's time to decode; callers move large jobs off the event loop.
     decode_work = 0
 

@@ -19,7 +19,9 @@ def read_object(value: Any, what: str, known: Collection[str] = ()) -> dict[str,
         raise InvalidRequest(f"{what} must be a JSON object, not {show(value)}")
     for key in value:
         if known and key not in known:
-            raise InvalidRequest(f"{what} has an unknown field {quoted(key)}; {nearest(key, known)}")
+            raise InvalidRequest(
+                f"{what} has an unknown field {quoted(key)}; {nearest(key, known)}"
+            )
     return value
 
 

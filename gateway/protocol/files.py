@@ -4,6 +4,7 @@ import io
 import math
 import warnings
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from python_multipart.exceptions import FormParserError
@@ -113,8 +114,9 @@ def _read_npy(data: bytes, spec: TensorSpec) -> Array:
     """Not np.load, which allocates the declared shape before it reads."""
     file = io.BytesIO(data)
     try:
-        old = np.lib.format.read_magic(file) == (1, 0)
-        read = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+        npy: Any = np.lib.format
+        old = npy.read_magic(file) == (1, 0)
+        read = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
         with warnings.catch_warnings(action="ignore"):
             shape, fortran, dtype = read(file)
     except Exception:  # numpy evaluates the header as Python, and lets any error through

@@ -36,6 +36,14 @@ class WarmupInput:
 
 
 @dataclass(frozen=True, slots=True)
+class Timing:
+    """The mean seconds that a model's recent requests spent in Triton."""
+
+    queue: float
+    execution: float
+
+
+@dataclass(frozen=True, slots=True)
 class Model:
     name: str
     version: str
@@ -44,7 +52,8 @@ class Model:
     max_batch: int = 0
     platform: str = ""
     instances: int = 1
-    dynamic_batching: bool = False
+    capacity: int = 1  # the batch items that all instances together run at once
+    mixes_requests: bool = False  # one batch may hold several callers' requests
     batch_delay: float = 0.0  # how long Triton may hold a request to fill a batch
     decoupled: bool = False
     sequence_slots: int = 0  # 0 for a model without state

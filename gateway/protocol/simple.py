@@ -18,8 +18,6 @@ FIELDS = ("model", "inputs", "version", "outputs", "parameters", "timeout_ms", "
 
 
 class SimpleCodec(Codec):
-    splits_batches = True
-
     def __init__(self, body: Any, query: Mapping[str, str], size: int, max_values: int) -> None:
         body = fields.read_object(body, "the body", FIELDS)
         named = body.get("model")
@@ -81,8 +79,15 @@ class SimpleCodec(Codec):
             drop_axis = self._single and tensor.shape[:1] == (1,)
             outputs[tensor.name] = tensor_json(tensor, tensor.shape[drop_axis:])
         body = {"id": self._id, "model": self.model, "version": reply.version, "outputs": outputs}
-        if reply.parameters:
-            body["parameters"] = parameters_json(reply.parameters)
+        # An ensemble reports its place in a sequence even when it is in none.
+        in_sequence = bool(reply.parameters.get("sequence_id"))
+        parameters = {
+            key: value
+            for key, value in reply.parameters.items()
+            if in_sequence or not key.startswith("sequence_")
+        }
+        if parameters:
+            body["parameters"] = parameters_json(parameters)
         return Encoded([orjson.dumps(body)])
 
 

@@ -70,7 +70,9 @@ class V2Codec(Codec):
             parameters, "binary_data", self._binary_by_default
         )
         fields.read_object(
-            parameters, f"the parameters of output {quoted(name)}", ("classification", "binary_data")
+            parameters,
+            f"the parameters of output {quoted(name)}",
+            ("classification", "binary_data"),
         )
         classes = parameters.get("classification", 0)
         if type(classes) is not int or not 0 <= classes < 2**31:
@@ -126,7 +128,9 @@ class V2Codec(Codec):
         binary: list[Buffer] = []
         any_binary = False
         for tensor in reply.outputs:
-            outputs.append({"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.shape})
+            outputs.append(
+                {"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.shape}
+            )
             if self._is_binary(tensor.name):
                 outputs[-1]["parameters"] = {"binary_data_size": tensor.size}
                 binary += tensor.chunks

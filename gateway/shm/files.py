@@ -62,6 +62,15 @@ def bytes_held() -> int:
     return total
 
 
+def triton_is_another_user() -> bool:
+    """As far as the files of its Python backend show."""
+    for path in FOLDER.glob("triton*_*"):
+        with contextlib.suppress(OSError):
+            if path.stat().st_uid != os.getuid():
+                return True
+    return False
+
+
 def remove_orphans() -> None:
     for path in _owned_paths():
         # An error means that the file is locked, gone, or another user's.

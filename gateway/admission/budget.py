@@ -1,0 +1,54 @@
+"""The bytes that requests may hold in one worker, claimed before they are read."""
+
+from collections import Counter
+
+from gateway.call import Priority
+from gateway.errors import Overloaded
+
+_SMALL = 256 * 1024
+# Large uploads stop short of the whole, so that small and important requests still get in.
+_SHARES = {Priority.HIGH: 1.0, Priority.NORMAL: 7 / 8, Priority.LOW: 1 / 2}
+_ONE_MODEL = 3 / 4
+
+
+class ByteBudget:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.held = 0
+        self.by_model: Counter[str] = Counter()
+
+
+class Claim:
+    def __init__(self, budget: ByteBudget) -> None:
+        self._budget = budget
+        self._priority = Priority.NORMAL
+        self._model = ""
+        self.size = 0
+
+    def assign(self, model: str, priority: Priority) -> None:
+        size = self.size
+        self.settle(0)
+        self._model, self._priority = model, priority
+        self.settle(size)
+
+    def grow(self, size: int) -> None:
+        """Raises if there is no room. A lone request always has room."""
+        budget, more = self._budget, size - self.size
+        if more > 0 and budget.held > self.size:
+            small = size <= _SMALL and self._priority < Priority.LOW
+            room = budget.size * (1.0 if small else _SHARES[self._priority]) - budget.held
+            if not small and self._priority > Priority.HIGH:
+                room = min(room, budget.size * _ONE_MODEL - budget.by_model[self._model])
+            if more > room:
+                raise Overloaded(
+                    f"the gateway already holds {budget.held} bytes of requests, and has no room "
+                    f"for {size} more (limits.max_queued_bytes); retry later",
+                    reason="bytes",
+                )
+        self.settle(size)
+
+    def settle(self, size: int) -> None:
+        """Accounts for memory that is already in use."""
+        self._budget.held += size - self.size
+        self._budget.by_model[self._model] += size - self.size
+        self.size = size

@@ -1,0 +1,85 @@
+"""The gateway's own CPU, as one more thing that a request waits for."""
+
+import asyncio
+import functools
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from time import monotonic
+from typing import TypeVar, TypeVarTuple
+
+from gateway.errors import Overloaded
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+_ON_THE_LOOP_BYTES = 128 * 1024
+_THREADS = 2  # they share one interpreter; the second is so that a huge job blocks nobody
+_LOOP_TURNS = 4  # about how often a request waits for the event loop
+
+
+class Workshop:
+    """Runs large jobs off the event loop, and knows how long its backlog will take."""
+
+    def __init__(self) -> None:
+        self._threads = ThreadPoolExecutor(_THREADS)
+        self._jobs = self._bytes = 0
+        self._seconds_per_byte: deque[float] = deque(maxlen=5)
+
+    async def run(self, work: int, job: Callable[[*Args], T], *arguments: *Args) -> T:
+        """`work` is the size of the job, in bytes of JSON."""
+        if work < _ON_THE_LOOP_BYTES:
+            return job(*arguments)
+        self._jobs += 1
+        self._bytes += work
+        try:
+            loop = asyncio.get_running_loop()
+            bound = functools.partial(job, *arguments)
+            result, seconds = await loop.run_in_executor(self._threads, _timed, bound)
+            self._seconds_per_byte.append(seconds / work)
+            return result
+        finally:
+            self._jobs -= 1
+            self._bytes -= work
+
+    def backlog(self, work: int) -> float:
+        if work < _ON_THE_LOOP_BYTES or self._jobs < _THREADS or not self._seconds_per_byte:
+            return 0.0
+        rates = sorted(self._seconds_per_byte)
+        return (self._bytes / _THREADS + work) * rates[len(rates) // 2]
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+
+def _timed(job: Callable[[], T]) -> tuple[T, float]:
+    start = monotonic()
+    return job(), monotonic() - start
+
+
+class Cpu:
+    def __init__(self) -> None:
+        # Apart, so that finished answers do not queue behind new requests.
+        self.parsing, self.decoding, self.encoding = Workshop(), Workshop(), Workshop()
+        self._lags: deque[float] = deque([0.0], maxlen=3)
+
+    def record_lag(self, seconds: float) -> None:
+        self._lags.append(seconds)
+
+    def wait(self) -> float:
+        return _LOOP_TURNS * min(self._lags)  # one stall is not an overload
+
+    def screen(self, left: float, work: int = 0) -> None:
+        wait = self.wait() + self.decoding.backlog(work)
+        if wait > left > 0:
+            raise Overloaded(
+                f"the gateway's CPU is overloaded: it would take about {wait * 1000:.0f} ms, and "
+                f"the deadline leaves {left * 1000:.0f} ms; retry later, or allow more with "
+                "X-Timeout-Ms",
+                reason="cpu",
+                retry_after=wait,
+            )
+
+    def close(self) -> None:
+        for workshop in (self.parsing, self.decoding, self.encoding):
+            workshop.close()

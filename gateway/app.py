@@ -1,0 +1,18 @@
+"""The ASGI application: `uvicorn --factory gateway.app:create_app`."""
+
+from fastapi import FastAPI
+
+from gateway.api.application import build_app
+from gateway.config import load_settings
+from gateway.logs import configure_logs, log
+
+__all__ = ["create_app"]
+
+
+def create_app() -> FastAPI:
+    """The gateway, configured by the `GATEWAY_*` variables."""
+    settings, warnings = load_settings()
+    configure_logs(settings.log)
+    for warning in warnings:
+        log.warning(warning)
+    return build_app(settings)

@@ -1,0 +1,1 @@
+"""Takes a decoded request through admission to a replica, and to another if need be."""

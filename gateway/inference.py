@@ -1,0 +1,120 @@
+"""The life of one request: decode, admit, pick a replica, send, encode."""
+
+import asyncio
+import dataclasses
+from collections.abc import AsyncGenerator
+from time import monotonic
+
+from gateway.admission.budget import Claim
+from gateway.admission.cpu import Cpu
+from gateway.admission.queue import Ticket
+from gateway.call import Call
+from gateway.dispatch.dispatcher import Dispatcher
+from gateway.dispatch.flight import StreamFlight
+from gateway.dispatch.gates import Gates
+from gateway.errors import ModelError
+from gateway.protocol import batches
+from gateway.protocol.codec import Codec, Encoded
+from gateway.protocol.model import Model
+from gateway.protocol.tensor import Reply
+from gateway.settings import Settings
+from gateway.triton.fleet import Fleet
+from gateway.triton.transport import Job
+
+
+class Inference:
+    def __init__(
+        self, settings: Settings, fleet: Fleet, gates: Gates, dispatcher: Dispatcher, cpu: Cpu
+    ) -> None:
+        self._settings = settings
+        self._fleet = fleet
+        self._gates = gates
+        self._dispatcher = dispatcher
+        self._cpu = cpu
+
+    async def answer(self, call: Call, model: Model, codec: Codec, claim: Claim) -> Encoded:
+        job = await self._decode(call, model, codec, claim)
+        if 0 < model.max_batch < job.request.rows:
+            reply = await self._send_in_pieces(job)
+        else:
+            reply = await self._send(job)
+        return await self._encode(call, codec, reply)
+
+    async def stream(
+        self, call: Call, model: Model, codec: Codec, claim: Claim
+    ) -> AsyncGenerator[Encoded, None]:
+        """The deadline bounds the wait for each response, not the whole."""
+        if not model.decoupled:
+            yield await self.answer(call, model, codec, claim)
+            return
+        flight = await self._dispatcher.send(await self._decode(call, model, codec, claim))
+        assert isinstance(flight, StreamFlight)
+        try:
+            reply = flight.first.result()
+            while reply:
+                call.suspend()
+                yield await self._cpu.encoding.run(codec.encode_work(reply), codec.encode, reply)
+                call.renew()
+                reply = await flight.next()
+        finally:
+            flight.abandon()
+
+    async def find(self, call: Call, name: str, version: str) -> Model:
+        model = self._fleet.known(name, version) or await self._fleet.find(name, version)
+        call.model = name
+        if timeout_ms := self._settings.for_model(name).timeout_ms:
+            call.default_timeout(timeout_ms / 1000)
+        return model
+
+    def screen(self, call: Call, model: Model, work: int = 0) -> None:
+        """Refuses what admission would, before the cost of reading or decoding it is paid."""
+        ticket = Ticket(call.deadline, call.priority)
+        gate = self._gates.serving(model.name, ticket)
+        if not model.sequence_slots:  # it may be a later step, which is not to be refused
+            self._cpu.screen(call.deadline - monotonic(), work)
+            gate.screen(ticket)
+
+    async def _decode(self, call: Call, model: Model, codec: Codec, claim: Claim) -> Job:
+        self.screen(call, model, codec.decode_work)
+        request = await self._cpu.decoding.run(codec.decode_work, codec.decode, model, call.id)
+        if model.decoupled or model.sequence_slots:
+            kind = "streams" if model.decoupled else "keeps state"
+            model.check_batch(request.rows, f"it {kind}, so its batches cannot be split")
+        claim.settle(max(claim.size, request.size))
+        return Job(call, model, codec.version, request)
+
+    async def _send(self, job: Job, committed: bool = False) -> Reply:
+        flight = await self._dispatcher.send(job, committed)
+        try:
+            reply = flight.first.result()
+            if reply and not (isinstance(flight, StreamFlight) and await flight.next()):
+                return reply
+        finally:
+            flight.abandon()
+        raise ModelError(
+            "generate expects model to produce exactly 1 response; use generate_stream for a "
+            "model that gives more or fewer"
+        )
+
+    async def _send_in_pieces(self, whole: Job) -> Reply:
+        """A few pieces at a time, each at the back of the queue, so that others get their turn."""
+        pieces = enumerate(batches.split(whole.request, whole.model))
+        replies: dict[int, Reply] = {}
+
+        async def send_some() -> None:
+            for index, piece in pieces:
+                job = dataclasses.replace(whole, request=piece)
+                replies[index] = await self._send(job, committed=index > 0)
+
+        at_once = 2 * whole.model.instances * max(len(self._fleet.holders(whole.model.name)), 1)
+        senders = [asyncio.create_task(send_some()) for _ in range(at_once)]
+        try:
+            await asyncio.gather(*senders)
+        finally:
+            for sender in senders:
+                sender.cancel()
+        return batches.join([replies[i] for i in sorted(replies)], whole.model, whole.request.rows)
+
+    async def _encode(self, call: Call, codec: Codec, reply: Reply) -> Encoded:
+        call.enter("encode")
+        return await self._cpu.encoding.run(codec.encode_work(reply), codec.encode, reply)

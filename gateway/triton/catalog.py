@@ -1,0 +1,164 @@
+"""One replica's models and their counters, kept current without a request having to ask."""
+
+import dataclasses
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any
+
+from tritonclient.grpc import model_config_pb2
+
+from gateway.protocol.model import Model, TensorSpec, Timing, WarmupInput
+
+_REREAD_WHEN_USED = 1.0
+_REREAD_EACH_TIME = 2  # models, in turn, so that the cost does not grow with their number
+
+
+@dataclass(frozen=True, slots=True)
+class Counters:
+    """Triton's statistics for a model, over all its versions and clients."""
+
+    executions: int = 0
+    failures: int = 0
+    requests: int = 0
+    queue_ns: int = 0
+    compute_ns: int = 0
+
+    def plus(self, stats: Any) -> "Counters":
+        times = stats.inference_stats
+        compute = times.compute_input.ns + times.compute_infer.ns + times.compute_output.ns
+        return Counters(
+            self.executions + stats.execution_count,
+            self.failures + times.fail.count,
+            self.requests + times.queue.count,
+            self.queue_ns + times.queue.ns,
+            self.compute_ns + compute,
+        )
+
+    def timing_since(self, earlier: "Counters") -> Timing | None:
+        scale = (self.requests - earlier.requests) * 1e9
+        if scale <= 0:
+            return None
+        queue, compute = self.queue_ns - earlier.queue_ns, self.compute_ns - earlier.compute_ns
+        return Timing(queue / scale, compute / scale)
+
+
+class Catalog:
+    """Holds only what Triton lists, so no caller can make it grow."""
+
+    def __init__(self, read_config: Callable[[str, str], Awaitable[Any | None]]) -> None:
+        self.models: dict[str, dict[str, Model]] = {}  # by name and version; "" is the latest
+        self.counters: dict[str, Counters] = {}
+        self.timings: dict[str, Timing] = {}  # since the update before
+        self.used: set[str] = set()
+        self._read_config = read_config
+        self._configs: dict[tuple[str, str], tuple[float, Any]] = {}
+
+    def forget_configs(self) -> None:
+        self._configs = {}
+
+    async def update(self, model_stats: Any) -> None:
+        listed = [(stats.name, stats.version) for stats in model_stats]
+        configs = {key: self._configs[key] for key in listed if key in self._configs}
+        now = monotonic()
+        by_age = sorted(configs, key=lambda key: configs[key][0])
+        stale = [key for key in by_age if now - configs[key][0] > _REREAD_WHEN_USED]
+        due = {*stale[:_REREAD_EACH_TIME], *(key for key in stale if key[0] in self.used)}
+        self.used -= {name for name, _ in due}
+        changed = False
+        for key in listed:
+            if (key in due or key not in configs) and (config := await self._read_config(*key)):
+                changed |= key not in configs or configs[key][1] != config
+                configs[key] = now, config
+        if changed or configs.keys() != self._configs.keys() or not configs:
+            self.models = _describe_all({key: config for key, (_, config) in configs.items()})
+        self._configs = configs
+
+        counters: dict[str, Counters] = {}
+        for stats in model_stats:
+            counters[stats.name] = counters.get(stats.name, Counters()).plus(stats)
+        self.timings = {
+            name: timing
+            for name, earlier in self.counters.items()
+            if name in counters and (timing := counters[name].timing_since(earlier))
+        }
+        self.counters = counters
+
+    def timing(self, model: Model) -> Timing | None:
+        """An ensemble has no queue of its own, and runs at the pace of its slowest step."""
+        found = [self.timings[n] for n in model.steps or [model.name] if n in self.timings]
+        if not found:
+            return None
+        return Timing(sum(t.queue for t in found), max(t.execution for t in found))
+
+
+def _describe_all(configs: dict[tuple[str, str], Any]) -> dict[str, dict[str, Model]]:
+    ordered = sorted(configs.items(), key=lambda item: (item[0][0], int(item[0][1])))
+    latest = {name: config for (name, _), config in ordered}
+    models: dict[str, dict[str, Model]] = {}
+    for (name, version), config in ordered:
+        versions = models.setdefault(name, {})
+        versions[version] = versions[""] = _describe(config, version, latest)
+    return models
+
+
+def _describe(config: Any, version: str, others: dict[str, Any]) -> Model:
+    batching = config.max_batch_size > 0
+    instances = sum(group.count * max(len(group.gpus), 1) for group in config.instance_group) or 1
+    stateful, sequences = config.HasField("sequence_batching"), config.sequence_batching
+    dynamic = batching and config.HasField("dynamic_batching")
+    slots = sequences.oldest.max_candidate_sequences or max(config.max_batch_size, 1)
+    model = Model(
+        name=config.name,
+        version=version,
+        inputs={entry.name: _spec(entry, batching) for entry in config.input},
+        outputs={entry.name: _spec(entry, batching) for entry in config.output},
+        max_batch=config.max_batch_size,
+        platform=config.platform or config.backend,
+        instances=instances,
+        capacity=instances * (config.max_batch_size if dynamic else 1),
+        mixes_requests=dynamic or (stateful and batching),
+        batch_delay=config.dynamic_batching.max_queue_delay_microseconds / 1e6,
+        decoupled=config.model_transaction_policy.decoupled,
+        sequence_slots=instances * slots if stateful else 0,
+        sequence_idle=sequences.max_sequence_idle_microseconds / 1e6,
+        string_sequence_ids=any(
+            control.data_type == model_config_pb2.TYPE_STRING
+            for entry in sequences.control_input
+            for control in entry.control
+        ),
+        cached=config.response_cache.enable,
+        warmup={
+            name: WarmupInput(tuple(entry.dims), entry.random_data, entry.input_data_file)
+            for sample in config.model_warmup[:1]
+            for name, entry in sample.inputs.items()
+        },
+    )
+    names = [step.model_name for step in config.ensemble_scheduling.step]
+    steps = [_describe(others[name], "", others) for name in names if name in others]
+    if not steps:
+        return model
+    return dataclasses.replace(
+        model,
+        instances=max(step.instances for step in steps),
+        capacity=max(step.capacity for step in steps),
+        mixes_requests=any(step.mixes_requests for step in steps),
+        batch_delay=sum(step.batch_delay for step in steps),
+        decoupled=any(step.decoupled for step in steps),
+        sequence_slots=min((s.sequence_slots for s in steps if s.sequence_slots), default=0),
+        sequence_idle=max(step.sequence_idle for step in steps),
+        string_sequence_ids=any(step.string_sequence_ids for step in steps),
+        cached=model.cached or any(step.cached for step in steps),
+        steps=tuple(dict.fromkeys(name for s in steps for name in (s.name, *s.steps))),
+    )
+
+
+def _spec(entry: Any, batching: bool) -> TensorSpec:
+    datatype = model_config_pb2.DataType.Name(entry.data_type).removeprefix("TYPE_")
+    return TensorSpec(
+        name=entry.name,
+        datatype="BYTES" if datatype == "STRING" else datatype,
+        dims=tuple(entry.dims),
+        batched=batching and not entry.is_shape_tensor,
+        optional=getattr(entry, "optional", False),
+    )

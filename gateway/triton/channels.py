@@ -1,0 +1,77 @@
+"""The long-lived connections from one worker to one Triton."""
+
+from collections import deque
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import grpc
+from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
+
+from gateway.errors import SetupError
+from gateway.settings import TritonTls
+
+_OPTIONS = (
+    ("grpc.max_send_message_length", -1),
+    ("grpc.max_receive_message_length", -1),
+    # Triton's error messages travel as metadata, and may hold a long traceback.
+    ("grpc.max_metadata_size", 2**20),
+    ("grpc.use_local_subchannel_pool", 1),  # or equal channels would share one connection
+    ("grpc.enable_retries", 0),
+    ("grpc.enable_http_proxy", 0),
+    # Triton allows a ping every 300 s, and none without a call.
+    ("grpc.keepalive_time_ms", 360_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.keepalive_permit_without_calls", 0),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 400),
+)
+
+
+class Channel(NamedTuple):
+    connection: Any
+    stub: Any
+
+    @property
+    def ready(self) -> bool:
+        return self.connection.get_state(try_to_connect=True) is grpc.ChannelConnectivity.READY
+
+
+class Channels:
+    """To be made after the fork, on the loop that uses them."""
+
+    def __init__(self, address: str, name: str, count: int, tls: TritonTls) -> None:
+        def connect() -> Any:
+            if not tls.in_use:
+                return grpc.aio.insecure_channel(address, _OPTIONS)
+            # The address is an IP, and the certificate is for the name that it came from.
+            server_name = ("grpc.ssl_target_name_override", tls.server_name or name)
+            return grpc.aio.secure_channel(address, credentials(tls), (*_OPTIONS, server_name))
+
+        connections = [connect() for _ in range(count)]
+        self._channels = deque(Channel(c, GRPCInferenceServiceStub(c)) for c in connections)
+
+    def next_ready(self) -> Channel | None:
+        for _ in range(len(self._channels)):
+            self._channels.rotate()
+            if self._channels[0].ready:
+                return self._channels[0]
+        return None
+
+    def next_for_control(self) -> Channel:
+        """Also makes every idle channel connect."""
+        ready = [channel.ready for channel in self._channels]
+        return (self.next_ready() if any(ready) else None) or self._channels[0]
+
+    async def close(self) -> None:
+        for channel in self._channels:
+            await channel.connection.close()
+
+
+def credentials(tls: TritonTls) -> Any:
+    def read(path: Path | None) -> bytes | None:
+        try:
+            return path.read_bytes() if path else None
+        except OSError as error:
+            raise SetupError(f"triton_tls: cannot read {path}: {error.strerror}") from None
+
+    return grpc.ssl_channel_credentials(read(tls.ca_file), read(tls.key_file), read(tls.cert_file))

@@ -1,0 +1,127 @@
+"""One Triton: whether it is there, and what it has."""
+
+import asyncio
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+import grpc
+from tritonclient.grpc import service_pb2
+
+from gateway.background import Background
+from gateway.errors import GatewayError, NotFound, Unavailable
+from gateway.protocol.model import Model
+from gateway.settings import Settings
+from gateway.triton.catalog import Catalog
+from gateway.triton.channels import Channels
+from gateway.triton.failures import public_message
+from gateway.triton.wire import as_json
+
+_HEARTBEAT = 0.5
+_MIN_GAP = 0.1  # however many unknown names ask for a fresh look
+_SILENCE = 3.0  # statistics take a few ms, however busy or hung the models are
+
+
+class Replica:
+    def __init__(
+        self, address: str, name: str, settings: Settings, on_change: Callable[[], None]
+    ) -> None:
+        self.address = address
+        self.channels = Channels(address, name, settings.channels, settings.triton_tls)
+        self.catalog = Catalog(self._read_config)
+        self.up = False
+        self.problem = "not connected yet"
+        self.frozen_since: float | None = None  # connected, but silent
+        self.epoch = 0  # counts its returns; each may be a new Triton
+        self.looked_at = 0.0  # when the last finished heartbeat began
+        self.beats = 0
+        self._on_change = on_change
+        self._wake = asyncio.Event()
+        self._beat_ended = asyncio.Event()
+        self._background = Background()
+        self._background.repeat(_HEARTBEAT, self._beat, self._wake)
+
+    def model(self, name: str, version: str = "") -> Model | None:
+        versions = self.catalog.models.get(name)
+        return versions.get(version) if versions else None
+
+    async def look_again(self) -> None:
+        asked = monotonic()
+        while self.looked_at < asked:
+            self._wake.set()
+            await self._beat_ended.wait()
+
+    def mark_down(self, problem: str) -> None:
+        self.problem = problem
+        if self.up:
+            self.up = False
+            self._on_change()
+
+    def recheck(self) -> None:
+        self._wake.set()
+
+    async def ask(self, method: str, **fields: object) -> Any:
+        """Any call but an inference. Raises grpc's errors."""
+        message = getattr(service_pb2, f"{method}Request")(**fields)
+        stub = self.channels.next_for_control().stub
+        return await getattr(stub, method)(message, timeout=_SILENCE)
+
+    async def ask_json(self, method: str, **fields: object) -> dict[str, Any]:
+        """The same, on behalf of a caller."""
+        try:
+            return as_json(await self.ask(method, **fields))
+        except grpc.aio.AioRpcError as error:
+            raise _control_failure(error) from None
+
+    async def close(self) -> None:
+        await self._background.close()
+        await self.channels.close()
+
+    async def _beat(self) -> None:
+        await asyncio.sleep(max(self.looked_at + _MIN_GAP - monotonic(), 0))
+        began = monotonic()
+        try:
+            # One call lists the ready models, shows their progress and proves the connection.
+            stats = await self.ask("ModelStatistics")
+            if not self.up:
+                self.catalog.forget_configs()
+            await self.catalog.update(stats.model_stats)
+        except grpc.aio.AioRpcError as error:
+            self._missed(error, began)
+        else:
+            self.epoch += not self.up
+            self.up, self.problem, self.frozen_since = True, "", None
+            self.beats += 1
+        finally:
+            self.looked_at = began
+            self._beat_ended.set()
+            self._beat_ended = asyncio.Event()
+        self._on_change()
+
+    def _missed(self, error: Any, began: float) -> None:
+        text = error.details() or error.code().name
+        if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED and self.channels.next_ready():
+            self.frozen_since = self.frozen_since or began
+            self.mark_down(f"connected, but no answer for {_SILENCE:.0f} s")
+        elif self.up and "model" in text:  # one was unloaded while Triton listed them
+            self._wake.set()
+        else:
+            self.frozen_since = None
+            self.mark_down(text)
+            if not self.channels.next_ready():
+                self._wake.set()  # costs Triton nothing, and finds its return sooner
+
+    async def _read_config(self, name: str, version: str) -> Any | None:
+        try:
+            return (await self.ask("ModelConfig", name=name, version=version)).config
+        except grpc.aio.AioRpcError as error:
+            if isinstance(_control_failure(error), NotFound):
+                return None
+            raise
+
+
+def _control_failure(error: Any) -> GatewayError:
+    text = error.details() or ""
+    if "unknown model" in text or "is not available" in text:
+        return NotFound(public_message(text))
+    return Unavailable("Triton did not answer; retry", detail=text)

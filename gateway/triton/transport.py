@@ -1,0 +1,156 @@
+"""Runs one inference on one replica, inline or through shared memory."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import grpc
+
+from gateway.call import Call
+from gateway.errors import GatewayError, ReplicaLost
+from gateway.metrics import Metrics
+from gateway.protocol.model import Model
+from gateway.protocol.tensor import Reply, Request
+from gateway.settings import MIB
+from gateway.shm.layout import Layout, Planner
+from gateway.shm.pool import Slot
+from gateway.triton import failures, wire
+from gateway.triton.channels import Channel
+from gateway.triton.replica import Replica
+from gateway.triton.sharing import Sharing
+
+T = TypeVar("T")
+
+_COPY_ON_THE_LOOP = 32 * MIB
+
+
+@dataclass(slots=True)
+class Job:
+    call: Call
+    model: Model
+    version: str  # as the caller asked: empty for the latest
+    request: Request
+    may_run_twice: bool = False
+    probe: bool = False
+    always_share: bool = False
+    last_replica: str = ""
+
+
+class Transport:
+    def __init__(self, sharing: Sharing, metrics: Metrics, backstop: float) -> None:
+        self._sharing = sharing
+        self._metrics = metrics
+        self._backstop = backstop
+        self._planners: dict[str, Planner] = {}
+
+    async def infer(self, replica: Replica, job: Job) -> Reply:
+        """Never to be cancelled: a cancelled call does not report when Triton has finished."""
+        if self._sharing.settings.mode == "off":
+            return await self._inline(replica, job)
+        planner = self._planners.get(job.model.name)
+        if planner is None or planner.model.outputs != job.model.outputs:
+            planner = Planner(job.model, self._sharing.settings.min_bytes)
+            self._planners[job.model.name] = planner
+        layout = planner.plan(job.request, job.may_run_twice, job.always_share)
+        reply = await self._shared(replica, job, layout) if layout else None
+        reply = reply or await self._inline(replica, job)
+        planner.learn(job.request.size, reply)
+        return reply
+
+    async def _inline(self, replica: Replica, job: Job) -> Reply:
+        message = wire.to_message(job.request, job.model, job.version)
+        return wire.from_message(await self._call(replica, job, message))
+
+    async def _shared(self, replica: Replica, job: Job, layout: Layout) -> Reply | None:
+        """None if the request is to be sent inline after all."""
+        slot = await self._sharing.lease(replica, layout.size)
+        if slot is None:
+            return None
+        finished = True
+        try:
+            await _copying(layout.size, lambda: _fill(slot, layout, job.request))
+            message = wire.to_message(job.request, job.model, job.version, layout, slot)
+            finished = False
+            response = await self._call(replica, job, message)
+            finished = True
+            self._metrics.shm_requests(job.model.name).inc()
+            return await _copying(layout.size, lambda: wire.from_message(response, layout, slot))
+        except GatewayError as error:
+            finished = not isinstance(error, ReplicaLost | failures.MayStillRun)
+            if "Unable to find" in error.detail and slot.region.name in error.detail:
+                self._sharing.forget(replica, slot.region)  # Triton restarted; nothing ran
+                return None
+            if job.may_run_twice and layout.outputs and "should be at least" in error.detail:
+                self._metrics.retries(job.model.name, "output_size").inc()
+                return None
+            raise
+        finally:
+            self._sharing.pool.release(slot, reusable=finished)
+
+    async def _call(self, replica: Replica, job: Job, message: Any) -> Any:
+        channel = _channel(replica, job)
+        try:
+            return await channel.stub.ModelInfer(
+                message, timeout=self._backstop, metadata=_metadata(job.call)
+            )
+        except grpc.aio.AioRpcError as error:
+            raise _failure(error, replica, channel, job) from None
+
+    async def stream(self, replica: Replica, job: Job) -> AsyncGenerator[Reply, None]:
+        """Always inline, since a decoupled model's responses would overwrite each other."""
+        message = wire.to_message(job.request, job.model, job.version)
+        message.parameters["triton_enable_empty_final_response"].bool_param = True
+        channel = _channel(replica, job)
+        # With this header, releases that know it end the stream with the error's own status.
+        metadata = (*_metadata(job.call), ("triton_grpc_error", "true"))
+        rpc = channel.stub.ModelStreamInfer(iter([message]), metadata=metadata)
+        try:
+            async for item in rpc:
+                if item.error_message:
+                    raise failures.classify(None, item.error_message, job.model.name, True)
+                response = item.infer_response
+                final = response.parameters["triton_final_response"].bool_param
+                if response.outputs or not final:
+                    yield wire.from_message(response)
+        except grpc.aio.AioRpcError as error:
+            raise _failure(error, replica, channel, job) from None
+        finally:
+            rpc.cancel()
+
+
+def _channel(replica: Replica, job: Job) -> Channel:
+    """The last stop before Triton."""
+    if not job.probe:
+        job.call.check()
+    channel = replica.channels.next_ready()
+    if channel is None:
+        replica.mark_down("the connection was lost")
+        raise failures.NotSent("the connection to Triton is down; retry")
+    job.call.sent = True
+    return channel
+
+
+def _metadata(call: Call) -> tuple[tuple[str, str], ...]:
+    request_id = ("x-request-id", call.id)
+    return (request_id, ("traceparent", call.traceparent)) if call.traceparent else (request_id,)
+
+
+def _failure(error: Any, replica: Replica, channel: Channel, job: Job) -> GatewayError:
+    failure = failures.classify(error.code(), error.details() or "", job.model.name, channel.ready)
+    if isinstance(failure, ReplicaLost | failures.Stopping | failures.ModelGone):
+        replica.recheck()
+    return failure
+
+
+def _fill(slot: Slot, layout: Layout, request: Request) -> None:
+    for tensor in request.inputs:
+        if place := layout.inputs.get(tensor.name):
+            slot.region.write(slot.offset + place[0], tensor.chunks)
+    # A backend that writes less than it declares must not hand out an earlier caller's bytes.
+    for offset, size in layout.outputs.values():
+        slot.region.clear(slot.offset + offset, size)
+
+
+async def _copying(size: int, copy: Callable[[], T]) -> T:
+    return copy() if size < _COPY_ON_THE_LOOP else await asyncio.to_thread(copy)
