@@ -1,0 +1,108 @@
+"""The health routes and /metrics."""
+
+import asyncio
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from gateway.errors import NotFound, Unavailable
+from gateway.health.state import ModelHealth
+from gateway.protocol import fields
+from gateway.worker import Worker
+
+router = APIRouter(tags=["health"])
+
+_DEEP_TIMEOUT = 5.0
+
+
+def _answer(request: Request, problem: str, details: dict[str, Any] | None = None) -> Response:
+    body: dict[str, Any] = {"status": "unavailable" if problem else "ok"}
+    if problem:
+        said = problem if request.state.trusted else "unavailable"
+        request_id = request.state.exchange.request_id
+        body |= {"error": said, "code": Unavailable.code, "request_id": request_id}
+    if request.state.trusted:
+        body |= details or {}
+    return JSONResponse(body, 503 if problem else 200, {"retry-after": "1"} if problem else None)
+
+
+@router.get("/health/live")
+@router.get("/v2/health/live")
+async def live(request: Request) -> Response:
+    """200 while the gateway's own loop runs, whatever Triton does."""
+    return _answer(request, "", {"live": True})
+
+
+@router.get("/health/ready")
+@router.get("/v2/health/ready")
+async def ready(request: Request) -> Response:
+    """200 if every required model answers on some replica, and the gateway is not draining."""
+    problem = request.state.worker.monitor.why_not_ready()
+    return _answer(request, problem, {"ready": not problem})
+
+
+@router.get("/health/triton")
+async def triton(request: Request) -> Response:
+    """503 if Triton should be restarted, and for no other reason."""
+    return _answer(request, request.state.worker.monitor.verdict.needs_restart())
+
+
+@router.get("/health/deep")
+async def deep(request: Request, model: str = "") -> Response:
+    """Runs a probe inference now, on every replica. Concurrent calls share it."""
+    worker: Worker = request.state.worker
+    monitor = worker.monitor
+    if not request.state.trusted:
+        return _answer(request, monitor.why_not_ready())
+    if model and model not in monitor.verdict.names():
+        await worker.fleet.find(model)
+    if stated := request.headers.get("x-timeout-ms"):
+        timeout = fields.read_timeout(stated, "X-Timeout-Ms")
+    else:
+        replicas = monitor.verdict.replicas.values()
+        costs = [health.probe_cost for r in replicas for health in r.models.values()]
+        timeout = _DEEP_TIMEOUT + 6 * max(costs, default=0)
+    failing = await monitor.probe_now(model, min(timeout, worker.settings.max_timeout_ms / 1000))
+
+    verdict = monitor.verdict
+    problems = [] if model else [a + " is down" for a, r in verdict.replicas.items() if not r.up]
+    for address, name in sorted(failing):
+        health = verdict.replicas[address].models[name]
+        why = f"is {health.state}: {health.reason}"
+        if health.ready:
+            why = "has not answered its probe" if health.last_probe_ok else "failed its probe"
+        problems.append(f'model "{name}" on {address} {why}')
+    if not (model or problems) and verdict.not_ready:
+        problems.append(verdict.not_ready)
+    details = {
+        address: {
+            "up": replica.up,
+            "last_error": replica.problem or None,
+            "models": {n: _describe(h) for n, h in replica.models.items() if model in ("", n)},
+        }
+        for address, replica in verdict.replicas.items()
+    }
+    return _answer(request, "; ".join(problems[:5]), {"replicas": details})
+
+
+def _describe(health: ModelHealth) -> dict[str, object]:
+    return {
+        "state": health.state,
+        "reason": health.reason,
+        "latency_ms": None if health.latency is None else round(health.latency * 1000, 2),
+        "transport": health.transport,
+        "last_error": health.last_error,
+    }
+
+
+@router.get("/metrics", response_class=Response)
+async def metrics(request: Request) -> Response:
+    """Prometheus metrics, summed over all workers."""
+    worker: Worker = request.state.worker
+    if worker.settings.metrics.port:
+        raise NotFound("/metrics has been moved to a port of its own (metrics.port)")
+    worker.update_gauges()
+    text = await asyncio.to_thread(worker.metrics.render)
+    return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)

@@ -1,0 +1,80 @@
+"""The inference routes: which one a path names, and how each reads its body."""
+
+import re
+from dataclasses import dataclass
+
+from gateway.api.exchange import Exchange
+from gateway.call import Call
+from gateway.errors import InvalidRequest, nearest, quoted
+from gateway.protocol import fields, files, json_body, simple
+from gateway.protocol.codec import Codec
+from gateway.protocol.generate import GenerateCodec
+from gateway.protocol.simple import SimpleCodec
+from gateway.protocol.v2 import V2Codec
+from gateway.settings import Limits
+
+_V2 = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/(infer|generate|generate_stream)/?")
+_QUERY = ("model", "version", "timeout_ms")
+_FILE_TYPES = ("image/", "audio/", "video/", "application/octet-stream", "application/x-npy")
+
+
+@dataclass(slots=True)
+class Route:
+    action: str  # a v2 action; empty for /infer
+    model: str = ""
+    version: str = ""
+
+    @classmethod
+    def match(cls, path: str) -> "Route | None":
+        if path in ("/infer", "/infer/"):
+            return cls("")
+        found = _V2.fullmatch(path)
+        return cls(found[3], found[1], found[2] or "") if found else None
+
+    @property
+    def template(self) -> str:
+        return f"/v2/models/{{name}}/{self.action}" if self.action else "/infer"
+
+    def read_url(self, exchange: Exchange, call: Call) -> None:
+        given: dict[str, str] = {}
+        for key, value in () if self.action else exchange.query():
+            if key not in _QUERY:
+                raise InvalidRequest(
+                    f"unknown query parameter {quoted(key)}; {nearest(key, _QUERY)}"
+                )
+            if key == "timeout_ms":
+                call.state_timeout(fields.read_timeout(value, "timeout_ms"))
+            elif given.setdefault(key, value) != value:
+                raise InvalidRequest(f"the URL gives {key} twice; keep one")
+        self.model = given.get("model", self.model).strip()
+        self.version = fields.read_version(given.get("version", self.version))
+
+    def parse(self, exchange: Exchange, chunks: list[bytes], limits: Limits) -> Codec:
+        max_values = limits.max_json_values
+        if self.action == "infer":
+            return V2Codec(self.model, self.version, chunks, json_length(exchange), max_values)
+        body = b"".join(chunks)
+        chunks.clear()
+        if self.action:
+            return GenerateCodec(self.model, self.version, body, max_values)
+        content_type = exchange.header(b"content-type")
+        is_file = content_type.lower().startswith(_FILE_TYPES)
+        if content_type.lower().startswith("multipart/form-data"):
+            parts = files.read_multipart(body, content_type, limits.max_parts)
+            document = simple.form_body(parts, max_values)
+        elif is_file and self.model:
+            document = simple.file_body(body)
+        elif is_file and not body[:64].lstrip().startswith(b"{"):
+            raise InvalidRequest("to send a file as the body, name the model: /infer?model=NAME")
+        else:
+            document = json_body.parse(body or (b"{}" if self.model else b""), max_values)
+        query = {"model": self.model, "version": self.version}
+        return SimpleCodec(document, query, len(body), max_values)
+
+    def parse_work(self, exchange: Exchange, size: int) -> int:
+        length = json_length(exchange) if self.action == "infer" else None
+        return size if length is None else length
+
+
+def json_length(exchange: Exchange) -> int | None:
+    return exchange.count_header("Inference-Header-Content-Length")

@@ -1,0 +1,95 @@
+"""Runs probes, through the same gates, channels and code as callers' requests."""
+
+import asyncio
+import contextlib
+from time import monotonic
+
+from gateway.admission.queue import Ticket
+from gateway.call import Call, Priority
+from gateway.dispatch.dispatcher import Dispatcher
+from gateway.dispatch.flight import StreamFlight
+from gateway.errors import GatewayError, InvalidRequest, ModelError
+from gateway.health.samples import SuppliedProbe, generated_request, supplied_probes
+from gateway.health.state import ModelHealth, Probing, Rules
+from gateway.metrics import Metrics
+from gateway.protocol.model import Model
+from gateway.protocol.tensor import Reply
+from gateway.settings import Settings, variable_spelling
+from gateway.triton.failures import ProcessGone
+from gateway.triton.transport import Job
+
+_STREAM_READ_FOR = 1.0  # after its first response; generated input may make an endless stream
+_MOST_INSTANCES = 8
+
+
+class Prober:
+    def __init__(self, settings: Settings, dispatcher: Dispatcher, metrics: Metrics) -> None:
+        self.repository: str | None = None  # of a supervised Triton, for its warm-up files
+        self._settings = settings
+        self._dispatcher = dispatcher
+        self._metrics = metrics
+        self._supplied = supplied_probes(settings)
+
+    def supplied(self, name: str) -> SuppliedProbe | None:
+        return self._supplied.get(name) or self._supplied.get(variable_spelling(name))
+
+    async def round(
+        self, address: str, model: Model, health: ModelHealth, rules: Rules, share: bool
+    ) -> None:
+        """One probe for each instance, as they take requests in turn."""
+        count = min(rules.instances, _MOST_INSTANCES) if health.probing == Probing.ACCEPTED else 1
+        if health.process_gone:
+            count = health.probes_to_clear(rules)
+        began = monotonic()
+        for _ in range(count):
+            good_before = health.good_probes
+            await self._probe(address, model, health, rules, share)
+            if health.good_probes <= good_before:
+                break
+        health.probe_began, health.probe_ended, health.trial_since = began, monotonic(), None
+
+    async def _probe(
+        self, address: str, model: Model, health: ModelHealth, rules: Rules, share: bool
+    ) -> None:
+        supplied = self.supplied(model.name)
+        began = monotonic()
+        try:
+            reply = await self._send(address, model, health, share)
+            health.transport = "shm" if reply and reply.shared_memory else "grpc"
+            if fault := supplied and supplied.fault(model, reply):
+                raise ModelError(fault)
+            health.probe_passed()
+        except GatewayError as error:
+            if isinstance(error, ProcessGone) or not isinstance(error, InvalidRequest | ModelError):
+                health.probe_unanswered(error.message)
+                return
+            health.probe_refused(error.message, rules)
+        health.probe_took(monotonic() - began)
+        self._metrics.probes(model.name).observe(monotonic() - began)
+
+    async def _send(
+        self, address: str, model: Model, health: ModelHealth, share: bool
+    ) -> Reply | None:
+        supplied = self.supplied(model.name)
+        if supplied and supplied.settings.inputs:
+            request = supplied.request(model)
+        else:
+            request = generated_request(model, self.repository)
+            request.parameters |= supplied.settings.parameters if supplied else {}
+        # Nothing ends a probe. Its deadline only delays a restart, while its length is unknown.
+        timeout_ms = self._settings.for_model(model.name).timeout_ms or self._settings.timeout_ms
+        call = Call("probe", timeout_ms / 1000 if health.latency is None else 0)
+        job = Job(call, model, "", request, probe=True, always_share=share)
+        ticket = Ticket(call.deadline, Priority.URGENT, 1, [address], committed=True, probe=True)
+        flight = await self._dispatcher.launch(job, ticket)
+        try:
+            if isinstance(flight, StreamFlight):
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_STREAM_READ_FOR):
+                        while await flight.next():
+                            pass
+        finally:
+            flight.abandon()
+        if flight.task and not self._settings.for_model(model.name).cancel:
+            await asyncio.wait([flight.task])
+        return flight.first.result()

@@ -1,0 +1,216 @@
+"""The health of one model on one replica. No I/O; the time is passed in.
+
+The state follows from a few facts, in this order:
+
+    a process of its is gone, or a probe that should pass failed three times running    failed
+    work has waited and nothing has completed, for anyone, past the threshold           hung
+    it passes its probe, or serves callers before it could be probed                    healthy
+    it answers, but has no probe input that it is known to accept                       unverified
+
+Busy is not hung, since any completion is progress. Slow is not hung for long, since the
+threshold grows with the executions that Triton reports.
+"""
+
+import enum
+from dataclasses import dataclass
+
+from gateway.dispatch.evidence import Evidence
+
+HUNG_AFTER = 10.0
+_HUNG_AFTER_AT_MOST = 300.0
+_SLOW_HALF_LIFE = 300.0
+_FAILURES_RUNNING = 3
+_QUIET = 0.7  # longer than the gap between two readings of Triton's counters
+_REJECTION_LASTS = 5.0
+_DEEP_GAP = 0.5
+
+
+class State(enum.StrEnum):
+    HEALTHY = "healthy"
+    UNVERIFIED = "unverified"
+    HUNG = "hung"
+    FAILED = "failed"
+    ABSENT = "absent"  # also a model whose first probe has yet to end
+
+
+class Probing(enum.StrEnum):
+    UNTRIED = "untried"
+    ACCEPTED = "accepted"
+    REFUSED = "refused"
+    INDIRECT = "indirect"  # a step, probed through its ensemble
+    OFF = "off"
+
+
+@dataclass(frozen=True, slots=True)
+class Rules:
+    interval: float = 2.0
+    hung_after: float | None = None
+    restart_after: float = 15.0
+    instances: int = 1
+    may_wait_idle: float = 0.0  # a new sequence, for an idle one to give up its slot
+    supplied: bool = False  # the probe is the user's
+    ensemble: bool = False
+
+
+@dataclass(slots=True)
+class ModelHealth:
+    probing: str
+    created: float
+    late: bool = False  # loaded while the gateway was ready
+    state: str = State.ABSENT
+    reason: str = "waiting for its first probe"
+    down_since: float | None = None
+
+    progress_at: float = 0.0
+    answers: bool = False
+    serves: bool = False
+    suspect_at: float = 0.0
+    rejected_since: float | None = None
+    slowest: float = 0.0
+    slowest_at: float = 0.0
+    process_gone: bool = False
+    process_gone_at: float = 0.0
+    last_deadline: float = 0.0
+
+    failures: int = 0
+    good_probes: int = 0
+    last_probe_ok: bool = True  # a refusal of generated input is no fault
+    probe_began: float = 0.0
+    probe_ended: float = 0.0
+    probe_cost: float = 0.0
+    latency: float | None = None
+    transport: str | None = None
+    last_error: str | None = None
+    trial_since: float | None = None  # callers are held, as the next probe may be refused
+
+    @property
+    def ready(self) -> bool:
+        return self.state in (State.HEALTHY, State.UNVERIFIED)
+
+    @property
+    def down(self) -> bool:
+        return self.state in (State.HUNG, State.FAILED)
+
+    def saw_progress(self, now: float, execution: float = 0.0) -> None:
+        self.progress_at, self.answers, self.rejected_since = now, True, None
+        if execution > self._recent_slowest(now):
+            self.slowest, self.slowest_at = execution, now
+
+    def saw_failures(self, now: float) -> None:
+        """Triton counted some, whoever's they were."""
+        self.suspect_at, self.good_probes = now, 0
+
+    def probe_passed(self) -> None:
+        self.probing = self.probing if self.probing == Probing.INDIRECT else Probing.ACCEPTED
+        self.failures, self.last_probe_ok = 0, True
+        self.good_probes += 1
+
+    def probe_unanswered(self, error: str) -> None:
+        self.last_error, self.good_probes = error, 0
+        self.last_probe_ok = self.probing != Probing.ACCEPTED
+
+    def probe_refused(self, error: str, rules: Rules) -> None:
+        self.last_error = error
+        if rules.supplied or self.probing == Probing.ACCEPTED:
+            self.failures, self.last_probe_ok = self.failures + 1, False
+            return
+        if self.probing == Probing.UNTRIED:
+            self.probing = Probing.REFUSED
+        # A refusal takes a live process, but an ensemble's says nothing of its later steps.
+        self.good_probes += not rules.ensemble
+
+    def probe_took(self, seconds: float) -> None:
+        # The shorter of two, since one may have stood in a queue.
+        self.probe_cost = min(seconds, seconds / 5 if self.latency is None else self.latency)
+        self.latency = seconds
+
+    def update(self, evidence: Evidence, rules: Rules, now: float) -> None:
+        self._absorb(evidence, rules, now)
+        waits = [at for at in (evidence.waiting_since, self.rejected_since) if at is not None]
+        stalled = now - max(min(waits, default=now), self.progress_at)
+        hung = stalled > (threshold := self.hung_after(rules, now))
+        if self.process_gone:
+            self.state, self.reason = State.FAILED, "one of its processes has died"
+        elif hung:
+            if self.state != State.HUNG:
+                self.reason = f"work is waiting, and none has completed for {threshold:.3g} s"
+            self.state = State.HUNG
+        elif self.failures >= _FAILURES_RUNNING:
+            self.state, self.reason = State.FAILED, f"its probe fails: {self.last_error}"
+        else:
+            self.state, self.reason = self._while_working(rules)
+        if hung or self.process_gone:
+            self.down_since = self.down_since or now
+        else:
+            self.down_since = None
+
+    def _absorb(self, evidence: Evidence, rules: Rules, now: float) -> None:
+        self.last_deadline = evidence.last_deadline
+        if evidence.succeeded_at > self.created:
+            self.serves = True
+            if evidence.succeeded_at > self.progress_at:
+                self.saw_progress(evidence.succeeded_at)
+        if evidence.errored_at > evidence.succeeded_at:
+            self.suspect_at = max(self.suspect_at, evidence.errored_at)
+        # A deadlocked model's queue goes on rejecting: that is waiting work, not progress.
+        if evidence.rejected_at > max(self.progress_at, self.created, now - _REJECTION_LASTS):
+            self.rejected_since = self.rejected_since or evidence.rejected_at
+        elif evidence.waiting_since is None:
+            self.rejected_since = None
+        if evidence.process_gone_at > max(self.process_gone_at, self.created):
+            self.process_gone, self.process_gone_at = True, evidence.process_gone_at
+            self.good_probes = 0
+        elif self.good_probes >= self.probes_to_clear(rules):
+            self.process_gone = False
+
+    def _while_working(self, rules: Rules) -> tuple[State, str]:
+        if self.probing == Probing.ACCEPTED:
+            return State.HEALTHY, "it passes its probe"
+        if self.probing == Probing.REFUSED:
+            return State.UNVERIFIED, "it refuses the generated probe; set models.NAME.probe"
+        if self.probing == Probing.OFF:
+            return State.UNVERIFIED, "its probe is off"
+        if self.serves and not rules.supplied:
+            return State.HEALTHY, "it completes inferences"
+        if self.probing == Probing.INDIRECT:
+            return State.UNVERIFIED, "it is probed only through its ensemble"
+        if self.answers and not rules.supplied:
+            return State.UNVERIFIED, "it will be probed when it is idle"
+        return State.ABSENT, "waiting for its first probe"
+
+    def hung_after(self, rules: Rules, now: float) -> float:
+        learned = min(max(HUNG_AFTER, 3 * self._recent_slowest(now)), _HUNG_AFTER_AT_MOST)
+        return rules.hung_after or learned + rules.may_wait_idle
+
+    def _recent_slowest(self, now: float) -> float:
+        return float(self.slowest * 0.5 ** ((now - self.slowest_at) / _SLOW_HALF_LIFE))
+
+    @staticmethod
+    def probes_to_clear(rules: Rules) -> int:
+        return 3 * max(rules.instances, 2)
+
+    def can_probe_now(self, rules: Rules) -> bool:
+        """Whether a probe is harmless even while callers are being served."""
+        return self.probing == Probing.ACCEPTED or rules.supplied
+
+    def wants_probe(self, rules: Rules, now: float, busy: bool, asked_at: float = 0.0) -> bool:
+        """`busy`: callers' requests are inside Triton. `asked_at`: the last call for a probe."""
+        rest = now - self.probe_ended
+        if asked_at > self.probe_began and self.can_probe_now(rules):
+            return rest >= max(_DEEP_GAP, 4 * self.probe_cost)
+        retrying = 0 < self.failures < _FAILURES_RUNNING
+        interval = rules.interval / 4 if retrying else rules.interval
+        if self.probing == Probing.OFF or rest < max(interval, 10 * self.probe_cost):
+            return False
+        if self.down or rules.supplied:
+            return True
+        quiet = now - self.progress_at >= _QUIET
+        if self.probing == Probing.ACCEPTED:
+            return quiet or retrying or self.suspect_at > self.probe_ended
+        return self.probing == Probing.UNTRIED and quiet and not busy
+
+    def needs_restart(self, rules: Rules, now: float) -> bool:
+        """A restart cannot be undone, so it waits out every caller who may yet be answered."""
+        if self.down_since is None:
+            return False
+        return now >= max(self.down_since + rules.restart_after, self.last_deadline)

@@ -1,0 +1,83 @@
+"""uvicorn's HTTP connection, with the limits that it lacks."""
+
+import math
+import os
+from time import monotonic
+
+import httptools
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+
+from gateway.errors import GatewayError, InvalidRequest, SlowBody, TooLarge
+from gateway.settings import Limits
+
+_MAX_HEAD_BYTES = 64 * 1024
+
+
+class Connection(HttpToolsProtocol):
+    _head_bytes = 0
+    _head_since = math.inf  # while the request line and headers are arriving
+    _idle_since = 0.0
+    _unsent = (0, math.inf)  # bytes that the caller has yet to read, and since when
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._head_bytes, self._head_since = 0, monotonic()
+
+    def on_headers_complete(self) -> None:
+        self._head_since, self._idle_since = math.inf, 0.0
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        cycle = self.cycle
+        if cycle.body or cycle.response_complete:
+            super().on_body(body)
+        else:
+            # Saves two copies: into uvicorn's bytearray, and out of it again.
+            cycle.body = body  # type: ignore[assignment]
+            cycle.message_event.set()
+
+    def data_received(self, data: bytes) -> None:
+        self._unset_keepalive_if_required()
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserError:
+            self._refuse(InvalidRequest("this is not a valid HTTP/1.1 request"))
+        except httptools.HttpParserUpgrade:
+            if self.cycle and not self.cycle.response_complete and self.scope["method"] == "POST":
+                # The parser has skipped the body.
+                self._refuse(InvalidRequest("the gateway speaks HTTP/1.1; send no Upgrade header"))
+        if self._head_since < math.inf:
+            self._head_bytes += len(data)
+            if self._head_bytes > _MAX_HEAD_BYTES + len(data) or self._head_bytes > 2**20:
+                self._refuse(TooLarge(f"the headers are longer than {_MAX_HEAD_BYTES} bytes"))
+
+    def enforce(self, limits: Limits, now: float) -> None:
+        """Called a few times a second."""
+        if self._head_since < now - limits.upload_timeout_ms / 1000:
+            self._refuse(SlowBody("the headers did not arrive in time (limits.upload_timeout_ms)"))
+        elif unsent := self.transport.get_write_buffer_size():
+            if unsent != self._unsent[0]:
+                self._unsent = unsent, now
+            elif now - self._unsent[1] > limits.download_timeout_ms / 1000:
+                self.transport.abort()
+        elif self.cycle is None or self.cycle.response_complete:
+            # uvicorn's own timer covers neither a new connection nor the rest of a refused body.
+            self._idle_since = self._idle_since or now
+            if now - self._idle_since > limits.idle_timeout_ms / 1000:
+                self.transport.close()
+
+    def resume_writing(self) -> None:
+        self._unsent = (0, math.inf)
+        super().resume_writing()
+
+    def _refuse(self, error: GatewayError) -> None:
+        self._head_since = math.inf
+        if not (self.cycle and self.cycle.response_started and not self.cycle.response_complete):
+            body = error.body(os.urandom(16).hex())
+            head = (
+                b"content-type: application/json\r\nconnection: close\r\ncontent-length: %d\r\n\r\n"
+            )
+            self.transport.write(STATUS_LINE[error.status] + head % len(body) + body)
+        if self.cycle:
+            self.cycle.disconnected = True
+        self.transport.close()

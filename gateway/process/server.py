@@ -1,0 +1,89 @@
+"""One worker process of `serve`. The master starts it, and hands it a socket and the settings."""
+
+import asyncio
+import gc
+import json
+import logging
+import os
+import signal
+import socket
+import sys
+from time import monotonic
+from types import FrameType
+from typing import Any
+
+import uvicorn
+
+from gateway.api.application import build_app
+from gateway.logs import configure_logs, log
+from gateway.process.connection import Connection
+from gateway.settings import Settings
+
+_BACKLOG = 4096
+
+
+class Server(uvicorn.Server):
+    def __init__(self, settings: Settings, runtime_name: str) -> None:
+        # uvicorn declares whole seconds, but only ever sleeps for them.
+        timeouts: dict[str, Any] = {
+            "timeout_keep_alive": settings.limits.idle_timeout_ms / 1000,
+            "timeout_lame_duck": settings.shutdown.delay_ms / 1000,
+            "timeout_graceful_shutdown": settings.shutdown.timeout_ms / 1000,
+        }
+        config = uvicorn.Config(
+            build_app(settings, runtime_name),
+            loop="uvloop",
+            http=Connection,
+            ws="none",
+            lifespan="on",
+            backlog=_BACKLOG,
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            ssl_certfile=settings.tls.cert_file,
+            ssl_keyfile=settings.tls.key_file,
+            **timeouts,
+        )
+        super().__init__(config)
+        self._limits = settings.limits
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        gc.freeze()  # what start-up made stays, and need not be walked again
+        asyncio.get_running_loop().add_reader(sys.stdin, self._master_is_gone)
+
+    async def on_tick(self, counter: int) -> bool:
+        if counter % 5 == 0:
+            now = monotonic()
+            for connection in list(self.server_state.connections):
+                if isinstance(connection, Connection):
+                    connection.enforce(self._limits, now)
+        return await super().on_tick(counter)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Unlike uvicorn's, does not raise the signal again: a clean shutdown exits with 0."""
+        self.should_exit = True
+        if self.started:
+            self.lifespan.state["worker"].monitor.draining = True
+
+    def _master_is_gone(self) -> None:
+        asyncio.get_running_loop().remove_reader(sys.stdin)
+        self.config.timeout_lame_duck = self.config.timeout_graceful_shutdown = 0
+        self.handle_exit(signal.SIGTERM, None)
+        signal.alarm(3)  # a shutdown that had already begun keeps its long timeout
+
+
+def main() -> None:
+    orders = json.loads(sys.stdin.readline())
+    settings = Settings.model_validate(orders["settings"])
+    configure_logs(settings.log)
+    uvicorn_log = logging.getLogger("uvicorn.error")
+    uvicorn_log.handlers, uvicorn_log.propagate = log.handlers, False
+    uvicorn_log.setLevel(logging.ERROR)
+    Server(settings, orders["runtime"]).run([socket.socket(fileno=orders["socket"])])
+    os._exit(0)  # without waiting for a thread that still decodes for a caller who has left
+
+
+if __name__ == "__main__":
+    main()
