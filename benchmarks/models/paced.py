@@ -1,0 +1,16 @@
+"""Returns the first value of X, after sleeping the seconds in its file `pace` for each batch."""
+
+import time
+from pathlib import Path
+
+import triton_python_backend_utils as triton
+
+
+class TritonPythonModel:
+    def initialize(self, args):
+        self.pace = Path(args["model_repository"], "pace")
+
+    def execute(self, requests):
+        time.sleep(float(self.pace.read_text()))
+        inputs = (request.inputs()[0].as_numpy() for request in requests)
+        return [triton.InferenceResponse([triton.Tensor("Y", x[:, :1].copy())]) for x in inputs]

@@ -1,0 +1,135 @@
+"""A load generator on bare protocols, light enough to share cores with what it measures."""
+
+import asyncio
+import random
+from dataclasses import dataclass
+from time import monotonic
+
+import httptools
+
+MARK = 7.5  # the first value of every request, which the model returns
+_RIGHT = b'"data":[%.1f]' % MARK
+_SHED = (429, 503)  # HAProxy refuses with 503
+
+
+@dataclass(slots=True)
+class Shot:
+    due: float  # latency counts from here, however late the generator was
+    late: float = 0.0
+    ended: float = 0.0
+    outcome: str = ""  # ok, shed, abandoned, broken or a status
+
+    @property
+    def latency(self):
+        return self.ended - self.due
+
+
+def post(model, body, headers):
+    lines = [f"POST /v2/models/{model}/infer HTTP/1.1", "Host: bench"]
+    lines += [f"{k}: {v}" for k, v in {"Content-Length": len(body), **headers}.items()]
+    return "\r\n".join([*lines, "", ""]).encode() + body
+
+
+class _Connection(asyncio.Protocol):
+    def __init__(self, idle):
+        self._idle = idle
+        self._parser = httptools.HttpResponseParser(self)
+        self._answer = None
+
+    def connection_made(self, transport):
+        self.transport = transport
+
+    def send(self, request, patience):
+        loop = asyncio.get_running_loop()
+        self._answer, self._body = loop.create_future(), b""
+        self._timer = loop.call_later(patience, self._give_up)
+        self.transport.write(request)
+        return self._answer
+
+    def data_received(self, data):
+        self._parser.feed_data(data)
+
+    def on_body(self, data):
+        self._body += data
+
+    def on_message_complete(self):
+        self._end(self._parser.get_status_code())
+        # A refusal can come before the body is out; like curl, stop sending it then.
+        if self._parser.should_keep_alive() and not self.transport.get_write_buffer_size():
+            self._idle.append(self)
+        else:
+            self.transport.abort()
+
+    def _give_up(self):
+        self._end("abandoned")
+        self.transport.abort()
+
+    def connection_lost(self, _):
+        self._end("broken")
+
+    def _end(self, status):
+        if self._answer and not self._answer.done():
+            self._timer.cancel()
+            self._answer.set_result((status, self._body))
+
+
+class Load:
+    """Callers who all send the same request, and hang up after `patience` seconds."""
+
+    def __init__(self, port, request, patience, right=_RIGHT):
+        self._port, self._request, self._patience, self._right = port, request, patience, right
+        self._idle = []
+        self.shots = []
+
+    async def poisson(self, rate, seconds, seed):
+        """Open loop: no arrival waits for an answer."""
+        rng, due = random.Random(seed), monotonic()
+        self.began, end = due, due + seconds
+        async with asyncio.TaskGroup() as group:
+            while (due := due + rng.expovariate(rate)) < end:
+                # uvloop's timers count whole milliseconds, and may be early.
+                while (wait := due - monotonic()) > 0:
+                    await asyncio.sleep(max(wait, 0.001))
+                group.create_task(self._shoot(due))
+        return self._finish()
+
+    async def closed_loop(self, clients, seconds):
+        async def client():
+            while monotonic() < self.began + seconds:
+                if await self._shoot(monotonic()) != "ok":
+                    await asyncio.sleep(1)  # the least that Retry-After can say
+
+        self.began = monotonic()
+        await asyncio.gather(*(client() for _ in range(clients)))
+        return self._finish()
+
+    async def _shoot(self, due):
+        shot = Shot(due, late=monotonic() - due)
+        try:
+            connection = await self._connection(due + self._patience)
+            status, body = await connection.send(self._request, due + self._patience - monotonic())
+        except TimeoutError:
+            status = "abandoned"
+        except OSError:
+            status = "broken"
+        if status == 200 and self._right not in body:
+            raise RuntimeError(f"a wrong answer: {body[:300]!r}")
+        shot.ended = monotonic()
+        shot.outcome = "ok" if status == 200 else "shed" if status in _SHED else str(status)
+        self.shots.append(shot)
+        return shot.outcome
+
+    async def _connection(self, give_up_at):
+        while self._idle:
+            if not (connection := self._idle.pop()).transport.is_closing():
+                return connection
+        async with asyncio.timeout(give_up_at - monotonic()):
+            _, connection = await asyncio.get_running_loop().create_connection(
+                lambda: _Connection(self._idle), "127.0.0.1", self._port
+            )
+        return connection
+
+    def _finish(self):
+        while self._idle:
+            self._idle.pop().transport.abort()
+        return self

@@ -1,0 +1,200 @@
+"""The loads. Each prints its table, and yields (figure, measured, target, whether it is met)."""
+
+import asyncio
+import math
+
+import numpy as np
+import uvloop
+
+from benchmarks.measure import MIB, cpu_seconds, peak_bytes, print_table, reset_peak
+from benchmarks.overload.generator import MARK, Load, post
+from benchmarks.overload.rig import (
+    BATCHING,
+    DEADLINE,
+    GATEWAY,
+    HAPROXY,
+    INSTANT,
+    SERIAL,
+    TRITON,
+    callers,
+    patient_callers,
+)
+from benchmarks.overload.score import WARM_UP, Score
+from gateway.settings import Limits
+from tests.support.client import fp32_request
+
+SIDES = (GATEWAY, TRITON, HAPROXY)
+SLOWER = 5
+MEMORY_CONSTANT_MIB = 128
+HEAVY_FLOATS = 40_000
+
+
+def _show(title, scores, capacity):
+    def ms(value):
+        return "" if math.isnan(value) else f"{value:.1f}"
+
+    head = ["Side", "Goodput", "Shed", "Neither", "Served p50, ms", "Refusal p50, ms"]
+    rows = [
+        [
+            side,
+            *(f"{share:.1%}" for share in (score.rate / capacity, score.shed, score.lost)),
+            *map(ms, (score.served_ms, score.refusal_ms, score.lateness_ms)),
+            ", ".join(f"{name} {count}" for name, count in score.outcomes.most_common()),
+        ]
+        for side, score in scores.items()
+    ]
+    head += ["Generator's lateness p99, ms", "All outcomes"]
+    print_table(head, rows, f"{title} (capacity {capacity:.0f} a second)")
+
+
+def _goodput(score, capacity, target):
+    share = score.rate / capacity
+    return "goodput", f"{share:.1%}", f"≥ {target:.0%}", share >= target
+
+
+def _lost(score):
+    return "neither served in time nor shed", f"{score.lost:.1%}", "≤ 2%", score.lost <= 0.02
+
+
+def _no_refusal(score):
+    others = score.outcomes.total() - score.outcomes["ok"]
+    return "refused or failed", f"{others} of {score.outcomes.total()}", "0", others == 0
+
+
+def _together(*coroutines):
+    async def run():
+        await asyncio.gather(*coroutines)
+
+    uvloop.run(run())
+
+
+def serial(rig, title):
+    """10x on a model that runs one at a time; 2 workers"""
+    scores = {side: rig.offer(side, SERIAL, 10, workers=2) for side in SIDES}
+    _show(title, scores, rig.capacity(SERIAL))
+    ours = scores[GATEWAY]
+    yield _goodput(ours, rig.capacity(SERIAL), 0.95)
+    yield _lost(ours)
+    yield "median refusal", f"{ours.refusal_ms:.1f} ms", "≤ 10 ms", ours.refusal_ms <= 10
+
+
+def batching(rig, title):
+    """2x on a model that takes 40 ms for any batch up to 16"""
+    scores = {side: rig.offer(side, BATCHING, 2) for side in SIDES}
+    _show(title, scores, rig.capacity(BATCHING))
+    yield _goodput(scores[GATEWAY], rig.capacity(BATCHING), 0.95)
+    yield _lost(scores[GATEWAY])
+
+
+def hangup(rig, title):
+    """4x from callers that name no deadline and hang up after 500 ms"""
+    scores = {side: rig.offer(side, SERIAL, 4, named=False) for side in SIDES}
+    _show(title, scores, rig.capacity(SERIAL))
+    yield _goodput(scores[GATEWAY], rig.capacity(SERIAL), 0.9)
+
+
+def light(rig, title):
+    """60% load with a 1 s deadline"""
+    score = rig.offer(GATEWAY, SERIAL, 0.6, deadline=1)
+    _show(title, {GATEWAY: score}, rig.capacity(SERIAL))
+    yield _no_refusal(score)
+
+
+def patient(rig, title):
+    """64 patient clients in a closed loop"""
+    scores = {side: rig.saturate(side, SERIAL, 64) for side in (GATEWAY, HAPROXY)}
+    _show(title, scores, rig.capacity(SERIAL))
+    yield _no_refusal(scores[GATEWAY])
+
+
+def batches(rig, title):
+    """64 clients on the batching model"""
+    scores = {side: rig.saturate(side, BATCHING, 64) for side in SIDES}
+    _show(title, scores, rig.capacity(BATCHING))
+    ratio = scores[GATEWAY].rate / scores[TRITON].rate
+    yield f"throughput over {TRITON}", f"{ratio:.2f}x", "≥ 0.93x", ratio >= 0.93
+
+
+def slowdown(rig, title):
+    """2x on a model that turns 5x slower, then recovers"""
+    phase = max(rig.seconds * 0.75, 5)
+    fast, slow = rig.capacity(SERIAL), rig.capacity(SERIAL, SLOWER)
+    changes = {"slowing": (4, slow), "recovering": (4 + phase, fast)}
+    seconds, found = 4 + 2 * phase, {}
+
+    async def change_pace():
+        for pause, pace in (4, SERIAL.pace * SLOWER), (phase, SERIAL.pace):
+            await asyncio.sleep(pause)
+            rig.set_pace(SERIAL, pace)
+
+    for side in GATEWAY, HAPROXY:
+        with rig.port(side, SERIAL) as port:
+            load = callers(port, SERIAL)
+            _together(load.poisson(2 * fast, seconds, rig.seed), change_pace())
+        score = Score([load], seconds, DEADLINE)
+        found[side] = [score.recovery(at, at + phase, 0.85 * rate) for at, rate in changes.values()]
+
+    def text(wait):
+        return "never" if math.isinf(wait) else f"{wait:.1f} s"
+
+    figures = [f"goodput above 85% after {change}" for change in changes]
+    print_table(["Side", *figures], [[side, *map(text, found[side])] for side in found], title)
+    for figure, wait in zip(figures, found[GATEWAY], strict=True):
+        yield figure, text(wait), "≤ 3 s", wait <= 3
+
+
+def uploads(rig, title):
+    """200 clients uploading 10 MB each to a slow model"""
+    body = fp32_request(np.full((1, 2_500_000), MARK), parameters={"binary_data_output": False})
+    request = post(SERIAL.name, body["content"], body["headers"])
+    capacity = rig.capacity(SERIAL, SLOWER)
+    with rig.gateway(SERIAL) as gateway:
+        rig.set_pace(SERIAL, SERIAL.pace * SLOWER)
+        idle = reset_peak(gateway.workers())
+        load = uvloop.run(Load(gateway.port, request, 60).closed_loop(200, rig.seconds))
+        grown = (peak_bytes(gateway.workers()) - idle) / MIB
+    score, budget = Score([load], rig.seconds), Limits().max_queued_bytes // MIB
+    _show(title, {GATEWAY: score}, capacity)
+    passed = score.rate > 0 and grown <= budget + MEMORY_CONSTANT_MIB
+    target = f"≤ {budget} + {MEMORY_CONSTANT_MIB} MiB"
+    yield "peak memory above idle", f"{grown:.0f} MiB", target, passed
+
+
+def cpu(rig, title):
+    """3x what the gateway's own CPU can decode"""
+    with rig.gateway(INSTANT) as gateway:
+        load = patient_callers(gateway.port, INSTANT, HEAVY_FLOATS)
+        capacity = Score([uvloop.run(load.closed_loop(8, WARM_UP + 3))], WARM_UP + 3).rate
+    with rig.gateway(INSTANT) as gateway:
+        load = callers(gateway.port, INSTANT, count=HEAVY_FLOATS)
+        health = Load(gateway.port, b"GET /health/ready HTTP/1.1\r\nHost: b\r\n\r\n", 10, b"")
+        before = cpu_seconds(gateway.workers())
+        _together(
+            load.poisson(3 * capacity, rig.seconds, rig.seed),
+            health.poisson(20, rig.seconds, rig.seed),
+        )
+        busy = (cpu_seconds(gateway.workers()) - before) / rig.seconds
+    score = Score([load], rig.seconds, DEADLINE)
+    _show(title, {GATEWAY: score}, capacity)
+    yield "goodput, of its own closed loop", f"{score.rate / capacity:.1%}", "", None
+    yield "the worker's use of a core", f"{busy:.0%}", "", None
+    slowest = max(shot.latency for shot in health.shots)
+    passed = slowest <= 1 and all(shot.outcome == "ok" for shot in health.shots)
+    yield "slowest readiness check", f"{slowest * 1000:.0f} ms", "all 200 within 1 s", passed
+
+
+def two_gateways(rig, title):
+    """10x through two gateways before one Triton"""
+    capacity = rig.capacity(SERIAL)
+    with rig.gateway(SERIAL, "first") as first, rig.gateway(SERIAL, "second") as second:
+        loads = {"first": callers(first.port, SERIAL), "second": callers(second.port, SERIAL)}
+        seeded = enumerate(loads.values(), rig.seed)
+        _together(*(load.poisson(5 * capacity, rig.seconds, seed) for seed, load in seeded))
+    scores = {name: Score([load], rig.seconds, DEADLINE) for name, load in loads.items()}
+    scores["both"] = Score(list(loads.values()), rig.seconds, DEADLINE)
+    _show(title, scores, capacity)
+    yield _goodput(scores["both"], capacity, 0.95)
+    yield _lost(scores["both"])
+
+
+ROWS = [serial, batching, hangup, light, patient, batches, slowdown, uploads, cpu, two_gateways]

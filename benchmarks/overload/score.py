@@ -1,0 +1,43 @@
+"""The figures of a finished load."""
+
+import math
+from collections import Counter
+
+import numpy as np
+
+WARM_UP = 2.0  # seconds at the start of a load that rates and shares leave out
+
+
+def percentile_ms(seconds, percent):
+    return float(np.percentile(seconds, percent)) * 1000 if seconds else math.nan
+
+
+class Score:
+    def __init__(self, loads, seconds, deadline=math.inf):
+        self._began, self._seconds = loads[0].began, seconds
+        shots = [shot for load in loads for shot in load.shots]
+        self._good = [s for s in shots if s.outcome == "ok" and s.latency <= deadline]
+        self.outcomes = Counter(shot.outcome for shot in shots)
+        self.rate = self.rate_between(WARM_UP, seconds)
+
+        def latencies(among):
+            return [shot.latency for shot in among if shot.due >= self._began + WARM_UP]
+
+        served, shed = latencies(self._good), latencies(s for s in shots if s.outcome == "shed")
+        count = max(len(latencies(shots)), 1)
+        self.shed = len(shed) / count
+        self.lost = 1 - (len(served) + len(shed)) / count
+        self.served_ms = percentile_ms(served, 50)
+        self.refusal_ms = percentile_ms(shed, 50)
+        self.lateness_ms = percentile_ms([shot.late for shot in shots], 99)
+
+    def rate_between(self, start, end):
+        """Answers a second that came inside their deadline."""
+        return sum(start <= s.ended - self._began < end for s in self._good) / (end - start)
+
+    def recovery(self, start, end, wanted):
+        """Seconds until the next second, and all that remains up to `end`, reach this rate."""
+        for at in np.arange(start, end - 1, 0.1):
+            if min(self.rate_between(at, at + 1), self.rate_between(at, end)) > wanted:
+                return at - start
+        return math.inf

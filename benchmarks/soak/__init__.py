@@ -1,0 +1,1 @@
+"""Mixed traffic under seeded faults, with every answer checked."""

@@ -1,0 +1,129 @@
+"""Runs mixed traffic under seeded faults. Exits 1 on any violation, and keeps the logs."""
+
+import argparse
+import asyncio
+import contextlib
+import shutil
+import sys
+import tempfile
+import traceback
+from functools import partial
+from pathlib import Path
+from time import monotonic
+
+import numpy as np
+import uvloop
+
+from benchmarks.measure import print_table
+from benchmarks.soak import resources
+from benchmarks.soak.callers import PATIENT_MS, Caller, Ledger
+from benchmarks.soak.faults import Faults
+from benchmarks.soak.traffic import KINDS, MODELS, hang_up
+from tests.support.servers import Gateway, Triton
+
+WORKERS = 3
+MAX_INFLIGHT = 3
+WARM_UP_SHARE = 0.2
+SETTLE_SECONDS = 75  # idle regions go after 30
+
+
+async def traffic(callers, seconds, faults=None):
+    until = monotonic() + seconds
+    async with asyncio.TaskGroup() as group:
+        for actor in [*callers, faults] if faults else callers:
+            group.create_task(actor.run(until))
+
+
+async def check_recovery(caller, ledger):
+    for kind in [kind for kind in KINDS if kind is not hang_up] * 2 * WORKERS:
+        if (outcome := await caller.call(kind, PATIENT_MS)) != "ok":
+            ledger.violate("no recovery", f"{kind.__name__}: {outcome}, after the faults ended")
+        caller.hang_up()
+
+
+def check_flat(read, warm, ledger):
+    allowed = {name: resources.allowance(name, value) for name, value in warm.items()}
+
+    def excess(found):
+        return [name for name in found if found[name] > allowed[name]]
+
+    end = resources.lowest(read, SETTLE_SECONDS, lambda found: not excess(found))
+    for name in excess(end):
+        ledger.violate("not flat", f"{name}: {end[name]:.0f}, where {allowed[name]:.0f} is allowed")
+    rows = [[name, *(f"{at[name]:.0f}" for at in (warm, end, allowed))] for name in warm]
+    print_table(["Held while idle", "After warm-up", "At the end", "Allowed"], rows)
+
+
+def check_log(gateway, faults, ledger):
+    deaths = gateway.log().count("; starting another")
+    if deaths != faults.done["kill_worker"]:
+        ledger.violate("workers", f"{deaths} were replaced, {faults.done['kill_worker']} killed")
+    for line in gateway.log().splitlines():
+        if '"level": "error"' in line or "Traceback" in line:
+            ledger.violate("error in the log", line[:3000])
+
+
+def soak(options, folder, ledger):
+    with contextlib.ExitStack() as stack:
+        tritons = [stack.enter_context(Triton(folder / name, MODELS)) for name in "ab"]
+        settings = {"workers": WORKERS, "models": {"capped": {"max_inflight": MAX_INFLIGHT}}}
+        gateway = stack.enter_context(Gateway(folder / "gateway", *tritons, **settings))
+        gateway.wait_until(lambda: gateway.metric("workers") == WORKERS)
+        first, *others = np.random.default_rng(options.seed).spawn(options.callers + 1)
+        faults = Faults(gateway, tritons, first)
+        callers = [
+            Caller(f"soak{index}", rng, faults, ledger, options.grace_ms / 1000)
+            for index, rng in enumerate(others)
+        ]
+        read = partial(resources.holdings, gateway, tritons, faults)
+
+        uvloop.run(traffic(callers, options.seconds * WARM_UP_SHARE))
+        warm = resources.lowest(read, 4)
+        uvloop.run(traffic(callers, options.seconds * (1 - WARM_UP_SHARE), faults))
+        check_flat(read, warm, ledger)
+        uvloop.run(check_recovery(callers[0], ledger))
+        expected = MAX_INFLIGHT * len(tritons)
+        permits = resources.usable_permits(gateway, tritons, "capped", expected)
+        print(f"Permits that can be used: {permits:.0f} of {expected}. Faults: {dict(faults.done)}")
+        if permits != expected:
+            ledger.violate("permits", f"{permits:.0f} can be used, not {expected}")
+        check_log(gateway, faults, ledger)
+
+
+def report(ledger):
+    for kind in KINDS:
+        counts = ledger.outcomes[kind.__name__]
+        if counts["ok"] + counts["hung up"] <= counts.total() / 2:
+            ledger.violate("too few served to prove anything", f"{kind.__name__}: {dict(counts)}")
+    names = sorted({name for counts in ledger.outcomes.values() for name in counts})
+    rows = [[kind, *(counts[name] for name in names)] for kind, counts in ledger.outcomes.items()]
+    print_table(["Requests", *names], sorted(rows))
+    print(f"The latest answer came {ledger.latest * 1000:.0f} ms after its deadline.")
+    for rule, details in ledger.violations.items():
+        print(f"\nVIOLATION, {rule} ({len(details)}):", *details[:5], sep="\n- ")
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description=__doc__)
+    parser.add_argument("--seconds", type=float, default=600, help="of traffic (600)")
+    parser.add_argument("--seed", type=int, default=1, help="fixes requests and faults (1)")
+    parser.add_argument("--callers", type=int, default=24, help="at once (24)")
+    parser.add_argument(
+        "--grace-ms", type=int, default=1000, help="how long past its deadline an answer may come"
+    )
+    options = parser.parse_args()
+    folder, ledger = Path(tempfile.mkdtemp(prefix="gateway-soak-")), Ledger()
+    print(f"Soak of {options.seconds:.0f} s, seed {options.seed}. Logs: {folder}\n", flush=True)
+    try:
+        soak(options, folder, ledger)
+    except Exception:  # what was found up to here still needs reporting
+        ledger.violate("the soak could not finish", traceback.format_exc())
+    report(ledger)
+    if ledger.violations:
+        sys.exit(f"\nFAILED with seed {options.seed}. The logs are in {folder}")
+    shutil.rmtree(folder)
+    print("\nPassed.")
+
+
+if __name__ == "__main__":
+    main()

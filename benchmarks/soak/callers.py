@@ -1,0 +1,154 @@
+"""Callers that send the traffic, and the judgement of what comes back."""
+
+import asyncio
+import json
+import math
+import os
+import time
+from collections import Counter, defaultdict
+from time import monotonic
+
+import httptools
+
+from benchmarks.soak.client import Answer, Connection
+from benchmarks.soak.traffic import KINDS, stream_events
+
+STATUSES = {
+    "invalid_request": 400,
+    "not_found": 404,
+    "overloaded": 429,
+    "model_error": 502,
+    "replica_lost": 502,
+    "unavailable": 503,
+    "deadline_exceeded": 504,
+}
+DEADLINES_MS = (50, 500, 2_000, 2_000, 5_000)
+PATIENT_MS = 30_000
+GIVE_UP_SECONDS = 10  # past the deadline; a late answer says where its time went
+REPLACEMENT_SECONDS = 15  # for which a new connection may wait for a killed worker's successor
+RECOVERY_SECONDS = 20  # for which a mended Triton may still be out of use
+
+
+class Ledger:
+    def __init__(self):
+        self.outcomes = defaultdict(Counter)
+        self.violations = defaultdict(list)
+        self.latest = 0.0  # the most that an answer was past its deadline
+
+    def violate(self, rule, detail):
+        self.violations[rule].append(f"{time.strftime('%H:%M:%S', time.gmtime())} UTC {detail}")
+        return "VIOLATION"
+
+
+class Caller:
+    def __init__(self, name, rng, faults, ledger, grace):
+        self._name, self._rng, self._faults = name, rng, faults
+        self._ledger, self._grace = ledger, grace
+        self._connection = None
+        self._sent = 0
+        self._due = math.inf  # until the request has been sent
+
+    async def run(self, until):
+        while monotonic() < until:
+            kind, deadline_ms = self._rng.choice(KINDS), int(self._rng.choice(DEADLINES_MS))
+            await self.call(kind, deadline_ms)
+            if self._rng.random() < 0.05:  # so that new workers get their share
+                self.hang_up()
+            await asyncio.sleep(self._rng.exponential(0.05))
+        self.hang_up()
+
+    def hang_up(self):
+        if self._connection:
+            self._connection.close()
+        self._connection = None
+
+    async def call(self, kind, deadline_ms):
+        case, answer = kind(self._rng), Answer()
+        self._sent += 1
+        request_id = f"{self._name}-{self._sent}"
+        label = f"{request_id} ({kind.__name__}, {case.path}, {deadline_ms} ms)"
+        outcome, self._due = None, math.inf
+        try:
+            if not self._connection:
+                await self._connect(label)
+            await self._exchange(case, answer, request_id, deadline_ms)
+        except TimeoutError:
+            outcome = "hung up"
+            if case.hang_up_after is None or self._due == math.inf:
+                outcome = self._ledger.violate("no answer", label)
+        except OSError as error:
+            outcome = "worker killed"
+            if not self._connection.worker_was_killed:
+                outcome = self._ledger.violate("a live worker broke off", f"{label}: {error!r}")
+            elif self._faults.worker_killed_at > self._due + self._grace:
+                outcome = self._ledger.violate("no answer", f"{label}: overdue before the kill")
+        except httptools.HttpParserError as error:
+            outcome = self._ledger.violate("not HTTP", f"{label}: {error!r}")
+        if answer.complete or (_is_stream(answer) and stream_events(answer)):
+            verdict = self._judge(case, answer, request_id, label)
+            outcome = outcome or verdict
+        if not answer.complete or case.withhold or answer.headers.get("Connection") == "close":
+            self.hang_up()
+        self._ledger.outcomes[kind.__name__][outcome] += 1
+        return outcome
+
+    async def _connect(self, label):
+        """Ends once a worker has the connection: only from there can a deadline be kept."""
+        self._connection = Connection(self._faults.connections)
+        answer, began = Answer(), monotonic()
+        async with asyncio.timeout(REPLACEMENT_SECONDS):
+            await self._connection.open(self._faults.gateway.port)
+            self._connection.send("GET", "/health/live", {})
+            await self._connection.receive(answer)
+        waited = monotonic() - began
+        replacing = began < self._faults.worker_killed_at + REPLACEMENT_SECONDS
+        if answer.status != 200 or (waited > 1 + self._grace and not replacing):
+            self._ledger.violate("liveness", f"{label}: {answer.status} after {waited:.1f} s")
+
+    async def _exchange(self, case, answer, request_id, deadline_ms):
+        headers = {**case.headers, "X-Request-Id": request_id, "X-Timeout-Ms": deadline_ms}
+        self._due = monotonic() + deadline_ms / 1000
+        self._connection.send("POST", case.path, headers, case.body, case.withhold)
+        async with asyncio.timeout(case.hang_up_after or deadline_ms / 1000 + GIVE_UP_SECONDS):
+            await self._connection.receive(answer)
+        late = monotonic() - self._due
+        self._ledger.latest = max(self._ledger.latest, late)
+        if late > self._grace:
+            self._ledger.violate(
+                "answered after the deadline",
+                f"{request_id}: {answer.status}, {late * 1000:.0f} ms after {deadline_ms} ms; "
+                f"{len(case.body)} bytes in, {len(answer.body)} out; "
+                f"{answer.headers.get('Server-Timing')}; load {os.getloadavg()[0]:.1f}",
+            )
+
+    def _judge(self, case, answer, request_id, label):
+        violate = self._ledger.violate
+        detail = f"{label}: {answer.status} {bytes(answer.body[:300])!r}"
+        if answer.headers.get("X-Request-Id") != request_id:
+            return violate("another request's answer", detail)
+        try:
+            if answer.status != 200:
+                error = json.loads(answer.body)
+            elif not (case.is_right and case.is_right(answer)):
+                return violate("wrong answer", detail)
+            elif _is_stream(answer) and (last := stream_events(answer)[-1])[0] == "error":
+                error = last[1]
+            else:
+                return "ok"
+            code = error["code"]
+            if code == "internal":
+                return violate("500", f"{label}: {error}")
+            if error["request_id"] != request_id or answer.status not in (200, STATUSES[code]):
+                return violate("malformed error", detail)
+        except (ValueError, LookupError, TypeError) as error:
+            return violate("unreadable answer", f"{detail}: {error!r}")
+        if code == case.refusal:
+            return "ok"
+        excused = {"overloaded", "deadline_exceeded"}
+        if monotonic() < self._faults.triton_troubled_until + RECOVERY_SECONDS:
+            excused |= {"unavailable", "replica_lost"}
+        return code if code in excused else violate(f"{code} without cause", f"{label}: {error}")
+
+
+def _is_stream(answer):
+    return answer.headers.get("Content-Type", "").startswith("text/event-stream")

@@ -1,0 +1,90 @@
+"""Kills workers, kills and freezes Tritons and hangs models, in an order that the seed fixes."""
+
+import asyncio
+import math
+import time
+from collections import Counter
+from time import monotonic
+
+import psutil
+
+from benchmarks.soak.resources import mapped_regions
+from benchmarks.soak.traffic import PUPPETS
+from tests.support.servers import wait_for
+
+
+class Faults:
+    def __init__(self, gateway, tritons, rng):
+        self.gateway, self._tritons, self._rng = gateway, tritons, rng
+        self.connections = {}  # the callers' open ones, by port
+        self.done = Counter()
+        self.regions_of_killed = set()
+        self.worker_killed_at = self.triton_troubled_until = -math.inf
+        # One worker is never killed, as a kill would wipe out the evidence of a leak.
+        self.spared = gateway.workers()[0]
+
+    async def run(self, until):
+        kinds = [self.kill_worker, self.kill_triton, self.freeze_triton, self.hang_model]
+        while True:
+            for index in self._rng.permutation(len(kinds)):
+                pause, pick = self._rng.uniform(1, 6), int(self._rng.integers(1000))
+                # The long ones pass the threshold at which a model counts as hung.
+                seconds = float(self._rng.choice([1, 3, 6, 14]))
+                if monotonic() + pause >= until:
+                    return
+                await asyncio.sleep(pause)
+                await kinds[index](pick, min(seconds, until - monotonic()))
+                self.done[kinds[index].__name__] += 1
+
+    async def kill_worker(self, pick, _):
+        others = await asyncio.to_thread(wait_for, self._other_workers)
+        victim = others[pick % len(others)]
+        # Stopped first, so that the list of its connections is exact. Only those may break.
+        victim.suspend()
+        while victim.status() != psutil.STATUS_STOPPED:
+            await asyncio.sleep(0.001)
+        for held in victim.net_connections("tcp"):
+            ours = held.raddr and held.laddr.port == self.gateway.port
+            if ours and held.raddr.port in self.connections:
+                self.connections[held.raddr.port].worker_was_killed = True
+        self.regions_of_killed |= mapped_regions(victim)
+        self.worker_killed_at = monotonic()
+        victim.kill()
+        _say(f"killed worker {victim.pid}")
+
+    def _other_workers(self):
+        return [worker for worker in self.gateway.workers() if worker != self.spared]
+
+    async def kill_triton(self, pick, seconds):
+        triton = self._trouble(pick, f"killed for {seconds:.0f} s")
+        await asyncio.to_thread(triton.stop)
+        await asyncio.sleep(seconds)
+        await asyncio.to_thread(triton.start)
+        self.triton_troubled_until = monotonic()
+
+    async def freeze_triton(self, pick, seconds):
+        server = self._trouble(pick, f"frozen for {seconds:.0f} s").server()
+        server.suspend()
+        try:
+            await asyncio.sleep(seconds)
+        finally:
+            server.resume()
+        self.triton_troubled_until = monotonic()
+
+    async def hang_model(self, pick, seconds):
+        model = PUPPETS[pick // 2 % len(PUPPETS)]
+        control = self._trouble(pick, f"{model} hung for {seconds:.0f} s").control(model)
+        control.set("hang")
+        await asyncio.sleep(seconds)
+        control.clear("hang")
+        self.triton_troubled_until = monotonic()
+
+    def _trouble(self, pick, what):
+        triton = self._tritons[pick % len(self._tritons)]
+        self.triton_troubled_until = math.inf
+        _say(f"Triton {triton.address}: {what}")
+        return triton
+
+
+def _say(what):
+    print(f"- {time.strftime('%H:%M:%S', time.gmtime())} {what}", flush=True)

@@ -1,0 +1,1 @@
+"""The gateway beside Triton's HTTP port and a plain proxy, under wrk."""
