@@ -11,6 +11,7 @@ from typing import NamedTuple
 from gateway.config import load_settings
 from gateway.errors import GatewayError, SetupError, nearest
 from gateway.health.state import ModelHealth, Probing, State
+from gateway.health.verdict import ReplicaHealth
 from gateway.logs import log
 from gateway.process.preflight import check_files
 from gateway.process.supervisor import Supervisor
@@ -90,7 +91,7 @@ async def _examine_replica(worker: Worker, replica: Replica) -> AsyncIterator[Fi
     else:
         yield Finding(address, "ok", f"Triton {version}")
 
-    models = worker.monitor.verdict.replicas[address].models
+    models = worker.monitor.verdict.replicas.get(address, ReplicaHealth()).models
     for name, health in models.items():
         yield _model_finding(name, health)
     for entry in index:
@@ -127,8 +128,8 @@ def _model_finding(name: str, health: ModelHealth) -> Finding:
 def _examine_names(settings: Settings, loaded: set[str]) -> list[Finding]:
     required = settings.health.required_models
     spellings = loaded | set(map(variable_spelling, loaded))
-    missing = [(name, "FAULT") for name in required if name not in loaded]
-    missing = missing if isinstance(required, list) else []
+    listed = required if isinstance(required, list) else []
+    missing = [(name, "FAULT") for name in listed if name not in loaded]
     missing += [(name, "note") for name in settings.models if name not in spellings]
     return [
         Finding(f"model {name}", result, "named in the settings, but absent", nearest(name, loaded))

@@ -69,6 +69,10 @@ class Monitor:
             for model in [name] if name else self.verdict.names():
                 yield from (((a, model), health) for a, health in self.verdict.of(model).items())
 
+        def unjudged() -> bool:
+            """Loaded a moment ago."""
+            return bool(name and self._fleet.holders(name) and not self.verdict.of(name))
+
         def pending(health: ModelHealth) -> bool:
             if health.state == State.ABSENT:
                 return health.created > 0  # its replica is up
@@ -78,7 +82,7 @@ class Monitor:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 await self._ticked.wait()
-                while any(pending(health) for _, health in each()):
+                while unjudged() or any(pending(health) for _, health in each()):
                     await self._ticked.wait()
         return {k for k, h in each() if pending(h) or not h.ready or not h.last_probe_ok}
 

@@ -11,6 +11,7 @@ from gateway.dispatch.flight import StreamFlight
 from gateway.errors import GatewayError, InvalidRequest, ModelError
 from gateway.health.samples import SuppliedProbe, generated_request, supplied_probes
 from gateway.health.state import ModelHealth, Probing, Rules
+from gateway.health.watch import Watch
 from gateway.metrics import Metrics
 from gateway.protocol.model import Model
 from gateway.protocol.tensor import Reply
@@ -19,7 +20,6 @@ from gateway.triton.failures import ProcessGone
 from gateway.triton.transport import Job
 
 _STREAM_READ_FOR = 1.0  # after its first response; generated input may make an endless stream
-_MOST_INSTANCES = 8
 
 
 class Prober:
@@ -33,18 +33,15 @@ class Prober:
     def supplied(self, name: str) -> SuppliedProbe | None:
         return self._supplied.get(name) or self._supplied.get(variable_spelling(name))
 
-    async def round(
-        self, address: str, model: Model, health: ModelHealth, rules: Rules, share: bool
-    ) -> None:
-        """One probe for each instance, as they take requests in turn."""
-        count = min(rules.instances, _MOST_INSTANCES) if health.probing == Probing.ACCEPTED else 1
-        if health.process_gone:
-            count = health.probes_to_clear(rules)
+    async def round(self, watch: Watch, share: bool) -> None:
+        """Probes until every instance has had its turn, or one does not pass."""
+        health, rules = watch.health, watch.rules
         began = monotonic()
-        for _ in range(count):
+        for _ in range(rules.probes_to_clear if health.process_gone else rules.probes_in_a_round):
             good_before = health.good_probes
-            await self._probe(address, model, health, rules, share)
-            if health.good_probes <= good_before:
+            await self._probe(watch.replica.address, watch.model, health, rules, share)
+            worth_repeating = health.probing == Probing.ACCEPTED or health.process_gone
+            if health.good_probes <= good_before or not worth_repeating:
                 break
         health.probe_began, health.probe_ended, health.trial_since = began, monotonic(), None
 

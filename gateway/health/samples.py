@@ -62,7 +62,7 @@ class SuppliedProbe:
         wanted = Tensor(spec.name, spec.datatype, shape, chunks)
         if wanted.count != found.count or spec.datatype not in FLOATS:
             return bytes(wanted.data()) == bytes(found.data())
-        sides = (tensor.array().astype(np.float64) for tensor in (found, wanted))
+        sides = (tensor.array().astype(np.float64).ravel() for tensor in (found, wanted))
         tolerance = self.settings.tolerance
         return np.allclose(next(sides), next(sides), tolerance, tolerance, equal_nan=True)
 

@@ -23,6 +23,9 @@ _FAILURES_RUNNING = 3
 _QUIET = 0.7  # longer than the gap between two readings of Triton's counters
 _REJECTION_LASTS = 5.0
 _DEEP_GAP = 0.5
+_MOST_PROBES_IN_A_ROUND = 8
+# A dead process takes a second to fail a request, and meanwhile the others take all the probes.
+_GOOD_RUN_LASTS = 2.0
 
 
 class State(enum.StrEnum):
@@ -50,6 +53,16 @@ class Rules:
     may_wait_idle: float = 0.0  # a new sequence, for an idle one to give up its slot
     supplied: bool = False  # the probe is the user's
     ensemble: bool = False
+    step: bool = False  # of some ensemble
+
+    @property
+    def probes_in_a_round(self) -> int:
+        """One for each instance, as they take requests in turn."""
+        return min(self.instances, _MOST_PROBES_IN_A_ROUND)
+
+    @property
+    def probes_to_clear(self) -> int:
+        return 3 * max(self.instances, 2)
 
 
 @dataclass(slots=True)
@@ -65,6 +78,8 @@ class ModelHealth:
     answers: bool = False
     serves: bool = False
     suspect_at: float = 0.0
+    stuck: bool = False  # requests fail while nothing runs, and no probe has said why
+    unproven: bool = False  # it hung, and has answered nothing since
     rejected_since: float | None = None
     slowest: float = 0.0
     slowest_at: float = 0.0
@@ -74,6 +89,7 @@ class ModelHealth:
 
     failures: int = 0
     good_probes: int = 0
+    good_since: float = 0.0  # when that run of them began
     last_probe_ok: bool = True  # a refusal of generated input is no fault
     probe_began: float = 0.0
     probe_ended: float = 0.0
@@ -93,12 +109,16 @@ class ModelHealth:
 
     def saw_progress(self, now: float, execution: float = 0.0) -> None:
         self.progress_at, self.answers, self.rejected_since = now, True, None
+        self.stuck = self.unproven = False
         if execution > self._recent_slowest(now):
             self.slowest, self.slowest_at = execution, now
 
-    def saw_failures(self, now: float) -> None:
-        """Triton counted some, whoever's they were."""
-        self.suspect_at, self.good_probes = now, 0
+    def saw_failures(self, now: float, unexplained: bool = False) -> None:
+        """Triton counted some, whoever's they were. `unexplained`: and nothing ran."""
+        self.suspect_at = now
+        self.stuck |= unexplained
+        if self.probing == Probing.ACCEPTED:  # or they may be the probe's own
+            self.good_probes = 0
 
     def probe_passed(self) -> None:
         self.probing = self.probing if self.probing == Probing.INDIRECT else Probing.ACCEPTED
@@ -120,15 +140,20 @@ class ModelHealth:
         self.good_probes += not rules.ensemble
 
     def probe_took(self, seconds: float) -> None:
+        """It was answered, with outputs or with a refusal."""
         # The shorter of two, since one may have stood in a queue.
         self.probe_cost = min(seconds, seconds / 5 if self.latency is None else self.latency)
         self.latency = seconds
+        self.stuck = self.unproven = False
 
     def update(self, evidence: Evidence, rules: Rules, now: float) -> None:
         self._absorb(evidence, rules, now)
         waits = [at for at in (evidence.waiting_since, self.rejected_since) if at is not None]
         stalled = now - max(min(waits, default=now), self.progress_at)
-        hung = stalled > (threshold := self.hung_after(rules, now))
+        threshold = self.hung_after(rules, now)
+        # The waiting work may be cancelled, or die with its worker; that is no recovery.
+        hung = stalled > threshold or self.unproven
+        self.unproven = hung and self.probing != Probing.OFF
         if self.process_gone:
             self.state, self.reason = State.FAILED, "one of its processes has died"
         elif hung:
@@ -160,8 +185,10 @@ class ModelHealth:
         if evidence.process_gone_at > max(self.process_gone_at, self.created):
             self.process_gone, self.process_gone_at = True, evidence.process_gone_at
             self.good_probes = 0
-        elif self.good_probes >= self.probes_to_clear(rules):
-            self.process_gone = False
+        if not self.good_probes:
+            self.good_since = now
+        elif self.good_probes >= rules.probes_to_clear:
+            self.process_gone &= self.probe_began - self.good_since < _GOOD_RUN_LASTS
 
     def _while_working(self, rules: Rules) -> tuple[State, str]:
         if self.probing == Probing.ACCEPTED:
@@ -185,10 +212,6 @@ class ModelHealth:
     def _recent_slowest(self, now: float) -> float:
         return float(self.slowest * 0.5 ** ((now - self.slowest_at) / _SLOW_HALF_LIFE))
 
-    @staticmethod
-    def probes_to_clear(rules: Rules) -> int:
-        return 3 * max(rules.instances, 2)
-
     def can_probe_now(self, rules: Rules) -> bool:
         """Whether a probe is harmless even while callers are being served."""
         return self.probing == Probing.ACCEPTED or rules.supplied
@@ -207,7 +230,9 @@ class ModelHealth:
         quiet = now - self.progress_at >= _QUIET
         if self.probing == Probing.ACCEPTED:
             return quiet or retrying or self.suspect_at > self.probe_ended
-        return self.probing == Probing.UNTRIED and quiet and not busy
+        # Refused input is sent again only to learn whether a queue that runs nothing is deadlocked.
+        due = self.probing == Probing.UNTRIED or (self.probing == Probing.REFUSED and self.stuck)
+        return due and quiet and not busy
 
     def needs_restart(self, rules: Rules, now: float) -> bool:
         """A restart cannot be undone, so it waits out every caller who may yet be answered."""

@@ -35,6 +35,10 @@ class Counters:
             self.compute_ns + compute,
         )
 
+    def restarted_since(self, earlier: "Counters") -> bool:
+        """A model that is loaded afresh counts from zero."""
+        return self.executions < earlier.executions or self.failures < earlier.failures
+
     def timing_since(self, earlier: "Counters") -> Timing | None:
         scale = (self.requests - earlier.requests) * 1e9
         if scale <= 0:
@@ -58,12 +62,18 @@ class Catalog:
         self._configs = {}
 
     async def update(self, model_stats: Any) -> None:
+        counters: dict[str, Counters] = {}
+        for stats in model_stats:
+            counters[stats.name] = counters.get(stats.name, Counters()).plus(stats)
+        reloaded = {n for n, c in counters.items() if c.restarted_since(self.counters.get(n, c))}
+
         listed = [(stats.name, stats.version) for stats in model_stats]
         configs = {key: self._configs[key] for key in listed if key in self._configs}
         now = monotonic()
         by_age = sorted(configs, key=lambda key: configs[key][0])
         stale = [key for key in by_age if now - configs[key][0] > _REREAD_WHEN_USED]
         due = {*stale[:_REREAD_EACH_TIME], *(key for key in stale if key[0] in self.used)}
+        due |= {key for key in configs if key[0] in reloaded}
         self.used -= {name for name, _ in due}
         changed = False
         for key in listed:
@@ -74,9 +84,6 @@ class Catalog:
             self.models = _describe_all({key: config for key, (_, config) in configs.items()})
         self._configs = configs
 
-        counters: dict[str, Counters] = {}
-        for stats in model_stats:
-            counters[stats.name] = counters.get(stats.name, Counters()).plus(stats)
         self.timings = {
             name: timing
             for name, earlier in self.counters.items()

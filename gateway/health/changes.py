@@ -1,0 +1,52 @@
+"""Logs each change in the verdict once, with its cause."""
+
+import logging
+
+from gateway.health.state import State
+from gateway.health.verdict import Verdict
+from gateway.logs import fields, log
+
+
+class ChangeLog:
+    def __init__(self, told: Verdict) -> None:
+        """`told` has been logged already, perhaps by another worker."""
+        self._remember(told)
+
+    def _remember(self, verdict: Verdict) -> None:
+        self._ready = not verdict.not_ready
+        self._up = {address: replica.up for address, replica in verdict.replicas.items()}
+        self._states = {
+            address: {name: health.state for name, health in replica.models.items()}
+            for address, replica in verdict.replicas.items()
+        }
+
+    def note(self, verdict: Verdict) -> None:
+        for address, replica in verdict.replicas.items():
+            if replica.up and not self._up.get(address):
+                log.info("Triton is up", extra=fields(replica=address))
+            elif replica.up != self._up.get(address):
+                details = fields(replica=address)
+                log.warning("Triton is not reachable: %s", replica.problem, extra=details)
+            before = self._states.get(address, {})
+            for name, health in replica.models.items():
+                if health.state != before.get(name, State.ABSENT):
+                    _log_model(address, name, health.state, health.reason)
+            for name in before.keys() - replica.models.keys():
+                _log_model(address, name, State.ABSENT, "it was unloaded")
+        for address in self._up.keys() - verdict.replicas.keys():
+            if self._states[address]:
+                log.info(
+                    "Triton has left: its name no longer has this address",
+                    extra=fields(replica=address),
+                )
+        if self._ready and verdict.not_ready:
+            log.warning("not ready: %s", verdict.not_ready)
+        elif not self._ready and not verdict.not_ready:
+            log.info("ready")
+        self._remember(verdict)
+
+
+def _log_model(address: str, name: str, state: str, reason: str) -> None:
+    level = logging.WARNING if state in (State.HUNG, State.FAILED) else logging.INFO
+    details = fields(model=name, replica=address, state=state)
+    log.log(level, 'model "%s" is %s: %s', name, state, reason, extra=details)
