@@ -1,0 +1,19 @@
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata:
+  name: triton-gateway
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/name: triton-gateway}
+  endpoints:
+    - {port: http, interval: 15s}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata:
+  name: triton
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/name: triton}
+  endpoints:
+    - {port: metrics, interval: 15s}

@@ -1,0 +1,18 @@
+apiVersion: autoscaling/v2
+kind: HorizontalPodAutoscaler
+metadata:
+  name: triton-gateway
+spec:
+  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: triton-gateway}
+  minReplicas: 2
+  maxReplicas: 8
+  metrics:
+    - type: Pods
+      pods:
+        metric: {name: gateway_queued_requests}
+        target: {type: AverageValue, averageValue: "4"}
+  behavior:
+    # A queue empties once there are just enough pods, so let go of them slowly.
+    scaleDown:
+      stabilizationWindowSeconds: 600
+      policies: [{type: Pods, value: 1, periodSeconds: 300}]

@@ -1,0 +1,56 @@
+# docs/operations.md says what to do on each.
+groups:
+  - name: triton-gateway
+    rules:
+      - alert: GatewayModelHung
+        # Over a window, so that restarts between one hang and the next do not reset the alert.
+        expr: >-
+          max by (namespace, model, replica)
+          (avg_over_time(gateway_model_health{state="hung"}[5m])) > 0.2
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.model }} hangs on {{ $labels.replica }}."
+      - alert: GatewayModelFailed
+        expr: max by (namespace, model, replica) (gateway_model_health{state="failed"}) == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.model }} has failed on {{ $labels.replica }}."
+      - alert: GatewayShedding
+        expr: >-
+          sum by (namespace, model) (rate(gateway_shed_total[2m]))
+          / sum by (namespace, model) (rate(gateway_requests_total[2m])) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Over 5% of the requests for {{ $labels.model }} are refused with 429."
+      - alert: GatewayMissingDeadlines
+        expr: >-
+          sum by (namespace, model) (rate(gateway_requests_total{code="deadline_exceeded"}[2m]))
+          / sum by (namespace, model) (rate(gateway_requests_total[2m])) > 0.01
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Over 1% of the requests for {{ $labels.model }} miss their deadline."
+      - alert: GatewaySharedMemoryFallback
+        expr: sum by (namespace, reason) (rate(gateway_shm_fallbacks_total[5m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Large tensors bypass shared memory: {{ $labels.reason }}."
+      - alert: GatewayNoReplica
+        # A name that does not resolve leaves no gateway_replica_up series at all.
+        expr: >-
+          max by (namespace, instance) (gateway_ready)
+          unless on (namespace, instance) gateway_replica_up == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The gateway at {{ $labels.instance }} reaches no Triton."
+      - alert: GatewayDown
+        expr: up{job="triton-gateway"} == 0 or absent(up{job="triton-gateway"})
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: A gateway cannot be scraped.

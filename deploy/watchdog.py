@@ -1,0 +1,67 @@
+"""Runs Triton, and exits with 1 when the gateway reports it hung.
+
+Compose restarts a container that exits, but not one that is unhealthy. This file is mounted
+into NVIDIA's image too, so it uses the standard library alone.
+"""
+
+import argparse
+import contextlib
+import glob
+import http.client
+import os
+import signal
+import subprocess
+import sys
+import urllib.error
+import urllib.request
+
+INTERVAL = 2.0
+# Two in a row, as the first may be a verdict on the Triton that ran before this one.
+STRIKES = 2
+
+
+def wants_restart(url: str) -> bool:
+    """Only an explicit 503 counts: a gateway that is down says nothing about Triton."""
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        direct.open(url, timeout=INTERVAL).close()
+    except urllib.error.HTTPError as reply:
+        return reply.code == 503
+    except (OSError, http.client.HTTPException):
+        pass
+    return False
+
+
+def watch(triton: "subprocess.Popen[bytes]", url: str) -> int:
+    strikes = 0
+    while strikes < STRIKES:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            code = triton.wait(INTERVAL)
+            return code if code >= 0 else 128 - code
+        strikes = strikes + 1 if wants_restart(url) else 0
+    print(f"watchdog: {url} answers 503; killing Triton", file=sys.stderr)
+    return 1
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--leftovers", metavar="GLOB", help="files of a killed run, to remove")
+    parser.add_argument("url", help="the gateway's /health/triton")
+    parser.add_argument("command", nargs=argparse.REMAINDER, help="the command that runs Triton")
+    options = parser.parse_args()
+    for path in glob.glob(options.leftovers or ""):
+        os.unlink(path)
+    triton = subprocess.Popen(options.command, start_new_session=True)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda received, _: triton.send_signal(received))
+    try:
+        return watch(triton, options.url)
+    finally:
+        # SIGKILL, because a Triton with a hung model takes a minute to obey SIGTERM.
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(triton.pid, signal.SIGKILL)
+        triton.wait()
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,102 @@
+# Triton on the example models, the gateway and Prometheus. See docs/deployment.md.
+name: triton-gateway
+
+x-confined: &confined
+  restart: unless-stopped
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+  logging:
+    driver: local # rotates
+
+x-ours: &ours
+  <<: *confined
+  user: "10001:10001" # the same in both, as files in shared memory are private to their owner
+  init: true
+  read_only: true
+  stop_grace_period: 35s
+
+services:
+  triton:
+    <<: *ours
+    build: {context: ., dockerfile: deploy/Dockerfile, target: triton}
+    command: >-
+      python3 /opt/watchdog.py http://gateway:8080/health/triton
+      triton-gateway triton --host 0.0.0.0
+    tmpfs: ["/tmp:exec,mode=1777"] # the Python backend runs from there
+    volumes:
+      - shm:/dev/shm
+      - weights:/var/cache/huggingface
+      - ./deploy/watchdog.py:/opt/watchdog.py:ro
+    healthcheck:
+      test:
+        - CMD
+        - python3
+        - -c
+        - import urllib.request as r; r.urlopen("http://127.0.0.1:8000/v2/health/ready")
+      interval: 5s
+      timeout: 5s
+      start_period: 10m # a download, or large models
+
+  gateway:
+    <<: *ours
+    build: {context: ., dockerfile: deploy/Dockerfile, target: gateway}
+    command: triton-gateway serve --host 0.0.0.0
+    environment:
+      GATEWAY_TRITON: triton:8001
+      GATEWAY_WORKERS: ${GATEWAY_WORKERS:-2}
+    ports: ["127.0.0.1:8080:8080"]
+    tmpfs: ["/tmp:mode=1777"]
+    volumes: ["shm:/dev/shm"]
+    depends_on:
+      triton: {condition: service_healthy}
+    healthcheck:
+      test:
+        - CMD
+        - python3
+        - -c
+        - import urllib.request as r; r.urlopen("http://127.0.0.1:8080/health/ready")
+      interval: 5s
+      timeout: 5s
+      start_period: 1m
+
+  prometheus:
+    <<: *confined
+    image: prom/prometheus:v3.5.0
+    command:
+      - --config.file=/etc/prometheus/prometheus.yml
+      - --storage.tsdb.path=/prometheus
+      - --web.listen-address=0.0.0.0:9090
+    ports: ["127.0.0.1:9090:9090"]
+    volumes:
+      - ./deploy/prometheus:/etc/prometheus:ro
+      - metrics:/prometheus
+    # Not on the gateway's health: a gateway that never turns ready is worth a graph.
+    depends_on: [gateway]
+    healthcheck:
+      test: [CMD, promtool, query, instant, "http://127.0.0.1:9090", up]
+      interval: 5s
+      timeout: 5s
+      start_period: 1m
+
+  grafana:
+    <<: *confined
+    profiles: [grafana]
+    image: grafana/grafana:12.1.0
+    environment:
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/dashboards/gateway.json
+    ports: ["127.0.0.1:3000:3000"]
+    volumes:
+      - ./deploy/grafana/datasource.yml:/etc/grafana/provisioning/datasources/prometheus.yml:ro
+      - ./deploy/grafana/provider.yml:/etc/grafana/provisioning/dashboards/gateway.yml:ro
+      - ./deploy/grafana/dashboard.json:/etc/dashboards/gateway.json:ro
+    depends_on:
+      prometheus: {condition: service_healthy}
+
+volumes:
+  # A volume, since `ipc: service:triton` would tie the memory to one run of that container.
+  shm:
+    driver_opts: {type: tmpfs, device: tmpfs, o: "size=${SHM_SIZE:-2g},mode=1777"}
+  weights:
+  metrics:

@@ -1,0 +1,130 @@
+"""The compose stack, run from what the Dockerfile installs, under a real Prometheus."""
+
+import json
+import re
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import httpx
+import pytest
+import yaml
+
+from tests.deploy import images
+from tests.deploy.stack import (
+    GPU,
+    ROOT,
+    ComposeService,
+    compose_services,
+    new_address,
+    readdress,
+    run,
+)
+from tests.support.servers import wait_for
+
+pytestmark = pytest.mark.timeout(900)  # the first check installs both images' packages
+
+LARGE = {"model": "audio_segments", "inputs": {"AUDIO": [0.5] * 100_000, "SAMPLE_RATE": 16_000}}
+# These have no series until something goes wrong; until then /metrics does not name them.
+ON_FAULTS = {"gateway_shed_total", "gateway_retries_total", "gateway_shm_fallbacks_total"}
+
+
+@pytest.fixture(scope="module")
+def programs(tmp_path_factory):
+    folders = {target: tmp_path_factory.mktemp(target) for target in ("gateway", "triton")}
+    with ThreadPoolExecutor() as pool:
+        yield dict(zip(folders, pool.map(images.install, folders, folders.values()), strict=True))
+    for folder in folders.values():
+        shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="module")
+def stack(programs, tmp_path_factory):
+    folder, services = tmp_path_factory.mktemp("stack"), compose_services()
+    hosts = {name: new_address() for name in services}
+    mount = services["prometheus"]["volumes"][0]
+    mount["source"] = shutil.copytree(mount["source"], folder / "config")
+    config = folder / "config/prometheus.yml"
+    config.write_text(readdress(config.read_text(), "", hosts))
+    services["prometheus"]["command"].insert(0, "prometheus")  # the image's entrypoint
+    with ExitStack() as running:
+        started = {}
+        for name in ("triton", "gateway", "prometheus"):
+            assert set(services[name].get("depends_on", ())) <= set(started)
+            service = ComposeService(
+                folder, name, services[name], hosts, programs.get(name, folder)
+            )
+            assert not service.healthy()
+            started[name] = running.enter_context(service)
+        assert httpx.post(f"http://{hosts['gateway']}:8080/infer", json=LARGE).is_success
+        yield started
+
+
+def metrics(stack):
+    return httpx.get(f"http://{stack['gateway'].address}:8080/metrics").text
+
+
+def ask_prometheus(stack, path, **query):
+    reply = httpx.get(f"http://{stack['prometheus'].address}:9090/api/v1/{path}", params=query)
+    assert reply.is_success, reply.text
+    return reply.json()["data"]
+
+
+def shipped_queries():
+    dashboard = json.loads((ROOT / "deploy/grafana/dashboard.json").read_text())
+    for panel in dashboard["panels"]:
+        yield from (t["expr"].replace("$__rate_interval", "1m") for t in panel["targets"])
+    for group in yaml.safe_load((ROOT / "deploy/prometheus/alerts.yml").read_text())["groups"]:
+        yield from (rule["expr"] for rule in group["rules"])
+
+
+@pytest.mark.parametrize("options", [(), GPU], ids=["default", "gpu"])
+def test_ports_stay_on_loopback_and_mounted_files_exist(options, tmp_path):
+    services = compose_services(*options, "--profile=grafana", MODEL_REPOSITORY=str(tmp_path))
+    ports = [port for service in services.values() for port in service.get("ports", ())]
+    assert {port["host_ip"] for port in ports} == {"127.0.0.1"}
+    binds = [v for s in services.values() for v in s["volumes"] if v["type"] == "bind"]
+    assert [v for v in binds if not (ROOT / v["source"]).exists()] == []
+    triton, gateway = services["triton"], services["gateway"]
+    assert triton["user"] == gateway["user"] == dict(images.instructions("gateway"))["USER"]
+    assert gateway["volumes"][0] in triton["volumes"]
+    assert ("build" in triton) != ("image" in triton)
+
+
+def test_a_large_tensor_goes_through_shared_memory(stack):
+    assert 'gateway_shm_requests_total{model="audio_segments"}' in metrics(stack)
+
+
+def test_live_metrics_pass_promtool(stack):
+    run("promtool", "check", "metrics", input=metrics(stack))
+
+
+def test_prometheus_scrapes_both_and_loads_the_alerts(stack):
+    wait_for(lambda: len(ask_prometheus(stack, "query", query="up == 1")["result"]) == 2)
+    assert ask_prometheus(stack, "rules")["groups"][0]["name"] == "triton-gateway"
+
+
+def test_queries_and_docs_name_metrics_that_exist(stack):
+    def scraped():
+        return set(ask_prometheus(stack, "label/__name__/values"))
+
+    wait_for(lambda: {"gateway_shm_requests_total", "nv_inference_count"} <= scraped())
+    declared = re.findall(r'_counter\("(\w+)"', (ROOT / "gateway/metrics.py").read_text())
+    assert {f"gateway_{name}_total" for name in declared} >= ON_FAULTS
+    known = scraped() | ON_FAULTS
+    for query in shipped_queries():
+        ask_prometheus(stack, "query", query=query)
+        assert set(re.findall(r"\b(?:gateway|nv)_\w+", query)) <= known, query
+
+    served = set(re.findall(r"# TYPE (gateway_\w+)", metrics(stack))) | ON_FAULTS
+    manual = (ROOT / "docs/operations.md").read_text()
+    assert set(re.findall(r"^\| `(gateway_\w+)`", manual, re.MULTILINE)) == served
+
+
+def test_services_stop_cleanly_and_the_gateway_finds_triton_again(stack):
+    assert stack["triton"].stop() == 0
+    wait_for(lambda: not stack["gateway"].healthy())
+    stack["triton"].start()
+    wait_for(stack["gateway"].healthy)
+    assert stack["gateway"].stop() == 0
+    stack["gateway"].start()
