@@ -155,7 +155,7 @@ def uploads(rig, title):
         grown = (peak_bytes(gateway.workers()) - idle) / MIB
     score, budget = Score([load], rig.seconds), Limits().max_queued_bytes // MIB
     _show(title, {GATEWAY: score}, capacity)
-    passed = score.rate > 0 and grown <= budget + MEMORY_CONSTANT_MIB
+    passed = score.outcomes["ok"] > 0 and grown <= budget + MEMORY_CONSTANT_MIB
     target = f"≤ {budget} + {MEMORY_CONSTANT_MIB} MiB"
     yield "peak memory above idle", f"{grown:.0f} MiB", target, passed
 
