@@ -111,7 +111,8 @@ class Caller:
         self._connection.send("POST", case.path, headers, case.body, case.withhold)
         async with asyncio.timeout(case.hang_up_after or deadline_ms / 1000 + GIVE_UP_SECONDS):
             await self._connection.receive(answer)
-        late = monotonic() - self._due
+        # The deadline does not cover the download of a finished answer.
+        late = (monotonic() if _is_stream(answer) else answer.began) - self._due
         self._ledger.latest = max(self._ledger.latest, late)
         if late > self._grace:
             self._ledger.violate(

@@ -3,6 +3,7 @@
 import asyncio
 import socket
 from dataclasses import dataclass, field
+from time import monotonic
 
 import httptools
 
@@ -13,6 +14,10 @@ class Answer:
     headers: dict[str, str] = field(default_factory=dict)
     body: bytearray = field(default_factory=bytearray)
     complete: bool = False
+    began: float = 0.0
+
+    def on_headers_complete(self):
+        self.began = monotonic()
 
     def on_header(self, name, value):
         self.headers[name.decode().title()] = value.decode()
