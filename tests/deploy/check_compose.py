@@ -6,13 +6,13 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
-import httpx
 import pytest
 import yaml
 
 from tests.deploy import images
 from tests.deploy.stack import (
     GPU,
+    HTTP,
     ROOT,
     ComposeService,
     compose_services,
@@ -56,16 +56,16 @@ def stack(programs, tmp_path_factory):
             )
             assert not service.healthy()
             started[name] = running.enter_context(service)
-        assert httpx.post(f"http://{hosts['gateway']}:8080/infer", json=LARGE).is_success
+        assert HTTP.post(f"http://{hosts['gateway']}:8080/infer", json=LARGE).is_success
         yield started
 
 
 def metrics(stack):
-    return httpx.get(f"http://{stack['gateway'].address}:8080/metrics").text
+    return HTTP.get(f"http://{stack['gateway'].address}:8080/metrics").text
 
 
 def ask_prometheus(stack, path, **query):
-    reply = httpx.get(f"http://{stack['prometheus'].address}:9090/api/v1/{path}", params=query)
+    reply = HTTP.get(f"http://{stack['prometheus'].address}:9090/api/v1/{path}", params=query)
     assert reply.is_success, reply.text
     return reply.json()["data"]
 

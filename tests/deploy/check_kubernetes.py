@@ -9,12 +9,11 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-import httpx
 import pytest
 import trustme
 import yaml
 
-from tests.deploy.stack import ROOT, Container, new_address, run
+from tests.deploy.stack import HTTP, ROOT, Container, new_address, run
 from tests.support.repository import Control, puppet, write_repository
 from tests.support.servers import Server, free_port, wait_for
 
@@ -122,7 +121,7 @@ class PodContainer(Container):
             return self.passes(probe["exec"]["command"])
         ports = {port["name"]: port["containerPort"] for port in self._spec["ports"]}
         get = probe["httpGet"]
-        return httpx.get(f"http://{self.address}:{ports[get['port']]}{get['path']}").is_success
+        return HTTP.get(f"http://{self.address}:{ports[get['port']]}{get['path']}").is_success
 
     def start(self):
         self.launch().wait_until(lambda: self.probe("startup"))
@@ -160,9 +159,9 @@ def test_in_the_tier_one_hung_model_leaves_the_gateway_ready(tmp_path):
     triton, gateway, bad = containers("tier", tmp_path)
     with triton, gateway:
         url = f"http://{gateway.address}:8080"
-        wait_for(lambda: httpx.get(f"{url}/health/deep", timeout=30).is_success)
+        wait_for(lambda: HTTP.get(f"{url}/health/deep").is_success)
         bad.set("hang")
-        wait_for(lambda: httpx.get(f"{url}/health/triton").status_code == 503)
+        wait_for(lambda: HTTP.get(f"{url}/health/triton").status_code == 503)
         assert gateway.probe("readiness") and triton.probe("readiness")
-        assert httpx.post(f"{url}/infer", json={"model": "good", "inputs": {"X": [1]}}).is_success
+        assert HTTP.post(f"{url}/infer", json={"model": "good", "inputs": {"X": [1]}}).is_success
         bad.clear("hang")

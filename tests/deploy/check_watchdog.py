@@ -4,11 +4,10 @@ import shlex
 import sys
 from pathlib import Path
 
-import httpx
 import pytest
 
 from gateway.process.local_triton import _find_triton
-from tests.deploy.stack import GPU, ComposeService, compose_services, new_address
+from tests.deploy.stack import GPU, HTTP, ComposeService, compose_services, new_address
 from tests.support.repository import Control, puppet, write_repository
 from tests.support.servers import is_running, wait_for
 
@@ -61,6 +60,6 @@ def test_a_hung_triton_exits_and_serves_again_once_restarted(image, tmp_path):
         triton.start()
         wait_for(gateway.healthy)
         request = {"model": "puppet", "inputs": {"X": [7]}}
-        reply = httpx.post(f"http://{hosts['gateway']}:8080/infer", json=request)
+        reply = HTTP.post(f"http://{hosts['gateway']}:8080/infer", json=request)
         assert reply.json()["outputs"]["Y"] == [7]
         assert not any(file.exists() for file in files)

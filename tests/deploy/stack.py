@@ -7,10 +7,14 @@ import re
 import subprocess
 from pathlib import Path
 
+import httpx
+
 from tests.support.servers import Server
 
 ROOT = Path(__file__).parents[2]
 GPU = ("-f", "docker-compose.yml", "-f", "deploy/compose.gpu.yml")
+# Patient, for a busy machine; and it keeps no connection to a server that a check restarts.
+HTTP = httpx.Client(timeout=60, limits=httpx.Limits(max_keepalive_connections=0))
 
 
 def run(*command, **options):
