@@ -10,8 +10,8 @@ from gateway.admission.cpu import Cpu
 from gateway.admission.queue import Ticket
 from gateway.call import Call
 from gateway.dispatch.dispatcher import Dispatcher
-from gateway.dispatch.flight import StreamFlight
 from gateway.dispatch.gates import Gates
+from gateway.dispatch.stream import StreamFlight
 from gateway.errors import ModelError
 from gateway.protocol import batches
 from gateway.protocol.codec import Codec, Encoded

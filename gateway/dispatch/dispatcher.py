@@ -9,9 +9,10 @@ from gateway.background import Background
 from gateway.call import Priority
 from gateway.dispatch import sequences
 from gateway.dispatch.evidence import Evidence
-from gateway.dispatch.flight import Flight, StreamFlight
+from gateway.dispatch.flight import Flight
 from gateway.dispatch.gates import Gates
 from gateway.dispatch.retry import RetryBudget
+from gateway.dispatch.stream import StreamFlight
 from gateway.errors import InvalidRequest, ReplicaLost
 from gateway.metrics import Metrics
 from gateway.runtime import Runtime

@@ -1,7 +1,6 @@
 """A request inside Triton. It holds its permit until Triton is done, whatever its caller does."""
 
 import asyncio
-import contextlib
 from time import monotonic
 
 from gateway.admission.gate import Gate
@@ -11,9 +10,6 @@ from gateway.errors import GatewayError
 from gateway.protocol.tensor import Reply
 from gateway.triton.replica import Replica
 from gateway.triton.transport import Job, Transport
-
-# Some releases crash when a request is cancelled within a millisecond of being sent.
-_EARLIEST_CANCEL = 0.02
 
 
 class Flight:
@@ -55,60 +51,3 @@ class Flight:
         self._answered_after = evidence.succeeded_at - self._permit.granted_at
         if not self.first.done():
             self.first.set_result(reply)
-
-
-class StreamFlight(Flight):
-    """`first` is None if the stream has no response. It reads no faster than its caller."""
-
-    def __init__(
-        self, job: Job, replica: Replica, gate: Gate, permit: Permit, cancel: bool, backstop: float
-    ) -> None:
-        super().__init__(job, replica, gate, permit)
-        self._later: asyncio.Queue[Reply | Exception] = asyncio.Queue(2)
-        self._ending: Exception | None = None
-        self._may_cancel = cancel
-        self._backstop = backstop
-        self._abandoned = False
-
-    async def next(self) -> Reply | None:
-        """Each response after the first, and then None."""
-        item = self._ending if self._ending and self._later.empty() else await self._later.get()
-        if isinstance(item, StopAsyncIteration):
-            return None
-        if isinstance(item, Exception):
-            raise item
-        return item
-
-    def fail(self, error: Exception) -> None:
-        super().fail(error)
-        self._end(error)
-
-    def abandon(self) -> None:
-        super().abandon()
-        self._abandoned = True
-        while not self._later.empty():
-            self._later.get_nowait()
-        if self.task and not self.task.done():
-            earliest = self._permit.granted_at + _EARLIEST_CANCEL - monotonic()
-            delay = max(earliest, 0.001) if self._may_cancel else self._backstop
-            timer = self.task.get_loop().call_later(delay, self.task.cancel)
-            self.task.add_done_callback(lambda _: timer.cancel())
-
-    def _end(self, ending: Exception) -> None:
-        self._ending = self._ending or ending
-        if self._later.empty():
-            self._later.put_nowait(ending)
-
-    async def _exchange(self, transport: Transport, evidence: Evidence) -> None:
-        async with contextlib.aclosing(transport.stream(self.replica, self.job)) as replies:
-            async for reply in replies:
-                if self._answered_after is None:
-                    self._answer(reply, evidence)
-                elif not self._abandoned:
-                    evidence.succeeded_at, self.waiting_since = monotonic(), None
-                    await self._later.put(reply)
-                self.waiting_since = monotonic()
-                self.deadline = self.waiting_since + self.job.call.timeout
-        if self._answered_after is None:
-            self._answer(None, evidence)
-        self._end(StopAsyncIteration())

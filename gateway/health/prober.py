@@ -7,7 +7,7 @@ from time import monotonic
 from gateway.admission.queue import Ticket
 from gateway.call import Call, Priority
 from gateway.dispatch.dispatcher import Dispatcher
-from gateway.dispatch.flight import StreamFlight
+from gateway.dispatch.stream import StreamFlight
 from gateway.errors import GatewayError, InvalidRequest, ModelError
 from gateway.health.samples import SuppliedProbe, generated_request, supplied_probes
 from gateway.health.state import ModelHealth, Probing, Rules

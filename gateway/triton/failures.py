@@ -48,6 +48,10 @@ _BROKEN_CONNECTION = re.compile(
     r"|[Ee]ndpoint (closing|shutdown)|Channel is closed|transport closed|^CANCELLED$"
 )
 _BROKEN_STREAM = re.compile(r"^(Stream removed|Received RST_STREAM)")
+_MISTAKE = re.compile(
+    r"unexpected shape|batch-size must be|must specify (the START|a non-zero)|invalid value type"
+    r"|unexpected inference (in|out)put|expected \d+ inputs|correlation ID"
+)
 _INCONCLUSIVE = (StatusCode.UNAVAILABLE, StatusCode.CANCELLED, StatusCode.DEADLINE_EXCEEDED)
 
 _WRAPPING = re.compile(
@@ -69,7 +73,7 @@ def lost(why: str) -> ReplicaLost:
 def classify(status: StatusCode | None, text: str, model: str, connected: bool) -> GatewayError:
     """`status` is None for an error inside a stream."""
     said = public_message(text)
-    if status is StatusCode.INVALID_ARGUMENT:
+    if status is StatusCode.INVALID_ARGUMENT or (status is None and _MISTAKE.search(text)):
         unknown = "must specify the START flag" in text
         return SequenceUnknown(said) if unknown else InvalidRequest(said)
     if re.search(r"Stub process '.*?' is not healthy", text):

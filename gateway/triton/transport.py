@@ -97,22 +97,28 @@ class Transport:
         except grpc.aio.AioRpcError as error:
             raise _failure(error, replica, channel, job) from None
 
-    async def stream(self, replica: Replica, job: Job) -> AsyncGenerator[Reply, None]:
-        """Always inline, since a decoupled model's responses would overwrite each other."""
+    async def stream(
+        self, replica: Replica, job: Job
+    ) -> AsyncGenerator[Reply | GatewayError | None, None]:
+        """Responses, the model's errors, and None after the last. Closing it early cancels.
+
+        Always inline, since a decoupled model's responses would overwrite each other in a slot.
+        """
         message = wire.to_message(job.request, job.model, job.version)
         message.parameters["triton_enable_empty_final_response"].bool_param = True
         channel = _channel(replica, job)
-        # With this header, releases that know it end the stream with the error's own status.
-        metadata = (*_metadata(job.call), ("triton_grpc_error", "true"))
-        rpc = channel.stub.ModelStreamInfer(iter([message]), metadata=metadata)
+        # The header triton_grpc_error would give errors a status, but crashes Triton until 2026.
+        rpc = channel.stub.ModelStreamInfer(iter([message]), metadata=_metadata(job.call))
         try:
             async for item in rpc:
-                if item.error_message:
-                    raise failures.classify(None, item.error_message, job.model.name, True)
                 response = item.infer_response
                 final = response.parameters["triton_final_response"].bool_param
-                if response.outputs or not final:
+                if item.error_message:
+                    yield failures.classify(None, item.error_message, job.model.name, True)
+                elif response.outputs or not final:
                     yield wire.from_message(response)
+                if final:
+                    yield None
         except grpc.aio.AioRpcError as error:
             raise _failure(error, replica, channel, job) from None
         finally:

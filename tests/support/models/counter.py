@@ -1,7 +1,7 @@
 """Streams 0, 1, 2 and so on, each with the parameter `tag` and `padding` bytes.
 
-The count is the input COUNT or the parameter `count`; also pause_ms and fail_at. When a stream
-ends, its request's id, and how, go into `journal` in the control folder.
+The count is the input COUNT or the parameter `count`; also pause_ms, stall_at and fail_at.
+When a stream ends, its request's id, and how, go into `journal` in the control folder.
 """
 
 import json
@@ -30,6 +30,8 @@ class TritonPythonModel:
         tag = np.array([str(order.get("tag", "")) + " " * order.get("padding", 0)], object)
         for index in range(order.get("count", 1)):
             time.sleep(order.get("pause_ms", 0) / 1000)
+            while index == order.get("stall_at") and not sender.is_cancelled():
+                time.sleep(0.05)
             if sender.is_cancelled():
                 ending = "cancelled"
                 break
