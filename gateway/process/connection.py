@@ -11,20 +11,34 @@ from gateway.errors import GatewayError, InvalidRequest, SlowBody, TooLarge
 from gateway.settings import Limits
 
 _MAX_HEAD_BYTES = 64 * 1024
+_REFUSAL_HEAD = (
+    b"content-type: application/json\r\nconnection: close\r\n"
+    b"x-request-id: %b\r\ncontent-length: %d\r\n\r\n"
+)
 
 
 class Connection(HttpToolsProtocol):
-    _head_bytes = 0
+    _head_bytes = _unparsed = 0
     _head_since = math.inf  # while the request line and headers are arriving
     _idle_since = 0.0
     _unsent = (0, math.inf)  # bytes that the caller has yet to read, and since when
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
-        self._head_bytes, self._head_since = 0, monotonic()
+        self._head_bytes, self._unparsed, self._head_since = 0, 0, monotonic()
+
+    def on_url(self, url: bytes) -> None:
+        self._head_bytes += len(url)
+        super().on_url(url)
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._head_bytes += len(name) + len(value) + 4
+        super().on_header(name, value)
 
     def on_headers_complete(self) -> None:
         self._head_since, self._idle_since = math.inf, 0.0
+        if self._head_bytes > _MAX_HEAD_BYTES:
+            raise OverflowError
         super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
@@ -38,18 +52,20 @@ class Connection(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
+        head_since = self._head_since
         try:
             self.parser.feed_data(data)
         except httptools.HttpParserError:
-            self._refuse(InvalidRequest("this is not a valid HTTP/1.1 request"))
+            if self._head_bytes <= _MAX_HEAD_BYTES:
+                self._refuse(InvalidRequest("this is not a valid HTTP/1.1 request"))
         except httptools.HttpParserUpgrade:
             if self.cycle and not self.cycle.response_complete and self.scope["method"] == "POST":
                 # The parser has skipped the body.
                 self._refuse(InvalidRequest("the gateway speaks HTTP/1.1; send no Upgrade header"))
-        if self._head_since < math.inf:
-            self._head_bytes += len(data)
-            if self._head_bytes > _MAX_HEAD_BYTES + len(data) or self._head_bytes > 2**20:
-                self._refuse(TooLarge(f"the headers are longer than {_MAX_HEAD_BYTES} bytes"))
+        if head_since == self._head_since < math.inf:
+            self._unparsed += len(data)  # the parser reports a header only once it is whole
+        if max(self._head_bytes, self._unparsed) > _MAX_HEAD_BYTES:
+            self._refuse(TooLarge(f"the headers are longer than {_MAX_HEAD_BYTES} bytes"))
 
     def enforce(self, limits: Limits, now: float) -> None:
         """Called a few times a second."""
@@ -73,11 +89,10 @@ class Connection(HttpToolsProtocol):
     def _refuse(self, error: GatewayError) -> None:
         self._head_since = math.inf
         if not (self.cycle and self.cycle.response_started and not self.cycle.response_complete):
-            body = error.body(os.urandom(16).hex())
-            head = (
-                b"content-type: application/json\r\nconnection: close\r\ncontent-length: %d\r\n\r\n"
-            )
-            self.transport.write(STATUS_LINE[error.status] + head % len(body) + body)
+            request_id = os.urandom(16).hex()
+            body = error.body(request_id)
+            head = _REFUSAL_HEAD % (request_id.encode(), len(body))
+            self.transport.write(STATUS_LINE[error.status] + head + body)
         if self.cycle:
             self.cycle.disconnected = True
         self.transport.close()

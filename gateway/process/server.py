@@ -16,10 +16,9 @@ import uvicorn
 
 from gateway.api.application import build_app
 from gateway.logs import configure_logs, log
+from gateway.process.acceptor import Acceptor
 from gateway.process.connection import Connection
 from gateway.settings import Settings
-
-_BACKLOG = 4096
 
 
 class Server(uvicorn.Server):
@@ -36,7 +35,6 @@ class Server(uvicorn.Server):
             http=Connection,
             ws="none",
             lifespan="on",
-            backlog=_BACKLOG,
             log_config=None,
             access_log=False,
             proxy_headers=False,
@@ -49,9 +47,14 @@ class Server(uvicorn.Server):
         self._limits = settings.limits
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
+        await super().startup([])
+        for listener in sockets or ():
+            self.servers.append(Acceptor(listener, self._connect, self.config.ssl))  # type: ignore[arg-type]
         gc.freeze()  # what start-up made stays, and need not be walked again
         asyncio.get_running_loop().add_reader(sys.stdin, self._master_is_gone)
+
+    def _connect(self) -> Connection:
+        return Connection(self.config, self.server_state, self.lifespan.state)
 
     async def on_tick(self, counter: int) -> bool:
         if counter % 5 == 0:

@@ -1,0 +1,67 @@
+"""Accepts every connection that is waiting, each time the event loop looks.
+
+uvloop takes one for each turn of the loop. Under a flood, when turns are long, the rest would
+wait in the kernel, where admission cannot see them and health checks queue behind them.
+"""
+
+import asyncio
+import contextlib
+import socket
+import ssl
+from collections.abc import Callable
+
+from gateway.background import Background
+from gateway.logs import log
+
+_AT_ONCE = 1024
+_TLS_HANDSHAKE = 10.0
+
+
+class Acceptor:
+    def __init__(
+        self,
+        listener: socket.socket,
+        protocol: Callable[[], asyncio.Protocol],
+        tls: ssl.SSLContext | None,
+    ) -> None:
+        self._listener = listener
+        self._protocol = protocol
+        self._tls = tls
+        self._loop = asyncio.get_running_loop()
+        self._background = Background()
+        listener.setblocking(False)
+        self._listen()
+
+    def close(self) -> None:
+        self._accept()  # closing would reset whoever has already connected
+        self._loop.remove_reader(self._listener.fileno())
+
+    async def wait_closed(self) -> None:
+        await self._background.close()
+
+    def _listen(self) -> None:
+        if self._listener.fileno() >= 0:
+            self._loop.add_reader(self._listener.fileno(), self._accept)
+
+    def _accept(self) -> None:
+        for _ in range(_AT_ONCE):
+            try:
+                connection, _ = self._listener.accept()
+            except (BlockingIOError, ConnectionError):
+                return
+            except OSError as error:  # out of descriptors
+                log.error("accepting no connections for a second: %s", error.strerror)
+                self._loop.remove_reader(self._listener.fileno())
+                self._loop.call_later(1, self._listen)
+                return
+            self._background.start(self._serve(connection))
+
+    async def _serve(self, connection: socket.socket) -> None:
+        with contextlib.suppress(OSError):  # the caller left, or does not speak TLS
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            await self._loop.connect_accepted_socket(
+                self._protocol,
+                connection,
+                ssl=self._tls,
+                ssl_handshake_timeout=_TLS_HANDSHAKE if self._tls else None,
+            )
