@@ -48,7 +48,7 @@ def demo_repository() -> Iterator[Demo]:
 def fetch_weights() -> list[Path]:
     """The files of `embed`, from the Hugging Face cache; downloaded the first time."""
     try:
-        from huggingface_hub import hf_hub_download, try_to_load_from_cache
+        import huggingface_hub as hub
     except ImportError:
         raise SetupError(
             "the example models need the `local` extra: `pip install '.[local]'` in a clone"
@@ -56,11 +56,15 @@ def fetch_weights() -> list[Path]:
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     paths = []
     for name in ("tokenizer.json", "onnx/model.onnx"):
-        path = try_to_load_from_cache(_WEIGHTS, name, revision=_REVISION)
+        path = hub.try_to_load_from_cache(_WEIGHTS, name, revision=_REVISION)
         if not isinstance(path, str):
             print(f"Fetching {name} of {_WEIGHTS}, once.", file=sys.stderr)
             try:
-                path = hf_hub_download(_WEIGHTS, name, revision=_REVISION)
+                # Fails at once without a network, where a download would retry for half a minute.
+                hub.get_hf_file_metadata(
+                    hub.hf_hub_url(_WEIGHTS, name, revision=_REVISION), timeout=15
+                )
+                path = hub.hf_hub_download(_WEIGHTS, name, revision=_REVISION)
             except Exception as error:  # the hub's client has no one base class
                 reason = f"its weights could not be fetched ({type(error).__name__})"
                 raise ConnectionError(f"{reason}. Start again with a network to get it.") from None

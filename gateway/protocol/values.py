@@ -104,6 +104,7 @@ def _floats(flat: list[Any], datatype: str) -> Array:
     if set(map(type, flat)) != {Decimal}:
         for index, value in enumerate(flat):
             if type(value) not in (int, Decimal) and value not in NOT_FINITE:
+                _floats(flat[:index], datatype)  # an earlier fault is to be named first
                 raise BadValue(index, f"{show(value)} is not a number, as {datatype} needs")
         flat = list(map(Decimal, flat))
     wide = np.fromiter(map(float, flat), np.float64, len(flat))

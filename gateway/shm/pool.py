@@ -47,7 +47,7 @@ class Pool:
         self.shrank = asyncio.Event()
         self._settings = settings
         self._growing = asyncio.Lock()
-        self._refused = (math.inf, 0.0)  # the size for which there was no room, and when
+        self._refused = (math.inf, 0.0, "")  # the last size that was refused, when and why
 
     async def lease(self, size: int) -> Slot:
         if slot := self._find(size):
@@ -55,16 +55,16 @@ class Pool:
         async with self._growing:
             if slot := self._find(size):
                 return slot
-            refused_size, refused_at = self._refused
+            refused_size, refused_at, reason = self._refused
             if size >= refused_size and monotonic() - refused_at < _PAUSE_WHEN_FULL:
-                raise CannotShare("no_room")
+                raise CannotShare(reason)
             self.trim(idle=0)  # each is too small, or it would have served
             try:
                 if len(self.regions) >= _MAX_REGIONS:
                     raise CannotShare("no_room")
                 region = await asyncio.to_thread(self._create, size)
-            except CannotShare:
-                self._refused = size, monotonic()
+            except CannotShare as refusal:
+                self._refused = size, monotonic(), refusal.reason
                 raise
             self.regions.append(region)
             return Slot(region, region.slots.take(size) or 0)

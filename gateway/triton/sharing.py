@@ -14,7 +14,7 @@ from gateway.metrics import Metrics
 from gateway.runtime import Runtime
 from gateway.settings import Shm
 from gateway.shm import files
-from gateway.shm.pool import CannotShare, Pool, Slot
+from gateway.shm.pool import CURES, CannotShare, Pool, Slot
 from gateway.shm.region import Region
 from gateway.triton.failures import NotSent
 from gateway.triton.fleet import Fleet
@@ -45,6 +45,8 @@ class Sharing:
         self._metrics = metrics
         self._standings: weakref.WeakKeyDictionary[Replica, _Standing] = weakref.WeakKeyDictionary()
         self._background = Background()
+        for reason in CURES:  # or a rate would miss the first ones
+            metrics.shm_fallbacks(reason)
 
     def start(self) -> None:
         self._background.repeat(_SWEEP_EVERY, self._sweep, self.pool.shrank)

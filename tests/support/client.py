@@ -27,7 +27,10 @@ def binary_request(inputs, **fields):
     header = json.dumps({"inputs": entries, "parameters": parameters, **fields}).encode()
     return {
         "content": b"".join([header, *(data for _, _, data in inputs.values())]),
-        "headers": {"Inference-Header-Content-Length": str(len(header))},
+        "headers": {
+            "Inference-Header-Content-Length": str(len(header)),
+            "Accept-Encoding": "identity",
+        },
     }
 
 

@@ -1,0 +1,102 @@
+import io
+import re
+import signal
+import socket
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from PIL import Image
+
+from gateway.demo import fetch_weights
+from tests.support.client import assert_error, events
+from tests.support.servers import COMMAND, Gateway, free_port, is_running, wait_for
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    try:
+        fetch_weights()  # here, so that a slow download does not count against the start
+        env = {}
+    except ConnectionError:
+        env = {"HF_HUB_OFFLINE": "1"}
+    with Gateway(tmp_path_factory.mktemp("demo"), arguments=["demo"], env=env) as server:
+        yield server
+
+
+def paste_the_printed_line(demo):
+    line = wait_for(lambda: re.search(r"^ *curl (\S+) -d '(.*)'$", demo.log(), re.MULTILINE))
+    assert line[1] == f"localhost:{demo.port}/infer"
+    return demo.http.post("/infer", content=line[2]).json()
+
+
+def test_a_cat_is_nearer_to_a_kitten_than_to_tax_law(demo):
+    if "Starting without" in demo.log():
+        pytest.skip("the weights of all-MiniLM-L6-v2 cannot be fetched here")
+    cat, kitten = np.array(paste_the_printed_line(demo)["outputs"]["EMBEDDING"])
+    tax_law = np.array(demo.infer("embed", {"TEXT": "tax law"}).json()["outputs"]["EMBEDDING"])
+    assert tax_law.shape == (384,)
+    assert cat @ kitten > 0.7 > 0.3 > cat @ tax_law
+    many = demo.infer("embed", {"TEXT": ["a cat", "tax law"] * 500}).json()["outputs"]["EMBEDDING"]
+    np.testing.assert_allclose(many, [cat, tax_law] * 500, atol=1e-5)
+
+
+def test_the_ensemble_decodes_a_jpeg_and_a_broken_one_is_a_400(demo):
+    file = io.BytesIO()
+    Image.new("RGB", (90, 40), (200, 20, 20)).save(file, "JPEG")
+    whole, broken = (
+        demo.http.post("/infer?model=image_summary", files={"IMAGE": data})
+        for data in (file.getvalue(), file.getvalue()[:-40])
+    )
+    assert whole.json()["outputs"]["SIZE"] == [90, 40]
+    assert whole.json()["outputs"]["MEAN_RGB"] == pytest.approx([200, 20, 20], abs=2)
+    assert_error(broken, 400, "invalid_request", "not a whole JPEG")
+
+
+def test_the_audio_model_cuts_out_silence(demo):
+    tone = np.sin(np.arange(8000)).round(3)
+    audio = np.concatenate([np.zeros(16_000), tone, np.zeros(8000), tone])
+    outputs = demo.infer("audio_segments", {"AUDIO": audio.tolist()}).json()["outputs"]
+    assert outputs == {"SEGMENTS": [[1, 1.5], [2, 2.5]], "SOUND": [*tone, *tone]}
+
+
+def test_the_streaming_model_spells(demo):
+    reply = demo.infer("spell", {"TEXT": "go"}, {"Accept": "text/event-stream"})
+    words = [data["outputs"]["WORD"] for name, data in events(reply.iter_lines()) if not name]
+    assert words == [["Golf"], ["Oscar"]]
+
+
+def test_without_a_network_it_offers_another_model_and_ctrl_c_leaves_nothing(tmp_path):
+    env = {"HF_HOME": str(tmp_path / "cache"), "HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"}
+    (scratch := tmp_path / "tmp").mkdir()
+    with Gateway(tmp_path, arguments=["demo"], env={**env, "TMPDIR": str(scratch)}) as demo:
+        assert "Starting without the `embed` model" in demo.log()
+        assert paste_the_printed_line(demo)["outputs"]["SEGMENTS"]
+        demo.infer("audio_segments", {"AUDIO": [0.5] * 100_000})
+        family = demo.family()
+        mapped = {m.path for p in family for m in p.memory_maps() if m.path.startswith("/dev/shm/")}
+        assert len(mapped) > 1
+        assert demo.stop(signal.SIGINT) == 0
+    assert not any(map(is_running, family))
+    assert not any(Path(path).exists() for path in mapped)
+    assert [
+        path.name for path in scratch.rglob("*") if "triton" in str(path)[len(str(scratch)) :]
+    ] == [f"triton-gateway-{psutil.Process().uids().real}"]
+
+
+def test_a_port_in_use_or_a_missing_file_is_one_clear_line(tmp_path):
+    (keyless := tmp_path / "keyless.yaml").write_text("auth: {api_keys_file: none.txt}")
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
+        for arguments, phrase in (
+            (["demo", "--port", str(taken.getsockname()[1])], "already in use"),
+            (["serve", "--model-repository", "no/such"], "no/such is not a folder"),
+            (["triton", "no/such"], "no/such is not a folder"),
+            (["serve", "--config", "no.yaml"], "cannot read the config file no.yaml"),
+            (["serve", "--config", str(keyless)], "cannot read auth.api_keys_file"),
+            (["serve", "--workers", "0"], "bad setting workers"),
+        ):
+            run = subprocess.run([*COMMAND, *arguments], capture_output=True, text=True, timeout=60)
+            assert (run.returncode, run.stderr.count("\n")) == (1, 1), run.stderr
+            assert phrase in run.stderr
