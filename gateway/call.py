@@ -104,7 +104,8 @@ class Call:
     def interrupt(self, error: GatewayError) -> None:
         if self._task and not self.interruption:
             self.interruption = error
-            self._task.cancel()
+            if self._task is not asyncio.current_task():  # which finds out through `check`
+                self._task.cancel()
 
     def _arm(self) -> None:
         """One timer serves both limits. It is moved only earlier; if early, it sets itself anew."""

@@ -26,6 +26,12 @@ class GatewayError(Exception):
         return json.dumps(fields).encode()
 
 
+class Bug(GatewayError):
+    def __init__(self, cause: Exception) -> None:
+        super().__init__("the gateway has a bug; please report it, with the request id")
+        self.__cause__ = cause
+
+
 class InvalidRequest(GatewayError):
     status, code = 400, "invalid_request"
 

@@ -3,6 +3,8 @@
 import os
 import socket
 import threading
+from bisect import bisect_left
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from importlib.metadata import version
 from pathlib import Path
@@ -38,6 +40,22 @@ class Family:
             self(*labels).set(current.get(labels, 0))
 
 
+class Deferred:
+    """A histogram whose observations are written in bulk; one by one, they cost 5% of a request."""
+
+    def __init__(self, family: Family) -> None:
+        self._family = family
+        self.pending: defaultdict[tuple[str, ...], list[float]] = defaultdict(list)
+
+    def flush(self) -> None:
+        for labels, observed in self.pending.items():
+            child = self._family(*labels)
+            child._sum.inc(sum(observed))  # prometheus-client has no public way to do this
+            for bucket, count in Counter([bisect_left(_SECONDS, x) for x in observed]).items():
+                child._buckets[bucket].inc(count)
+        self.pending.clear()
+
+
 class Metrics:
     def __init__(self, folder: Path) -> None:
         self._folder = folder / "metrics"
@@ -50,7 +68,7 @@ class Metrics:
 
         self.requests = _counter("requests", "Callers' inference requests.", "model", "code")
         self.duration = _histogram("request_duration", "From arrival to the reply.", "model")
-        self.stages = _histogram("stage_duration", "Time in each stage.", "model", "stage")
+        self.stages = Deferred(_histogram("stage_duration", "Time in a stage.", "model", "stage"))
         self.shed = _counter("shed", "Requests refused with 429.", "model", "reason")
         self.retries = _counter("retries", "Requests sent a second time.", "model", "reason")
         self.inflight = _gauge("inflight_requests", "Requests inside Triton.", "model")

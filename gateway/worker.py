@@ -51,6 +51,7 @@ class Worker:
                 for key, some in lanes.items()
             }
         )
+        metrics.stages.flush()
         metrics.held_bytes.set(self.budget.held)
         metrics.shm_reserved.set(sum(region.size for region in regions))
         metrics.shm_used.set(sum(region.slots.used for region in regions))

@@ -5,7 +5,7 @@ import contextlib
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from urllib.parse import parse_qsl
 
 from starlette.types import Receive, Scope, Send
@@ -18,6 +18,8 @@ from gateway.protocol.tensor import Buffer
 Headers = list[tuple[bytes, bytes]]
 
 JSON = (b"content-type", b"application/json")
+
+ON_HANG_UP = "gateway.on_hang_up"  # an ASGI extension of `serve`, cheaper than a listening task
 
 _TOKEN = re.compile(rb"[A-Za-z0-9][\w.:/+=@-]{0,127}")
 _TRACEPARENT = re.compile(rb"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
@@ -66,6 +68,18 @@ class Exchange:
             call.priority = _PRIORITIES[word]
         if _TRACEPARENT.fullmatch(parent := self.headers.get(b"traceparent", b"")):
             call.traceparent = parent.decode()
+
+    def on_hang_up(self, notify: Callable[[], None]) -> Callable[[], object]:
+        """For once the body has been read. Returns the way to stop watching."""
+        if watch := self.scope.get("extensions", {}).get(ON_HANG_UP):
+            watch(notify)
+            return lambda: watch(None)
+
+        async def listen() -> None:
+            if (await self.receive())["type"] == "http.disconnect":
+                notify()
+
+        return asyncio.create_task(listen()).cancel
 
     async def start(self, status: int, headers: Headers) -> None:
         self.started = True

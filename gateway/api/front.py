@@ -7,7 +7,6 @@ from gateway.api.exchange import Exchange
 from gateway.api.infer import InferenceRequest
 from gateway.api.routes import Route
 from gateway.errors import GatewayError, WrongMethod
-from gateway.logs import fields, log
 
 _NEED_NO_KEY = frozenset(
     {f"/health/{check}" for check in ("live", "ready", "deep", "triton")}
@@ -54,10 +53,7 @@ class Front:
         try:
             if path.removesuffix("/") not in _NEED_NO_KEY:
                 self._keys.require(authorization)
-            await self._app(scope, exchange.receive, send)
         except GatewayError as error:
             await exchange.refuse(error)
-        except Exception:
-            log.exception("request", extra=fields(request_id=exchange.request_id, status=500))
-            if not exchange.started:
-                await exchange.refuse(GatewayError("the gateway has a bug; please report it"))
+        else:
+            await self._app(scope, exchange.receive, send)

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 from gateway.admission.budget import Claim
 from gateway.api.auth import Keys
@@ -13,6 +13,7 @@ from gateway.api.records import Records
 from gateway.api.routes import Route
 from gateway.call import Call
 from gateway.errors import (
+    Bug,
     GatewayError,
     HungUp,
     InvalidRequest,
@@ -41,7 +42,7 @@ class InferenceRequest:
         )
         self._claim = Claim(worker.budget)
         self._events: EventStream | None = None
-        self._listener: asyncio.Task[None] | None = None
+        self._stop_watching: Callable[[], object] | None = None
         self._span: object = None
 
     async def serve(self, keys: Keys, records: Records) -> None:
@@ -57,11 +58,10 @@ class InferenceRequest:
         except asyncio.CancelledError:
             error = call.interruption or _cut_short(call)
         except Exception as bug:
-            error = GatewayError("the gateway has a bug; please report it, with the request id")
-            error.__cause__ = bug
+            error = Bug(bug)
         call.unwatch()
-        if self._listener:
-            self._listener.cancel()
+        if self._stop_watching:
+            self._stop_watching()
         spent = call.spent()
         records.add(call, spent, error)
         if self._span and self._worker.tracing:
@@ -82,7 +82,8 @@ class InferenceRequest:
         """None if the reply has been streamed."""
         call, route, inference = self._call, self._route, self._worker.inference
         model, codec = await self._receive()
-        self._listener = asyncio.create_task(self._notice_hang_up())
+        self._stop_watching = self._exchange.on_hang_up(self._hung_up)
+        call.check()
         as_events = route.action == "generate_stream" or (
             not route.action and "text/event-stream" in self._exchange.header(b"accept").lower()
         )
@@ -128,9 +129,8 @@ class InferenceRequest:
             self._claim.assign(call.model, call.priority)
         return model, codec
 
-    async def _notice_hang_up(self) -> None:
-        if (await self._exchange.receive())["type"] == "http.disconnect":
-            self._call.interrupt(HungUp("the caller hung up"))
+    def _hung_up(self) -> None:
+        self._call.interrupt(HungUp("the caller hung up"))
 
     async def _collect(self, responses: AsyncIterator[Encoded]) -> list[Buffer]:
         limit = int(self._worker.settings.limits.max_collected_bytes)

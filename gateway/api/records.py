@@ -24,7 +24,7 @@ class Records:
         elif call.sent or code == "deadline_exceeded":  # quick refusals would flatter latency
             metrics.duration(model).observe(now - call.arrived)
             for stage, seconds in spent.items():
-                metrics.stages(model, stage).observe(seconds)
+                metrics.stages.pending[model, stage].append(seconds)
         skipped = 0 if self._every_request else self._throttle.admit(code, now)
         if skipped is not None:
             _log(call, error, now, skipped)

@@ -1,12 +1,15 @@
 """uvicorn's HTTP connection, with the limits that it lacks."""
 
+import asyncio
 import math
 import os
+from collections.abc import Callable
 from time import monotonic
 
 import httptools
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
+from gateway.api.exchange import ON_HANG_UP
 from gateway.errors import GatewayError, InvalidRequest, SlowBody, TooLarge
 from gateway.settings import Limits
 
@@ -17,7 +20,28 @@ _REFUSAL_HEAD = (
 )
 
 
+class _HeadWithBody:
+    """Writes a reply's head together with the start of its body, which saves a system call."""
+
+    __slots__ = ("_head", "_transport", "close", "is_closing")
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        self._head: bytes | None = None
+        self.close, self.is_closing = transport.close, transport.is_closing
+
+    def write(self, data: bytes) -> None:
+        if self._head is None and not data.startswith(b"HTTP/1.1 100"):
+            self._head = data
+        elif self._head:
+            self._transport.writelines((self._head, data))
+            self._head = b""
+        else:
+            self._transport.write(data)
+
+
 class Connection(HttpToolsProtocol):
+    _on_hang_up: Callable[[], None] | None = None
     _head_bytes = _unparsed = 0
     _head_since = math.inf  # while the request line and headers are arriving
     _idle_since = 0.0
@@ -39,7 +63,22 @@ class Connection(HttpToolsProtocol):
         self._head_since, self._idle_since = math.inf, 0.0
         if self._head_bytes > _MAX_HEAD_BYTES:
             raise OverflowError
+        self.scope["extensions"] = {ON_HANG_UP: self._watch}  # type: ignore[dict-item]
         super().on_headers_complete()
+        if self.scope["method"] == "POST":
+            self.cycle.transport = _HeadWithBody(self.transport)  # type: ignore[assignment]
+
+    def _watch(self, on_hang_up: Callable[[], None] | None) -> None:
+        self._on_hang_up = on_hang_up
+        if self.cycle.disconnected and on_hang_up:
+            on_hang_up()
+        elif not self.pipeline:
+            self.flow.resume_reading()  # or the end of the connection would go unseen
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        if self._on_hang_up:
+            self._on_hang_up()
 
     def on_body(self, body: bytes) -> None:
         cycle = self.cycle

@@ -1,14 +1,15 @@
 """The fast decoder for long JSON arrays of numbers.
 
 simdjson parses the text a piece at a time, so that memory stays small and other threads get
-their turn. It flattens whatever it is given, so the shape is checked apart, on the brackets
-and commas alone. Any piece that it refuses or leaves in doubt goes to the reference decoder,
-which has the last word and writes the message.
+their turn. It flattens whatever it is given, so the shape is checked apart, on the outline:
+the brackets and commas alone. Any piece that it refuses or leaves in doubt goes to the reference
+decoder, which has the last word and writes the message.
 """
 
 import math
+import re
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import simdjson
@@ -16,10 +17,13 @@ import simdjson
 from gateway.errors import InvalidRequest
 from gateway.protocol import json_body, values
 from gateway.protocol.json_body import ArrayText
-from gateway.protocol.tensor import DTYPES, FLOATS, MAX_RANK, Array, Buffer, Shape, raw
+from gateway.protocol.tensor import BYTES, DTYPES, FLOATS, MAX_RANK, Buffer, Shape, raw
 
 PIECE_BYTES = 256 * 1024
+LONG_ROW_BYTES = 512  # for shorter rows, to filter the text is quicker than to walk them
 
+_OPENING = re.compile(rb"(?:\[\s*+){1,64}")
+_WIDE = {"d": np.float64, "i": np.int64, "u": np.uint64}
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b"[],"))
 
 
@@ -44,45 +48,48 @@ def decode_value(value: Any, datatype: str, label: str) -> tuple[Shape, list[Buf
 
 
 def _decode_text(text: ArrayText, datatype: str, label: str) -> tuple[Shape, list[Buffer]]:
-    spans = list(_piece_spans(text))
-    inner = text.start + 1, text.end - 1
-    if text.body.find(b"[", *inner) < 0 and text.body.find(b"]", *inner) < 0:
-        shape, depths = None, [1] * (len(spans) - 1)
-    else:
-        shape, depths = _nested_structure(text.body, spans)
-
-    chunks, count = [], 0
-    view, parser = memoryview(text.body), simdjson.Parser()
-    for (start, end), before, after in zip(spans, [0, *depths], [*depths, 0], strict=True):
-        piece = b"".join([b"[" * before, view[start:end], b"]" * after])
-        try:
-            chunk, length = _decode_piece(piece, datatype, parser)
-        except values.BadValue as bad:
-            raise bad.located(label, shape, offset=count) from None
-        chunks.append(chunk)
-        count += length
-    if shape is not None and count != math.prod(shape):
+    opening = _OPENING.match(text.body, text.start)
+    rank = opening[0].count(b"[") if opening else 0
+    parser, chunks, outlines = simdjson.Parser(), [], []
+    count = depth = 0
+    fault = None
+    for piece in _pieces(text):
+        codes = np.frombuffer(piece, np.uint8)
+        opens = np.count_nonzero(codes == ord("["))
+        before, depth = depth, depth + opens - np.count_nonzero(codes == ord("]"))
+        if not 0 <= depth <= rank <= MAX_RANK:
+            raise _Irregular
+        # Closed at both ends, the piece is a document of its own.
+        whole = b"".join([b"[" * before, piece, b"]" * depth])
+        array, outline = _decode_fast(whole, datatype, parser, rank, before + opens)
+        outline = outline or whole.translate(None, _NOT_STRUCTURE)
+        outlines.append(outline[before : len(outline) - depth])
+        if fault is None:
+            try:
+                chunk, length = _decode_slowly(whole, datatype) if array is None else array
+            except values.BadValue as bad:
+                fault = bad  # where it lies can be told once the shape is known
+            else:
+                chunks.append(chunk)
+                count += length
+    shape = _shape(b",".join(outlines), rank)
+    if fault:
+        raise fault.located(label, shape, offset=count)
+    if count != math.prod(shape):
         raise _Irregular
-    return shape or (count,), chunks
+    return shape, chunks
 
 
-def _piece_spans(text: ArrayText) -> Iterator[tuple[int, int]]:
-    start = text.start
+def _pieces(text: ArrayText) -> Iterator[memoryview]:
+    view, start = memoryview(text.body), text.start
     while (comma := text.body.find(b",", start + PIECE_BYTES, text.end)) >= 0:
-        yield start, comma
+        yield view[start:comma]
         start = comma + 1
-    yield start, text.end
+    yield view[start : text.end]
 
 
-def _nested_structure(body: bytes, spans: list[tuple[int, int]]) -> tuple[Shape, list[int]]:
-    """The shape, and how many lists are open between each two pieces."""
-    outlines = [body[start:end].translate(None, _NOT_STRUCTURE) for start, end in spans]
-    depths = np.cumsum([outline.count(b"[") - outline.count(b"]") for outline in outlines])
-    outline = b",".join(outlines)
-    rank = len(outline) - len(outline.lstrip(b"["))
-    if rank > MAX_RANK:
-        raise _Irregular
-    # The first list at each depth gives that axis's length; the whole must be what they imply.
+def _shape(outline: bytes, rank: int) -> Shape:
+    """The first list at each depth gives that axis's length; the rest must agree."""
     shape: Shape = ()
     expected = b""
     for depth in range(1, rank + 1):
@@ -92,39 +99,43 @@ def _nested_structure(body: bytes, spans: list[tuple[int, int]]) -> tuple[Shape,
         shape = (length, *shape)
     if outline != expected:
         raise _Irregular
-    return shape, depths[:-1].tolist()
+    return shape
 
 
-def _decode_piece(piece: bytes, datatype: str, parser: simdjson.Parser) -> tuple[Buffer, int]:
-    array = _decode_fast(piece, datatype, parser)
-    if array is not None and len(array):
-        return raw(array), len(array)
-    flat = [json_body.loads(piece)]
-    while list in set(map(type, flat)):
-        flat = [x for item in flat for x in (item if type(item) is list else [item])]
-    if not flat:
-        raise _Irregular
-    return values.convert(flat, datatype), len(flat)
-
-
-def _decode_fast(piece: bytes, datatype: str, parser: simdjson.Parser) -> Array | None:
-    if datatype in FLOATS:
-        if (wide := _parse(piece, "d", np.float64, parser)) is not None:
-            narrow, doubtful = values.round_floats(wide, datatype)
-            return None if len(doubtful) else narrow
-    elif datatype == "UINT64":
-        return _parse(piece, "u", np.uint64, parser)
-    elif "INT" in datatype and (wide := _parse(piece, "i", np.int64, parser)) is not None:
-        narrow = wide.astype(DTYPES[datatype], copy=False)
-        return narrow if (narrow == wide).all() else None
-    return None
-
-
-def _parse(
-    piece: bytes, kind: Literal["d", "i", "u"], dtype: type, parser: simdjson.Parser
-) -> Array | None:
+def _decode_fast(
+    piece: bytes, datatype: str, parser: simdjson.Parser, rank: int, lists: int
+) -> tuple[tuple[Buffer, int] | None, bytes | None]:
+    """The values unless any is in doubt, and the outline if the parsed piece gives it cheaply."""
+    if datatype in ("BOOL", BYTES):
+        return None, None
+    kind = "d" if datatype in FLOATS else "u" if datatype == "UINT64" else "i"
     try:
         document: Any = parser.parse(piece)
-        return np.frombuffer(document.as_buffer(of_type=kind), dtype)
+        wide = np.frombuffer(document.as_buffer(of_type=kind), _WIDE[kind])
+        outline = _outline(document, rank) if lists * LONG_ROW_BYTES <= len(piece) else None
     except (ValueError, TypeError, RuntimeError):
-        return None
+        return None, None
+    if outline and outline.count(b"[") != lists:  # some lie deeper than the first row
+        outline = None
+    if datatype in FLOATS:
+        narrow, doubtful = values.round_floats(wide, datatype)
+        exact = not len(doubtful)
+    else:
+        narrow = wide.astype(DTYPES[datatype], copy=False)
+        exact = bool((narrow == wide).all())
+    return (raw(narrow), len(narrow)) if exact else None, outline
+
+
+def _outline(lists: Any, rank: int) -> bytes:
+    if rank == 1:
+        return b"[%b]" % (b"," * (len(lists) - 1))
+    return b"[%b]" % b",".join([_outline(inner, rank - 1) for inner in lists])
+
+
+def _decode_slowly(piece: bytes, datatype: str) -> tuple[Buffer, int]:
+    flat = [json_body.loads(piece)]
+    for _ in range(MAX_RANK + 1):
+        if list not in set(map(type, flat)):
+            return values.convert(flat, datatype), len(flat)
+        flat = [x for item in flat for x in (item if type(item) is list else [item])]
+    raise _Irregular

@@ -131,7 +131,7 @@ def round_floats(wide: Array, datatype: str) -> tuple[Array, Array]:
         narrow = _nearest(wide, datatype)
         back = narrow.astype(np.float64, copy=False)
         doubtful = np.isinf(back)
-        if (inexact := back != wide).any():
+        if np.count_nonzero(inexact := back != wide):
             mirrored = wide + (wide - back)
             doubtful |= inexact & (_nearest(mirrored, datatype).astype(np.float64) == mirrored)
     return narrow, doubtful.nonzero()[0]

@@ -31,6 +31,7 @@ def gateway(triton, tmp_path_factory):
 def test_counts_are_summed_over_workers_and_outlive_one(gateway):
     for _ in range(20):
         assert gateway.infer("puppet", {"X": [1]}, FRESH).status_code == 200
+    wait_for(lambda: gateway.metric("stage_duration_seconds_count", stage="triton") == 20)
     before = {worker.pid for worker in gateway.workers()}
     gateway.workers()[0].kill()
     wait_for(lambda: len({worker.pid for worker in gateway.workers()} - before) == 1)

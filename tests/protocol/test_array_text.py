@@ -56,14 +56,20 @@ def outcome(decode):
 
 
 @settings(max_examples=800)
-@given(array_texts(), st.sampled_from([*DTYPES, "BYTES"]), st.sampled_from([1, 7, 1000]))
-def test_the_fast_decoder_agrees_with_the_reference(text, datatype, piece_bytes):
+@given(
+    array_texts(),
+    st.sampled_from([*DTYPES, "BYTES"]),
+    st.sampled_from([1, 7, 1000]),
+    st.sampled_from([0, 512]),
+)
+def test_the_fast_decoder_agrees_with_the_reference(text, datatype, piece_bytes, long_row):
     body = f'{{"a": "\\"[", "X": {text}, "z": 1}}'.encode()
 
     def fast():
         with (
             patch.object(json_body, "LONG_ARRAY_BYTES", 1),
             patch.object(array_text, "PIECE_BYTES", piece_bytes),
+            patch.object(array_text, "LONG_ROW_BYTES", long_row),
         ):
             return array_text.decode_value(json_body.parse(body, 1000)["X"], datatype, "X")
 
