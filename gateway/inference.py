@@ -12,7 +12,7 @@ from gateway.call import Call
 from gateway.dispatch.dispatcher import Dispatcher
 from gateway.dispatch.gates import Gates
 from gateway.dispatch.stream import StreamFlight
-from gateway.errors import ModelError
+from gateway.errors import ModelError, TooLarge
 from gateway.protocol import batches
 from gateway.protocol.codec import Codec, Encoded
 from gateway.protocol.model import Model
@@ -31,14 +31,15 @@ class Inference:
         self._gates = gates
         self._dispatcher = dispatcher
         self._cpu = cpu
+        self._encode_work: dict[str, int] = {}  # of each model's last JSON reply
 
     async def answer(self, call: Call, model: Model, codec: Codec, claim: Claim) -> Encoded:
         job = await self._decode(call, model, codec, claim)
         if 0 < model.max_batch < job.request.rows:
-            reply = await self._send_in_pieces(job)
+            reply = await self._send_in_pieces(job, claim)
         else:
             reply = await self._send(job)
-        return await self._encode(call, codec, reply)
+        return await self._encode(job, codec, reply, claim)
 
     async def stream(
         self, call: Call, model: Model, codec: Codec, claim: Claim
@@ -66,21 +67,22 @@ class Inference:
             call.default_timeout(timeout_ms / 1000)
         return model
 
-    def screen(self, call: Call, model: Model, work: int = 0) -> None:
+    def screen(self, call: Call, model: Model, decode_work: int, encode_work: int = 0) -> None:
         """Refuses what admission would, before the cost of reading or decoding it is paid."""
         ticket = Ticket(call.deadline, call.priority)
         gate = self._gates.serving(model.name, ticket)
         if not model.sequence_slots:  # it may be a later step, which is not to be refused
-            self._cpu.screen(call.deadline - monotonic(), work)
+            self._cpu.screen(call.deadline - monotonic(), decode_work, encode_work)
             gate.screen(ticket)
 
     async def _decode(self, call: Call, model: Model, codec: Codec, claim: Claim) -> Job:
-        self.screen(call, model, codec.decode_work)
+        encode_work = 0 if codec.binary_reply else self._encode_work.get(model.name, 0)
+        self.screen(call, model, codec.decode_work, encode_work)
         request = await self._cpu.decoding.run(codec.decode_work, codec.decode, model, call.id)
         if model.decoupled or model.sequence_slots:
             kind = "streams" if model.decoupled else "keeps state"
             model.check_batch(request.rows, f"it {kind}, so its batches cannot be split")
-        claim.settle(max(claim.size, request.size))
+        claim.grow(max(claim.size, request.size))
         return Job(call, model, codec.version, request)
 
     async def _send(self, job: Job, committed: bool = False) -> Reply:
@@ -96,15 +98,22 @@ class Inference:
             "model that gives more or fewer"
         )
 
-    async def _send_in_pieces(self, whole: Job) -> Reply:
+    async def _send_in_pieces(self, whole: Job, claim: Claim) -> Reply:
         """A few pieces at a time, each at the back of the queue, so that others get their turn."""
         pieces = enumerate(batches.split(whole.request, whole.model))
         replies: dict[int, Reply] = {}
+        limit = int(self._settings.limits.max_collected_bytes)
 
         async def send_some() -> None:
             for index, piece in pieces:
                 job = dataclasses.replace(whole, request=piece)
-                replies[index] = await self._send(job, committed=index > 0)
+                reply = replies[index] = await self._send(job, committed=index > 0)
+                claim.settle(claim.size + reply.size)
+                if (expected := reply.size * whole.request.rows // piece.rows) > limit:
+                    raise TooLarge(
+                        f"the outputs of this batch would take about {expected} bytes, and the "
+                        f"limit is {limit} (limits.max_collected_bytes); send fewer items"
+                    )
 
         at_once = 2 * whole.model.instances * max(len(self._fleet.holders(whole.model.name)), 1)
         senders = [asyncio.create_task(send_some()) for _ in range(at_once)]
@@ -115,6 +124,10 @@ class Inference:
                 sender.cancel()
         return batches.join([replies[i] for i in sorted(replies)], whole.model, whole.request.rows)
 
-    async def _encode(self, call: Call, codec: Codec, reply: Reply) -> Encoded:
-        call.enter("encode")
-        return await self._cpu.encoding.run(codec.encode_work(reply), codec.encode, reply)
+    async def _encode(self, job: Job, codec: Codec, reply: Reply, claim: Claim) -> Encoded:
+        job.call.enter("encode")
+        claim.settle(max(claim.size, job.request.size + reply.size))
+        work = codec.encode_work(reply)
+        if not codec.binary_reply:
+            self._encode_work[job.model.name] = work
+        return await self._cpu.encoding.run(work, codec.encode, reply)

@@ -26,10 +26,11 @@ class Claim:
         self.size = 0
 
     def assign(self, model: str, priority: Priority) -> None:
+        """Raises if what it holds already is too much for that model."""
         size = self.size
         self.settle(0)
         self._model, self._priority = model, priority
-        self.settle(size)
+        self.grow(size)
 
     def grow(self, size: int) -> None:
         """Raises if there is no room. A lone request always has room."""
@@ -37,7 +38,7 @@ class Claim:
         if more > 0 and budget.held > self.size:
             small = size <= _SMALL and self._priority < Priority.LOW
             room = budget.size * (1.0 if small else _SHARES[self._priority]) - budget.held
-            if not small and self._priority > Priority.HIGH:
+            if self._priority > Priority.HIGH and (self._model or not small):
                 room = min(room, budget.size * _ONE_MODEL - budget.by_model[self._model])
             if more > room:
                 raise Overloaded(

@@ -64,6 +64,10 @@ class SharedCap:
 
     def close(self) -> None:
         self.announce(0, 0)
+        # Now, and not when it is collected: to close any copy of a descriptor drops all of this
+        # process's locks on the file, which may have been opened again by then.
+        del self._seats, self._taken
+        self._map.close()
         os.close(self._fd)
 
     def _others(self, now: float) -> Array:

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -9,12 +10,14 @@ from time import monotonic
 from typing import TypeVar, TypeVarTuple
 
 from gateway.errors import Overloaded
+from gateway.protocol.abandon import abandoned
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
 _ON_THE_LOOP_BYTES = 128 * 1024
 _THREADS = 2  # they share one interpreter; the second is so that a huge job blocks nobody
+_MARGIN = 1.3
 _LOOP_TURNS = 4  # about how often a request waits for the event loop
 
 
@@ -23,38 +26,42 @@ class Workshop:
 
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(_THREADS)
-        self._jobs = self._bytes = 0
+        # Jobs wait here and not in the executor, which would keep a cancelled one's body.
+        self._free = asyncio.Semaphore(_THREADS)
+        self._bytes = 0
         self._seconds_per_byte: deque[float] = deque(maxlen=5)
 
     async def run(self, work: int, job: Callable[[*Args], T], *arguments: *Args) -> T:
         """`work` is the size of the job, in bytes of JSON."""
         if work < _ON_THE_LOOP_BYTES:
             return job(*arguments)
-        self._jobs += 1
         self._bytes += work
+        flag = threading.Event()
         try:
-            loop = asyncio.get_running_loop()
-            bound = functools.partial(job, *arguments)
-            result, seconds = await loop.run_in_executor(self._threads, _timed, bound)
-            self._seconds_per_byte.append(seconds / work)
+            await self._free.acquire()
+            loop, began = asyncio.get_running_loop(), monotonic()
+            running = self._threads.submit(_flagged, flag, functools.partial(job, *arguments))
+            running.add_done_callback(lambda _: loop.call_soon_threadsafe(self._free.release))
+            result = await asyncio.wrap_future(running)
+            self._seconds_per_byte.append((monotonic() - began) / work)
             return result
         finally:
-            self._jobs -= 1
+            flag.set()
             self._bytes -= work
 
     def backlog(self, work: int) -> float:
-        if work < _ON_THE_LOOP_BYTES or self._jobs < _THREADS or not self._seconds_per_byte:
+        if work < _ON_THE_LOOP_BYTES or not self._free.locked() or not self._seconds_per_byte:
             return 0.0
         rates = sorted(self._seconds_per_byte)
         return (self._bytes / _THREADS + work) * rates[len(rates) // 2]
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._threads.shutdown(wait=False)
 
 
-def _timed(job: Callable[[], T]) -> tuple[T, float]:
-    start = monotonic()
-    return job(), monotonic() - start
+def _flagged(flag: threading.Event, job: Callable[[], T]) -> T:
+    abandoned.set(flag)
+    return job()
 
 
 class Cpu:
@@ -69,8 +76,9 @@ class Cpu:
     def wait(self) -> float:
         return _LOOP_TURNS * min(self._lags)  # one stall is not an overload
 
-    def screen(self, left: float, work: int = 0) -> None:
-        wait = self.wait() + self.decoding.backlog(work)
+    def screen(self, left: float, decode_work: int = 0, encode_work: int = 0) -> None:
+        backlog = self.parsing.backlog(decode_work) + self.decoding.backlog(decode_work)
+        wait = self.wait() + _MARGIN * (backlog + self.encoding.backlog(encode_work))
         if wait > left > 0:
             raise Overloaded(
                 f"the gateway's CPU is overloaded: it would take about {wait * 1000:.0f} ms, and "

@@ -48,7 +48,7 @@ class Gate:
         # cap, room may have come unseen.
         if self.queue and self.capped:
             self.dispatch()
-        return self._grant(ticket, now)
+        return self._grant(ticket, now, set())
 
     def wait(self, ticket: Ticket, outcome: Outcome) -> None:
         if not ticket.committed:
@@ -91,16 +91,18 @@ class Gate:
         """Hands out whatever permits are free."""
         now = self._clock()
         needed = self._answer.slow + _MARGIN_ON_SENDING if self._answer.known(now) else 0.0
-        granted, doomed = [], []
+        granted, doomed, full = [], [], set[Lane]()
         for ticket in self.queue:
             if not ticket.outcome or ticket.outcome.done():
                 continue
             if now + needed > ticket.deadline > now and not ticket.committed:
                 doomed.append(ticket)
-            elif permit := self._grant(ticket, now):
+            elif permit := self._grant(ticket, now, full):
                 ticket.outcome.set_result(permit)
                 granted.append(ticket)
-            elif ticket.replicas is None:
+            elif ticket.priority is not Priority.URGENT and (
+                ticket.replicas is None or len(full) == len(self.lanes)
+            ):
                 break
         for ticket in granted:
             self.queue.remove(ticket)
@@ -113,13 +115,16 @@ class Gate:
         """Other workers free permits unseen, so `dispatch` must be called while any wait."""
         return any(lane.cap for lane in self.lanes.values())
 
-    def _grant(self, ticket: Ticket, now: float) -> Permit | None:
-        lanes = [x for x in self.lanes.values() if x.serves(ticket) and x.has_room(ticket)]
+    def _grant(self, ticket: Ticket, now: float, full: set[Lane]) -> Permit | None:
+        """`full` gathers the lanes that need not be asked again in this pass."""
+        lanes = [lane for lane in self.lanes.values() if lane.serves(ticket)]
         if len(lanes) > 1:
             lanes.sort(key=lambda lane: (lane.load / lane.limit.value, lane.last_granted))
         for lane in lanes:
-            if permit := lane.grant(ticket, now):
-                return permit
+            if ticket.next_step or lane not in full:
+                if lane.has_room(ticket) and (permit := lane.grant(ticket, now)):
+                    return permit
+                full.add(lane)
         return None
 
     def _announce(self) -> None:

@@ -137,14 +137,12 @@ class InferenceRequest:
         claimed, body = self._claim.size, bytearray()
         async for response in responses:
             body += b"".join([b"," if body else b"", *response.chunks])
-            if len(body) > min(
-                limit, self._worker.budget.size - self._worker.budget.held + len(body)
-            ):
+            if len(body) > limit:
                 raise TooLarge(
-                    f"the responses outgrew {len(body)} bytes (limits.max_collected_bytes, within "
-                    "limits.max_queued_bytes); stream them with Accept: text/event-stream"
+                    f"the responses are larger than {limit} bytes (limits.max_collected_bytes); "
+                    "stream them with Accept: text/event-stream"
                 )
-            self._claim.settle(claimed + len(body))
+            self._claim.grow(claimed + len(body))
         return [b'{"responses":[', memoryview(body), b"]}"]
 
     async def _package(self, encoded: Encoded) -> tuple[Headers, list[Buffer]]:

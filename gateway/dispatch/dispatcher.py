@@ -101,7 +101,7 @@ class Dispatcher:
         order = [a for a in sequences.ranked(sequence, up) if gate.lanes[a].healthy]
         home = None if starts else self._homes.find(name, sequence, up, monotonic())
         if home is not None:
-            order = [home, *(address for address in order if address != home)] if home else []
+            order = [home] if home else []  # any other could only have an older one of that id
         if not starts:
             ticket.priority, ticket.next_step, ticket.committed = Priority.URGENT, True, True
         # It may have lived on a replica that cannot be asked.
@@ -127,7 +127,8 @@ class Dispatcher:
                 expiry = 0 if ended else monotonic() + job.model.sequence_idle
                 self._homes.note(name, sequence, address, expiry)
                 return flight
-        self._homes.forget(name, sequence)
+        if home is not None:  # until it is begun again, a retry of the step must fail as well
+            self._homes.note(name, sequence, "", monotonic() + job.model.sequence_idle)
         raise ReplicaLost(
             "the replica that held this sequence was lost, and its state with it; this step did "
             "not run: begin again with sequence_start"

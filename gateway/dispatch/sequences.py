@@ -35,9 +35,6 @@ class Homes:
         key = _hash(model, sequence_id)
         _ENTRY.pack_into(self._table, key % _ENTRIES * _ENTRY.size, key, _hash(address), expiry)
 
-    def forget(self, model: str, sequence_id: object) -> None:
-        self.note(model, sequence_id, "", 0)
-
     def find(
         self, model: str, sequence_id: object, addresses: Iterable[str], now: float
     ) -> str | None:

@@ -60,9 +60,11 @@ class Connection(HttpToolsProtocol):
         super().on_header(name, value)
 
     def on_headers_complete(self) -> None:
-        self._head_since, self._idle_since = math.inf, 0.0
+        self._head_since, self._idle_since, self._unparsed = math.inf, 0.0, 0
         if self._head_bytes > _MAX_HEAD_BYTES:
-            raise OverflowError
+            raise OverflowError  # stops the parser
+        if self.parser.should_upgrade():
+            return
         self.scope["extensions"] = {ON_HANG_UP: self._watch}  # type: ignore[dict-item]
         super().on_headers_complete()
         if self.scope["method"] == "POST":
@@ -81,7 +83,7 @@ class Connection(HttpToolsProtocol):
             self._on_hang_up()
 
     def on_body(self, body: bytes) -> None:
-        cycle = self.cycle
+        cycle, self._unparsed = self.cycle, 0
         if cycle.body or cycle.response_complete:
             super().on_body(body)
         else:
@@ -89,22 +91,34 @@ class Connection(HttpToolsProtocol):
             cycle.body = body  # type: ignore[assignment]
             cycle.message_event.set()
 
+    def on_message_complete(self) -> None:
+        if not self.parser.should_upgrade():
+            super().on_message_complete()
+
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
-        head_since = self._head_since
+        self._unparsed += len(data)  # the parser reports a header or trailer only once it is whole
         try:
             self.parser.feed_data(data)
         except httptools.HttpParserError:
             if self._head_bytes <= _MAX_HEAD_BYTES:
                 self._refuse(InvalidRequest("this is not a valid HTTP/1.1 request"))
-        except httptools.HttpParserUpgrade:
-            if self.cycle and not self.cycle.response_complete and self.scope["method"] == "POST":
-                # The parser has skipped the body.
-                self._refuse(InvalidRequest("the gateway speaks HTTP/1.1; send no Upgrade header"))
-        if head_since == self._head_since < math.inf:
-            self._unparsed += len(data)  # the parser reports a header only once it is whole
+        except httptools.HttpParserUpgrade as upgrade:
+            self._decline_upgrade(data[upgrade.args[0] :])
         if max(self._head_bytes, self._unparsed) > _MAX_HEAD_BYTES:
             self._refuse(TooLarge(f"the headers are longer than {_MAX_HEAD_BYTES} bytes"))
+
+    def _decline_upgrade(self, rest: bytes) -> None:
+        """Java's client offers HTTP/2 by default, and the parser would skip the body for it."""
+        method = self.parser.get_method()
+        if method == b"CONNECT" or self.pipeline:
+            self._refuse(InvalidRequest("the gateway speaks plain HTTP/1.1"))
+            return
+        lines = [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
+        self.parser = httptools.HttpRequestParser(self)
+        self.data_received(
+            b"\r\n".join([b"%b %b HTTP/1.1" % (method, self.url), *lines, b"", rest])
+        )
 
     def enforce(self, limits: Limits, now: float) -> None:
         """Called a few times a second."""

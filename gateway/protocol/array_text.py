@@ -16,6 +16,7 @@ import simdjson
 
 from gateway.errors import InvalidRequest
 from gateway.protocol import json_body, values
+from gateway.protocol.abandon import checkpoint
 from gateway.protocol.json_body import ArrayText
 from gateway.protocol.tensor import BYTES, DTYPES, FLOATS, MAX_RANK, Buffer, Shape, raw
 
@@ -54,6 +55,7 @@ def _decode_text(text: ArrayText, datatype: str, label: str) -> tuple[Shape, lis
     count = depth = 0
     fault = None
     for piece in _pieces(text):
+        checkpoint()
         codes = np.frombuffer(piece, np.uint8)
         opens = np.count_nonzero(codes == ord("["))
         before, depth = depth, depth + opens - np.count_nonzero(codes == ord("]"))

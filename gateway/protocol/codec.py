@@ -21,6 +21,7 @@ class Codec(ABC):
     timeout: float | None = None
     # Bytes that take a parser's time to decode; callers move large jobs off the event loop.
     decode_work = 0
+    binary_reply = False
 
     @abstractmethod
     def decode(self, model: Model, request_id: str) -> Request: ...

@@ -12,6 +12,7 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 
 from gateway.errors import InvalidRequest, TooLarge, quoted
 from gateway.protocol import values
+from gateway.protocol.abandon import checkpoint
 from gateway.protocol.model import TensorSpec, check_empty_shape
 from gateway.protocol.tensor import (
     BYTES,
@@ -28,6 +29,7 @@ from gateway.protocol.tensor import (
 _NPY_MAGIC = b"\x93NUMPY"
 _MAX_PART_HEADERS = 16 * 1024
 _FEED_BYTES = 64 * 1024
+_CAST_AT_ONCE = 65536
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +71,7 @@ def read_multipart(body: bytes, content_type: str, max_parts: int) -> dict[str, 
             },
         )
         for start in range(0, len(body), _FEED_BYTES):
+            checkpoint()
             parser.write(body[start : start + _FEED_BYTES])
     except (KeyError, ValueError, FormParserError):
         ended.clear()
@@ -96,10 +99,15 @@ def takes_file(spec: TensorSpec) -> bool:
 def decode_file(data: bytes, spec: TensorSpec) -> tuple[Shape, list[Buffer]]:
     if data.startswith(_NPY_MAGIC):
         array = _read_npy(data, spec)
-        try:
-            return array.shape, [_cast(array.ravel(), spec)]
-        except values.BadValue as bad:
-            raise bad.located(spec.label, array.shape) from None
+        flat, chunks = array.ravel(), []
+        # In slices, since the checks take many times the memory of the values.
+        for start in range(0, len(flat) or 1, _CAST_AT_ONCE):
+            checkpoint()
+            try:
+                chunks.append(_cast(flat[start : start + _CAST_AT_ONCE], spec))
+            except values.BadValue as bad:
+                raise bad.located(spec.label, array.shape, offset=start) from None
+        return array.shape, chunks
     if spec.datatype == BYTES:
         return (), [len(data).to_bytes(4, "little"), data]
     if takes_file(spec):

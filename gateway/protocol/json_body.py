@@ -37,6 +37,8 @@ class ArrayText:
 def parse(body: bytes, max_values: int) -> Any:
     if len(body) < min(LONG_ARRAY_BYTES, max_values):
         return loads(body)
+    if not json.detect_encoding(body).startswith("utf-8"):
+        body = _text(body).encode()  # the search below reads bytes
     arrays = _find_long_arrays(body, max_values)
     if not arrays:
         return loads(body)
@@ -70,21 +72,26 @@ _PLAIN = _decoder(_unique)
 
 def loads(text: bytes, decoder: json.JSONDecoder = _PLAIN) -> Any:
     try:
-        return decoder.decode(text.decode(json.detect_encoding(text)))
+        return decoder.decode(_text(text))
     except json.JSONDecodeError as error:
         before = _LIFTED.sub("[...]", error.doc[max(error.pos - 200, 0) : error.pos])
         near = before[-20:] + _LIFTED.sub("[...]", error.doc[error.pos : error.pos + 200])[:20]
         where = f"near {quoted(near)}" if near.strip() else "(it is empty)"
         raise InvalidRequest(f"the body is not valid JSON: {error.msg} {where}") from None
+    except RecursionError:
+        raise too_deep("the body") from None
+    except (ValueError, ArithmeticError):
+        raise InvalidRequest("the body holds a number too long for any datatype") from None
+
+
+def _text(body: bytes) -> str:
+    try:
+        return body.decode(json.detect_encoding(body))
     except UnicodeDecodeError:
         raise InvalidRequest(
             "the body is not UTF-8 text; save JSON as UTF-8, or to send a file name the model "
             "in the query and set Content-Type: application/octet-stream"
         ) from None
-    except RecursionError:
-        raise too_deep("the body") from None
-    except (ValueError, ArithmeticError):
-        raise InvalidRequest("the body holds a number too long for any datatype") from None
 
 
 def too_deep(what: str) -> InvalidRequest:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import orjson
 
+from gateway.protocol.abandon import checkpoint
 from gateway.protocol.tensor import BYTES, DTYPES, FLOATS, Array, Parameters, Shape, Tensor
 from gateway.protocol.values import round_floats
 
@@ -46,6 +47,7 @@ def _pieces(array: Array, floats: bool) -> Iterator[bytes]:
         return
     step = _VALUES_AT_ONCE // (array.size // len(array))
     for start in range(0, len(array), step or 1):
+        checkpoint()
         yield b"," if start else b"["
         if step:
             yield _dump(array[start : start + step], floats)[1:-1]

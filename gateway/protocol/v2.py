@@ -60,6 +60,7 @@ class V2Codec(Codec):
         self._binary_outputs: dict[str, bool] = {}
         for entry in fields.read_list(body.get("outputs"), '"outputs"'):
             self._add_output(fields.read_object(entry, "an output", ("name", "parameters")))
+        self.binary_reply = all(self._binary_outputs.values() or [self._binary_by_default])
         walked = any(entry.get("datatype") in (BYTES, "BOOL") for entry in self._inputs)
         self.decode_work = size if walked else json_length
 

@@ -1,7 +1,6 @@
 import pytest
 
 from gateway.admission.budget import ByteBudget, Claim
-from gateway.admission.cpu import Cpu
 from gateway.call import Priority
 from gateway.errors import Overloaded
 
@@ -26,8 +25,9 @@ def test_a_flood_leaves_room_for_other_models_and_for_small_requests():
         fill(budget, "a", MB),
         fill(budget, "b", MB),
         fill(budget, "a", MB // 10),
+        fill(budget, "c", MB // 10),
     ]
-    assert [len(claims) for claims in groups] == [50, 25, 12, 130]
+    assert [len(claims) for claims in groups] == [50, 25, 12, 0, 130]
     assert budget.held == budget.size
     for claims in groups:
         for claim in claims:
@@ -35,16 +35,14 @@ def test_a_flood_leaves_room_for_other_models_and_for_small_requests():
     assert budget.held == sum(budget.by_model.values()) == 0
 
 
+def test_a_model_that_is_named_only_in_the_body_gets_no_larger_share():
+    budget = ByteBudget(100 * MB)
+    fill(budget, "a", MB)
+    claim = Claim(budget)
+    claim.grow(MB)
+    with pytest.raises(Overloaded):
+        claim.assign("a", Priority.NORMAL)
+
+
 def test_a_lone_request_may_exceed_the_budget():
     assert len(fill(ByteBudget(MB), "a", 5 * MB)) == 1
-
-
-def test_lasting_lag_sheds_only_what_cannot_meet_its_deadline():
-    cpu = Cpu()
-    cpu.record_lag(5)
-    cpu.screen(left=0.1)  # one stall
-    for _ in range(3):
-        cpu.record_lag(0.2)
-    cpu.screen(left=2)
-    with pytest.raises(Overloaded, match="CPU"):
-        cpu.screen(left=0.1)

@@ -179,6 +179,20 @@ def test_parts_and_headers_are_limited(gateway):
     assert_error(reply, 413, "too_large", "headers")
 
 
+def test_trailers_are_limited_too(gateway):
+    connection = socket.create_connection(("127.0.0.1", gateway.port), timeout=60)
+    connection.sendall(b"POST /infer HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n0\r\nX: ")
+    with connection, pytest.raises(ConnectionError):
+        for _ in range(64):
+            connection.sendall(b"a" * MIB)
+
+
+def test_an_offer_of_http_2_is_declined_and_the_request_served(gateway):
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AA"}
+    assert gateway.infer("puppet", {"X": [2]}, offer).json()["outputs"]["Y"] == [2]
+    assert gateway.http.get("/models", headers=offer).status_code == 200
+
+
 def test_an_upload_that_stalls_or_trickles_is_ended(impatient):
     status, body = raw_reply(open_request(impatient.port, b"{", length=1000))
     assert (status, body["code"]) == (408, "slow_body")

@@ -23,7 +23,9 @@ def first(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def alone(first, tmp_path_factory):
-    with Gateway(tmp_path_factory.mktemp("alone"), first) as server:
+    with Gateway(
+        tmp_path_factory.mktemp("alone"), first, limits={"max_collected_bytes": 10_000}
+    ) as server:
         yield server
 
 
@@ -81,7 +83,8 @@ def test_sequences_stay_put_as_replicas_come_and_are_told_when_theirs_goes(first
         wait_for(lambda: a.metric("replica_up") == 1)
         for sequence in ids:
             if sequence in doomed:
-                assert_error(step(a, sequence, 1), 502, "replica_lost", "sequence_start")
+                for _ in range(2):
+                    assert_error(step(a, sequence, 1), 502, "replica_lost", "sequence_start")
                 assert state(step(a, sequence, 7, start=True)) == (7, survivor)
             else:
                 assert state(step(a, sequence, 1)) == (5, survivor)
@@ -113,6 +116,8 @@ def test_a_piece_that_fails_or_does_not_fit_fails_the_request(first, alone):
     reply = alone.infer("batching", {"X": [[1]] * 20 + [[0]] * 4})
     first.control("batching").clear("picky")
     assert_error(reply, 502, "model_error", "all zeros")
+    reply = alone.infer("ragged", {"X": [[1]] * 3000})
+    assert_error(reply, 413, "too_large", "limits.max_collected_bytes")
     reply = alone.infer("ragged", {"X": [[1, 1], [1, 1], [1, 0]]})
     assert_error(reply, 400, "invalid_request", "cannot be joined", "at most 2 items")
     entry = {"name": "X", "datatype": "FP32", "shape": [3, 1], "data": [1, 1, 1]}

@@ -105,7 +105,16 @@ def test_an_array_inside_a_string_stays_text():
     assert json_body.parse(json.dumps(document).encode(), 10_000) == document
 
 
-@pytest.mark.parametrize("body", [b"[" * 2000, b'{"a":' * 2000, b"[" + b'"a",' * 2000])
+@pytest.mark.parametrize(
+    "body",
+    [
+        b"[" * 2000,
+        b'{"a":' * 2000,
+        b"[" + b'"a",' * 2000,
+        ('["Ģ",' + "[]," * 2000).encode("utf-16"),
+    ],
+    ids=len,
+)
 def test_values_outside_number_arrays_are_limited(body):
     with pytest.raises(TooLarge, match=r"limits\.max_json_values"):
         json_body.parse(body, 500)

@@ -1,0 +1,43 @@
+import asyncio
+import contextlib
+import threading
+import time
+
+import pytest
+
+from gateway.admission.cpu import Cpu
+from gateway.errors import Overloaded
+from gateway.protocol.abandon import checkpoint
+
+LARGE = 10**6
+
+
+def test_lasting_lag_sheds_only_what_cannot_meet_its_deadline():
+    cpu = Cpu()
+    cpu.record_lag(5)
+    cpu.screen(left=0.1)  # one stall
+    for _ in range(3):
+        cpu.record_lag(0.2)
+    cpu.screen(left=2)
+    with pytest.raises(Overloaded, match="CPU"):
+        cpu.screen(left=0.1)
+
+
+@pytest.mark.parametrize("stage", ["parsing", "decoding", "encoding"])
+async def test_a_backlog_counts_and_abandoned_jobs_give_their_threads_back(stage):
+    def endless():
+        while True:
+            threading.Event().wait(0.001)
+            checkpoint()
+
+    with contextlib.closing(Cpu()) as cpu:
+        workshop = getattr(cpu, stage)
+        await workshop.run(LARGE, time.sleep, 0.01)
+        jobs = [asyncio.create_task(workshop.run(LARGE, endless)) for _ in range(40)]
+        await asyncio.sleep(0)
+        cpu.screen(0.1, 100, 100)  # small requests do not wait for it
+        with pytest.raises(Overloaded, match="CPU"):
+            cpu.screen(0.1, LARGE, LARGE)
+        for job in jobs:
+            job.cancel()
+        assert await workshop.run(LARGE, str, 1) == "1"
