@@ -69,11 +69,11 @@ class Inference:
 
     def screen(self, call: Call, model: Model, decode_work: int, encode_work: int = 0) -> None:
         """Refuses what admission would, before the cost of reading or decoding it is paid."""
-        ticket = Ticket(call.deadline, call.priority)
-        gate = self._gates.serving(model.name, ticket)
         if not model.sequence_slots:  # it may be a later step, which is not to be refused
             self._cpu.screen(call.deadline - monotonic(), decode_work, encode_work)
-            gate.screen(ticket)
+            if (gate := self._gates.by_model.get(model.name)) and gate.queue:
+                ticket = Ticket(call.deadline, call.priority)
+                self._gates.serving(model.name, ticket).screen(ticket)
 
     async def _decode(self, call: Call, model: Model, codec: Codec, claim: Claim) -> Job:
         encode_work = 0 if codec.binary_reply else self._encode_work.get(model.name, 0)

@@ -1,6 +1,6 @@
 """The bytes that requests may hold in one worker, claimed before they are read."""
 
-from collections import Counter
+from collections import defaultdict
 
 from gateway.call import Priority
 from gateway.errors import Overloaded
@@ -15,7 +15,7 @@ class ByteBudget:
     def __init__(self, size: int) -> None:
         self.size = size
         self.held = 0
-        self.by_model: Counter[str] = Counter()
+        self.by_model: defaultdict[str, int] = defaultdict(int)
 
 
 class Claim:
@@ -27,10 +27,11 @@ class Claim:
 
     def assign(self, model: str, priority: Priority) -> None:
         """Raises if what it holds already is too much for that model."""
-        size = self.size
-        self.settle(0)
+        if size := self.size:
+            self.settle(0)
         self._model, self._priority = model, priority
-        self.grow(size)
+        if size:
+            self.grow(size)
 
     def grow(self, size: int) -> None:
         """Raises if there is no room. A lone request always has room."""

@@ -17,6 +17,7 @@ Args = TypeVarTuple("Args")
 
 _ON_THE_LOOP_BYTES = 128 * 1024
 _THREADS = 2  # they share one interpreter; the second is so that a huge job blocks nobody
+_TIMER_NOISE = 0.005
 _MARGIN = 1.3
 _LOOP_TURNS = 4  # about how often a request waits for the event loop
 
@@ -69,16 +70,21 @@ class Cpu:
         # Apart, so that finished answers do not queue behind new requests.
         self.parsing, self.decoding, self.encoding = Workshop(), Workshop(), Workshop()
         self._lags: deque[float] = deque([0.0], maxlen=3)
+        self._wait = 0.0
 
     def record_lag(self, seconds: float) -> None:
         self._lags.append(seconds)
+        lasting = min(self._lags)  # one stall is not an overload
+        self._wait = _LOOP_TURNS * lasting if lasting > _TIMER_NOISE else 0.0
 
     def wait(self) -> float:
-        return _LOOP_TURNS * min(self._lags)  # one stall is not an overload
+        return self._wait
 
     def screen(self, left: float, decode_work: int = 0, encode_work: int = 0) -> None:
-        backlog = self.parsing.backlog(decode_work) + self.decoding.backlog(decode_work)
-        wait = self.wait() + _MARGIN * (backlog + self.encoding.backlog(encode_work))
+        wait = self._wait
+        if decode_work + encode_work >= _ON_THE_LOOP_BYTES:
+            backlog = self.parsing.backlog(decode_work) + self.decoding.backlog(decode_work)
+            wait += _MARGIN * (backlog + self.encoding.backlog(encode_work))
         if wait > left > 0:
             raise Overloaded(
                 f"the gateway's CPU is overloaded: it would take about {wait * 1000:.0f} ms, and "

@@ -34,7 +34,7 @@ class Gate:
         self._cpu_wait = cpu_wait
 
     def serves(self, ticket: Ticket) -> bool:
-        return any(lane.serves(ticket) for lane in self.lanes.values())
+        return bool([lane for lane in self.lanes.values() if lane.serves(ticket)])
 
     def screen(self, ticket: Ticket) -> None:
         """Raises if the ticket would be refused, so that its body need not be read."""

@@ -32,7 +32,8 @@ def _check_size(size: int, limits: Limits) -> None:
 async def read_body(
     exchange: Exchange, call: Call, claim: Claim, limits: Limits, workshop: Workshop
 ) -> list[bytes]:
-    coding = compression.request_coding(exchange.header(b"content-encoding"))
+    coding = exchange.header(b"content-encoding")
+    coding = coding and compression.request_coding(coding)
     chunks: list[bytes] = []
     size = size_at_progress = 0
     exchange.body_begun = True

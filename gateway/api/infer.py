@@ -111,16 +111,16 @@ class InferenceRequest:
         exchange.read_into(call)
         if worker.tracing:
             self._span = worker.tracing.begin(call, route.template)
-        route.read_url(exchange, call)
+        route.read_head(exchange, call)
         model = await inference.find(call, route.model, route.version) if route.model else None
         size = declared_length(exchange, limits)
         # Only the body of /infer can still lengthen a deadline.
         if model and (call.stated or route.action):
-            inference.screen(call, model, route.parse_work(exchange, size))
+            inference.screen(call, model, route.parse_work(size))
         self._claim.assign(call.model, call.priority)
         self._claim.grow(size)
         chunks = await read_body(exchange, call, self._claim, limits, worker.cpu.parsing)
-        work = route.parse_work(exchange, self._claim.size)
+        work = route.parse_work(self._claim.size)
         codec = await worker.cpu.parsing.run(work, route.parse, exchange, chunks, limits)
         if codec.timeout:
             call.state_timeout(codec.timeout)

@@ -23,6 +23,7 @@ class Route:
     action: str  # a v2 action; empty for /infer
     model: str = ""
     version: str = ""
+    json_length: int | None = None  # where binary tensors follow the JSON
 
     @classmethod
     def match(cls, path: str) -> "Route | None":
@@ -35,9 +36,13 @@ class Route:
     def template(self) -> str:
         return f"/v2/models/{{name}}/{self.action}" if self.action else "/infer"
 
-    def read_url(self, exchange: Exchange, call: Call) -> None:
+    def read_head(self, exchange: Exchange, call: Call) -> None:
+        if self.action:
+            self.json_length = exchange.count_header("Inference-Header-Content-Length")
+            self.version = self.version and fields.read_version(self.version)
+            return
         given: dict[str, str] = {}
-        for key, value in () if self.action else exchange.query():
+        for key, value in exchange.query():
             if key not in _QUERY:
                 raise InvalidRequest(
                     f"unknown query parameter {quoted(key)}; {nearest(key, _QUERY)}"
@@ -46,13 +51,13 @@ class Route:
                 call.state_timeout(fields.read_timeout(value, "timeout_ms"))
             elif given.setdefault(key, value) != value:
                 raise InvalidRequest(f"the URL gives {key} twice; keep one")
-        self.model = given.get("model", self.model).strip()
-        self.version = fields.read_version(given.get("version", self.version))
+        self.model = given.get("model", "").strip()
+        self.version = fields.read_version(given.get("version"))
 
     def parse(self, exchange: Exchange, chunks: list[bytes], limits: Limits) -> Codec:
         max_values = limits.max_json_values
         if self.action == "infer":
-            return V2Codec(self.model, self.version, chunks, json_length(exchange), max_values)
+            return V2Codec(self.model, self.version, chunks, self.json_length, max_values)
         body = b"".join(chunks)
         chunks.clear()
         if self.action:
@@ -71,10 +76,5 @@ class Route:
         query = {"model": self.model, "version": self.version}
         return SimpleCodec(document, query, len(body), max_values)
 
-    def parse_work(self, exchange: Exchange, size: int) -> int:
-        length = json_length(exchange) if self.action == "infer" else None
-        return size if length is None else length
-
-
-def json_length(exchange: Exchange) -> int | None:
-    return exchange.count_header("Inference-Header-Content-Length")
+    def parse_work(self, size: int) -> int:
+        return size if self.json_length is None or self.action != "infer" else self.json_length

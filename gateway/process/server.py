@@ -51,6 +51,7 @@ class Server(uvicorn.Server):
         for listener in sockets or ():
             self.servers.append(Acceptor(listener, self._connect, self.config.ssl))  # type: ignore[arg-type]
         gc.freeze()  # what start-up made stays, and need not be walked again
+        gc.set_threshold(10_000)  # requests in flight alone would pass the usual 700
         asyncio.get_running_loop().add_reader(sys.stdin, self._master_is_gone)
 
     def _connect(self) -> Connection:

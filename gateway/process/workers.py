@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -16,6 +17,8 @@ from gateway.settings import Settings
 
 _SILENT_FOR = 60.0  # a worker whose loop has not turned for this long is replaced
 _RESTART_GAP = 1.0
+# glibc would hand each large buffer back to the kernel, and fault its pages in again for the next.
+_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 * 2**20), "MALLOC_TRIM_THRESHOLD_": str(64 * 2**20)}
 
 
 def listen(host: str, port: int, count: int, setting: str = "--port") -> list[socket.socket]:
@@ -58,6 +61,7 @@ class Seat:
             [sys.executable, "-P", "-m", "gateway.process.server"],
             stdin=subprocess.PIPE,  # stays open: its end tells the worker that we have died
             pass_fds=[self._listener.fileno()],
+            env={**_ALLOCATOR, **os.environ},
             start_new_session=True,
             bufsize=0,
         )

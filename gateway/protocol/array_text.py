@@ -8,7 +8,6 @@ decoder, which has the last word and writes the message.
 
 import math
 import re
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,8 @@ from gateway.protocol.abandon import checkpoint
 from gateway.protocol.json_body import ArrayText
 from gateway.protocol.tensor import BYTES, DTYPES, FLOATS, MAX_RANK, Buffer, Shape, raw
 
-PIECE_BYTES = 256 * 1024
+PIECE_BYTES = 4 * 1024 * 1024
+SLOW_PIECE_BYTES = 64 * 1024  # from the first doubt on, as the reference is a hundred times slower
 LONG_ROW_BYTES = 512  # for shorter rows, to filter the text is quicker than to walk them
 
 _OPENING = re.compile(rb"(?:\[\s*+){1,64}")
@@ -51,24 +51,31 @@ def decode_value(value: Any, datatype: str, label: str) -> tuple[Shape, list[Buf
 def _decode_text(text: ArrayText, datatype: str, label: str) -> tuple[Shape, list[Buffer]]:
     opening = _OPENING.match(text.body, text.start)
     rank = opening[0].count(b"[") if opening else 0
-    parser, chunks, outlines = simdjson.Parser(), [], []
+    chunks, outlines = [], []
     count = depth = 0
     fault = None
-    for piece in _pieces(text):
+    start, piece_bytes = text.start, PIECE_BYTES
+    while start <= text.end:
         checkpoint()
-        codes = np.frombuffer(piece, np.uint8)
-        opens = np.count_nonzero(codes == ord("["))
-        before, depth = depth, depth + opens - np.count_nonzero(codes == ord("]"))
-        if not 0 <= depth <= rank <= MAX_RANK:
+        comma = text.body.find(b",", start + piece_bytes, text.end)
+        end = text.end if comma < 0 else comma
+        piece = memoryview(text.body)[start:end]
+        opens, closes = (_count(text.body, mark, start, end) for mark in b"[]")
+        after = depth + opens - closes
+        if not 0 <= after <= rank <= MAX_RANK:
             raise _Irregular
         # Closed at both ends, the piece is a document of its own.
-        whole = b"".join([b"[" * before, piece, b"]" * depth])
-        array, outline = _decode_fast(whole, datatype, parser, rank, before + opens)
-        outline = outline or whole.translate(None, _NOT_STRUCTURE)
-        outlines.append(outline[before : len(outline) - depth])
+        whole = b"".join([b"[" * depth, piece, b"]" * after]) if depth or after else piece
+        decoded, outline = _decode_fast(whole, datatype, rank, depth + opens)
+        if decoded is None and piece_bytes > SLOW_PIECE_BYTES:
+            piece_bytes = SLOW_PIECE_BYTES
+            continue
+        outline = outline or bytes(whole).translate(None, _NOT_STRUCTURE)
+        outlines.append(outline[depth : len(outline) - after])
+        start, depth = end + 1, after
         if fault is None:
             try:
-                chunk, length = _decode_slowly(whole, datatype) if array is None else array
+                chunk, length = decoded or _decode_slowly(bytes(whole), datatype)
             except values.BadValue as bad:
                 fault = bad  # where it lies can be told once the shape is known
             else:
@@ -82,12 +89,13 @@ def _decode_text(text: ArrayText, datatype: str, label: str) -> tuple[Shape, lis
     return shape, chunks
 
 
-def _pieces(text: ArrayText) -> Iterator[memoryview]:
-    view, start = memoryview(text.body), text.start
-    while (comma := text.body.find(b",", start + PIECE_BYTES, text.end)) >= 0:
-        yield view[start:comma]
-        start = comma + 1
-    yield view[start : text.end]
+def _count(body: bytes, mark: int, start: int, end: int) -> int:
+    """Several times faster than bytes.count."""
+    first = body.find(mark, start, end)
+    if first < 0:
+        return 0
+    last = body.rfind(mark, first, end)
+    return np.count_nonzero(np.frombuffer(body, np.uint8, last + 1 - first, first) == mark)
 
 
 def _shape(outline: bytes, rank: int) -> Shape:
@@ -105,14 +113,14 @@ def _shape(outline: bytes, rank: int) -> Shape:
 
 
 def _decode_fast(
-    piece: bytes, datatype: str, parser: simdjson.Parser, rank: int, lists: int
+    piece: Buffer, datatype: str, rank: int, lists: int
 ) -> tuple[tuple[Buffer, int] | None, bytes | None]:
     """The values unless any is in doubt, and the outline if the parsed piece gives it cheaply."""
     if datatype in ("BOOL", BYTES):
         return None, None
     kind = "d" if datatype in FLOATS else "u" if datatype == "UINT64" else "i"
     try:
-        document: Any = parser.parse(piece)
+        document: Any = simdjson.Parser().parse(piece)
         wide = np.frombuffer(document.as_buffer(of_type=kind), _WIDE[kind])
         outline = _outline(document, rank) if lists * LONG_ROW_BYTES <= len(piece) else None
     except (ValueError, TypeError, RuntimeError):

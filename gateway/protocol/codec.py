@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from gateway.protocol.model import Model
-from gateway.protocol.tensor import BYTES, Buffer, Reply, Request
+from gateway.protocol.tensor import BYTES, Buffer, Reply, Request, Tensor
 
 
 @dataclass(slots=True)
@@ -31,4 +31,8 @@ class Codec(ABC):
 
     def encode_work(self, reply: Reply) -> int:
         """Like decode_work: about how long the JSON will be."""
-        return sum([t.size if t.datatype == BYTES else 12 * t.count for t in reply.outputs])
+        return sum(map(json_size, reply.outputs))
+
+
+def json_size(tensor: Tensor) -> int:
+    return tensor.size if tensor.datatype == BYTES else 12 * tensor.count

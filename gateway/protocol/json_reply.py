@@ -27,10 +27,12 @@ def tensor_json(tensor: Tensor, shape: Shape) -> orjson.Fragment:
     elif tensor.datatype == "BOOL":
         array = tensor.array().view(np.uint8) != 0
     else:
-        array = np.require(tensor.array(), requirements="A")
+        array = tensor.array()
     floats = tensor.datatype in FLOATS
     if not shape:
         return orjson.Fragment(_dump(array, floats)[1:-1])
+    if tensor.count <= _VALUES_AT_ONCE:
+        return orjson.Fragment(_dump(array.reshape(shape), floats))
     return orjson.Fragment(b"".join(_pieces(array.reshape(shape), floats)))
 
 

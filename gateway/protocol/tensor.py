@@ -37,14 +37,11 @@ class Tensor:
     datatype: str
     shape: Shape
     chunks: Sequence[Buffer]
+    size: int = field(init=False)  # in bytes
+    count: int = field(init=False)
 
-    @property
-    def size(self) -> int:
-        return sum(map(len, self.chunks))
-
-    @property
-    def count(self) -> int:
-        return math.prod(self.shape)
+    def __post_init__(self) -> None:
+        self.size, self.count = sum(map(len, self.chunks)), math.prod(self.shape)
 
     def data(self) -> Buffer:
         if len(self.chunks) != 1:
@@ -68,10 +65,10 @@ class Request:
     parameters: Parameters = field(default_factory=dict)
     id: str | None = None
     rows: int = 1  # the length of the batch axis
+    size: int = field(init=False)
 
-    @property
-    def size(self) -> int:
-        return sum([tensor.size for tensor in self.inputs])
+    def __post_init__(self) -> None:
+        self.size = sum([tensor.size for tensor in self.inputs])
 
 
 @dataclass(slots=True)
@@ -87,7 +84,7 @@ class Reply:
 
 
 def raw(array: Array) -> memoryview:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+    return array.ravel().view(np.uint8).data
 
 
 def pack_elements(elements: Iterable[bytes]) -> bytes:
@@ -114,6 +111,8 @@ def byte_size(datatype: str, shape: Shape, data: Buffer) -> int:
 
 def cut(chunks: Sequence[Buffer], start: int, end: int) -> list[Buffer]:
     """A range of the bytes in `chunks`, without a copy."""
+    if start >= end:
+        return []
     found: list[Buffer] = []
     for chunk in chunks:
         if end <= 0:

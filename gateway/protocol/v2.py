@@ -9,7 +9,7 @@ import orjson
 from gateway.errors import InvalidRequest, quoted
 from gateway.protocol import fields, json_body
 from gateway.protocol.array_text import decode_value
-from gateway.protocol.codec import Codec, Encoded
+from gateway.protocol.codec import Codec, Encoded, json_size
 from gateway.protocol.json_reply import parameters_json, tensor_json
 from gateway.protocol.model import Model, TensorSpec, check_empty_shape, fits, wrong_shape
 from gateway.protocol.tensor import (
@@ -61,7 +61,7 @@ class V2Codec(Codec):
         for entry in fields.read_list(body.get("outputs"), '"outputs"'):
             self._add_output(fields.read_object(entry, "an output", ("name", "parameters")))
         self.binary_reply = all(self._binary_outputs.values() or [self._binary_by_default])
-        walked = any(entry.get("datatype") in (BYTES, "BOOL") for entry in self._inputs)
+        walked = self._binary and any(e.get("datatype") in (BYTES, "BOOL") for e in self._inputs)
         self.decode_work = size if walked else json_length
 
     def _add_output(self, entry: dict[str, Any]) -> None:
@@ -121,8 +121,7 @@ class V2Codec(Codec):
         return self._binary_outputs.get(name, self._binary_by_default)
 
     def encode_work(self, reply: Reply) -> int:
-        as_json = [tensor for tensor in reply.outputs if not self._is_binary(tensor.name)]
-        return super().encode_work(Reply(reply.version, as_json))
+        return sum([json_size(t) for t in reply.outputs if not self._is_binary(t.name)])
 
     def encode(self, reply: Reply) -> Encoded:
         outputs: list[dict[str, Any]] = []

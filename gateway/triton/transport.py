@@ -49,7 +49,9 @@ class Transport:
         if self._sharing.settings.mode == "off":
             return await self._inline(replica, job)
         planner = self._planners.get(job.model.name)
-        if planner is None or planner.model.outputs != job.model.outputs:
+        if planner is None or (
+            planner.model is not job.model and planner.model.outputs != job.model.outputs
+        ):
             planner = Planner(job.model, self._sharing.settings.min_bytes)
             self._planners[job.model.name] = planner
         layout = planner.plan(job.request, job.may_run_twice, job.always_share)
