@@ -22,6 +22,7 @@ from gateway.worker import Worker, run_worker
 
 _OLDEST_TRITON = (2, 50)  # before it, unregistering a region in use could crash the server
 _PATIENCE = 15.0
+_WAIT_FOR_A_LULL = 5.0
 
 
 class Finding(NamedTuple):
@@ -65,11 +66,23 @@ async def _examine(settings: Settings) -> list[Finding]:
             for name, why in worker.fleet.unresolved.items()
         ]
         await worker.monitor.probe_now("", _PATIENCE)
+        await _let_busy_models_be_probed(worker)
         for replica in list(worker.fleet.replicas.values()):
             findings += [finding async for finding in _examine_replica(worker, replica)]
         if worker.fleet.live():
             findings += _examine_names(settings, worker.fleet.names())
         return findings
+
+
+async def _let_busy_models_be_probed(worker: Worker) -> None:
+    def waiting() -> bool:
+        replicas = worker.monitor.verdict.replicas.values()
+        models = [health for replica in replicas for health in replica.models.values()]
+        return any(health.ready and health.probing == Probing.UNTRIED for health in models)
+
+    give_up_at = time.monotonic() + _WAIT_FOR_A_LULL
+    while waiting() and time.monotonic() < give_up_at:
+        await asyncio.sleep(0.1)
 
 
 async def _examine_replica(worker: Worker, replica: Replica) -> AsyncIterator[Finding]:
@@ -116,6 +129,9 @@ def _model_finding(name: str, health: ModelHealth) -> Finding:
     if health.probing == Probing.REFUSED and health.ready:
         found = f"unverified: it refuses the generated probe ({health.last_error})"
         return Finding(check, "note", found, f"give it real input in models.{name}.probe")
+    if health.probing == Probing.UNTRIED and health.ready:
+        found = "it completes other clients' requests, and was too busy to probe safely"
+        return Finding(check, "note", found, f"set models.{name}.probe, which is always sent")
     if health.ready and health.last_probe_ok:
         return Finding(check, "ok", found)
     if health.state == State.HUNG or health.process_gone or not health.last_error:

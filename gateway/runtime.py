@@ -8,6 +8,7 @@ import shutil
 import sys
 import tempfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -107,6 +108,13 @@ class Runtime:
 
 def private_name() -> str:
     return os.urandom(8).hex()
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """If its owner is killed, the next gateway or Triton to start removes it."""
+    with contextlib.closing(Runtime(private_name())) as runtime:
+        yield runtime.folder
 
 
 def _family_name() -> str:

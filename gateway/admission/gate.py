@@ -156,7 +156,8 @@ class Gate:
         if wait := self._expected_wait(ticket):
             if wait > self.max_wait:
                 raise self._over_max_wait(wait)
-            needed = (wait + self._answer.slow) * _MARGIN_ON_ARRIVAL + self._cpu_wait()
+            certain = min(wait, self._turnover.horizon)
+            needed = (certain + self._answer.slow) * _MARGIN_ON_ARRIVAL + self._cpu_wait()
             if self._clock() + needed > ticket.deadline:
                 raise self._too_late(ticket, needed, wait)
 

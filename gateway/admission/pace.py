@@ -10,13 +10,13 @@ class Pace:
     def __init__(self) -> None:
         self._mean = self._spread = 0.0
         self._samples = 0
-        self._updated = 0.0
+        self._updated = self._began = 0.0
 
     def record(self, seconds: float, concurrency: int, now: float) -> None:
         if now - seconds - self._updated > self._shelf_life():
             self._samples = 0
         if not self._samples:
-            self._mean, self._spread = seconds, 0.0
+            self._mean, self._spread, self._began = seconds, 0.0, now - seconds
         self._samples += 1
         # A whole batch ends at once, and should weigh no more than one call of a plain model.
         weight = 1 / min(self._samples, max(4, concurrency))
@@ -27,6 +27,11 @@ class Pace:
 
     def known(self, now: float) -> bool:
         return self._samples >= _ENOUGH and now - self._updated <= self._shelf_life()
+
+    @property
+    def horizon(self) -> float:
+        """How far ahead it can be trusted: the first moments of a flood are not typical."""
+        return 10 * (self._updated - self._began)
 
     def _shelf_life(self) -> float:
         return _FORGET_AFTER + 2 * self._mean

@@ -41,6 +41,8 @@ class Front:
         scope = exchange.scope
         authorization = exchange.headers.get(b"authorization", b"")
         scope["state"] |= {"exchange": exchange, "trusted": self._keys.allow(authorization)}
+        if scope["method"] == "HEAD":
+            scope = {**scope, "method": "GET"}  # the server leaves the body out
         if len(path) > 1:
             scope["path"] = scope["path"].removesuffix("/")
 

@@ -115,12 +115,15 @@ class InferenceRequest:
         model = await inference.find(call, route.model, route.version) if route.model else None
         size = declared_length(exchange, limits)
         # Only the body of /infer can still lengthen a deadline.
-        if model and (call.stated or route.action):
-            inference.screen(call, model, route.parse_work(size))
+        settled = model if call.stated or route.action else None
+        if settled:
+            inference.screen(call, settled, route.parse_work(size))
         self._claim.assign(call.model, call.priority)
         self._claim.grow(size)
         chunks = await read_body(exchange, call, self._claim, limits, worker.cpu.parsing)
         work = route.parse_work(self._claim.size)
+        if settled and len(chunks) > 1:  # others may have got ahead during the upload
+            inference.screen(call, settled, work)
         codec = await worker.cpu.parsing.run(work, route.parse, exchange, chunks, limits)
         if codec.timeout:
             call.state_timeout(codec.timeout)

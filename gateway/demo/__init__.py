@@ -6,12 +6,12 @@ import logging
 import os
 import shutil
 import sys
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from gateway.errors import SetupError
+from gateway.runtime import scratch_folder
 
 _WEIGHTS = "Xenova/all-MiniLM-L6-v2"
 _REVISION = "751bff37182d3f1213fa05d7196b954e230abad9"
@@ -31,7 +31,7 @@ class Demo:
 
 @contextlib.contextmanager
 def demo_repository() -> Iterator[Demo]:
-    with tempfile.TemporaryDirectory(prefix="triton-demo-") as scratch:
+    with scratch_folder() as scratch:
         repository = Path(shutil.copytree(Path(__file__).parent / "models", f"{scratch}/models"))
         (repository / "image_summary/1").mkdir()  # Triton wants it, though it stays empty
         example: object = _EMBED_EXAMPLE

@@ -24,7 +24,9 @@ class ChangeLog:
         for address, replica in verdict.replicas.items():
             if replica.up and not self._up.get(address):
                 log.info("Triton is up", extra=fields(replica=address))
-            elif replica.up != self._up.get(address):
+            elif address not in self._up:
+                log.info("waiting for Triton", extra=fields(replica=address, why=replica.problem))
+            elif replica.up != self._up[address]:
                 details = fields(replica=address)
                 log.warning("Triton is not reachable: %s", replica.problem, extra=details)
             before = self._states.get(address, {})

@@ -51,7 +51,7 @@ class SuppliedProbe:
             if name not in outputs:
                 return f'output "{name}" is missing'
             if not self._matches(outputs[name], value, model.outputs[name]):
-                return f'output "{name}" is not the expected one (models.NAME.probe.outputs)'
+                return f'output "{name}" is not what models.{model.name}.probe.outputs expects'
         return None
 
     def _matches(self, found: Tensor, value: Any, spec: TensorSpec) -> bool:

@@ -141,8 +141,9 @@ class ModelHealth:
 
     def probe_took(self, seconds: float) -> None:
         """It was answered, with outputs or with a refusal."""
-        # The shorter of two, since one may have stood in a queue.
-        self.probe_cost = min(seconds, seconds / 5 if self.latency is None else self.latency)
+        # It rises only step by step, since a probe may have stood in a queue, or hung.
+        ceiling = seconds / 5 if self.latency is None else max(5 * self.probe_cost, 0.2)
+        self.probe_cost = min(seconds, ceiling)
         self.latency = seconds
         self.stuck = self.unproven = False
 
@@ -194,7 +195,7 @@ class ModelHealth:
         if self.probing == Probing.ACCEPTED:
             return State.HEALTHY, "it passes its probe"
         if self.probing == Probing.REFUSED:
-            return State.UNVERIFIED, "it refuses the generated probe; set models.NAME.probe"
+            return State.UNVERIFIED, "it refuses the generated probe, and has none of its own"
         if self.probing == Probing.OFF:
             return State.UNVERIFIED, "its probe is off"
         if self.serves and not rules.supplied:

@@ -8,12 +8,12 @@ import signal
 import subprocess
 import sys
 import sysconfig
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from gateway.errors import SetupError
 from gateway.process import host
+from gateway.runtime import scratch_folder
 from gateway.shm import files
 
 # Waits for its input to close, which happens even when we are killed, and then cleans up.
@@ -23,13 +23,15 @@ _KEEPER = 'read _; kill -9 "-$1"; sleep 0.2; rm -rf "$2" "$3" "$3"_*'
 def check_repository(repository: str) -> None:
     if "://" not in repository and not Path(repository).is_dir():
         raise SetupError(f"the model repository {repository} is not a folder; check the path")
+    if Path(repository, "config.pbtxt").exists():
+        raise SetupError(f"{repository} is one model; give the folder above it as the repository")
 
 
 class LocalTriton:
     def __init__(self, repository: str, arguments: Sequence[str], *, capture: bool) -> None:
         check_repository(repository)
         with contextlib.ExitStack() as undo:
-            scratch = undo.enter_context(tempfile.TemporaryDirectory(prefix="triton-backends-"))
+            scratch = str(undo.enter_context(scratch_folder()))
             command, environment = _find_triton(Path(scratch))
             files.remove_orphans()
             owner = files.OwnedFile()

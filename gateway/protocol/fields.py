@@ -6,6 +6,7 @@ from decimal import Decimal, InvalidOperation
 from typing import Any
 
 from gateway.errors import Forbidden, InvalidRequest, TooLarge, nearest, quoted
+from gateway.protocol.json_body import ArrayText
 from gateway.protocol.tensor import Parameters
 from gateway.protocol.values import show
 
@@ -27,7 +28,8 @@ def read_object(value: Any, what: str, known: Collection[str] = ()) -> dict[str,
 
 def read_list(value: Any, what: str) -> list[Any]:
     if value is not None and type(value) is not list:
-        raise InvalidRequest(f"{what} must be a short list, not {show(value)}")
+        found = "a long array of numbers" if type(value) is ArrayText else show(value)
+        raise InvalidRequest(f"{what} must be a list, not {found}")
     return value or []
 
 

@@ -31,6 +31,11 @@ class SimpleCodec(Codec):
         self._max_values = max_values
         self._id = fields.read_id(body.get("id"))
         given = body.get("inputs")
+        if type(given) is list:
+            raise InvalidRequest(
+                '"inputs" must be a JSON object, such as {"NAME": [1, 2]}; a KServe v2 request '
+                f"goes to /v2/models/{quoted(self.model)[1:-1]}/infer"
+            )
         self._inputs = fields.read_object({} if given is None else given, '"inputs"')
         names = fields.read_list(body.get("outputs"), '"outputs"')
         self._outputs = [fields.read_text(name, 'a name in "outputs"') for name in names]
@@ -65,6 +70,8 @@ class SimpleCodec(Codec):
             if value.is_file or spec.datatype == BYTES:
                 return decode_file(value.data, spec)
             value = _form_json(value, spec.label, self._max_values)
+        if type(value) is str and takes_file(spec):
+            raise InvalidRequest(f'{spec.label} takes bytes, not text; write {{"b64": "..."}}')
         if type(value) is dict and takes_file(spec):
             try:
                 data = values.element_bytes(value)

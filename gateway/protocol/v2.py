@@ -49,6 +49,8 @@ class V2Codec(Codec):
         header = b"".join(cut(chunks, 0, json_length) if self._binary else chunks)
         body = {} if self._raw else json_body.parse(header, limit)
         fields.read_object(body, "the body", _FIELDS)
+        if type(body.get("inputs")) is dict:
+            raise InvalidRequest('"inputs" must be a list here; values by name go to POST /infer')
         self._id = fields.read_id(body.get("id"))
         self._parameters = fields.read_parameters(body.get("parameters"))
         self._binary_by_default = fields.pop_flag(self._parameters, "binary_data_output", self._raw)

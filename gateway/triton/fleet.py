@@ -84,7 +84,7 @@ class Fleet:
         if versions := self.versions(name):
             raise NotFound(
                 f"{start} version {quoted(version)[1:-1]} is not found; "
-                f"the loaded versions are {', '.join(versions)}"
+                f"the loaded versions are {', '.join(versions)}; name none for the latest"
             )
         raise NotFound(f"{start} is not found; {nearest(name, self.names())}")
 

@@ -94,7 +94,7 @@ class Transport:
         channel = _channel(replica, job)
         try:
             return await channel.stub.ModelInfer(
-                message, timeout=self._backstop, metadata=_metadata(job.call)
+                message, timeout=self._backstop, metadata=_metadata(job)
             )
         except grpc.aio.AioRpcError as error:
             raise _failure(error, replica, channel, job) from None
@@ -110,7 +110,7 @@ class Transport:
         message.parameters["triton_enable_empty_final_response"].bool_param = True
         channel = _channel(replica, job)
         # The header triton_grpc_error would give errors a status, but crashes Triton until 2026.
-        rpc = channel.stub.ModelStreamInfer(iter([message]), metadata=_metadata(job.call))
+        rpc = channel.stub.ModelStreamInfer(iter([message]), metadata=_metadata(job))
         try:
             async for item in rpc:
                 response = item.infer_response
@@ -139,9 +139,14 @@ def _channel(replica: Replica, job: Job) -> Channel:
     return channel
 
 
-def _metadata(call: Call) -> tuple[tuple[str, str], ...]:
-    request_id = ("x-request-id", call.id)
-    return (request_id, ("traceparent", call.traceparent)) if call.traceparent else (request_id,)
+def _metadata(job: Job) -> list[tuple[str, str]] | None:
+    """None for most requests: any at all costs 7% of a small one."""
+    metadata = []
+    if job.request.id != job.call.id:
+        metadata.append(("x-request-id", job.call.id))
+    if job.call.traceparent:
+        metadata.append(("traceparent", job.call.traceparent))
+    return metadata or None
 
 
 def _failure(error: Any, replica: Replica, channel: Channel, job: Job) -> GatewayError:

@@ -68,6 +68,15 @@ def test_the_limit_grows_for_a_fast_model_and_shrinks_for_a_slow_one():
     assert limit.value <= 4
 
 
+def test_a_slow_first_moment_does_not_turn_patient_callers_away():
+    world = World(0.1)
+    world.offer(2000, 0.5, timeout=25)
+    world.run(0.5)
+    world.seconds = 0.01
+    world.run(25)
+    assert world.share("served") == 1
+
+
 def test_one_slow_call_locks_nobody_out():
     world = World(5)
     for _ in range(8):

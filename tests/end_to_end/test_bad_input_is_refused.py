@@ -54,7 +54,8 @@ def reset_peak_memory(gateway):
         ({"model": "puppet", "input": {}}, 'did you mean "inputs"'),
         ({"model": "puppet"}, 'input "X" is missing'),
         ({"model": "puppet", "inputs": {"x": [1]}}, 'did you mean "X"'),
-        ({"model": "puppet", "inputs": [1]}, '"inputs" must be a JSON object'),
+        ({"model": "puppet", "inputs": [{"name": "X"}]}, "/v2/models/puppet/infer"),
+        ({"model": "file", "inputs": {"FILE": "/9j/4AAQ"}}, '{"b64"'),
         ({"model": "puppet", "inputs": {"X": [[1]]}}, "unexpected shape [1, 1]"),
         ({"model": "puppet", "inputs": {"X": [1]}, "outputs": ["Z"]}, 'no output "Z"'),
         ({"model": "puppet", "inputs": {"X": [1]}, "timeout_ms": 0}, "above 0"),
@@ -92,6 +93,7 @@ def test_mistakes_around_the_body_are_named(gateway, query, headers, phrase):
 
 
 def test_every_error_has_the_one_format(gateway):
+    assert gateway.http.head("/health/ready").status_code == 200
     assert_error(gateway.http.get("/nowhere"), 404, "not_found")
     assert_error(gateway.http.get("/infer"), 405, "invalid_request", "POST")
     assert_error(gateway.http.delete("/models"), 405, "invalid_request", "GET")
@@ -139,7 +141,7 @@ def v2_shape(shape, **rest):
         ({"content": b"[" * 900}, 400, "JSON"),
         ({"content": b"[" * 100_000}, 400, "nested too deeply"),
         ({"content": b"[" * 5 * MIB}, 413, "nested very deeply"),
-        ({"content": b'{"inputs":' + b"[" * MIB + b"]" * MIB + b"}"}, 400, "short list"),
+        ({"content": b'{"inputs":' + b"[" * MIB + b"]" * MIB + b"}"}, 400, "must be a list"),
         (
             {
                 "content": gzip.compress(bytes(200 * MIB), 1),

@@ -65,7 +65,7 @@ def test_a_models_traceback_goes_to_the_log_under_the_request_id(gateway):
 def seen_by_triton(gateway):
     headers = {"traceparent": f"00-{TRACE}-{PARENT}-01", "X-Request-Id": "r8"}
     return json.loads(
-        gateway.infer("parameters", headers=headers).json()["outputs"]["PARAMETERS"][0]
+        gateway.infer("parameters", headers=headers, id="own").json()["outputs"]["PARAMETERS"][0]
     )
 
 
