@@ -24,7 +24,7 @@ services:
       triton-gateway triton --host 0.0.0.0
     tmpfs: ["/tmp:exec,mode=1777"] # the Python backend runs from there
     volumes:
-      - shm:/dev/shm
+      - shm:/dev/shm:nocopy
       - weights:/var/cache/huggingface
       - ./deploy/watchdog.py:/opt/watchdog.py:ro
     healthcheck:
@@ -46,7 +46,7 @@ services:
       GATEWAY_WORKERS: ${GATEWAY_WORKERS:-2}
     ports: ["127.0.0.1:8080:8080"]
     tmpfs: ["/tmp:mode=1777"]
-    volumes: ["shm:/dev/shm"]
+    volumes: ["shm:/dev/shm:nocopy"]
     depends_on:
       triton: {condition: service_healthy}
     healthcheck:

@@ -16,7 +16,7 @@ services:
     read_only: false
     ulimits: {memlock: -1, stack: 67108864}
     volumes: !override
-      - shm:/dev/shm
+      - shm:/dev/shm:nocopy
       - ./deploy/watchdog.py:/opt/watchdog.py:ro
       - type: bind
         source: ${MODEL_REPOSITORY:?set it to the folder of your models}

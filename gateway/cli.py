@@ -27,7 +27,7 @@ def main() -> NoReturn:
     except SetupError as error:
         sys.exit(f"triton-gateway: {error}")
     except KeyboardInterrupt:
-        sys.exit(0)
+        sys.exit(130 if options.run is _doctor else 0)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -12,6 +12,7 @@ from pydantic import (
     ConfigDict,
     Field,
     PlainSerializer,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -190,6 +191,13 @@ class Settings(Section):
     cors: Cors = Cors()
     metrics: MetricsSettings = MetricsSettings()
     log: Log = Log()
+
+    @field_validator("metrics")
+    @classmethod
+    def _a_port_of_its_own(cls, metrics: MetricsSettings, info: ValidationInfo) -> MetricsSettings:
+        if metrics.port and metrics.port == info.data.get("port"):
+            raise ValueError("metrics.port must differ from port; leave it unset to share that")
+        return metrics
 
     def for_model(self, name: str) -> ModelSettings:
         found = self.models.get(name) or self.models.get(variable_spelling(name))

@@ -85,6 +85,7 @@ def test_a_file_as_people_save_it(load, encoding, tmp_path):
         ("tls: {cert_file: a}", "both cert_file and key_file"),
         ("port: 1\nport: 2", "line 2"),
         ("shm:\n\tmode: off", "line 2"),
+        ("metrics: {port: 8080}", "must differ from port"),
         ("port:1", "a space after"),
     ],
 )

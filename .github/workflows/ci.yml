@@ -51,7 +51,7 @@ jobs:
               localhost:8080/infer -d @large.json
             curl --fail -o metrics.txt localhost:8080/metrics
             grep '^gateway_shm_requests_total' metrics.txt
-            if grep '^gateway_shm_fallbacks_total' metrics.txt; then exit 1; fi
+            if grep -E '^gateway_shm_fallbacks_total.* [1-9]' metrics.txt; then exit 1; fi
           done
       - name: Prometheus scrapes both, and Grafana has the dashboard
         timeout-minutes: 3

@@ -15,7 +15,7 @@ class Evidence:
     last_deadline: float = 0.0  # of those requests
     succeeded_at: float = 0.0
     errored_at: float = 0.0
-    rejected_at: float = 0.0  # by Triton's queue
+    rejected_at: float = 0.0  # by Triton's queue, or cancelled unanswered
     process_gone_at: float = 0.0
 
     def record_failure(self, error: GatewayError, now: float) -> None:

@@ -77,6 +77,10 @@ class StreamFlight(Flight):
     async def fly(self, transport: Transport, evidence: Evidence) -> None:
         try:
             await super().fly(transport, evidence)
+        except asyncio.CancelledError:
+            if self._answered_after is None and not self._ending:
+                evidence.rejected_at = monotonic()  # or impatient callers would hide a deadlock
+            raise
         finally:
             if self._canceller:
                 self._canceller.cancel()

@@ -113,6 +113,12 @@ class Judge:
         for name, watch in watches.items():
             evidence = reports.evidence.get((watch.replica.address, name), Evidence())
             watch.update(evidence, name in served, now)
+        # An ensemble may be waiting only for a slow request that went straight to its step.
+        for watch in watches.values():
+            relatives = schedule.relatives_of(watch, watches.values()) if watch.health.down else ()
+            for other in relatives:
+                deadline = max(watch.health.last_deadline, other.evidence.last_deadline)
+                watch.health.last_deadline = deadline
 
     def _start_probes(self, watches: dict[str, Watch], reports: Reports, now: float) -> None:
         for watch in watches.values():

@@ -62,11 +62,17 @@ class Monitor:
         return "shutting down" if self.draining else self.verdict.not_ready or self._own_problem()
 
     async def probe_now(self, name: str, timeout: float) -> set[tuple[str, str]]:
-        """Probes one model, or all for "". Returns the replicas and models that did not pass."""
+        """Probes one model, or all for ""; a step through its ensembles.
+
+        Returns the replicas and models that did not pass.
+        """
         asked_at = self._asked_at[name] = monotonic()
 
         def each() -> Iterator[tuple[tuple[str, str], ModelHealth]]:
-            for model in [name] if name else self.verdict.names():
+            for model in self.verdict.names():
+                known = self._fleet.known(model)
+                if name not in ("", model, *(known.steps if known else ())):
+                    continue
                 yield from (((a, model), health) for a, health in self.verdict.of(model).items())
 
         def unjudged() -> bool:

@@ -10,7 +10,7 @@ from gateway.dispatch.dispatcher import Dispatcher
 from gateway.dispatch.stream import StreamFlight
 from gateway.errors import GatewayError, InvalidRequest, ModelError
 from gateway.health.samples import SuppliedProbe, generated_request, supplied_probes
-from gateway.health.state import ModelHealth, Probing, Rules
+from gateway.health.state import HUNG_AFTER_AT_MOST, ModelHealth, Probing, Rules
 from gateway.health.watch import Watch
 from gateway.metrics import Metrics
 from gateway.protocol.model import Model
@@ -51,7 +51,7 @@ class Prober:
         supplied = self.supplied(model.name)
         began = monotonic()
         try:
-            reply = await self._send(address, model, health, share)
+            reply = await self._send(address, model, health, rules, share)
             health.transport = "shm" if reply and reply.shared_memory else "grpc"
             if fault := supplied and supplied.fault(model, reply):
                 raise ModelError(fault)
@@ -65,7 +65,7 @@ class Prober:
         self._metrics.probes(model.name).observe(monotonic() - began)
 
     async def _send(
-        self, address: str, model: Model, health: ModelHealth, share: bool
+        self, address: str, model: Model, health: ModelHealth, rules: Rules, share: bool
     ) -> Reply | None:
         supplied = self.supplied(model.name)
         if supplied and supplied.settings.inputs:
@@ -74,8 +74,8 @@ class Prober:
             request = generated_request(model, self.repository)
             request.parameters |= supplied.settings.parameters if supplied else {}
         # Nothing ends a probe. Its deadline only delays a restart, while its length is unknown.
-        timeout_ms = self._settings.for_model(model.name).timeout_ms or self._settings.timeout_ms
-        call = Call("probe", timeout_ms / 1000 if health.latency is None else 0)
+        unknown = health.latency is None and not rules.hung_after
+        call = Call("probe", HUNG_AFTER_AT_MOST if unknown else 0)
         job = Job(call, model, "", request, probe=True, always_share=share)
         ticket = Ticket(call.deadline, Priority.URGENT, 1, [address], committed=True, probe=True)
         flight = await self._dispatcher.launch(job, ticket)

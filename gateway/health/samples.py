@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import secrets
 from pathlib import Path
 from typing import Any
@@ -96,7 +97,7 @@ def generated_request(model: Model, repository: str | None = None) -> Request:
         if math.prod(dims) > _MAX_VALUES:
             raise InvalidRequest(f"{spec.label} is too large to generate")
         file = Path(repository or "", model.name, "warmup", sample.file if sample else "")
-        if repository and file.is_file():
+        if repository and os.path.isfile(file) and os.access(file, os.R_OK):
             data: Buffer = file.read_bytes()
         else:
             # A response cache would answer a repeated probe for a model that hangs.

@@ -22,7 +22,7 @@ def may_probe(watch: Watch, neighbours: Collection[Watch], asked_at: float, now:
             health.probe_ended = now  # callers get their turn before the next attempt
     if watch.probing:
         return False
-    relatives = _relatives(watch, neighbours)
+    relatives = relatives_of(watch, neighbours)
     busy = any(other.evidence.busy for other in relatives)
     if not health.wants_probe(watch.rules, now, busy, asked_at):
         if health.state != State.ABSENT:
@@ -46,7 +46,7 @@ def unheld(watches: Collection[Watch]) -> list[str]:
     return sorted({watch.model.name for watch in watches if held.isdisjoint(watch.family)})
 
 
-def _relatives(watch: Watch, neighbours: Collection[Watch]) -> list[Watch]:
+def relatives_of(watch: Watch, neighbours: Collection[Watch]) -> list[Watch]:
     """Those whose requests can share a batch with its own, itself included."""
     if not watch.model.steps and not watch.rules.step:
         return [watch]

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from gateway.dispatch.evidence import Evidence
 
 HUNG_AFTER = 10.0
-_HUNG_AFTER_AT_MOST = 300.0
+HUNG_AFTER_AT_MOST = 300.0
 _SLOW_HALF_LIFE = 300.0
 _FAILURES_RUNNING = 3
 _QUIET = 0.7  # longer than the gap between two readings of Triton's counters
@@ -95,6 +95,7 @@ class ModelHealth:
     probe_ended: float = 0.0
     probe_cost: float = 0.0
     latency: float | None = None
+    quickest: float = 0.0  # of its probes
     transport: str | None = None
     last_error: str | None = None
     trial_since: float | None = None  # callers are held, as the next probe may be refused
@@ -144,7 +145,7 @@ class ModelHealth:
         # It rises only step by step, since a probe may have stood in a queue, or hung.
         ceiling = seconds / 5 if self.latency is None else max(5 * self.probe_cost, 0.2)
         self.probe_cost = min(seconds, ceiling)
-        self.latency = seconds
+        self.latency, self.quickest = seconds, min(seconds, self.quickest or seconds)
         self.stuck = self.unproven = False
 
     def update(self, evidence: Evidence, rules: Rules, now: float) -> None:
@@ -207,7 +208,8 @@ class ModelHealth:
         return State.ABSENT, "waiting for its first probe"
 
     def hung_after(self, rules: Rules, now: float) -> float:
-        learned = min(max(HUNG_AFTER, 3 * self._recent_slowest(now)), _HUNG_AFTER_AT_MOST)
+        slow = max(self._recent_slowest(now), self.quickest)
+        learned = min(max(HUNG_AFTER, 3 * slow), HUNG_AFTER_AT_MOST)
         return rules.hung_after or learned + rules.may_wait_idle
 
     def _recent_slowest(self, now: float) -> float:

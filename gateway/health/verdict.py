@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from gateway.health.state import ModelHealth, State
+from gateway.health.state import ModelHealth, Probing, State
 
 _BEST_FIRST = (State.HEALTHY, State.UNVERIFIED, State.HUNG, State.FAILED, State.ABSENT)
 
@@ -60,6 +60,7 @@ class Verdict:
                 return f'model "{name}" is absent: it is not loaded'
             if not health.ready:
                 return f'model "{name}" is {health.state}: {health.reason}'
-        if not any(health and health.ready for health in best.values()):
+        # An ensemble speaks for its steps.
+        if not any(h and h.ready and h.probing != Probing.INDIRECT for h in best.values()):
             return "no model is healthy" if best else "Triton has no model loaded"
         return ""

@@ -80,7 +80,7 @@ class Supervisor:
     def _start_again(self) -> None:
         try:
             self._start()
-        except SetupError as error:
+        except (SetupError, OSError) as error:
             log.error("cannot start Triton: %s", error)
             self._start_at = monotonic() + _MAX_BACKOFF
 

@@ -56,7 +56,6 @@ class Seat:
 
     def _start(self) -> None:
         self._started_at = monotonic()
-        self.serving = False
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", "gateway.process.server"],
             stdin=subprocess.PIPE,  # stays open: its end tells the worker that we have died
@@ -71,8 +70,7 @@ class Seat:
 
     def tend(self, alive_at: float | None) -> None:
         """`alive_at` is the time in the worker's last note."""
-        self.serving = alive_at is not None
-        self._has_worked |= self.serving
+        self._has_worked |= alive_at is not None
         code = self.process.poll()
         if code is None:
             # For a while longer, in case it was the whole machine that stood still.

@@ -40,7 +40,7 @@ def decode_value(value: Any, datatype: str, label: str) -> tuple[Shape, list[Buf
         return _decode_text(value, datatype, label)
     except _Irregular:
         span = value.start, value.end
-        if sum(value.body.count(mark, *span) for mark in b",[") > value.max_values:
+        if json_body.count_values(value.body, *span, value.max_values) > value.max_values:
             raise InvalidRequest(
                 f"{label}: the list is ragged, too deeply nested or not valid JSON; "
                 "give every row the same length"
@@ -51,6 +51,8 @@ def decode_value(value: Any, datatype: str, label: str) -> tuple[Shape, list[Buf
 def _decode_text(text: ArrayText, datatype: str, label: str) -> tuple[Shape, list[Buffer]]:
     opening = _OPENING.match(text.body, text.start)
     rank = opening[0].count(b"[") if opening else 0
+    if rank > MAX_RANK:
+        raise _Irregular
     chunks, outlines = [], []
     count = depth = 0
     fault = None
@@ -62,7 +64,7 @@ def _decode_text(text: ArrayText, datatype: str, label: str) -> tuple[Shape, lis
         piece = memoryview(text.body)[start:end]
         opens, closes = (_count(text.body, mark, start, end) for mark in b"[]")
         after = depth + opens - closes
-        if not 0 <= after <= rank <= MAX_RANK:
+        if not 0 <= after <= rank:
             raise _Irregular
         # Closed at both ends, the piece is a document of its own.
         whole = b"".join([b"[" * depth, piece, b"]" * after]) if depth or after else piece

@@ -22,6 +22,10 @@ _END_OF_VALUE = re.compile(rb'\s*+(?:}|,\s*+"(?:[^"\\]|\\.){0,4096}+"\s*+:)')
 # Bounded repeats, here and below: one match must not hold the interpreter for long.
 _NOT_FINITE_RUN = re.compile(rb'(?:"(?:NaN|-?Infinity)"(?!\s*+:)[^"}]{0,256}+){1,4096}+')
 _STRING_RUN = re.compile(rb'(?:[^"\\]{1,256}+|\\.){0,4096}+', re.DOTALL)
+_STRINGS_IN_A_RUN = 16
+_SHORT_STRINGS = re.compile(
+    rb'"[^"\\]{0,256}+"(?:, ?"[^"\\]{0,256}+"){%d}+' % (_STRINGS_IN_A_RUN - 1)
+)
 _MARKER = secrets.token_hex(8)  # no caller can guess it, so none can forge a lifted array
 _LIFTED = re.compile(rf'\{{"{_MARKER}":\d+}}')
 
@@ -108,14 +112,27 @@ def _find_long_arrays(body: bytes, max_values: int) -> list[ArrayText]:
         ):
             arrays.append(ArrayText(body, opening.end() - 1, end, max_values))
             position, quote = end, _find(body, b'"', end)
-        values += body.count(b",", position, quote) + body.count(b"[", position, quote) or 1
+        values += count_values(body, position, quote, max_values) or 1
         if values > max_values:
             raise TooLarge(
                 f"the body holds more than {max_values} JSON values outside arrays of numbers "
                 "(limits.max_json_values), or is nested very deeply; send fewer in one request"
             )
-        position = _string_end(body, quote + 1)
+        if run := _SHORT_STRINGS.match(body, quote):
+            position, values = run.end(), values + _STRINGS_IN_A_RUN - 1
+        else:
+            position = _string_end(body, quote + 1)
     return arrays
+
+
+def count_values(body: bytes, start: int, end: int, enough: int) -> int:
+    """About how many there are in text without strings. It stops soon after `enough`."""
+    count = 0
+    while start < end and count <= enough:
+        stop = min(start + 2**20, end)
+        count += body.count(b",", start, stop) + body.count(b"[", start, stop)
+        start = stop
+    return count
 
 
 def _long_array_end(body: bytes, start: int, quote: int) -> int | None:

@@ -184,10 +184,24 @@ def test_no_generated_probe_is_sent_while_the_model_completes_work():
         assert model.wants_probe()
 
 
+def test_two_hangs_running_do_not_put_off_the_next_probe():
+    model = healthy()
+    model.health.probe_took(20)
+    model.health.probe_took(20)
+    model.after(10.5)
+    assert model.wants_probe()
+
+
+def test_a_model_that_is_always_slow_is_never_forgotten_to_be():
+    model = Subject()
+    model.health.probe_took(30)
+    assert model.health.hung_after(model.rules, model.now + 10_000) == 90
+
+
 def test_a_slow_probe_takes_a_small_share_of_the_models_time():
     model = healthy()
-    model.health.probe_took(3)
-    model.health.probe_took(3)
+    for _ in range(3):
+        model.health.probe_took(3)
     model.after(11)
     assert not model.wants_probe(asked_at=model.now)
     model.after(18)
