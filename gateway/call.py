@@ -59,7 +59,8 @@ class Call:
         self._arm()
 
     def enter(self, stage: str) -> None:
-        if len(self.stages) < 64:  # a split batch passes through the stages for each piece
+        # A split batch passes through queue and triton for each of its pieces.
+        if len(self.stages) < 64 or stage == "encode":
             self.stages.append((stage, monotonic()))
 
     def spent(self) -> dict[str, float]:

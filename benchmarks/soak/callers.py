@@ -112,7 +112,12 @@ class Caller:
         async with asyncio.timeout(case.hang_up_after or deadline_ms / 1000 + GIVE_UP_SECONDS):
             await self._connection.receive(answer)
         # The deadline does not cover the download of a finished answer.
-        late = (monotonic() if _is_stream(answer) else answer.began) - self._due
+        late = answer.began - self._due
+        # A decoupled model has the whole deadline again for each response, and for its end.
+        if _is_stream(answer):
+            late = max(late, answer.longest_gap - deadline_ms / 1000)
+        else:
+            late -= case.responses * deadline_ms / 1000
         self._ledger.latest = max(self._ledger.latest, late)
         if late > self._grace:
             self._ledger.violate(

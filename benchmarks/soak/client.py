@@ -15,6 +15,8 @@ class Answer:
     body: bytearray = field(default_factory=bytearray)
     complete: bool = False
     began: float = 0.0
+    last_event_at: float = 0.0
+    longest_gap: float = 0.0  # between two events of a stream
 
     def on_headers_complete(self):
         self.began = monotonic()
@@ -24,6 +26,10 @@ class Answer:
 
     def on_body(self, data):
         self.body += data
+        if b"data: " in data:
+            now = monotonic()
+            self.longest_gap = max(self.longest_gap, now - (self.last_event_at or self.began))
+            self.last_event_at = now
 
     def on_message_complete(self):
         self.complete = True

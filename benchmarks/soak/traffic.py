@@ -31,6 +31,7 @@ class Case:
     headers: dict = field(default_factory=dict)
     refusal: str | None = None  # the code that it must get instead
     hang_up_after: float | None = None
+    responses: int = 0  # of a decoupled model
     withhold: int = 0
 
 
@@ -139,7 +140,8 @@ def stream(rng):
         return found == expected and seen[-1] == ("done", {"responses": count})
 
     body = _infer("counter", {}, parameters={"tag": tag, "count": count, "pause_ms": 5})
-    return Case("/infer", body, is_right, {"Accept": "text/event-stream"} if as_events else {})
+    headers = {"Accept": "text/event-stream"} if as_events else {}
+    return Case("/infer", body, is_right, headers, responses=count)
 
 
 def hang_up(rng):
