@@ -46,7 +46,8 @@ def test_the_wheel_alone_serves_with_the_newest_numpy(tmp_path, monkeypatch):
 
 def test_the_demo_runs_from_a_git_url(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    tools = install(tmp_path / "venv", f"triton-gateway[local] @ git+file://{ROOT}")
+    # Older releases of pip refuse a URL without a host.
+    tools = install(tmp_path / "venv", f"triton-gateway[local] @ git+file://localhost{ROOT}")
     demo = Gateway(tmp_path / "demo")
     demo.command = [tools / "triton-gateway", "demo"]
     with demo:
