@@ -47,7 +47,8 @@ _BROKEN_CONNECTION = re.compile(
     r"|failed to connect|Cancelling all calls|End of TCP stream|ping timeout|keepalive"
     r"|[Ee]ndpoint (closing|shutdown)|Channel is closed|transport closed|^CANCELLED$"
 )
-_BROKEN_STREAM = re.compile(r"^(Stream removed|Received RST_STREAM)")
+# The last has come from gRPC, in place of a status, when Triton was killed during a stream.
+_BROKEN_STREAM = re.compile(r"^(Stream removed|Received RST_STREAM|Internal error from Core)")
 _MISTAKE = re.compile(
     r"unexpected shape|batch-size must be|must specify (the START|a non-zero)|invalid value type"
     r"|unexpected inference (in|out)put|expected \d+ inputs|correlation ID"
