@@ -1,5 +1,6 @@
 """Prometheus metrics, summed over all workers through files in the runtime folder."""
 
+import functools
 import os
 import socket
 import threading
@@ -19,6 +20,7 @@ from prometheus_client.exposition import ThreadingWSGIServer
 from gateway.errors import SetupError
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+_bucket = functools.partial(bisect_left, _SECONDS)
 
 
 class Family:
@@ -40,20 +42,26 @@ class Family:
             self(*labels).set(current.get(labels, 0))
 
 
-class Deferred:
-    """A histogram whose observations are written in bulk; one by one, they cost 5% of a request."""
+class Timings:
+    """The histograms of requests' times, written in bulk: one by one, they cost 7% of a request."""
 
-    def __init__(self, family: Family) -> None:
-        self._family = family
-        self.pending: defaultdict[tuple[str, ...], list[float]] = defaultdict(list)
+    def __init__(self) -> None:
+        self._whole = _histogram("request_duration", "From arrival to the reply.", "model")
+        self._stages = _histogram("stage_duration", "Time in a stage.", "model", "stage")
+        self.pending: defaultdict[str, list[dict[str, float]]] = defaultdict(list)  # by model
 
     def flush(self) -> None:
-        for labels, observed in self.pending.items():
-            child = self._family(*labels)
-            child._sum.inc(sum(observed))  # prometheus-client has no public way to do this
-            for bucket, count in Counter([bisect_left(_SECONDS, x) for x in observed]).items():
-                child._buckets[bucket].inc(count)
+        for model, calls in self.pending.items():
+            _observe(self._whole(model), [sum(spent.values()) for spent in calls])
+            for stage in set[str]().union(*calls):
+                _observe(self._stages(model, stage), [s[stage] for s in calls if stage in s])
         self.pending.clear()
+
+
+def _observe(histogram: Any, seconds: list[float]) -> None:
+    histogram._sum.inc(sum(seconds))  # prometheus-client has no public way to do this
+    for bucket, count in Counter(map(_bucket, seconds)).items():
+        histogram._buckets[bucket].inc(count)
 
 
 class Metrics:
@@ -62,13 +70,13 @@ class Metrics:
         self._folder.mkdir(exist_ok=True)
         # prometheus-client makes this choice on import, before the folder can be known.
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(self._folder)
-        values.ValueClass = values.MultiProcessValue()  # type: ignore[no-untyped-call]
+        pid = os.getpid()  # or each write would ask the kernel
+        values.ValueClass = values.MultiProcessValue(lambda: pid)  # type: ignore[no-untyped-call]
         self._live_collectors: list[Any] = []
         self._server: ThreadingWSGIServer | None = None
 
         self.requests = _counter("requests", "Callers' inference requests.", "model", "code")
-        self.duration = _histogram("request_duration", "From arrival to the reply.", "model")
-        self.stages = Deferred(_histogram("stage_duration", "Time in a stage.", "model", "stage"))
+        self.timings = Timings()
         self.shed = _counter("shed", "Requests refused with 429.", "model", "reason")
         self.retries = _counter("retries", "Requests sent a second time.", "model", "reason")
         self.inflight = _gauge("inflight_requests", "Requests inside Triton.", "model")
@@ -133,6 +141,7 @@ class Metrics:
         threading.Thread(target=self._server.serve_forever, daemon=True).start()
 
     def close(self) -> None:
+        self.timings.flush()
         if self._server:
             self._server.shutdown()
             self._server.server_close()

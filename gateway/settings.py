@@ -200,7 +200,8 @@ class Settings(Section):
         return metrics
 
     def for_model(self, name: str) -> ModelSettings:
-        found = self.models.get(name) or self.models.get(variable_spelling(name))
+        models = self.models
+        found = models and (models.get(name) or models.get(variable_spelling(name)))
         return found or _MODEL_DEFAULTS
 
 

@@ -51,7 +51,7 @@ class Worker:
                 for key, some in lanes.items()
             }
         )
-        metrics.stages.flush()
+        metrics.timings.flush()
         metrics.held_bytes.set(self.budget.held)
         metrics.shm_reserved.set(sum(region.size for region in regions))
         metrics.shm_used.set(sum(region.slots.used for region in regions))
@@ -69,8 +69,7 @@ async def run_worker(settings: Settings, runtime_name: str | None) -> AsyncItera
         fleet = Fleet(settings)
         sharing = Sharing(settings.shm, fleet, runtime, metrics)
         gates = Gates(settings, fleet, runtime, cpu)
-        # Past the longest deadline that a caller can have, nobody can still be waiting.
-        transport = Transport(sharing, metrics, backstop=settings.max_timeout_ms / 1000 + 600)
+        transport = Transport(sharing, metrics)
         dispatcher = Dispatcher(settings, fleet, gates, transport, runtime, metrics)
         prober = Prober(settings, dispatcher, metrics)
         monitor = Monitor(settings, runtime, fleet, gates, dispatcher, sharing, prober)

@@ -15,7 +15,7 @@ from gateway.protocol.abandon import abandoned
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
-_ON_THE_LOOP_BYTES = 128 * 1024
+ON_THE_LOOP_BYTES = 128 * 1024
 _THREADS = 2  # they share one interpreter; the second is so that a huge job blocks nobody
 _TIMER_NOISE = 0.005
 _MARGIN = 1.3
@@ -34,7 +34,7 @@ class Workshop:
 
     async def run(self, work: int, job: Callable[[*Args], T], *arguments: *Args) -> T:
         """`work` is the size of the job, in bytes of JSON."""
-        if work < _ON_THE_LOOP_BYTES:
+        if work < ON_THE_LOOP_BYTES:
             return job(*arguments)
         self._bytes += work
         flag = threading.Event()
@@ -51,7 +51,7 @@ class Workshop:
             self._bytes -= work
 
     def backlog(self, work: int) -> float:
-        if work < _ON_THE_LOOP_BYTES or not self._free.locked() or not self._seconds_per_byte:
+        if work < ON_THE_LOOP_BYTES or not self._free.locked() or not self._seconds_per_byte:
             return 0.0
         rates = sorted(self._seconds_per_byte)
         return (self._bytes / _THREADS + work) * rates[len(rates) // 2]
@@ -82,7 +82,7 @@ class Cpu:
 
     def screen(self, left: float, decode_work: int = 0, encode_work: int = 0) -> None:
         wait = self._wait
-        if decode_work + encode_work >= _ON_THE_LOOP_BYTES:
+        if decode_work + encode_work >= ON_THE_LOOP_BYTES:
             backlog = self.parsing.backlog(decode_work) + self.decoding.backlog(decode_work)
             wait += _MARGIN * (backlog + self.encoding.backlog(encode_work))
         if wait > left > 0:

@@ -16,7 +16,7 @@ _CRUMB_BYTES = 4096
 
 
 def declared_length(exchange: Exchange, limits: Limits) -> int:
-    length = exchange.count_header("Content-Length") or 0
+    length = exchange.count_header(b"content-length") or 0
     _check_size(length, limits)
     return length
 
@@ -32,11 +32,24 @@ def _check_size(size: int, limits: Limits) -> None:
 async def read_body(
     exchange: Exchange, call: Call, claim: Claim, limits: Limits, workshop: Workshop
 ) -> list[bytes]:
+    """`claim` covers the declared length."""
     coding = exchange.header(b"content-encoding")
     coding = coding and compression.request_coding(coding)
     chunks: list[bytes] = []
     size = size_at_progress = 0
+
+    def arrived(count: int) -> None:
+        nonlocal size, size_at_progress
+        size += count
+        if size - size_at_progress >= _PROGRESS_BYTES:
+            size_at_progress, call.stalls_at = size, monotonic() + limits.upload_timeout_ms / 1000
+
     exchange.body_begun = True
+    if exchange.shortcut and exchange.shortcut.uploading:
+        whole = await exchange.shortcut.read(claim.size, arrived)
+        if whole is None:
+            raise HungUp("the caller hung up")
+        chunks, size, exchange.body_read = [whole], len(whole), True
     while not exchange.body_read:
         message = await exchange.receive()
         if message["type"] == "http.disconnect":
@@ -47,12 +60,10 @@ async def read_body(
             chunks[-1] += chunk
         else:
             chunks.append(chunk)
-        size += len(chunk)
+        arrived(len(chunk))
         if size > claim.size:
             _check_size(size, limits)
             claim.grow(size)
-        if size - size_at_progress >= _PROGRESS_BYTES:
-            size_at_progress, call.stalls_at = size, monotonic() + limits.upload_timeout_ms / 1000
     call.stalls_at = math.inf
     call.enter("decode")
     if coding:

@@ -3,9 +3,10 @@
 import asyncio
 import contextlib
 import math
-import os
+import random
 import re
 from collections.abc import Callable, Sequence
+from typing import Protocol
 from urllib.parse import parse_qsl
 
 from starlette.types import Receive, Scope, Send
@@ -19,14 +20,32 @@ Headers = list[tuple[bytes, bytes]]
 
 JSON = (b"content-type", b"application/json")
 
-ON_HANG_UP = "gateway.on_hang_up"  # an ASGI extension of `serve`, cheaper than a listening task
+SHORTCUT = "gateway.shortcut"
 
 _TOKEN = re.compile(rb"[A-Za-z0-9][\w.:/+=@-]{0,127}")
 _TRACEPARENT = re.compile(rb"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 _PRIORITIES = {b"high": Priority.HIGH, b"normal": Priority.NORMAL, b"low": Priority.LOW}
 _WRITE_BYTES = 1024 * 1024
-_JOIN_BELOW = 64 * 1024
 _LINGER = 5.0
+
+
+class Shortcut(Protocol):
+    """The ASGI extension that `serve` offers. Other servers go the standard way."""
+
+    def stands_for(self, send: object) -> bool:
+        """False where middleware has to see the reply."""
+
+    @property
+    def uploading(self) -> bool:
+        """Whether the body is a long one, for `read`."""
+
+    async def read(self, size: int, on_progress: Callable[[int], None]) -> bytes | None:
+        """From the socket straight into the bytes that it returns; None if the caller left."""
+
+    def watch(self, on_hang_up: Callable[[], None] | None) -> None: ...
+
+    async def reply(self, status: int, headers: Headers, chunks: Sequence[Buffer]) -> None:
+        """In one system call."""
 
 
 class Exchange:
@@ -35,18 +54,21 @@ class Exchange:
         self.receive = receive
         self.send = send
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
-        given = self.headers.get(b"x-request-id", b"")
-        self.request_id = given.decode() if _TOKEN.fullmatch(given) else os.urandom(16).hex()
+        given = self.headers.get(b"x-request-id")
+        self.request_id = given.decode() if given and _TOKEN.fullmatch(given) else new_request_id()
+        self.shortcut: Shortcut | None = scope.get("extensions", {}).get(SHORTCUT)
         self.started = False
         self.body_begun = self.body_read = False
+        self._listener: asyncio.Task[None] | None = None
 
     def header(self, name: bytes) -> str:
-        return self.headers.get(name, b"").decode("latin-1").strip()
+        return self.headers[name].decode("latin-1").strip() if name in self.headers else ""
 
-    def count_header(self, name: str) -> int | None:
-        text = self.header(name.lower().encode())
-        if text and not (text.isascii() and text.isdigit() and len(text) < 20):
-            raise InvalidRequest(f"{name} must be a count of bytes, not {quoted(text)}")
+    def count_header(self, name: bytes) -> int | None:
+        text = self.headers.get(name, b"").strip()
+        if text and not (text.isdigit() and len(text) < 20):
+            given = quoted(self.header(name))
+            raise InvalidRequest(f"{name.decode().title()} must be a count of bytes, not {given}")
         return int(text) if text else None
 
     def query(self) -> list[tuple[str, str]]:
@@ -66,20 +88,21 @@ class Exchange:
                 given = quoted(self.header(b"x-priority"))
                 raise InvalidRequest(f"X-Priority must be high, normal or low, not {given}")
             call.priority = _PRIORITIES[word]
-        if _TRACEPARENT.fullmatch(parent := self.headers.get(b"traceparent", b"")):
+        if (parent := self.headers.get(b"traceparent")) and _TRACEPARENT.fullmatch(parent):
             call.traceparent = parent.decode()
 
-    def on_hang_up(self, notify: Callable[[], None]) -> Callable[[], object]:
-        """For once the body has been read. Returns the way to stop watching."""
-        if watch := self.scope.get("extensions", {}).get(ON_HANG_UP):
-            watch(notify)
-            return lambda: watch(None)
+    def on_hang_up(self, notify: Callable[[], None] | None) -> None:
+        """For once the body has been read. None stops the watch."""
+        if self.shortcut:
+            self.shortcut.watch(notify)
+        elif notify:
+            self._listener = asyncio.create_task(self._listen(notify))
+        elif self._listener:
+            self._listener.cancel()
 
-        async def listen() -> None:
-            if (await self.receive())["type"] == "http.disconnect":
-                notify()
-
-        return asyncio.create_task(listen()).cancel
+    async def _listen(self, notify: Callable[[], None]) -> None:
+        if (await self.receive())["type"] == "http.disconnect":
+            notify()
 
     async def start(self, status: int, headers: Headers) -> None:
         self.started = True
@@ -91,10 +114,14 @@ class Exchange:
 
     async def reply(self, status: int, headers: Headers, chunks: Sequence[Buffer]) -> None:
         size = sum(map(len, chunks))
-        await self.start(status, [*headers, (b"content-length", b"%d" % size)])
-        if size < _JOIN_BELOW:
-            await self.write(b"".join(chunks), more=False)
+        headers.append((b"content-length", b"%d" % size))
+        shortcut = self.shortcut if self.body_begun and size <= _WRITE_BYTES else None
+        if shortcut and shortcut.stands_for(self.send):
+            self.started = True
+            headers.append((b"x-request-id", self.request_id.encode()))
+            await shortcut.reply(status, headers, chunks)
             return
+        await self.start(status, headers)
         for chunk in chunks:
             for start in range(0, len(chunk), _WRITE_BYTES):
                 await self.write(memoryview(chunk)[start : start + _WRITE_BYTES])
@@ -118,6 +145,10 @@ class Exchange:
                     while (await self.receive()).get("more_body"):
                         pass
         await self.write(b"", more=False)
+
+
+def new_request_id() -> str:
+    return random.randbytes(16).hex()  # it is no secret, and so not worth a system call
 
 
 def error_headers(error: GatewayError) -> Headers:

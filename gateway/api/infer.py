@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 
 from gateway.admission.budget import Claim
+from gateway.admission.cpu import ON_THE_LOOP_BYTES
 from gateway.api.auth import Keys
 from gateway.api.body import declared_length, read_body
 from gateway.api.events import EventStream
@@ -42,7 +43,6 @@ class InferenceRequest:
         )
         self._claim = Claim(worker.budget)
         self._events: EventStream | None = None
-        self._stop_watching: Callable[[], object] | None = None
         self._span: object = None
 
     async def serve(self, keys: Keys, records: Records) -> None:
@@ -60,8 +60,7 @@ class InferenceRequest:
         except Exception as bug:
             error = Bug(bug)
         call.unwatch()
-        if self._stop_watching:
-            self._stop_watching()
+        exchange.on_hang_up(None)
         spent = call.spent()
         records.add(call, spent, error)
         if self._span and self._worker.tracing:
@@ -82,7 +81,7 @@ class InferenceRequest:
         """None if the reply has been streamed."""
         call, route, inference = self._call, self._route, self._worker.inference
         model, codec = await self._receive()
-        self._stop_watching = self._exchange.on_hang_up(self._hung_up)
+        self._exchange.on_hang_up(self._hung_up)
         call.check()
         as_events = route.action == "generate_stream" or (
             not route.action and "text/event-stream" in self._exchange.header(b"accept").lower()
@@ -122,7 +121,7 @@ class InferenceRequest:
         self._claim.grow(size)
         chunks = await read_body(exchange, call, self._claim, limits, worker.cpu.parsing)
         work = route.parse_work(self._claim.size)
-        if settled and len(chunks) > 1:  # others may have got ahead during the upload
+        if settled and work >= ON_THE_LOOP_BYTES:  # others may have got ahead during the upload
             inference.screen(call, settled, work)
         codec = await worker.cpu.parsing.run(work, route.parse, exchange, chunks, limits)
         if codec.timeout:

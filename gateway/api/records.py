@@ -22,9 +22,7 @@ class Records:
         if isinstance(error, Overloaded):
             metrics.shed(model, error.reason).inc()
         elif call.sent or code == "deadline_exceeded":  # quick refusals would flatter latency
-            metrics.duration(model).observe(now - call.arrived)
-            for stage, seconds in spent.items():
-                metrics.stages.pending[model, stage].append(seconds)
+            metrics.timings.pending[model].append(spent)
         skipped = 0 if self._every_request else self._throttle.admit(code, now)
         if skipped is not None:
             _log(call, error, now, skipped)

@@ -38,7 +38,7 @@ class Route:
 
     def read_head(self, exchange: Exchange, call: Call) -> None:
         if self.action:
-            self.json_length = exchange.count_header("Inference-Header-Content-Length")
+            self.json_length = exchange.count_header(b"inference-header-content-length")
             self.version = self.version and fields.read_version(self.version)
             return
         given: dict[str, str] = {}

@@ -5,7 +5,7 @@ from collections import defaultdict
 from time import monotonic
 
 from gateway.admission.queue import Ticket
-from gateway.background import Background
+from gateway.background import cancel_all
 from gateway.call import Priority
 from gateway.dispatch import sequences
 from gateway.dispatch.evidence import Evidence
@@ -20,6 +20,8 @@ from gateway.settings import Settings
 from gateway.triton import failures
 from gateway.triton.fleet import Fleet
 from gateway.triton.transport import Job, Transport
+
+_BACKSTOP_MARGIN = 600.0
 
 
 class Dispatcher:
@@ -41,14 +43,15 @@ class Dispatcher:
         self._metrics = metrics
         self._homes = sequences.Homes(runtime.path("sequences"))
         self._retries = RetryBudget()
+        # Well past the longest deadline that a caller can have.
+        self._backstop = settings.max_timeout_ms / 1000 + _BACKSTOP_MARGIN
         self._flights: set[Flight] = set()
         self._evidence: defaultdict[tuple[str, str], Evidence] = defaultdict(Evidence)
-        self._background = Background()
         fleet.on_change = self._follow_fleet
         fleet.in_use = lambda replica: any(f.replica is replica for f in self._flights)
 
     async def close(self) -> None:
-        await self._background.close()
+        await cancel_all([flight.task for flight in self._flights])
 
     async def send(self, job: Job, committed: bool = False) -> Flight:
         model = job.model
@@ -151,7 +154,7 @@ class Dispatcher:
         else:
             flight = Flight(job, replica, gate, permit)
         self._flights.add(flight)
-        flight.task = self._background.start(self._fly(flight))
+        flight.task = flight.first.get_loop().create_task(self._fly(flight))
         try:
             await flight.first
         except BaseException:
@@ -173,6 +176,7 @@ class Dispatcher:
             movable = flight.job.may_run_twice and not flight.first.done()
             if flight.replica.frozen_since and movable and self._holders(flight.job):
                 flight.fail(failures.lost(f"{flight.replica.address} has stopped answering"))
+            flight.end_if_sent_before(monotonic() - self._backstop)
 
     def evidence(self) -> dict[tuple[str, str], Evidence]:
         """By replica and model."""

@@ -8,18 +8,20 @@ from gateway.admission.lane import Permit
 from gateway.dispatch.evidence import Evidence
 from gateway.errors import GatewayError
 from gateway.protocol.tensor import Reply
+from gateway.triton.failures import MayStillRun
 from gateway.triton.replica import Replica
 from gateway.triton.transport import Job, Transport
 
 
 class Flight:
+    task: asyncio.Task[None]  # that runs `fly`
+
     def __init__(self, job: Job, replica: Replica, gate: Gate, permit: Permit) -> None:
         self.job = job
         self.replica = replica
         self.first: asyncio.Future[Reply | None] = asyncio.get_running_loop().create_future()
         self.waiting_since: float | None = permit.granted_at
         self.deadline = job.call.deadline
-        self.task: asyncio.Task[None] | None = None
         self._gate = gate
         self._permit = permit
         self._answered_after: float | None = None
@@ -37,6 +39,12 @@ class Flight:
     def fail(self, error: Exception) -> None:
         if not self.first.done():
             self.first.set_exception(error)
+
+    def end_if_sent_before(self, limit: float) -> None:
+        """The backstop. A gRPC deadline on each call would cost 4% of a small request."""
+        if self._permit.granted_at < limit:
+            self.fail(MayStillRun(f'model "{self.job.model.name}" never answered'))
+            self.task.cancel()
 
     def abandon(self) -> None:
         """Its caller wants no more."""

@@ -56,6 +56,9 @@ class StreamFlight(Flight):
             self._later.get_nowait()
         self._stop_wanting()
 
+    def end_if_sent_before(self, limit: float) -> None:
+        """A stream may last for as long as its caller reads; an unwanted one has its own timer."""
+
     def _stop_wanting(self) -> None:
         if self._unwanted_since is None:
             self._unwanted_since = monotonic()
@@ -71,7 +74,7 @@ class StreamFlight(Flight):
             delay = _CANCEL_AT_THE_LATEST - unwanted_for
         if self._canceller:
             self._canceller.cancel()
-        if self.task and not self.task.done():
+        if not self.task.done():
             self._canceller = self.task.get_loop().call_later(max(delay, 0), self.task.cancel)
 
     async def fly(self, transport: Transport, evidence: Evidence) -> None:

@@ -87,6 +87,6 @@ class Prober:
                             pass
         finally:
             flight.abandon()
-        if flight.task and not self._settings.for_model(model.name).cancel:
+        if not self._settings.for_model(model.name).cancel:
             await asyncio.wait([flight.task])
         return flight.first.result()

@@ -1,18 +1,26 @@
 """uvicorn's HTTP connection, with the limits that it lacks."""
 
-import asyncio
 import math
-import os
-from collections.abc import Callable
+from itertools import chain
 from time import monotonic
+from typing import Any
 
 import httptools
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+import uvicorn
+from uvicorn.protocols.http.httptools_impl import (
+    STATUS_LINE,
+    HttpToolsProtocol,
+    RequestResponseCycle,
+)
+from uvicorn.server import ServerState
 
-from gateway.api.exchange import ON_HANG_UP
+from gateway.api.exchange import SHORTCUT, new_request_id
 from gateway.errors import GatewayError, InvalidRequest, SlowBody, TooLarge
+from gateway.process.shortcut import CycleShortcut, Upload
+from gateway.protocol.tensor import Buffer
 from gateway.settings import Limits
 
+_LONG_UPLOAD_BYTES = 32 * 1024
 _MAX_HEAD_BYTES = 64 * 1024
 _REFUSAL_HEAD = (
     b"content-type: application/json\r\nconnection: close\r\n"
@@ -20,70 +28,53 @@ _REFUSAL_HEAD = (
 )
 
 
-class _HeadWithBody:
-    """Writes a reply's head together with the start of its body, which saves a system call."""
-
-    __slots__ = ("_head", "_transport", "close", "is_closing")
-
-    def __init__(self, transport: asyncio.Transport) -> None:
-        self._transport = transport
-        self._head: bytes | None = None
-        self.close, self.is_closing = transport.close, transport.is_closing
-
-    def write(self, data: bytes) -> None:
-        if self._head is None and not data.startswith(b"HTTP/1.1 100"):
-            self._head = data
-        elif self._head:
-            self._transport.writelines((self._head, data))
-            self._head = b""
-        else:
-            self._transport.write(data)
-
-
 class Connection(HttpToolsProtocol):
-    _on_hang_up: Callable[[], None] | None = None
-    _head_bytes = _unparsed = 0
-    _head_since = math.inf  # while the request line and headers are arriving
-    _idle_since = 0.0
-    _unsent = (0, math.inf)  # bytes that the caller has yet to read, and since when
+    def __init__(self, config: uvicorn.Config, server: ServerState, state: dict[str, Any]) -> None:
+        super().__init__(config, server, state)
+        self.shortcut = CycleShortcut()
+        self._extensions: Any = {SHORTCUT: self.shortcut}
+        self._unparsed = 0  # the parser reports a header or trailer only once it is whole
+        self._head_since = math.inf  # while the request line and headers are arriving
+        self._body_bytes: int | None = None  # of a body that began in this read, and goes on
+        self._idle_since = 0.0
+        self._unsent = (0, math.inf)  # bytes that the caller has yet to read, and since when
+
+    def data_received(self, data: Buffer) -> None:
+        self._unparsed += len(data)
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserError:
+            if self._unparsed <= _MAX_HEAD_BYTES:
+                self._refuse(InvalidRequest("this is not a valid HTTP/1.1 request"))
+        except httptools.HttpParserUpgrade as upgrade:
+            self._decline_upgrade(data[upgrade.args[0] :])
+        if self._unparsed > _MAX_HEAD_BYTES:
+            self._refuse(TooLarge(f"the headers are longer than {_MAX_HEAD_BYTES} bytes"))
+        elif self._body_bytes is not None:
+            self._bypass_the_parser(self._body_bytes)
 
     def on_message_begin(self) -> None:
-        super().on_message_begin()
-        self._head_bytes, self._unparsed, self._head_since = 0, 0, monotonic()
-
-    def on_url(self, url: bytes) -> None:
-        self._head_bytes += len(url)
-        super().on_url(url)
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        self._head_bytes += len(name) + len(value) + 4
-        super().on_header(name, value)
+        HttpToolsProtocol.on_message_begin(self)
+        self._unparsed, self._head_since = 0, monotonic()
 
     def on_headers_complete(self) -> None:
-        self._head_since, self._idle_since, self._unparsed = math.inf, 0.0, 0
-        if self._head_bytes > _MAX_HEAD_BYTES:
+        self._head_since, self._idle_since = math.inf, 0.0
+        self._unparsed = sum(map(len, chain([self.url], *self.headers))) + 4 * len(self.headers)
+        if self._unparsed > _MAX_HEAD_BYTES:
             raise OverflowError  # stops the parser
-        if self.parser.should_upgrade():
-            return
-        self.scope["extensions"] = {ON_HANG_UP: self._watch}  # type: ignore[dict-item]
-        super().on_headers_complete()
-        if self.scope["method"] == "POST":
-            self.cycle.transport = _HeadWithBody(self.transport)  # type: ignore[assignment]
+        if not self.parser.should_upgrade():
+            self._unparsed = self._body_bytes = 0
+            self.scope["extensions"] = self._extensions
+            HttpToolsProtocol.on_headers_complete(self)
 
-    def _watch(self, on_hang_up: Callable[[], None] | None) -> None:
-        self._on_hang_up = on_hang_up
-        if self.cycle.disconnected and on_hang_up:
-            on_hang_up()
-        elif not self.pipeline:
-            self.flow.resume_reading()  # or the end of the connection would go unseen
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        super().connection_lost(exc)
-        if self._on_hang_up:
-            self._on_hang_up()
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        self.shortcut.cycle = cycle
+        HttpToolsProtocol._start_asgi_task(self, cycle, app)
 
     def on_body(self, body: bytes) -> None:
         cycle, self._unparsed = self.cycle, 0
+        if self._body_bytes is not None:
+            self._body_bytes += len(body)
         if cycle.body or cycle.response_complete:
             super().on_body(body)
         else:
@@ -93,29 +84,45 @@ class Connection(HttpToolsProtocol):
 
     def on_message_complete(self) -> None:
         if not self.parser.should_upgrade():
-            super().on_message_complete()
+            self._body_bytes, self.cycle.more_body = None, False
+            self.cycle.message_event.set()
+            if not self.pipeline:
+                self.flow.resume_reading()  # or the end of the connection would go unseen
 
-    def data_received(self, data: bytes) -> None:
-        self._unset_keepalive_if_required()
-        self._unparsed += len(data)  # the parser reports a header or trailer only once it is whole
-        try:
-            self.parser.feed_data(data)
-        except httptools.HttpParserError:
-            if self._head_bytes <= _MAX_HEAD_BYTES:
-                self._refuse(InvalidRequest("this is not a valid HTTP/1.1 request"))
-        except httptools.HttpParserUpgrade as upgrade:
-            self._decline_upgrade(data[upgrade.args[0] :])
-        if max(self._head_bytes, self._unparsed) > _MAX_HEAD_BYTES:
-            self._refuse(TooLarge(f"the headers are longer than {_MAX_HEAD_BYTES} bytes"))
+    def on_response_complete(self) -> None:
+        """Without uvicorn's timer for each reply: `enforce` closes idle connections."""
+        if self.pipeline:
+            super().on_response_complete()
+        elif self.flow.read_paused and not self.transport.is_closing():
+            self.flow.resume_reading()
 
-    def _decline_upgrade(self, rest: bytes) -> None:
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        if self.pipeline:  # uvicorn tells only the last request that it has read
+            self.shortcut.cycle.disconnected = True
+        if self.shortcut.on_hang_up:
+            self.shortcut.on_hang_up()
+
+    def _bypass_the_parser(self, arrived: int) -> None:
+        self._body_bytes = None
+        left = int(dict(self.headers).get(b"content-length", 0)) - arrived
+        if left >= _LONG_UPLOAD_BYTES and not self.cycle.disconnected:
+            self._new_parser()  # for the next request
+            self.shortcut.upload = Upload(self.cycle, left)
+            self.flow.pause_reading()  # until the request has made room, or been refused
+
+    def _new_parser(self) -> None:
+        self.parser = httptools.HttpRequestParser(self)
+        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn's has
+
+    def _decline_upgrade(self, rest: Buffer) -> None:
         """Java's client offers HTTP/2 by default, and the parser would skip the body for it."""
         method = self.parser.get_method()
         if method == b"CONNECT" or self.pipeline:
             self._refuse(InvalidRequest("the gateway speaks plain HTTP/1.1"))
             return
         lines = [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
-        self.parser = httptools.HttpRequestParser(self)
+        self._new_parser()
         self.data_received(
             b"\r\n".join([b"%b %b HTTP/1.1" % (method, self.url), *lines, b"", rest])
         )
@@ -130,7 +137,6 @@ class Connection(HttpToolsProtocol):
             elif now - self._unsent[1] > limits.download_timeout_ms / 1000:
                 self.transport.abort()
         elif self.cycle is None or self.cycle.response_complete:
-            # uvicorn's own timer covers neither a new connection nor the rest of a refused body.
             self._idle_since = self._idle_since or now
             if now - self._idle_since > limits.idle_timeout_ms / 1000:
                 self.transport.close()
@@ -142,7 +148,7 @@ class Connection(HttpToolsProtocol):
     def _refuse(self, error: GatewayError) -> None:
         self._head_since = math.inf
         if not (self.cycle and self.cycle.response_started and not self.cycle.response_complete):
-            request_id = os.urandom(16).hex()
+            request_id = new_request_id()
             body = error.body(request_id)
             head = _REFUSAL_HEAD % (request_id.encode(), len(body))
             self.transport.write(STATUS_LINE[error.status] + head + body)

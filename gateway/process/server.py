@@ -18,6 +18,7 @@ from gateway.api.application import build_app
 from gateway.logs import configure_logs, log
 from gateway.process.acceptor import Acceptor
 from gateway.process.connection import Connection
+from gateway.process.intake import Intake
 from gateway.settings import Settings
 
 
@@ -25,14 +26,13 @@ class Server(uvicorn.Server):
     def __init__(self, settings: Settings, runtime_name: str) -> None:
         # uvicorn declares whole seconds, but only ever sleeps for them.
         timeouts: dict[str, Any] = {
-            "timeout_keep_alive": settings.limits.idle_timeout_ms / 1000,
             "timeout_lame_duck": settings.shutdown.delay_ms / 1000,
             "timeout_graceful_shutdown": settings.shutdown.timeout_ms / 1000,
         }
         config = uvicorn.Config(
             build_app(settings, runtime_name),
             loop="uvloop",
-            http=Connection,
+            http="httptools",
             ws="none",
             lifespan="on",
             log_config=None,
@@ -54,8 +54,8 @@ class Server(uvicorn.Server):
         gc.set_threshold(10_000)  # requests in flight alone would pass the usual 700
         asyncio.get_running_loop().add_reader(sys.stdin, self._master_is_gone)
 
-    def _connect(self) -> Connection:
-        return Connection(self.config, self.server_state, self.lifespan.state)
+    def _connect(self) -> Intake:
+        return Intake(Connection(self.config, self.server_state, self.lifespan.state))
 
     async def on_tick(self, counter: int) -> bool:
         if counter % 5 == 0:

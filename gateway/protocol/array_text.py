@@ -14,7 +14,7 @@ import numpy as np
 import simdjson
 
 from gateway.errors import InvalidRequest
-from gateway.protocol import json_body, values
+from gateway.protocol import few_floats, json_body, values
 from gateway.protocol.abandon import checkpoint
 from gateway.protocol.json_body import ArrayText
 from gateway.protocol.tensor import BYTES, DTYPES, FLOATS, MAX_RANK, Buffer, Shape, raw
@@ -35,6 +35,10 @@ class _Irregular(Exception):
 def decode_value(value: Any, datatype: str, label: str) -> tuple[Shape, list[Buffer]]:
     """The shape and bytes of a value that json_body.parse returned."""
     if type(value) is not ArrayText:
+        if datatype in few_floats.CODES:
+            shape, flat = values.flatten(value, label)
+            if packed := few_floats.pack(flat, datatype):
+                return shape, [packed]
         return values.decode_nested(value, datatype, label)
     try:
         return _decode_text(value, datatype, label)
@@ -62,8 +66,8 @@ def _decode_text(text: ArrayText, datatype: str, label: str) -> tuple[Shape, lis
         comma = text.body.find(b",", start + piece_bytes, text.end)
         end = text.end if comma < 0 else comma
         piece = memoryview(text.body)[start:end]
-        opens, closes = (_count(text.body, mark, start, end) for mark in b"[]")
-        after = depth + opens - closes
+        opens = _count(text.body, b"[", start, end)
+        after = 0 if comma < 0 else depth + opens - _count(text.body, b"]", start, end)
         if not 0 <= after <= rank:
             raise _Irregular
         # Closed at both ends, the piece is a document of its own.
@@ -91,13 +95,13 @@ def _decode_text(text: ArrayText, datatype: str, label: str) -> tuple[Shape, lis
     return shape, chunks
 
 
-def _count(body: bytes, mark: int, start: int, end: int) -> int:
+def _count(body: bytes, mark: bytes, start: int, end: int) -> int:
     """Several times faster than bytes.count."""
     first = body.find(mark, start, end)
     if first < 0:
         return 0
     last = body.rfind(mark, first, end)
-    return np.count_nonzero(np.frombuffer(body, np.uint8, last + 1 - first, first) == mark)
+    return np.count_nonzero(np.frombuffer(body, np.uint8, last + 1 - first, first) == mark[0])
 
 
 def _shape(outline: bytes, rank: int) -> Shape:

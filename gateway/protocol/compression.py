@@ -10,6 +10,7 @@ from gateway.protocol.tensor import Buffer
 _WBITS = {"gzip": 31, "deflate": 15}
 _EITHER_HEADER = 47
 _STEP = 1024 * 1024
+_SLICE = 256 * 1024
 _REFUSED = re.compile(r"q\s*=\s*0(\.0*)?\s*$")
 
 
@@ -35,7 +36,7 @@ def reply_coding(accept_encoding: str) -> str:
 def inflate(chunks: Sequence[bytes], coding: str) -> Iterator[bytes]:
     stream = zlib.decompressobj(_EITHER_HEADER)
     try:
-        for chunk in chunks:
+        for chunk in _slices(chunks):
             while not stream.unused_data and (piece := stream.decompress(chunk, _STEP)):
                 yield piece
                 chunk = stream.unconsumed_tail
@@ -47,6 +48,13 @@ def inflate(chunks: Sequence[bytes], coding: str) -> Iterator[bytes]:
         f"Content-Encoding says {coding}, but the body is not one whole {coding} stream; "
         "send it with --data-binary, or leave the header out"
     )
+
+
+def _slices(chunks: Sequence[bytes]) -> Iterator[Buffer]:
+    """zlib copies what it leaves of its input at each step, so that must be short."""
+    for chunk in chunks:
+        for start in range(0, len(chunk), _SLICE):
+            yield memoryview(chunk)[start : start + _SLICE]
 
 
 def inflated_size(chunks: Sequence[bytes], coding: str, limit: int) -> int:

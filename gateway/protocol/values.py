@@ -43,14 +43,16 @@ class BadValue(Exception):
 
 
 def decode_nested(value: Any, datatype: str, label: str) -> tuple[Shape, list[Buffer]]:
-    shape, flat = _flatten(value, label)
+    shape, flat = flatten(value, label)
     try:
         return shape, [convert(flat, datatype)]
     except BadValue as bad:
         raise bad.located(label, shape) from None
 
 
-def _flatten(value: Any, label: str) -> tuple[Shape, list[Any]]:
+def flatten(value: Any, label: str) -> tuple[Shape, list[Any]]:
+    if type(value) is list and list not in set(map(type, value)):
+        return (len(value),), value
     shape: Shape = ()
     level = [value]
     while level and list in set(map(type, level)):

@@ -30,22 +30,24 @@ class Planner:
     def __init__(self, model: Model, min_bytes: int) -> None:
         self.model = model
         self._min_bytes = min_bytes
+        self._item_bytes = {name: _item_bytes(spec) for name, spec in model.outputs.items()}
+        self._largest_item = max(self._item_bytes.values(), default=0)
         self._seen: dict[tuple[str, int], tuple[int, float]] = {}  # request and output bytes
 
     def plan(self, request: Request, may_run_twice: bool, always: bool = False) -> Layout | None:
-        layout, threshold = Layout(), 1 if always else self._min_bytes
-        total = 0
+        threshold = 1 if always else self._min_bytes
+        if max(request.size, self._largest_item * request.rows) < threshold and not self._seen:
+            return None
+        layout, outputs = Layout(), self.model.outputs
         for tensor in request.inputs:
-            size = tensor.size
-            total += size
-            if size >= threshold:
-                layout.inputs[tensor.name] = layout.place(size)
-        for name in request.outputs or self.model.outputs:
+            if tensor.size >= threshold:
+                layout.inputs[tensor.name] = layout.place(tensor.size)
+        for name in request.outputs or outputs:
             if not request.outputs.get(name):  # Triton classifies only what it holds itself
-                size = _fixed_size(self.model.outputs[name], request.rows)
+                size = self._item_bytes[name] * (request.rows if outputs[name].batched else 1)
                 # A guess that proves too small fails the request after the model has run.
                 if not size and may_run_twice:
-                    size = self._guess(name, total)
+                    size = self._guess(name, request.size)
                 if size >= threshold:
                     layout.outputs[name] = layout.place(size)
         return layout if layout.size else None
@@ -65,7 +67,8 @@ class Planner:
         return int(seen_output * max(request_size / max(seen_request, 1), 1) * _HEADROOM)
 
 
-def _fixed_size(spec: TensorSpec, rows: int) -> int:
+def _item_bytes(spec: TensorSpec) -> int:
+    """0 if it varies."""
     if spec.datatype == BYTES or -1 in spec.dims:
         return 0
-    return math.prod(spec.dims) * DTYPES[spec.datatype].itemsize * (rows if spec.batched else 1)
+    return math.prod(spec.dims) * DTYPES[spec.datatype].itemsize

@@ -17,6 +17,7 @@ _OPTIONS = (
     ("grpc.max_metadata_size", 2**20),
     ("grpc.use_local_subchannel_pool", 1),  # or equal channels would share one connection
     ("grpc.enable_retries", 0),
+    ("grpc.enable_channelz", 0),
     ("grpc.enable_http_proxy", 0),
     # Triton allows a ping every 300 s, and none without a call.
     ("grpc.keepalive_time_ms", 360_000),
@@ -25,6 +26,8 @@ _OPTIONS = (
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 400),
 )
+_TURN_BYTES = 64 * 1024
+_CALL_BYTES = 1024  # what a call counts for, besides its tensors
 
 
 class Channel(NamedTuple):
@@ -49,6 +52,15 @@ class Channels:
 
         connections = [connect() for _ in range(count)]
         self._channels = deque(Channel(c, GRPCInferenceServiceStub(c)) for c in connections)
+        self._sent_this_turn = 0
+
+    def take(self, size: int) -> Channel | None:
+        """Channels take turns by bytes: small calls in a row can then share reads and writes."""
+        self._sent_this_turn += size + _CALL_BYTES
+        if self._sent_this_turn < _TURN_BYTES and self._channels[0].ready:
+            return self._channels[0]
+        self._sent_this_turn = size  # so that a large call has its turn to itself
+        return self.next_ready()
 
     def next_ready(self) -> Channel | None:
         for _ in range(len(self._channels)):

@@ -38,31 +38,30 @@ class Job:
 
 
 class Transport:
-    def __init__(self, sharing: Sharing, metrics: Metrics, backstop: float) -> None:
+    def __init__(self, sharing: Sharing, metrics: Metrics) -> None:
         self._sharing = sharing
         self._metrics = metrics
-        self._backstop = backstop
         self._planners: dict[str, Planner] = {}
 
     async def infer(self, replica: Replica, job: Job) -> Reply:
-        """Never to be cancelled: a cancelled call does not report when Triton has finished."""
-        if self._sharing.settings.mode == "off":
-            return await self._inline(replica, job)
-        planner = self._planners.get(job.model.name)
-        if planner is None or (
-            planner.model is not job.model and planner.model.outputs != job.model.outputs
-        ):
-            planner = Planner(job.model, self._sharing.settings.min_bytes)
-            self._planners[job.model.name] = planner
-        layout = planner.plan(job.request, job.may_run_twice, job.always_share)
+        """Not for a caller to cancel: such a call never reports when Triton has finished."""
+        planner = self._planner(job.model)
+        layout = planner and planner.plan(job.request, job.may_run_twice, job.always_share)
         reply = await self._shared(replica, job, layout) if layout else None
-        reply = reply or await self._inline(replica, job)
-        planner.learn(job.request.size, reply)
+        if reply is None:
+            message = wire.to_message(job.request, job.model, job.version)
+            reply = wire.from_message(await self._call(replica, job, message, job.request.size))
+        if planner:
+            planner.learn(job.request.size, reply)
         return reply
 
-    async def _inline(self, replica: Replica, job: Job) -> Reply:
-        message = wire.to_message(job.request, job.model, job.version)
-        return wire.from_message(await self._call(replica, job, message))
+    def _planner(self, model: Model) -> Planner | None:
+        planner = self._planners.get(model.name)
+        if planner and (planner.model is model or planner.model.outputs == model.outputs):
+            return planner
+        if self._sharing.settings.mode != "off":
+            self._planners[model.name] = Planner(model, self._sharing.settings.min_bytes)
+        return self._planners.get(model.name)
 
     async def _shared(self, replica: Replica, job: Job, layout: Layout) -> Reply | None:
         """None if the request is to be sent inline after all."""
@@ -90,12 +89,10 @@ class Transport:
         finally:
             self._sharing.pool.release(slot, reusable=finished)
 
-    async def _call(self, replica: Replica, job: Job, message: Any) -> Any:
-        channel = _channel(replica, job)
+    async def _call(self, replica: Replica, job: Job, message: Any, inline_bytes: int = 0) -> Any:
+        channel = _channel(replica, job, inline_bytes)
         try:
-            return await channel.stub.ModelInfer(
-                message, timeout=self._backstop, metadata=_metadata(job)
-            )
+            return await channel.stub.ModelInfer(message, metadata=_metadata(job))
         except grpc.aio.AioRpcError as error:
             raise _failure(error, replica, channel, job) from None
 
@@ -108,7 +105,7 @@ class Transport:
         """
         message = wire.to_message(job.request, job.model, job.version)
         message.parameters["triton_enable_empty_final_response"].bool_param = True
-        channel = _channel(replica, job)
+        channel = _channel(replica, job, job.request.size)
         # The header triton_grpc_error would give errors a status, but crashes Triton until 2026.
         rpc = channel.stub.ModelStreamInfer(iter([message]), metadata=_metadata(job))
         try:
@@ -127,11 +124,11 @@ class Transport:
             rpc.cancel()
 
 
-def _channel(replica: Replica, job: Job) -> Channel:
+def _channel(replica: Replica, job: Job, inline_bytes: int) -> Channel:
     """The last stop before Triton."""
     if not job.probe:
         job.call.check()
-    channel = replica.channels.next_ready()
+    channel = replica.channels.take(inline_bytes)
     if channel is None:
         replica.mark_down("the connection was lost")
         raise failures.NotSent("the connection to Triton is down; retry")

@@ -7,7 +7,16 @@ from tritonclient.grpc import service_pb2
 
 from gateway.errors import ModelError
 from gateway.protocol.model import Model
-from gateway.protocol.tensor import BYTES, DTYPES, Buffer, Reply, Request, Tensor, byte_size
+from gateway.protocol.tensor import (
+    BYTES,
+    DTYPES,
+    Buffer,
+    Parameters,
+    Reply,
+    Request,
+    Tensor,
+    byte_size,
+)
 from gateway.shm.layout import Layout
 from gateway.shm.pool import Slot
 
@@ -63,8 +72,9 @@ def _point(parameters: Any, slot: Slot, offset: int, size: int) -> None:
 def from_message(message: Any, layout: Layout = _INLINE, slot: Slot | None = None) -> Reply:
     """Shared outputs are copied out, so that the slot is free however slowly the caller reads."""
     outputs = []
-    for index, entry in enumerate(message.outputs):
-        name, datatype, shape = entry.name, entry.datatype, tuple(entry.shape)
+    # Sliced, as to iterate over protobuf's own lists ends in an exception, which is slow.
+    for index, entry in enumerate(message.outputs[:]):
+        name, datatype, shape = entry.name, entry.datatype, tuple(entry.shape[:])
         data: Buffer = message.raw_output_contents[index]
         try:
             if slot and name in layout.outputs and not data:
@@ -81,12 +91,16 @@ def from_message(message: Any, layout: Layout = _INLINE, slot: Slot | None = Non
                 f'the model\'s output "{name}" is not {datatype} {list(shape)}: {error}'
             ) from None
         outputs.append(Tensor(name, datatype, shape, [data]))
-    parameters = {
+    parameters = _plain(message.parameters) if message.parameters else {}
+    return Reply(message.model_version, outputs, parameters, slot is not None)
+
+
+def _plain(parameters: Any) -> Parameters:
+    return {
         key: getattr(value, field)
-        for key, value in message.parameters.items()
+        for key, value in parameters.items()
         if (field := value.WhichOneof("parameter_choice")) and not key.startswith("triton_")
     }
-    return Reply(message.model_version, outputs, parameters, slot is not None)
 
 
 def as_json(message: Any) -> dict[str, Any]:
