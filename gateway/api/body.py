@@ -4,7 +4,7 @@ import math
 from time import monotonic
 
 from gateway.admission.budget import Claim
-from gateway.admission.cpu import Workshop
+from gateway.admission.workshop import Workshop
 from gateway.api.exchange import Exchange
 from gateway.call import Call
 from gateway.errors import HungUp, TooLarge

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator
 
 from gateway.admission.budget import Claim
-from gateway.admission.cpu import ON_THE_LOOP_BYTES
+from gateway.admission.workshop import AT_ONCE_BYTES
 from gateway.api.auth import Keys
 from gateway.api.body import declared_length, read_body
 from gateway.api.events import EventStream
@@ -121,7 +121,7 @@ class InferenceRequest:
         self._claim.grow(size)
         chunks = await read_body(exchange, call, self._claim, limits, worker.cpu.parsing)
         work = route.parse_work(self._claim.size)
-        if settled and work >= ON_THE_LOOP_BYTES:  # others may have got ahead during the upload
+        if settled and work >= AT_ONCE_BYTES:  # others may have got ahead during the upload
             inference.screen(call, settled, work)
         codec = await worker.cpu.parsing.run(work, route.parse, exchange, chunks, limits)
         if codec.timeout:

@@ -59,7 +59,7 @@ class Route:
         if self.action == "infer":
             return V2Codec(self.model, self.version, chunks, self.json_length, max_values)
         body = b"".join(chunks)
-        chunks.clear()
+        chunks[:] = [body]  # frees the pieces
         if self.action:
             return GenerateCodec(self.model, self.version, body, max_values)
         content_type = exchange.header(b"content-type")

@@ -15,8 +15,8 @@ import simdjson
 
 from gateway.errors import InvalidRequest
 from gateway.protocol import few_floats, json_body, values
-from gateway.protocol.abandon import checkpoint
 from gateway.protocol.json_body import ArrayText
+from gateway.protocol.long_jobs import checkpoint, leave_the_loop
 from gateway.protocol.tensor import BYTES, DTYPES, FLOATS, MAX_RANK, Buffer, Shape, raw
 
 PIECE_BYTES = 4 * 1024 * 1024
@@ -43,6 +43,7 @@ def decode_value(value: Any, datatype: str, label: str) -> tuple[Shape, list[Buf
     try:
         return _decode_text(value, datatype, label)
     except _Irregular:
+        leave_the_loop()
         span = value.start, value.end
         if json_body.count_values(value.body, *span, value.max_values) > value.max_values:
             raise InvalidRequest(
@@ -74,6 +75,7 @@ def _decode_text(text: ArrayText, datatype: str, label: str) -> tuple[Shape, lis
         whole = b"".join([b"[" * depth, piece, b"]" * after]) if depth or after else piece
         decoded, outline = _decode_fast(whole, datatype, rank, depth + opens)
         if decoded is None and piece_bytes > SLOW_PIECE_BYTES:
+            leave_the_loop()
             piece_bytes = SLOW_PIECE_BYTES
             continue
         outline = outline or bytes(whole).translate(None, _NOT_STRUCTURE)

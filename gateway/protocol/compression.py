@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 
 from gateway.errors import InvalidRequest, TooLarge, quoted
+from gateway.protocol.long_jobs import leave_the_loop
 from gateway.protocol.tensor import Buffer
 
 _WBITS = {"gzip": 31, "deflate": 15}
@@ -34,6 +35,7 @@ def reply_coding(accept_encoding: str) -> str:
 
 
 def inflate(chunks: Sequence[bytes], coding: str) -> Iterator[bytes]:
+    leave_the_loop()  # zlib lets go of the interpreter
     stream = zlib.decompressobj(_EITHER_HEADER)
     try:
         for chunk in _slices(chunks):
@@ -69,5 +71,6 @@ def inflated_size(chunks: Sequence[bytes], coding: str, limit: int) -> int:
 
 
 def deflate(chunks: Sequence[Buffer], coding: str) -> list[Buffer]:
+    leave_the_loop()
     stream = zlib.compressobj(level=1, wbits=_WBITS[coding])
     return [*map(stream.compress, chunks), stream.flush()]

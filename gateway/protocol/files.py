@@ -12,7 +12,7 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 
 from gateway.errors import InvalidRequest, TooLarge, quoted
 from gateway.protocol import values
-from gateway.protocol.abandon import checkpoint
+from gateway.protocol.long_jobs import checkpoint, leave_the_loop
 from gateway.protocol.model import TensorSpec, check_empty_shape
 from gateway.protocol.tensor import (
     BYTES,
@@ -39,6 +39,7 @@ class Upload:
 
 
 def read_multipart(body: bytes, content_type: str, max_parts: int) -> dict[str, Upload]:
+    leave_the_loop()
     parts: dict[str, Upload] = {}
     headers, pieces = bytearray(), list[bytes]()
 
@@ -98,6 +99,7 @@ def takes_file(spec: TensorSpec) -> bool:
 
 def decode_file(data: bytes, spec: TensorSpec) -> tuple[Shape, list[Buffer]]:
     if data.startswith(_NPY_MAGIC):
+        leave_the_loop()
         array = _read_npy(data, spec)
         flat, chunks = array.ravel(), []
         # In slices, since the checks take many times the memory of the values.

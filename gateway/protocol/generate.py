@@ -26,13 +26,14 @@ class GenerateCodec(Codec):
         self._given = given | nested
 
     def decode(self, model: Model, request_id: str) -> Request:
-        given, self._given = self._given, {}
+        given = dict(self._given)
         tensors = [
             _tensor(given.pop(name), spec) for name, spec in model.inputs.items() if name in given
         ]
         rows = model.check_inputs(tensors)
         model.check_batch(rows, "send fewer values")
         given.pop("id", None)
+        self._given = {}  # frees the body while the request waits its turn
         return Request(tensors, {}, fields.read_parameters(given), self._id or request_id, rows)
 
     def encode(self, reply: Reply) -> Encoded:

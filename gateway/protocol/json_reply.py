@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import orjson
 
-from gateway.protocol.abandon import checkpoint
+from gateway.protocol.long_jobs import checkpoint, leave_the_loop
 from gateway.protocol.tensor import BYTES, DTYPES, FLOATS, Array, Parameters, Shape, Tensor
 from gateway.protocol.values import round_floats
 
@@ -65,6 +65,7 @@ def _dump(array: Array, floats: bool) -> bytes:
     if not floats or b"n" not in text:
         return text
     # orjson writes null for whatever is not finite.
+    leave_the_loop()
     words = [f'"{_not_finite(value)}"'.encode() for value in array[~np.isfinite(array)].tolist()]
     return b"".join(chain.from_iterable(zip(text.split(b"null"), [*words, b""], strict=True)))
 
@@ -83,6 +84,7 @@ def _text_or_base64(element: bytes) -> str | dict[str, str]:
 @functools.cache
 def _shortest_decimals(datatype: str) -> Array:
     """For each 16-bit pattern, the decimal with the fewest digits that rounds to it."""
+    leave_the_loop()
     with np.errstate(invalid="ignore"):
         exact = np.arange(2**15, dtype=np.uint16).view(DTYPES[datatype]).astype(np.float64)
     shortest = exact.copy()

@@ -46,9 +46,7 @@ class SimpleCodec(Codec):
         self._id = request_id if self._id is None else self._id
         model.check_outputs(self._outputs)
         tensors, singles = [], {}
-        # Let go of, so that the body's text is freed while the request waits its turn.
-        inputs, self._inputs = self._inputs, {}
-        for name, value in inputs.items():
+        for name, value in self._inputs.items():
             spec = _only_input(model) if name == "" else model.input(name)
             shape, chunks = self._decode_input(value, spec)
             shape, single = _place(shape, spec)
@@ -63,6 +61,7 @@ class SimpleCodec(Codec):
         self._single = True in singles
         rows = model.check_inputs(tensors)
         outputs: dict[str, Any] = {name: {} for name in self._outputs}
+        self._inputs = {}  # frees the body while the request waits its turn
         return Request(tensors, outputs, self._parameters, self._id, rows)
 
     def _decode_input(self, value: Any, spec: TensorSpec) -> tuple[Shape, list[Buffer]]:

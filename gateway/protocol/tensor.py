@@ -10,6 +10,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from gateway.protocol.long_jobs import MANY, leave_the_loop
+
 Buffer = bytes | memoryview
 Shape = tuple[int, ...]
 Array = NDArray[Any]
@@ -93,6 +95,8 @@ def pack_elements(elements: Iterable[bytes]) -> bytes:
 
 def element_spans(data: Buffer, count: int) -> Iterator[tuple[int, int]]:
     """Where each BYTES element lies. Raises ValueError if `data` ends too soon."""
+    if count > MANY:
+        leave_the_loop()
     end = 0
     for index in range(count):
         start = end + _LENGTH.size

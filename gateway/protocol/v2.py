@@ -84,12 +84,10 @@ class V2Codec(Codec):
 
     def decode(self, model: Model, request_id: str) -> Request:
         model.check_outputs(self._outputs)
-        # Let go of, so that the body is freed while the request waits its turn.
-        entries, binary, self._inputs, self._binary = self._inputs, self._binary, [], []
-        available = sum(map(len, binary))
+        entries, binary = self._inputs, self._binary
         if self._raw:
             entries, binary = _describe_raw(model, binary)
-            available = sum(map(len, binary))
+        available = sum(map(len, binary))
         tensors: dict[str, Tensor] = {}
         offset = 0
         for entry in entries:
@@ -117,6 +115,7 @@ class V2Codec(Codec):
         inputs = list(tensors.values())
         rows = model.check_inputs(inputs)
         model.check_batch(rows, "send smaller batches, or use POST /infer, which splits them")
+        self._inputs, self._binary = [], []  # frees the body while the request waits its turn
         return Request(inputs, self._outputs, self._parameters, self._id or request_id, rows)
 
     def _is_binary(self, name: str) -> bool:

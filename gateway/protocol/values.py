@@ -10,6 +10,7 @@ import numpy as np
 
 from gateway.errors import InvalidRequest, quoted
 from gateway.protocol.json_body import ArrayText, too_deep
+from gateway.protocol.long_jobs import MANY, leave_the_loop
 from gateway.protocol.tensor import (
     BYTES,
     DTYPES,
@@ -51,7 +52,7 @@ def decode_nested(value: Any, datatype: str, label: str) -> tuple[Shape, list[Bu
 
 
 def flatten(value: Any, label: str) -> tuple[Shape, list[Any]]:
-    if type(value) is list and list not in set(map(type, value)):
+    if type(value) is list and len(value) <= MANY and list not in set(map(type, value)):
         return (len(value),), value
     shape: Shape = ()
     level = [value]
@@ -63,6 +64,8 @@ def flatten(value: Any, label: str) -> tuple[Shape, list[Any]]:
             problem = f"the list is ragged: here is {found}, but the first entry is {first}"
             raise BadValue(index, f"{problem}; pad them to one length").located(label, shape)
         shape += (len(level[0]),)
+        if math.prod(shape) > MANY:
+            leave_the_loop()
         if len(shape) > MAX_RANK:
             raise too_deep(label)
         level = level[0] if len(level) == 1 else list(chain.from_iterable(level))

@@ -7,9 +7,9 @@ import pytest
 
 from gateway.admission.cpu import Cpu
 from gateway.errors import Overloaded
-from gateway.protocol.abandon import checkpoint
+from gateway.protocol.long_jobs import checkpoint
 
-LARGE = 10**6
+LARGE = 10**7
 
 
 def test_lasting_lag_sheds_only_what_cannot_meet_its_deadline():

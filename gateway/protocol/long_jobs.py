@@ -1,0 +1,29 @@
+"""How a long job of decoding or encoding learns that it is to stop, or to move."""
+
+import threading
+from contextvars import ContextVar
+
+abandoned: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)
+on_the_loop: ContextVar[bool] = ContextVar("on_the_loop", default=False)
+
+MANY = 4096  # values that take Python a few milliseconds
+
+
+class Abandoned(Exception):
+    pass
+
+
+class NeedsAThread(Exception):
+    pass
+
+
+def checkpoint() -> None:
+    """Ends a job in a thread once nobody waits for it."""
+    if (flag := abandoned.get()) and flag.is_set():
+        raise Abandoned
+
+
+def leave_the_loop() -> None:
+    """To be called before slow work. The job then begins again, so it must have changed nothing."""
+    if on_the_loop.get():
+        raise NeedsAThread
