@@ -7,6 +7,8 @@ from time import monotonic
 
 from gateway.errors import DeadlineExceeded, GatewayError, SlowBody
 
+_NEAR = 2.0  # a limit that is further off gets no timer yet: most calls end long before
+
 
 class Priority(enum.IntEnum):
     """Lower is served first and shed last."""
@@ -18,6 +20,8 @@ class Priority(enum.IntEnum):
 
 
 class Call:
+    _distant: set["Call"]
+
     def __init__(self, request_id: str, timeout: float, max_timeout: float = math.inf) -> None:
         self.id = request_id
         self.arrived = monotonic()
@@ -48,7 +52,7 @@ class Call:
     def _set_timeout(self, timeout: float) -> None:
         self.timeout = min(timeout, self._max_timeout)
         self.deadline = self.arrived + self.timeout
-        self._arm()
+        self.arm()
 
     def suspend(self) -> None:
         """A stream's deadline does not run while its caller is reading."""
@@ -56,7 +60,7 @@ class Call:
 
     def renew(self) -> None:
         self.deadline = monotonic() + self.timeout
-        self._arm()
+        self.arm()
 
     def enter(self, stage: str) -> None:
         # A split batch passes through queue and triton for each of its pieces.
@@ -91,13 +95,17 @@ class Call:
             f"the deadline of {self.timeout * 1000:.10g} ms passed ({where}); {cure}"
         )
 
-    def watch(self) -> None:
-        """From now on, an interruption cancels the current task."""
-        self._task = asyncio.current_task()
-        self._arm()
+    def watch(self, distant: set["Call"]) -> None:
+        """From now on, an interruption cancels the current task.
+
+        `distant` holds calls without a timer; `arm` must be called on each once a second or more.
+        """
+        self._task, self._distant = asyncio.current_task(), distant
+        self.arm()
 
     def unwatch(self) -> None:
         self._task = None
+        self._distant.discard(self)
         if self._timer:
             self._timer.cancel()
             self._timer = None
@@ -108,15 +116,19 @@ class Call:
             if self._task is not asyncio.current_task():  # which finds out through `check`
                 self._task.cancel()
 
-    def _arm(self) -> None:
+    def arm(self) -> None:
         """One timer serves both limits. It is moved only earlier; if early, it sets itself anew."""
         when = min(self.deadline, self.stalls_at)
-        if self._task and when < self._timer_at:
-            if self._timer:
-                self._timer.cancel()
-            self._timer_at = when
-            delay = max(when - monotonic(), 0.001)
-            self._timer = self._task.get_loop().call_later(delay, self._on_timer)
+        if not self._task or when >= self._timer_at:
+            return
+        delay = when - monotonic()
+        if delay > _NEAR:
+            self._distant.add(self)
+            return
+        if self._timer:
+            self._timer.cancel()
+        self._timer_at = when
+        self._timer = self._task.get_loop().call_later(max(delay, 0.001), self._on_timer)
 
     def _on_timer(self) -> None:
         self._timer_at = math.inf
@@ -127,4 +139,4 @@ class Call:
             message = "the upload stalled (limits.upload_timeout_ms); send the body without pauses"
             self.interrupt(SlowBody(message))
         else:
-            self._arm()
+            self.arm()

@@ -3,12 +3,13 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import monotonic
 
 from gateway.admission.budget import ByteBudget
 from gateway.admission.cpu import Cpu
 from gateway.background import Background
+from gateway.call import Call
 from gateway.dispatch.dispatcher import Dispatcher
 from gateway.dispatch.gates import Gates
 from gateway.health.monitor import Monitor
@@ -23,6 +24,7 @@ from gateway.triton.sharing import Sharing
 from gateway.triton.transport import Transport
 
 _GAUGE_EVERY = 0.1
+_ARM_EVERY = 0.5
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +39,11 @@ class Worker:
     gates: Gates
     inference: Inference
     monitor: Monitor
+    distant_calls: set[Call] = field(default_factory=set)
+
+    async def arm_distant_calls(self) -> None:
+        for call in list(self.distant_calls):
+            call.arm()
 
     def update_gauges(self) -> None:
         """On a timer and at a scrape, which keeps this work off the path of each request."""
@@ -89,6 +96,7 @@ async def run_worker(settings: Settings, runtime_name: str | None) -> AsyncItera
         sharing.start()
         monitor.start()
         background.start(_watch_the_loop(worker))
+        background.repeat(_ARM_EVERY, worker.arm_distant_calls)
         yield worker
 
 

@@ -49,7 +49,7 @@ class InferenceRequest:
         call, exchange = self._call, self._exchange
         error = reply = None
         call.stalls_at = call.arrived + self._worker.settings.limits.upload_timeout_ms / 1000
-        call.watch()
+        call.watch(self._worker.distant_calls)
         try:
             keys.require(exchange.headers.get(b"authorization", b""))
             reply = await self._respond()

@@ -18,7 +18,11 @@ from gateway.settings import Settings
 _SILENT_FOR = 60.0  # a worker whose loop has not turned for this long is replaced
 _RESTART_GAP = 1.0
 # glibc would hand each large buffer back to the kernel, and fault its pages in again for the next.
-_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 * 2**20), "MALLOC_TRIM_THRESHOLD_": str(64 * 2**20)}
+_ALLOCATOR = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
+    "MALLOC_TRIM_THRESHOLD_": str(64 * 2**20),
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # larger ones still, it faults in 2 MB at a time
+}
 
 
 def listen(host: str, port: int, count: int, setting: str = "--port") -> list[socket.socket]:
