@@ -109,7 +109,7 @@ def main():
     parser.add_argument("--seed", type=int, default=1, help="fixes requests and faults (1)")
     parser.add_argument("--callers", type=int, default=24, help="at once (24)")
     parser.add_argument(
-        "--grace-ms", type=int, default=1000, help="how long past its deadline an answer may come"
+        "--grace-ms", type=int, default=250, help="how late an answer may come (250)"
     )
     options = parser.parse_args()
     folder, ledger = Path(tempfile.mkdtemp(prefix="gateway-soak-")), Ledger()
