@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: run test lint check-package check-deploy bench bench-overload soak clean
+.PHONY: run test lint check-package check-deploy fuzz bench bench-overload soak clean
 
 run: $(VENV)/.run
 	@exec $(BIN)/triton-gateway demo $(ARGS)
@@ -23,6 +23,10 @@ check-package: $(VENV)/.dev
 
 check-deploy: $(VENV)/.dev
 	VENV=$(VENV) deploy/check $(ARGS)
+
+fuzz: $(VENV)/.dev
+	$(PIP) --editable '.[fuzz]'
+	FUZZ_ROUNDS=100000 $(BIN)/pytest -s tests/protocol/test_fuzz.py tests/fuzz/check_openapi.py $(ARGS)
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.throughput $(ARGS)

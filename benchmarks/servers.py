@@ -61,9 +61,10 @@ class Peer(Server):
         return self
 
 
-def plain_proxy(folder, triton):
+def proxy(folder, triton, kind):
+    """`kind` is plain or bare."""
     port = free_port()
-    command = [sys.executable, "-m", "uvicorn", "benchmarks.throughput.plain_proxy:app"]
+    command = [sys.executable, "-m", "uvicorn", f"benchmarks.throughput.{kind}_proxy:app"]
     command += ["--port", port, "--no-access-log", "--app-dir", Path(__file__).parents[1]]
     return Peer(folder, command, port, {"TRITON": triton.address})
 

@@ -7,7 +7,7 @@ from dataclasses import astuple, dataclass
 from statistics import median
 
 from benchmarks.measure import met, print_machine, print_table, spread
-from benchmarks.servers import plain_proxy, scratch
+from benchmarks.servers import proxy, scratch
 from benchmarks.throughput import sizes
 from benchmarks.throughput.rounds import Side, alternate, ratios
 from benchmarks.throughput.work import (
@@ -21,9 +21,10 @@ from benchmarks.throughput.work import (
 )
 from tests.support.servers import Gateway
 
-GATEWAY, TRITON, PROXY = "gateway", "Triton's port", "plain proxy"
+GATEWAY, TRITON, PROXY, BARE = "gateway", "Triton's port", "plain proxy", "bare proxy"
 LISTS, INLINE = "gateway, /infer", "gateway, shm off"
 LISTS_TARGET = 0.9
+FEW = 16
 
 
 @dataclass
@@ -35,16 +36,16 @@ class Row:
     connections: int
     at_least: dict[str, float]  # the gateway's rate over that of another side
     added_ms: float | None = None
-    longer: int = 1  # for answers that come in bursts, of which a short round holds too few
+    longer: int = 1  # where a short round would hold too few answers
 
 
 ROWS = {
-    "json-in": Row("3 MB JSON in, 1,000 out", "head", as_json, IMAGE, 8, {TRITON: 1.3}),
-    "json-both": Row("3 MB JSON in and out", "echo", as_json, IMAGE, 8, {TRITON: 2}),
+    "json-in": Row("3 MB JSON in, 1,000 out", "head", as_json, IMAGE, 8, {TRITON: 1.3}, longer=2),
+    "json-both": Row("3 MB JSON in and out", "echo", as_json, IMAGE, 8, {TRITON: 2}, longer=2),
     "binary": Row("602 KB binary in and out", "echo", as_binary, IMAGE, 8, {TRITON: 0.7}),
     "large": Row("11 MB binary in and out", "echo", as_binary, LARGE, 4, {TRITON: 0.7, INLINE: 2}),
-    "small": Row("16 floats as JSON", "echo", as_json, 16, 16, {PROXY: 1.5}),
-    "latency": Row("16 floats as JSON", "echo", as_json, 16, 1, {}, added_ms=1),
+    "small": Row("16 floats as JSON", "echo", as_json, FEW, 16, {PROXY: 1.5}),
+    "latency": Row("16 floats as JSON", "echo", as_json, FEW, 1, {}, added_ms=1),
     "embed": Row("The demo's `embed`", "embed", None, 1, 32, {TRITON: 0.95}, longer=3),
 }
 STUDIES = {
@@ -65,18 +66,27 @@ def measure(row, options):
         if row.form is as_json and not row.added_ms:
             sides[LISTS] = Side(as_lists(row.model, row.count), gateway)
         sides[TRITON] = Side(work)
-        sides[PROXY] = Side(work, start(plain_proxy(folder / "proxy", triton)))
+        sides[PROXY] = Side(work, start(proxy(folder / "plain", triton, "plain")))
+        if row.count == FEW:
+            sides[BARE] = Side(work, start(proxy(folder / "bare", triton, "bare")))
         if INLINE in row.at_least:
             sides[INLINE] = Side(work, start(Gateway(folder / "off", triton, shm={"mode": "off"})))
         seconds = options.seconds * row.longer
         return alternate(triton, sides, row.connections, options.rounds, seconds)
 
 
+def _added_ms(ours, theirs):
+    return [a.p50_ms - b.p50_ms for a, b in zip(ours, theirs, strict=True)]
+
+
 def comparisons(row, found):
     if row.added_ms:
-        added = [a.p50_ms - b.p50_ms for a, b in zip(found[GATEWAY], found[TRITON], strict=True)]
+        added, least = (_added_ms(found[name], found[TRITON]) for name in (GATEWAY, BARE))
         verdict = met(median(added) <= row.added_ms)
         yield f"p50 added to {TRITON}", spread(added, " ms"), f"≤ {row.added_ms} ms", verdict
+        yield f"({BARE}: the same)", spread(least, " ms"), "", ""
+    elif BARE in found:
+        yield f"({BARE} over {PROXY})", spread(ratios(found[BARE], found[PROXY])), "", ""
     pairs = [(GATEWAY, name, row.at_least.get(name)) for name in (TRITON, PROXY, INLINE)]
     for ours, theirs, target in [*pairs, (LISTS, GATEWAY, LISTS_TARGET)]:
         if ours in found and theirs in found:
@@ -99,8 +109,8 @@ def main():
     names = [*ROWS, *STUDIES]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.throughput", description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=names, default=names)
-    parser.add_argument("--rounds", type=int, default=3, help="for each side (3)")
-    parser.add_argument("--seconds", type=int, default=3, help="of a round (3); embed x3, shm x0.5")
+    parser.add_argument("--rounds", type=int, default=5, help="for each side (5)")
+    parser.add_argument("--seconds", type=int, default=3, help="of a round (3); slow rows get more")
     options = parser.parse_args()
     print_machine()
     print(f"Medians (and ranges) of {options.rounds} rounds of {options.seconds} s.")

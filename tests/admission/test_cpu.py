@@ -7,9 +7,7 @@ import pytest
 
 from gateway.admission.cpu import Cpu
 from gateway.errors import Overloaded
-from gateway.protocol.long_jobs import checkpoint
-
-LARGE = 10**7
+from gateway.protocol.long_jobs import checkpoint, leave_the_loop
 
 
 def test_lasting_lag_sheds_only_what_cannot_meet_its_deadline():
@@ -24,20 +22,22 @@ def test_lasting_lag_sheds_only_what_cannot_meet_its_deadline():
 
 
 @pytest.mark.parametrize("stage", ["parsing", "decoding", "encoding"])
-async def test_a_backlog_counts_and_abandoned_jobs_give_their_threads_back(stage):
+@pytest.mark.parametrize("work", [10**6, 10**7], ids=["first on the loop", "straight to a thread"])
+async def test_a_backlog_counts_and_abandoned_jobs_give_their_threads_back(stage, work):
     def endless():
+        leave_the_loop()
         while True:
             threading.Event().wait(0.001)
             checkpoint()
 
     with contextlib.closing(Cpu()) as cpu:
         workshop = getattr(cpu, stage)
-        await workshop.run(LARGE, time.sleep, 0.01)
-        jobs = [asyncio.create_task(workshop.run(LARGE, endless)) for _ in range(40)]
+        await workshop.run(work, time.sleep, 0.01)
+        jobs = [asyncio.create_task(workshop.run(work, endless)) for _ in range(40)]
         await asyncio.sleep(0)
         cpu.screen(0.1, 100, 100)  # small requests do not wait for it
         with pytest.raises(Overloaded, match="CPU"):
-            cpu.screen(0.1, LARGE, LARGE)
+            cpu.screen(0.1, work, work)
         for job in jobs:
             job.cancel()
-        assert await workshop.run(LARGE, str, 1) == "1"
+        assert await workshop.run(work, str, 1) == "1"

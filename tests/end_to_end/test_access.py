@@ -46,6 +46,8 @@ def test_cors_is_off_unless_set(gateway, locked):
     assert allowed not in gateway.http.options("/infer", headers=headers).headers
     assert locked.http.options("/infer", headers=headers).headers[allowed] == "https://app.test"
     assert allowed in locked.infer("puppet", X, {"Origin": "https://app.test"}).headers
+    served = locked.infer("puppet", X, {"Origin": "https://app.test", **bearer("first-secret")})
+    assert served.status_code == 200 and allowed in served.headers
     assert allowed not in locked.infer("puppet", X, {"Origin": "https://other.test"}).headers
 
 
@@ -78,10 +80,10 @@ def test_tls_for_callers_and_mutual_tls_to_triton(tmp_path):
         address = f"localhost:{triton.grpc_port}"
         with Gateway(tmp_path / "a", address, tls=pair, triton_tls={"ca_file": ca, **pair}) as a:
             trust = ssl.create_default_context(cafile=ca)
-            reply = httpx.post(
-                f"{a.url}/infer", json={"model": "puppet", "inputs": X}, verify=trust
-            )
-            assert reply.json()["outputs"]["Y"] == [1]
+            with httpx.Client(base_url=a.url, verify=trust) as client:
+                for x in ([1], list(range(300_000)), list(range(20_000)), [2]):
+                    reply = client.post("/infer", json={"model": "puppet", "inputs": {"X": x}})
+                    assert reply.json()["outputs"]["Y"] == x
         anonymous = Gateway(tmp_path / "b", address, triton_tls={"ca_file": ca}).start(ready=False)
         try:
             assert_error(anonymous.infer("puppet", X), 503, "unavailable")

@@ -1,7 +1,10 @@
 """The connections to Triton, and the facts about it that the gateway relies on."""
 
+import asyncio
 import mmap
 import os
+import sys
+from itertools import pairwise
 
 import grpc
 import numpy as np
@@ -10,10 +13,12 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from gateway.protocol.model import Model
 from gateway.protocol.tensor import Request, Tensor
+from gateway.settings import TritonTls
 from gateway.shm.files import OwnedFile
 from gateway.triton import wire
+from gateway.triton.channels import Channels
 from tests.support import repository as models
-from tests.support.client import arrays, fp32_request
+from tests.support.client import arrays, assert_error, fp32_request
 from tests.support.servers import Gateway, Triton, wait_for
 
 
@@ -28,6 +33,34 @@ def test_each_channel_is_one_lasting_connection(gateway, triton):
     for _ in range(20):
         assert gateway.infer("puppet", {"X": [1]}).status_code == 200
     assert connections(gateway, triton) == before
+
+
+async def test_small_calls_share_a_channel_for_a_while_and_large_ones_take_turns(triton):
+    channels = Channels(triton.address, "", 2, TritonTls())
+    while len({channels.next_ready(), channels.next_ready()} - {None}) < 2:
+        await asyncio.sleep(0.01)
+    small = [channels.take(100) for _ in range(200)]
+    large = [channels.take(10**6) for _ in range(10)]
+    await channels.close()
+    assert 2 <= sum(a is not b for a, b in pairwise(small)) <= 5
+    assert all(a is not b for a, b in pairwise(large))
+
+
+def test_a_call_that_is_never_answered_gives_back_its_permit_but_not_its_memory(triton, tmp_path):
+    gateway = Gateway(tmp_path, triton, max_timeout_ms=2500, models={"puppet": {"probe": "off"}})
+    hasten = "import gateway.dispatch.dispatcher as d, uvicorn; d._BACKSTOP_MARGIN = 1"
+    serve = f"uvicorn.run('gateway.app:create_app', factory=True, port={gateway.port})"
+    gateway.command = [sys.executable, "-c", f"{hasten}; {serve}"]
+    with gateway:
+        triton.control("puppet").set("hang")
+        try:
+            reply = gateway.http.post("/v2/models/puppet/infer", **fp32_request(np.ones(10**5)))
+            assert_error(reply, 504, "deadline_exceeded", "max_timeout_ms")
+            wait_for(lambda: gateway.metric("inflight_requests") == 0)
+            assert gateway.metric("shm_reserved_bytes") == 0
+            assert gateway.metric("shm_fallbacks_total") == 0
+        finally:
+            triton.control("puppet").clear("hang")
 
 
 def test_hundreds_of_megabytes_pass_inline(tmp_path):
