@@ -65,17 +65,24 @@ def _read_file(path: Path) -> Tree:
     return _tidy(tree or {}, path.absolute().parent)
 
 
-def _tidy(tree: Tree, folder: Path) -> Tree:
+def _tidy(tree: Tree, folder: Path, above: tuple[str, ...] = ()) -> Tree:
     """Leaves out empty sections, and anchors file names to the config file's folder."""
     tidy = {}
     for key, value in tree.items():
         if isinstance(value, dict):
-            tidy[key] = _tidy(value, folder)
-        elif re.fullmatch(r"((api_keys|cert|key|ca)_)?file", key) and isinstance(value, str):
+            tidy[key] = _tidy(value, folder, (*above, key))
+        elif isinstance(value, str) and _names_a_file(*above, key):
             tidy[key] = str(folder / value.strip())  # type: ignore[assignment]
         elif value is not None or key.endswith("_file"):
             tidy[key] = "" if value is None else value  # type: ignore[assignment]
     return tidy
+
+
+def _names_a_file(*keys: str) -> bool:
+    match keys:
+        case ("models", _, "probe", "inputs" | "outputs", _, "file"):
+            return True
+    return len(keys) == 2 and keys[1].endswith("_file")
 
 
 def _read_variables() -> tuple[Tree, list[str]]:

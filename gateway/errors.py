@@ -74,6 +74,9 @@ class HungUp(GatewayError):
 
     status, code = 499, "cancelled"
 
+    def __init__(self) -> None:
+        super().__init__("the caller hung up")
+
 
 class ModelError(GatewayError):
     status, code = 502, "model_error"

@@ -1,4 +1,8 @@
-"""The life of one request: decode, admit, pick a replica, send, encode."""
+"""The life of one request: decode, admit, pick a replica, send, encode.
+
+It comes here from api/front.py and api/infer.py, and goes on to dispatch/dispatcher.py,
+dispatch/flights.py and triton/transport.py.
+"""
 
 import asyncio
 import dataclasses

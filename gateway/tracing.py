@@ -1,4 +1,4 @@
-"""OpenTelemetry spans, made once a request is over from the times that it kept anyway."""
+"""OpenTelemetry spans. Those of the stages are made afterwards, from times kept anyway."""
 
 import os
 import time

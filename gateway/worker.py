@@ -11,6 +11,7 @@ from gateway.admission.cpu import Cpu
 from gateway.background import Background
 from gateway.call import Call
 from gateway.dispatch.dispatcher import Dispatcher
+from gateway.dispatch.flights import Flights
 from gateway.dispatch.gates import Gates
 from gateway.health.monitor import Monitor
 from gateway.health.prober import Prober
@@ -76,17 +77,17 @@ async def run_worker(settings: Settings, runtime_name: str | None) -> AsyncItera
         fleet = Fleet(settings)
         sharing = Sharing(settings.shm, fleet, runtime, metrics)
         gates = Gates(settings, fleet, runtime, cpu)
-        transport = Transport(sharing, metrics)
-        dispatcher = Dispatcher(settings, fleet, gates, transport, runtime, metrics)
-        prober = Prober(settings, dispatcher, metrics)
-        monitor = Monitor(settings, runtime, fleet, gates, dispatcher, sharing, prober)
+        flights = Flights(settings, fleet, gates, Transport(sharing, metrics))
+        dispatcher = Dispatcher(settings, fleet, gates, flights, runtime, metrics)
+        prober = Prober(settings, flights, metrics)
+        monitor = Monitor(settings, runtime, fleet, gates, flights, sharing, prober)
         inference = Inference(settings, fleet, gates, dispatcher, cpu)
         budget = ByteBudget(settings.limits.max_queued_bytes)
         worker = Worker(
             settings, metrics, tracing, cpu, budget, fleet, sharing, gates, inference, monitor
         )
         background = Background()
-        for part in (fleet, sharing, dispatcher, monitor, background):
+        for part in (fleet, sharing, flights, monitor, background):
             stack.push_async_callback(part.close)
 
         metrics.add_collector(monitor)

@@ -95,6 +95,13 @@ def test_a_bad_file_stops_the_start_with_one_line(load, text, phrase):
     assert phrase in str(refusal.value) and "\n" not in str(refusal.value)
 
 
+def test_only_a_probes_files_are_anchored_to_the_config_file(load, tmp_path):
+    text = "models: {a: {probe: {inputs: {X: {file: b}, file: c}, parameters: {file: d}}}}"
+    probe = load(text)[0].for_model("a").probe
+    assert probe.inputs == {"X": {"file": str(tmp_path / "b")}, "file": "c"}
+    assert probe.parameters == {"file": "d"}
+
+
 def test_settings_reach_a_worker_unchanged(load):
     text = "models: {a: {probe: {inputs: {X: [.nan, 1], Y: {file: b}}}}}\ntimeout_ms: 7"
     settings, _ = load(text, HEALTH__REQUIRED_MODELS="a, b")

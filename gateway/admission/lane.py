@@ -25,7 +25,7 @@ class Lane:
     present: bool = True  # the replica is up and has the model
     healthy: bool = True
     load: int = 0  # batch items that count against the limit
-    steps: int = 0  # sequences' later steps, which do not
+    sequence_steps: int = 0  # later ones, which do not
     inflight: int = 0
     was_reached: bool = False
     last_granted: float = 0.0
@@ -37,7 +37,7 @@ class Lane:
     def has_room(self, ticket: Ticket) -> bool:
         # New sequences may be waiting in Triton for the very slot that this step would free.
         if ticket.next_step:
-            return self.steps < self.limit.value + GENEROUS
+            return self.sequence_steps < self.limit.value + GENEROUS
         if self.load < self.limit.value:
             return True
         self.was_reached = True
@@ -63,7 +63,7 @@ class Lane:
     def _count(self, ticket: Ticket, sign: int) -> None:
         self.inflight += sign
         if ticket.next_step:
-            self.steps += sign
+            self.sequence_steps += sign
         else:
             self.load += sign * ticket.cost
 

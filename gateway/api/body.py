@@ -48,12 +48,12 @@ async def read_body(
     if exchange.shortcut and exchange.shortcut.uploading:
         whole = await exchange.shortcut.read(claim.size, arrived)
         if whole is None:
-            raise HungUp("the caller hung up")
+            raise HungUp()
         chunks, size, exchange.body_read = [whole], len(whole), True
     while not exchange.body_read:
         message = await exchange.receive()
         if message["type"] == "http.disconnect":
-            raise HungUp("the caller hung up")
+            raise HungUp()
         exchange.body_read = not message.get("more_body")
         chunk = message.get("body", b"")
         if chunks and len(chunks[-1]) < _CRUMB_BYTES:  # or a list of crumbs outgrows its bytes

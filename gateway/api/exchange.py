@@ -75,14 +75,16 @@ class Exchange:
         text = self.scope["query_string"]
         return parse_qsl(text.decode(errors="replace"), keep_blank_values=True) if text else []
 
+    def stated_timeout(self) -> float:
+        """The shortest X-Timeout-Ms, in seconds: a proxy may have added its own."""
+        lines = [value for name, value in self.scope["headers"] if name == b"x-timeout-ms"]
+        stated = b", ".join(lines).decode("latin-1").split(", ")
+        return min(fields.read_timeout(each, "X-Timeout-Ms") for each in stated)
+
     def read_into(self, call: Call) -> None:
         """The headers that shape a call."""
         if b"x-timeout-ms" in self.headers:
-            for name, value in self.scope["headers"]:  # a proxy may have added its own
-                for stated in (
-                    value.decode("latin-1").split(", ") if name == b"x-timeout-ms" else ()
-                ):
-                    call.state_timeout(fields.read_timeout(stated, "X-Timeout-Ms"))
+            call.state_timeout(self.stated_timeout())
         if word := self.headers.get(b"x-priority", b"").strip().lower():
             if word not in _PRIORITIES:
                 given = quoted(self.header(b"x-priority"))

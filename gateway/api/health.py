@@ -9,7 +9,6 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from gateway.errors import NotFound, Unavailable
 from gateway.health.state import ModelHealth
-from gateway.protocol import fields
 from gateway.worker import Worker
 
 router = APIRouter(tags=["health"])
@@ -51,15 +50,15 @@ async def triton(request: Request) -> Response:
 
 @router.get("/health/deep")
 async def deep(request: Request, model: str = "") -> Response:
-    """Runs a probe inference now, on every replica. Concurrent calls share it."""
+    """Runs each probe that works, now and on every replica. Concurrent calls share it."""
     worker: Worker = request.state.worker
     monitor = worker.monitor
     if not request.state.trusted:
         return _answer(request, monitor.why_not_ready())
     if model and model not in monitor.verdict.names():
         await worker.fleet.find(model)
-    if stated := request.headers.get("x-timeout-ms"):
-        timeout = fields.read_timeout(stated, "X-Timeout-Ms")
+    if request.headers.get("x-timeout-ms"):
+        timeout = request.state.exchange.stated_timeout()
     else:
         replicas = monitor.verdict.replicas.values()
         costs = [health.probe_cost for r in replicas for health in r.models.values()]

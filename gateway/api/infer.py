@@ -11,7 +11,7 @@ from gateway.api.body import declared_length, read_body
 from gateway.api.events import EventStream
 from gateway.api.exchange import JSON, Exchange, Headers
 from gateway.api.records import Records
-from gateway.api.routes import Route
+from gateway.api.routes import Action, Route
 from gateway.call import Call
 from gateway.errors import (
     Bug,
@@ -83,10 +83,10 @@ class InferenceRequest:
         model, codec = await self._receive()
         self._exchange.on_hang_up(self._hung_up)
         call.check()
-        as_events = route.action == "generate_stream" or (
-            not route.action and "text/event-stream" in self._exchange.header(b"accept").lower()
+        as_events = route.action is Action.GENERATE_STREAM or (
+            route.simple and "text/event-stream" in self._exchange.header(b"accept").lower()
         )
-        if as_events or (model.decoupled and not route.action):
+        if as_events or (model.decoupled and route.simple):
             async with contextlib.aclosing(
                 inference.stream(call, model, codec, self._claim)
             ) as each:
@@ -94,10 +94,10 @@ class InferenceRequest:
                     return [JSON], await self._collect(each)
                 first = await anext(each, None)  # an error up to here has its proper status
                 heartbeat = self._worker.settings.heartbeat_ms / 1000
-                self._events = EventStream(self._exchange, not route.action, heartbeat)
+                self._events = EventStream(self._exchange, route.simple, heartbeat)
                 await self._events.run(first, each, [_server_timing(call.spent())])
             return None
-        if model.decoupled and route.action == "infer":
+        if model.decoupled and route.action is Action.V2_INFER:
             raise InvalidRequest(
                 f'model "{model.name}" has a decoupled transaction policy, which this route cannot '
                 "serve; use generate_stream or POST /infer"
@@ -114,7 +114,7 @@ class InferenceRequest:
         model = await inference.find(call, route.model, route.version) if route.model else None
         size = declared_length(exchange, limits)
         # Only the body of /infer can still lengthen a deadline.
-        settled = model if call.stated or route.action else None
+        settled = model if call.stated or not route.simple else None
         if settled:
             inference.screen(call, settled, route.parse_work(size))
         self._claim.assign(call.model, call.priority)
@@ -132,7 +132,7 @@ class InferenceRequest:
         return model, codec
 
     def _hung_up(self) -> None:
-        self._call.interrupt(HungUp("the caller hung up"))
+        self._call.interrupt(HungUp())
 
     async def _collect(self, responses: AsyncIterator[Encoded]) -> list[Buffer]:
         limit = int(self._worker.settings.limits.max_collected_bytes)
@@ -151,9 +151,8 @@ class InferenceRequest:
         headers, chunks = [JSON], encoded.chunks
         if encoded.json_length is not None:
             headers = [_OCTETS, (b"inference-header-content-length", b"%d" % encoded.json_length)]
-        accepted = (
-            self._exchange.header(b"accept-encoding") if self._route.action == "infer" else ""
-        )
+        compressible = self._route.action is Action.V2_INFER
+        accepted = compressible and self._exchange.header(b"accept-encoding")
         if accepted and (coding := compression.reply_coding(accepted)):
             work = 8 * sum(map(len, chunks))
             chunks = await self._worker.cpu.encoding.run(work, compression.deflate, chunks, coding)

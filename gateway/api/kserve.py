@@ -119,7 +119,7 @@ async def _small_body(request: Request, timeout: float) -> bytes:
             while more:
                 message = await request.receive()
                 if message["type"] == "http.disconnect":
-                    raise HungUp("the caller hung up")
+                    raise HungUp()
                 body, more = body + message.get("body", b""), message.get("more_body", False)
                 if len(body) > _MAX_INDEX_BODY:
                     raise TooLarge(f"this route takes a body of up to {_MAX_INDEX_BODY} bytes")

@@ -49,8 +49,7 @@ def _describe(worker: Worker, model: Model) -> dict[str, Any]:
 
 
 def _example(model: Model) -> dict[str, Any] | None:
-    specs = list(model.inputs.values())
-    specs = [spec for spec in specs if not spec.optional] or specs
+    specs = model.usual_inputs
     if sum(abs(math.prod(spec.dims)) for spec in specs) > _MAX_EXAMPLE_VALUES:
         return None
     body: dict[str, Any] = {"model": model.name, "inputs": {s.name: _sample(s) for s in specs}}

@@ -1,12 +1,13 @@
 """The inference routes: which one a path names, and how each reads its body."""
 
+import enum
 import re
 from dataclasses import dataclass
 
 from gateway.api.exchange import Exchange
 from gateway.call import Call
 from gateway.errors import InvalidRequest, nearest, quoted
-from gateway.protocol import fields, files, json_body, simple
+from gateway.protocol import fields, json_body, multipart, simple
 from gateway.protocol.codec import Codec
 from gateway.protocol.generate import GenerateCodec
 from gateway.protocol.simple import SimpleCodec
@@ -18,9 +19,19 @@ _QUERY = ("model", "version", "timeout_ms")
 _FILE_TYPES = ("image/", "audio/", "video/", "application/octet-stream", "application/x-npy")
 
 
+class Action(enum.StrEnum):
+    SIMPLE = "simple"  # POST /infer; the others are named by the end of their v2 path
+    V2_INFER = "infer"
+    GENERATE = "generate"
+    GENERATE_STREAM = "generate_stream"
+
+
+_ACTIONS = {action.value: action for action in Action}
+
+
 @dataclass(slots=True)
 class Route:
-    action: str  # a v2 action; empty for /infer
+    action: Action
     model: str = ""
     version: str = ""
     json_length: int | None = None  # where binary tensors follow the JSON
@@ -28,16 +39,20 @@ class Route:
     @classmethod
     def match(cls, path: str) -> "Route | None":
         if path in ("/infer", "/infer/"):
-            return cls("")
+            return cls(Action.SIMPLE)
         found = _V2.fullmatch(path)
-        return cls(found[3], found[1], found[2] or "") if found else None
+        return cls(_ACTIONS[found[3]], found[1], found[2] or "") if found else None
+
+    @property
+    def simple(self) -> bool:
+        return self.action is Action.SIMPLE
 
     @property
     def template(self) -> str:
-        return f"/v2/models/{{name}}/{self.action}" if self.action else "/infer"
+        return "/infer" if self.simple else f"/v2/models/{{name}}/{self.action}"
 
     def read_head(self, exchange: Exchange, call: Call) -> None:
-        if self.action:
+        if not self.simple:
             self.json_length = exchange.count_header(b"inference-header-content-length")
             self.version = self.version and fields.read_version(self.version)
             return
@@ -56,16 +71,16 @@ class Route:
 
     def parse(self, exchange: Exchange, chunks: list[bytes], limits: Limits) -> Codec:
         max_values = limits.max_json_values
-        if self.action == "infer":
+        if self.action is Action.V2_INFER:
             return V2Codec(self.model, self.version, chunks, self.json_length, max_values)
         body = b"".join(chunks)
         chunks[:] = [body]  # frees the pieces
-        if self.action:
+        if not self.simple:
             return GenerateCodec(self.model, self.version, body, max_values)
         content_type = exchange.header(b"content-type")
         is_file = content_type.lower().startswith(_FILE_TYPES)
         if content_type.lower().startswith("multipart/form-data"):
-            parts = files.read_multipart(body, content_type, limits.max_parts)
+            parts = multipart.read_parts(body, content_type, limits.max_parts)
             document = simple.form_body(parts, max_values)
         elif is_file and self.model:
             document = simple.file_body(body)
@@ -77,4 +92,6 @@ class Route:
         return SimpleCodec(document, query, len(body), max_values)
 
     def parse_work(self, size: int) -> int:
-        return size if self.json_length is None or self.action != "infer" else self.json_length
+        if self.json_length is not None and self.action is Action.V2_INFER:
+            return self.json_length
+        return size

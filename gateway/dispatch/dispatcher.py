@@ -1,59 +1,43 @@
-"""Admit, pick a replica, send; and decide what may be tried again."""
+"""Which replicas a request may go to, and whether it may be tried again."""
 
-import dataclasses
-from collections import defaultdict
 from time import monotonic
 
 from gateway.admission.queue import Ticket
-from gateway.background import cancel_all
 from gateway.call import Priority
 from gateway.dispatch import sequences
-from gateway.dispatch.evidence import Evidence
 from gateway.dispatch.flight import Flight
+from gateway.dispatch.flights import Flights
 from gateway.dispatch.gates import Gates
 from gateway.dispatch.retry import RetryBudget
-from gateway.dispatch.stream import StreamFlight
 from gateway.errors import InvalidRequest, ReplicaLost
 from gateway.metrics import Metrics
 from gateway.runtime import Runtime
 from gateway.settings import Settings
 from gateway.triton import failures
 from gateway.triton.fleet import Fleet
-from gateway.triton.transport import Job, Transport
-
-_BACKSTOP_MARGIN = 600.0
+from gateway.triton.transport import Job
 
 
 class Dispatcher:
-    """Each method returns a flight once its first response is there."""
-
     def __init__(
         self,
         settings: Settings,
         fleet: Fleet,
         gates: Gates,
-        transport: Transport,
+        flights: Flights,
         runtime: Runtime,
         metrics: Metrics,
     ) -> None:
         self._settings = settings
         self._fleet = fleet
         self._gates = gates
-        self._transport = transport
+        self._flights = flights
         self._metrics = metrics
         self._homes = sequences.Homes(runtime.path("sequences"))
         self._retries = RetryBudget()
-        # Well past the longest deadline that a caller can have.
-        self._backstop = settings.max_timeout_ms / 1000 + _BACKSTOP_MARGIN
-        self._flights: set[Flight] = set()
-        self._evidence: defaultdict[tuple[str, str], Evidence] = defaultdict(Evidence)
-        fleet.on_change = self._follow_fleet
-        fleet.in_use = lambda replica: any(f.replica is replica for f in self._flights)
-
-    async def close(self) -> None:
-        await cancel_all([flight.task for flight in self._flights])
 
     async def send(self, job: Job, committed: bool = False) -> Flight:
+        """Returns once the first response is there. `committed`: part of it has already run."""
         model = job.model
         cost = job.request.rows if model.mixes_requests and not model.decoupled else 1
         ticket = Ticket(job.call.deadline, job.call.priority, cost, committed=committed)
@@ -69,7 +53,7 @@ class Dispatcher:
         retried = False
         while True:
             try:
-                return await self.launch(job, ticket)
+                return await self._flights.launch(job, ticket)
             except (failures.NotSent, failures.ModelGone):
                 if not self._aim_elsewhere(job, ticket):
                     raise
@@ -115,7 +99,7 @@ class Dispatcher:
         for address in order:
             ticket.replicas = [address]
             try:
-                flight = await self.launch(job, ticket)
+                flight = await self._flights.launch(job, ticket)
             except failures.SequenceUnknown as error:  # it did not run
                 if address == order[-1] and not lost:
                     raise InvalidRequest(
@@ -136,57 +120,3 @@ class Dispatcher:
             "the replica that held this sequence was lost, and its state with it; this step did "
             "not run: begin again with sequence_start"
         )
-
-    async def launch(self, job: Job, ticket: Ticket) -> Flight:
-        """One attempt."""
-        job.call.enter("queue")
-        gate, permit = await self._gates.admit(job.call, job.model, ticket)
-        job.call.enter("triton")
-        job.last_replica = permit.lane.address
-        replica = self._fleet.replicas.get(job.last_replica)
-        if replica is None:
-            gate.release(permit)
-            raise failures.NotSent("the replica has left; retry")
-        if job.model.decoupled:
-            cancel = self._settings.for_model(job.model.name).cancel
-            backstop = self._settings.max_timeout_ms / 1000
-            flight: Flight = StreamFlight(job, replica, gate, permit, cancel, backstop)
-        else:
-            flight = Flight(job, replica, gate, permit)
-        self._flights.add(flight)
-        flight.task = flight.first.get_loop().create_task(self._fly(flight))
-        try:
-            await flight.first
-        except BaseException:
-            flight.abandon()
-            raise
-        return flight
-
-    async def _fly(self, flight: Flight) -> None:
-        evidence = self._evidence[flight.replica.address, flight.job.model.name]
-        try:
-            await flight.fly(self._transport, evidence)
-        finally:
-            self._flights.discard(flight)
-
-    def _follow_fleet(self) -> None:
-        self._gates.follow_fleet()
-        # A frozen replica's calls go on holding their permits, but their callers need not wait.
-        for flight in self._flights:
-            movable = flight.job.may_run_twice and not flight.first.done()
-            if flight.replica.frozen_since and movable and self._holders(flight.job):
-                flight.fail(failures.lost(f"{flight.replica.address} has stopped answering"))
-            flight.end_if_sent_before(monotonic() - self._backstop)
-
-    def evidence(self) -> dict[tuple[str, str], Evidence]:
-        """By replica and model."""
-        for address, name in list(self._evidence):
-            gate = self._gates.by_model.get(name)
-            if gate is None or address not in gate.lanes:
-                del self._evidence[address, name]
-        found = {key: dataclasses.replace(past) for key, past in self._evidence.items()}
-        for flight in self._flights:
-            key = flight.replica.address, flight.job.model.name
-            present = Evidence(flight.waiting_since, not flight.job.probe, flight.deadline)
-            found[key] = present.merged(found.get(key, present))
-        return found

@@ -8,7 +8,7 @@ from gateway.admission.lane import Permit
 from gateway.dispatch.evidence import Evidence
 from gateway.errors import GatewayError
 from gateway.protocol.tensor import Reply
-from gateway.triton.failures import MayStillRun
+from gateway.triton.failures import NeverAnswered
 from gateway.triton.replica import Replica
 from gateway.triton.transport import Job, Transport
 
@@ -43,7 +43,7 @@ class Flight:
     def end_if_sent_before(self, limit: float) -> None:
         """The backstop. A gRPC deadline on each call would cost 4% of a small request."""
         if self._permit.granted_at < limit:
-            self.fail(MayStillRun(f'model "{self.job.model.name}" never answered'))
+            self.fail(NeverAnswered(f'model "{self.job.model.name}" never answered'))
             self.task.cancel()
 
     def abandon(self) -> None:

@@ -26,13 +26,19 @@ class StreamFlight(Flight):
     """`first` is None if the stream has no response. It reads no faster than its caller."""
 
     def __init__(
-        self, job: Job, replica: Replica, gate: Gate, permit: Permit, cancel: bool, backstop: float
+        self,
+        job: Job,
+        replica: Replica,
+        gate: Gate,
+        permit: Permit,
+        cancel: bool,
+        patience: float,
     ) -> None:
         super().__init__(job, replica, gate, permit)
         self._later: asyncio.Queue[Reply | Exception] = asyncio.Queue(2)
         self._ending: Exception | None = None
         self._may_cancel = cancel
-        self._backstop = backstop
+        self._patience = patience  # with an unwanted stream that may not be cancelled
         self._unwanted_since: float | None = None
         self._finished = False
         self._canceller: asyncio.TimerHandle | None = None
@@ -67,7 +73,7 @@ class StreamFlight(Flight):
     def _plan_cancel(self, unwanted_since: float, just_heard: bool) -> None:
         unwanted_for = monotonic() - unwanted_since
         if self._finished or not self._may_cancel:
-            delay = self._backstop - unwanted_for
+            delay = self._patience - unwanted_for
         elif just_heard and unwanted_for > _GRACE:
             delay = min(_LULL, _CANCEL_AT_THE_LATEST - unwanted_for)
         else:

@@ -9,8 +9,8 @@ from typing import Any
 from prometheus_client.core import GaugeMetricFamily
 
 from gateway.background import Background
-from gateway.dispatch.dispatcher import Dispatcher
 from gateway.dispatch.evidence import Evidence
+from gateway.dispatch.flights import Flights
 from gateway.dispatch.gates import Gates
 from gateway.health.judge import Judge, Reports
 from gateway.health.prober import Prober
@@ -31,7 +31,7 @@ class Monitor:
         runtime: Runtime,
         fleet: Fleet,
         gates: Gates,
-        dispatcher: Dispatcher,
+        flights: Flights,
         sharing: Sharing,
         prober: Prober,
     ) -> None:
@@ -41,7 +41,7 @@ class Monitor:
         self._runtime = runtime
         self._fleet = fleet
         self._gates = gates
-        self._dispatcher = dispatcher
+        self._flights = flights
         self._sharing = sharing
         self._prober = prober
         self._judge: Judge | None = None
@@ -79,18 +79,18 @@ class Monitor:
             """Loaded a moment ago."""
             return bool(name and self._fleet.holders(name) and not self.verdict.of(name))
 
-        def pending(health: ModelHealth) -> bool:
+        def pending(address: str, health: ModelHealth) -> bool:
             if health.state == State.ABSENT:
-                return health.created > 0  # its replica is up
+                return self.verdict.replicas[address].up
             accepted = health.probing == Probing.ACCEPTED
             return accepted and not health.down and health.probe_began < asked_at
 
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 await self._ticked.wait()
-                while unjudged() or any(pending(health) for _, health in each()):
+                while unjudged() or any(pending(key[0], health) for key, health in each()):
                     await self._ticked.wait()
-        return {k for k, h in each() if pending(h) or not h.ready or not h.last_probe_ok}
+        return {k for k, h in each() if pending(k[0], h) or not h.ready or not h.last_probe_ok}
 
     def _own_problem(self) -> str:
         problems = [self._sharing.problem(replica) for replica in self._fleet.live()]
@@ -103,7 +103,7 @@ class Monitor:
         self._runtime.post_as_worker(
             {
                 "alive_at": int(monotonic()),
-                "evidence": [(*key, found) for key, found in self._dispatcher.evidence().items()],
+                "evidence": [(*key, found) for key, found in self._flights.evidence().items()],
                 "asked_at": self._asked_at,
                 "sharing": bool(self._sharing.pool.regions),
                 "problem": self._own_problem(),

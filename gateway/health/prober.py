@@ -6,7 +6,7 @@ from time import monotonic
 
 from gateway.admission.queue import Ticket
 from gateway.call import Call, Priority
-from gateway.dispatch.dispatcher import Dispatcher
+from gateway.dispatch.flights import Flights
 from gateway.dispatch.stream import StreamFlight
 from gateway.errors import GatewayError, InvalidRequest, ModelError
 from gateway.health.samples import SuppliedProbe, generated_request, supplied_probes
@@ -16,17 +16,17 @@ from gateway.metrics import Metrics
 from gateway.protocol.model import Model
 from gateway.protocol.tensor import Reply
 from gateway.settings import Settings, variable_spelling
-from gateway.triton.failures import ProcessGone
+from gateway.triton.failures import NeverAnswered, ProcessGone
 from gateway.triton.transport import Job
 
 _STREAM_READ_FOR = 1.0  # after its first response; generated input may make an endless stream
 
 
 class Prober:
-    def __init__(self, settings: Settings, dispatcher: Dispatcher, metrics: Metrics) -> None:
+    def __init__(self, settings: Settings, flights: Flights, metrics: Metrics) -> None:
         self.repository: str | None = None  # of a supervised Triton, for its warm-up files
         self._settings = settings
-        self._dispatcher = dispatcher
+        self._flights = flights
         self._metrics = metrics
         self._supplied = supplied_probes(settings)
 
@@ -57,7 +57,8 @@ class Prober:
                 raise ModelError(fault)
             health.probe_passed()
         except GatewayError as error:
-            if isinstance(error, ProcessGone) or not isinstance(error, InvalidRequest | ModelError):
+            refused = isinstance(error, InvalidRequest | ModelError)
+            if not refused or isinstance(error, ProcessGone | NeverAnswered):
                 health.probe_unanswered(error.message)
                 return
             health.probe_refused(error.message, rules)
@@ -73,12 +74,12 @@ class Prober:
         else:
             request = generated_request(model, self.repository)
             request.parameters |= supplied.settings.parameters if supplied else {}
-        # Nothing ends a probe. Its deadline only delays a restart, while its length is unknown.
+        # A deadline ends no probe. It only delays a restart, while the probe's length is unknown.
         unknown = health.latency is None and not rules.hung_after
         call = Call("probe", HUNG_AFTER_AT_MOST if unknown else 0)
         job = Job(call, model, "", request, probe=True, always_share=share)
         ticket = Ticket(call.deadline, Priority.URGENT, 1, [address], committed=True, probe=True)
-        flight = await self._dispatcher.launch(job, ticket)
+        flight = await self._flights.launch(job, ticket)
         try:
             if isinstance(flight, StreamFlight):
                 with contextlib.suppress(TimeoutError):

@@ -18,9 +18,9 @@ def may_probe(watch: Watch, neighbours: Collection[Watch], asked_at: float, now:
     health = watch.health
     if health.trial_since is not None and now - health.trial_since > _LONGEST_TRIAL:
         health.trial_since = None
-        if not watch.probing:
+        if not watch.probe_running:
             health.probe_ended = now  # callers get their turn before the next attempt
-    if watch.probing:
+    if watch.probe_running:
         return False
     relatives = relatives_of(watch, neighbours)
     busy = any(other.evidence.busy for other in relatives)
@@ -29,7 +29,7 @@ def may_probe(watch: Watch, neighbours: Collection[Watch], asked_at: float, now:
             health.trial_since = None
         return False
     # Two ensembles that share a step could fail each other's probe.
-    if any(other.probing and now - other.probe_sent < _LONGEST_TRIAL for other in relatives):
+    if any(other.probe_running and now - other.probe_sent < _LONGEST_TRIAL for other in relatives):
         return False
     may_be_refused = health.probing != Probing.ACCEPTED or health.failures > 0
     if watch.model.mixes_requests and may_be_refused and not health.down:

@@ -74,28 +74,30 @@ class ModelHealth:
     reason: str = "waiting for its first probe"
     down_since: float | None = None
 
+    # What its work shows, whoever's that is.
     progress_at: float = 0.0
-    answers: bool = False
-    serves: bool = False
-    suspect_at: float = 0.0
+    answers: bool = False  # Triton has finished some execution of it
+    serves: bool = False  # one of this gateway's requests has succeeded
+    suspect_at: float = 0.0  # a request failed, which makes a probe due
     stuck: bool = False  # requests fail while nothing runs, and no probe has said why
     unproven: bool = False  # it hung, and has answered nothing since
     rejected_since: float | None = None
-    slowest: float = 0.0
+    slowest: float = 0.0  # of its recent executions
     slowest_at: float = 0.0
     process_gone: bool = False
     process_gone_at: float = 0.0
-    last_deadline: float = 0.0
+    last_deadline: float = 0.0  # of the requests inside it
 
-    failures: int = 0
+    # What its probes show.
+    failures: int = 0  # running
     good_probes: int = 0
     good_since: float = 0.0  # when that run of them began
     last_probe_ok: bool = True  # a refusal of generated input is no fault
     probe_began: float = 0.0
     probe_ended: float = 0.0
-    probe_cost: float = 0.0
-    latency: float | None = None
-    quickest: float = 0.0  # of its probes
+    probe_cost: float = 0.0  # smoothed; it sets the rest between two
+    latency: float | None = None  # of the last
+    quickest: float = 0.0
     transport: str | None = None
     last_error: str | None = None
     trial_since: float | None = None  # callers are held, as the next probe may be refused

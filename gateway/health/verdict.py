@@ -20,10 +20,13 @@ class ReplicaHealth:
 class Verdict:
     not_ready: str = "starting"  # why; empty when ready
     replicas: dict[str, ReplicaHealth] = field(default_factory=dict)
+    # Those that may be served, so that a model not judged yet is held for its first probe too.
     unheld: list[str] = field(default_factory=list)
 
     @classmethod
-    def from_note(cls, note: dict[str, Any]) -> "Verdict":
+    def from_note(cls, note: dict[str, Any] | None) -> "Verdict":
+        if note is None:
+            return cls()
         replicas = {
             address: ReplicaHealth(
                 **{**entry, "models": {n: ModelHealth(**m) for n, m in entry["models"].items()}}

@@ -33,7 +33,7 @@ class Watch:
         self._counters = self.replica.catalog.counters[self.model.name]
 
     @property
-    def probing(self) -> bool:
+    def probe_running(self) -> bool:
         return self.probe is not None and not self.probe.done()
 
     @property
@@ -66,7 +66,7 @@ class Watch:
         health.late &= health.state == State.ABSENT
 
     def _probed(self, now: float) -> bool:
-        return self.probing or now - self.health.probe_ended < _COUNTED_WITHIN
+        return self.probe_running or now - self.health.probe_ended < _COUNTED_WITHIN
 
     def _count(self, executions: int, timing: Timing, now: float) -> None:
         only_probes = self._probed(now) and executions <= self.rules.probes_in_a_round

@@ -16,7 +16,7 @@ from uvicorn.server import ServerState
 
 from gateway.api.exchange import SHORTCUT, new_request_id
 from gateway.errors import GatewayError, InvalidRequest, SlowBody, TooLarge
-from gateway.process.shortcut import CycleShortcut, Upload
+from gateway.process.shortcut import CycleShortcut, LongBody
 from gateway.protocol.tensor import Buffer
 from gateway.settings import Limits
 
@@ -108,7 +108,7 @@ class Connection(HttpToolsProtocol):
         left = int(dict(self.headers).get(b"content-length", 0)) - arrived
         if left >= _LONG_UPLOAD_BYTES and not self.cycle.disconnected:
             self._new_parser()  # for the next request
-            self.shortcut.upload = Upload(self.cycle, left)
+            self.shortcut.upload = LongBody(self.cycle, left)
             self.flow.pause_reading()  # until the request has made room, or been refused
 
     def _new_parser(self) -> None:

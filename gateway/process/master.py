@@ -8,10 +8,11 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
+from gateway.health.verdict import Verdict
 from gateway.logs import fields, log
 from gateway.process.preflight import check_files
+from gateway.process.seats import Seat, listen
 from gateway.process.supervisor import Supervisor
-from gateway.process.workers import Seat, listen
 from gateway.runtime import Runtime, private_name
 from gateway.settings import Settings
 from gateway.shm import files
@@ -72,20 +73,23 @@ class Master:
             stack.callback(self._stop_workers, seats)
             log.info("listening on %s", self.url, extra=fields(workers=settings.workers))
             while not self._signals:
-                notes, verdict = self._runtime.worker_notes(), self._runtime.read("verdict")
+                notes = self._runtime.worker_notes()
                 for seat in seats:
                     seat.tend(notes.get(seat.process.pid, {}).get("alive_at"))
                 if supervisor:
-                    supervisor.tend(*_restart_advice(verdict, notes))
+                    supervisor.tend(*_restart_advice(self._verdict(), notes))
                     restarting = supervisor.draining_since is not None
                     self._runtime.post(
                         "supervisor", {"repository": repository, "restarting": restarting}
                     )
-                if on_ready and verdict and not verdict["not_ready"]:
+                if on_ready and not self._verdict().not_ready:
                     on_ready()
                     on_ready = None
                 time.sleep(_TICK)
             log.info("shutting down")
+
+    def _verdict(self) -> Verdict:
+        return Verdict.from_note(self._runtime.read("verdict"))
 
     def _count_signal(self, *_: object) -> None:
         self._signals += 1
@@ -106,13 +110,12 @@ class Master:
         files.remove_orphans()
 
 
-def _restart_advice(verdict: Any, notes: dict[int, Any]) -> tuple[str, bool]:
+def _restart_advice(verdict: Verdict, notes: dict[int, Any]) -> tuple[str, bool]:
     """Why Triton needs a restart, and whether models that still work have requests inside."""
-    for replica in verdict["replicas"].values() if verdict else ():
-        working = {n for n, m in replica["models"].items() if m["down_since"] is None}
-        busy = {name for note in notes.values() for _, name, e in note["evidence"] if e["busy"]}
-        return replica["needs_restart"], replica["up"] and bool(working & busy)
-    return "", False
+    replicas = verdict.replicas.values()
+    working = {n for r in replicas if r.up for n, m in r.models.items() if m.down_since is None}
+    busy = {name for note in notes.values() for _, name, e in note["evidence"] if e["busy"]}
+    return verdict.needs_restart(), bool(working & busy)
 
 
 def _allow_many_connections() -> None:

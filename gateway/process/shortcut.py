@@ -11,7 +11,7 @@ from gateway.protocol.tensor import Buffer
 
 
 @dataclass(slots=True)
-class Upload:
+class LongBody:
     """The rest of a long body of known length, which need not pass through the HTTP parser."""
 
     cycle: RequestResponseCycle
@@ -24,7 +24,7 @@ class CycleShortcut:
     """For one connection. It keeps `cycle`, uvicorn's record of the running request, true."""
 
     cycle: RequestResponseCycle
-    upload: Upload | None = None
+    upload: LongBody | None = None
     on_hang_up: Callable[[], None] | None = None
 
     def stands_for(self, send: object) -> bool:

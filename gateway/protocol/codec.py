@@ -19,7 +19,7 @@ class Codec(ABC):
     model: str
     version: str
     timeout: float | None = None
-    # Bytes that take a parser's time to decode; callers move large jobs off the event loop.
+    # Bytes that take a parser's time to decode, which decides where the job runs.
     decode_work = 0
     binary_reply = False
 

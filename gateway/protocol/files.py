@@ -1,4 +1,4 @@
-"""Uploaded files: multipart bodies, and how a file fills an input."""
+"""How an uploaded file, plain or .npy, fills an input."""
 
 import io
 import math
@@ -7,10 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from python_multipart.exceptions import FormParserError
-from python_multipart.multipart import MultipartParser, parse_options_header
 
-from gateway.errors import InvalidRequest, TooLarge, quoted
+from gateway.errors import InvalidRequest, quoted
 from gateway.protocol import values
 from gateway.protocol.long_jobs import checkpoint, leave_the_loop
 from gateway.protocol.model import TensorSpec, check_empty_shape
@@ -18,17 +16,15 @@ from gateway.protocol.tensor import (
     BYTES,
     DTYPES,
     FLOATS,
-    MAX_RANK,
     Array,
     Buffer,
     Shape,
+    is_shape,
     pack_elements,
     raw,
 )
 
 _NPY_MAGIC = b"\x93NUMPY"
-_MAX_PART_HEADERS = 16 * 1024
-_FEED_BYTES = 64 * 1024
 _CAST_AT_ONCE = 65536
 
 
@@ -36,61 +32,6 @@ _CAST_AT_ONCE = 65536
 class Upload:
     data: bytes
     is_file: bool = True  # else a text field of a form
-
-
-def read_multipart(body: bytes, content_type: str, max_parts: int) -> dict[str, Upload]:
-    leave_the_loop()
-    parts: dict[str, Upload] = {}
-    headers, pieces = bytearray(), list[bytes]()
-
-    def on_header_text(data: bytes, start: int, end: int) -> None:
-        headers.extend(data[start:end])
-        if len(headers) > _MAX_PART_HEADERS:
-            raise TooLarge(f"a part's headers are longer than {_MAX_PART_HEADERS} bytes")
-
-    def on_part_end() -> None:
-        name, is_file = _disposition(bytes(headers))
-        if name in parts:
-            raise InvalidRequest(f"two parts are named {quoted(name)}; send one part an input")
-        if len(parts) == max_parts:
-            raise TooLarge(f"the form has more than {max_parts} parts (limits.max_parts)")
-        parts[name] = Upload(b"".join(pieces), is_file)
-        headers.clear()
-        pieces.clear()
-
-    ended: list[bool] = []
-    try:
-        parser = MultipartParser(
-            parse_options_header(content_type)[1][b"boundary"],
-            {
-                "on_header_field": on_header_text,
-                "on_header_value": on_header_text,
-                "on_header_end": lambda: on_header_text(b"\n", 0, 1),
-                "on_part_data": lambda data, start, end: pieces.append(data[start:end]),
-                "on_part_end": on_part_end,
-                "on_end": lambda: ended.append(True),
-            },
-        )
-        for start in range(0, len(body), _FEED_BYTES):
-            checkpoint()
-            parser.write(body[start : start + _FEED_BYTES])
-    except (KeyError, ValueError, FormParserError):
-        ended.clear()
-    if not ended:
-        raise InvalidRequest(
-            "the body is not a whole multipart form with the boundary that Content-Type names; "
-            "let the client set that header, as `curl -F NAME=@file` does"
-        )
-    return parts
-
-
-def _disposition(headers: bytes) -> tuple[str, bool]:
-    for line in headers.splitlines():
-        if line.lower().startswith(b"content-disposition"):
-            options = parse_options_header(line[len(b"content-disposition") :])[1]
-            if b"name" in options:
-                return options[b"name"].decode(errors="replace"), b"filename" in options
-    raise InvalidRequest("a part of the form has no name; name each after its input")
 
 
 def takes_file(spec: TensorSpec) -> bool:
@@ -137,11 +78,7 @@ def _read_npy(data: bytes, spec: TensorSpec) -> Array:
             "save plain numbers or strings, as pickled objects are never read"
         )
     sent = len(data) - file.tell()
-    if (
-        len(shape) > MAX_RANK
-        or not all(type(length) is int and 0 <= length < 2**63 for length in shape)
-        or math.prod(shape) * dtype.itemsize != sent
-    ):
+    if not is_shape(shape) or math.prod(shape) * dtype.itemsize != sent:
         raise InvalidRequest(
             f"{spec.label}: the .npy header declares the shape {quoted(str(shape))} of {dtype}, "
             f"which does not match the {sent} bytes after it; send the whole file"

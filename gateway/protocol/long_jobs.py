@@ -24,6 +24,9 @@ def checkpoint() -> None:
 
 
 def leave_the_loop() -> None:
-    """To be called before slow work. The job then begins again, so it must have changed nothing."""
+    """To be called before slow work. A job that is too short to matter carries on.
+
+    Any other begins again in a thread, so it must have changed nothing so far.
+    """
     if on_the_loop.get():
         raise NeedsAThread

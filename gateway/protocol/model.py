@@ -62,6 +62,12 @@ class Model:
     steps: tuple[str, ...] = ()  # of an ensemble, at every depth
     warmup: dict[str, WarmupInput] = field(default_factory=dict)
 
+    @property
+    def usual_inputs(self) -> list[TensorSpec]:
+        """The required ones, or all where none is."""
+        specs = list(self.inputs.values())
+        return [spec for spec in specs if not spec.optional] or specs
+
     def input(self, name: str) -> TensorSpec:
         return self.inputs.get(name) or self._unknown("input", name, self.inputs)
 
@@ -77,7 +83,11 @@ class Model:
 
     def check_inputs(self, tensors: list[Tensor]) -> int:
         """Returns the length of the batch axis."""
-        given = {tensor.name for tensor in tensors}
+        given: set[str] = set()
+        for tensor in tensors:
+            if tensor.name in given:
+                raise InvalidRequest(f'input "{tensor.name}" is given twice; keep one')
+            given.add(tensor.name)
         for spec in self.inputs.values():
             if spec.name not in given and not spec.optional:
                 raise InvalidRequest(

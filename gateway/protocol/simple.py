@@ -138,8 +138,7 @@ def _agreed(field: str, in_body: str, query: Mapping[str, str]) -> str:
 
 
 def _only_input(model: Model) -> TensorSpec:
-    specs = list(model.inputs.values())
-    required = [spec for spec in specs if not spec.optional] or specs
+    required = model.usual_inputs
     if len(required) != 1:
         raise InvalidRequest(
             f'model "{model.name}" takes {len(required)} inputs, so one file cannot be the whole '

@@ -85,6 +85,10 @@ class Reply:
         return sum([tensor.size for tensor in self.outputs])
 
 
+def is_shape(lengths: Sequence[object]) -> bool:
+    return len(lengths) <= MAX_RANK and all(type(n) is int and 0 <= n < 2**63 for n in lengths)
+
+
 def raw(array: Array) -> memoryview:
     return array.ravel().view(np.uint8).data
 

@@ -24,6 +24,7 @@ from gateway.protocol.tensor import (
     Tensor,
     byte_size,
     cut,
+    is_shape,
 )
 from gateway.protocol.values import show
 
@@ -88,12 +89,10 @@ class V2Codec(Codec):
         if self._raw:
             entries, binary = _describe_raw(model, binary)
         available = sum(map(len, binary))
-        tensors: dict[str, Tensor] = {}
+        inputs: list[Tensor] = []
         offset = 0
-        for entry in entries:
+        for entry in entries[: len(model.inputs) + 1]:  # any more would be unknown or repeated
             spec = model.input(fields.read_text(entry.get("name"), 'an input\'s "name"'))
-            if spec.name in tensors:
-                raise InvalidRequest(f"{spec.label} is given twice; keep one")
             shape = _declared_shape(entry, spec)
             size = _binary_size(entry, spec)
             if size is None:
@@ -106,14 +105,13 @@ class V2Codec(Codec):
             else:
                 tensor = _from_binary(cut(binary, offset, offset + size), spec, shape)
                 offset += size
-            tensors[spec.name] = tensor
+            inputs.append(tensor)
+        rows = model.check_inputs(inputs)
         if offset < available:
             raise InvalidRequest(
                 f"{available - offset} bytes after the JSON belong to no input; "
                 "check each binary_data_size"
             )
-        inputs = list(tensors.values())
-        rows = model.check_inputs(inputs)
         model.check_batch(rows, "send smaller batches, or use POST /infer, which splits them")
         self._inputs, self._binary = [], []  # frees the body while the request waits its turn
         return Request(inputs, self._outputs, self._parameters, self._id or request_id, rows)
@@ -153,11 +151,7 @@ def _declared_shape(entry: dict[str, Any], spec: TensorSpec) -> Shape:
             f"but the model takes {spec.datatype}"
         )
     given = entry.get("shape")
-    if (
-        type(given) is not list
-        or len(given) > MAX_RANK
-        or not all(type(length) is int and 0 <= length < 2**63 for length in given)
-    ):
+    if type(given) is not list or not is_shape(given):
         raise InvalidRequest(
             f'{spec.label}: "shape" must be a list of up to {MAX_RANK} whole numbers from 0'
         )

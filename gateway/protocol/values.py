@@ -37,9 +37,8 @@ class BadValue(Exception):
         self.index = index
         self.problem = problem
 
-    def located(self, label: str, shape: Shape | None, offset: int = 0) -> InvalidRequest:
-        index = self.index + offset
-        place = (index,) if shape is None else np.unravel_index(index, shape)
+    def located(self, label: str, shape: Shape, offset: int = 0) -> InvalidRequest:
+        place = np.unravel_index(self.index + offset, shape)
         return InvalidRequest(f"{label}{''.join(f'[{i}]' for i in place)}: {self.problem}")
 
 

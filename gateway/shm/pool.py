@@ -83,7 +83,7 @@ class Pool:
         if not region.slots.used:
             self._remove(region)
 
-    def trim(self, idle: float = _IDLE) -> None:
+    def trim(self, idle: float) -> None:
         for region in list(self.regions):
             if not region.slots.used and monotonic() - region.last_used >= idle:
                 self._remove(region)

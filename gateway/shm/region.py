@@ -25,10 +25,14 @@ class Region:
         self.view = memoryview(mmap.mmap(file.fd, size))
         self._bytes = np.frombuffer(self.view, np.uint8)
 
-    def write(self, offset: int, chunks: Sequence[Buffer]) -> None:
+    def write(self, offset: int, size: int, chunks: Sequence[Buffer]) -> None:
+        """Raises ValueError rather than write past `size`, into another caller's slot."""
+        room = self._bytes[offset : offset + size]
+        if sum(map(len, chunks)) != len(room):
+            raise ValueError("the tensor does not match its place")
         for chunk in chunks:
-            self._bytes[offset : offset + len(chunk)] = np.frombuffer(chunk, np.uint8)
-            offset += len(chunk)
+            room[: len(chunk)] = np.frombuffer(chunk, np.uint8)
+            room = room[len(chunk) :]
 
     def clear(self, offset: int, size: int) -> None:
         self._bytes[offset : offset + size] = 0

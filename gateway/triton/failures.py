@@ -42,6 +42,10 @@ class MayStillRun(ModelError):
     """An error that does not show that Triton has finished with the request."""
 
 
+class NeverAnswered(MayStillRun):
+    """The gateway gave up on it."""
+
+
 _BROKEN_CONNECTION = re.compile(
     r"Socket closed|Connection (reset|refused|timed out)|Broken pipe|(recv|send)msg|GOAWAY"
     r"|failed to connect|Cancelling all calls|End of TCP stream|ping timeout|keepalive"

@@ -156,7 +156,7 @@ def _failure(error: Any, replica: Replica, channel: Channel, job: Job) -> Gatewa
 def _fill(slot: Slot, layout: Layout, request: Request) -> None:
     for tensor in request.inputs:
         if place := layout.inputs.get(tensor.name):
-            slot.region.write(slot.offset + place[0], tensor.chunks)
+            slot.region.write(slot.offset + place[0], place[1], tensor.chunks)
     # A backend that writes less than it declares must not hand out an earlier caller's bytes.
     for offset, size in layout.outputs.values():
         slot.region.clear(slot.offset + offset, size)

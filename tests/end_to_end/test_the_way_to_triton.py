@@ -46,21 +46,26 @@ async def test_small_calls_share_a_channel_for_a_while_and_large_ones_take_turns
     assert all(a is not b for a, b in pairwise(large))
 
 
-def test_a_call_that_is_never_answered_gives_back_its_permit_but_not_its_memory(triton, tmp_path):
-    gateway = Gateway(tmp_path, triton, max_timeout_ms=2500, models={"puppet": {"probe": "off"}})
-    hasten = "import gateway.dispatch.dispatcher as d, uvicorn; d._BACKSTOP_MARGIN = 1"
-    serve = f"uvicorn.run('gateway.app:create_app', factory=True, port={gateway.port})"
-    gateway.command = [sys.executable, "-c", f"{hasten}; {serve}"]
-    with gateway:
-        triton.control("puppet").set("hang")
-        try:
+def test_calls_that_are_never_answered_lose_their_permit_and_memory_and_prove_nothing(tmp_path):
+    def health():
+        (replica,) = gateway.http.get("/health/deep").json()["replicas"].values()
+        return replica["models"]["puppet"]
+
+    with Triton(tmp_path / "triton", {"puppet": models.puppet()}) as triton:
+        gateway = Gateway(tmp_path, triton, max_timeout_ms=2500, health={"hung_after_ms": 2500})
+        hasten = "import gateway.dispatch.flights as f, uvicorn; f._BACKSTOP_MARGIN = 1"
+        serve = f"uvicorn.run('gateway.app:create_app', factory=True, port={gateway.port})"
+        gateway.command = [sys.executable, "-c", f"{hasten}; {serve}"]
+        with gateway:
+            triton.control("puppet").set("hang")
             reply = gateway.http.post("/v2/models/puppet/infer", **fp32_request(np.ones(10**5)))
             assert_error(reply, 504, "deadline_exceeded", "max_timeout_ms")
             wait_for(lambda: gateway.metric("inflight_requests") == 0)
             assert gateway.metric("shm_reserved_bytes") == 0
             assert gateway.metric("shm_fallbacks_total") == 0
-        finally:
-            triton.control("puppet").clear("hang")
+            after_the_probe = wait_for(lambda: (found := health())["last_error"] and found)
+            assert "never answered" in after_the_probe["last_error"]
+            assert after_the_probe["state"] == "hung"
 
 
 def test_hundreds_of_megabytes_pass_inline(tmp_path):

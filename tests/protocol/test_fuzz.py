@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from gateway.errors import GatewayError
-from gateway.protocol import compression, files, json_body, simple
+from gateway.protocol import compression, json_body, multipart, simple
 from gateway.protocol.generate import GenerateCodec
 from gateway.protocol.model import Model, TensorSpec
 from gateway.protocol.tensor import Reply, byte_size, pack_elements
@@ -45,8 +45,8 @@ def infer(body):
     return simple.SimpleCodec(json_body.parse(body, 10_000), {}, 0, 10_000)
 
 
-def multipart(body):
-    parts = files.read_multipart(body, "multipart/form-data; boundary=b", 8)
+def in_a_form(body):
+    parts = multipart.read_parts(body, "multipart/form-data; boundary=b", 8)
     return simple.SimpleCodec(simple.form_body(parts, 100), {"model": "m"}, 0, 100)
 
 
@@ -76,7 +76,7 @@ CASES = {
     ),
     "generate": (lambda b: GenerateCodec("m", "", b, 10_000), json.dumps(INPUTS | EXTRAS).encode()),
     "form": (
-        multipart,
+        in_a_form,
         form(F=npy(np.ones(2)), I=npy(np.ones(2, "f4")), S=npy(np.array(["é"])), U=b"[1]", id=b"a"),
     ),
 }

@@ -28,6 +28,13 @@ async def test_slots_share_a_private_region_whose_pages_are_reserved(pool):
     assert status.st_blocks * 512 >= status.st_size
 
 
+async def test_a_tensor_larger_than_its_place_does_not_reach_the_next_slot(pool):
+    first, second = await pool.lease(64), await pool.lease(64)
+    with pytest.raises(ValueError, match="its place"):
+        first.region.write(first.offset, 64, [b"a" * 60, b"a" * 60])
+    assert bytes(second.region.copy(second.offset, 64)) == bytes(64)
+
+
 async def test_the_budget_is_for_all_workers_together(pool):
     other = Pool(Shm(max_bytes=64 * MIB))
     await other.lease(40 * MIB)

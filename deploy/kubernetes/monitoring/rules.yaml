@@ -45,7 +45,7 @@ spec:
           annotations:
             summary: "Large tensors bypass shared memory: {{ $labels.reason }}."
         - alert: GatewayNoReplica
-          # A name that does not resolve leaves no gateway_replica_up series at all.
+          # Not `== 0`, as a gateway that has yet to look has no gateway_replica_up series.
           expr: >-
             max by (namespace, instance) (gateway_ready)
             unless on (namespace, instance) gateway_replica_up == 1
