@@ -51,7 +51,7 @@ class _Line:
         self._free.release()
 
     def backlog(self, work: int) -> float:
-        if not self._free.locked() or not self._seconds_per_byte:
+        if not (self._bytes and self._free.locked() and self._seconds_per_byte):
             return 0.0
         rates = sorted(self._seconds_per_byte)
         return (self._bytes / self._places + work) * rates[len(rates) // 2]

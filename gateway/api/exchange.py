@@ -133,6 +133,7 @@ class Exchange:
         body = error.body(self.request_id)
         headers = [JSON, *(headers or ()), *error_headers(error)]
         closing = b"close" in self.headers.get(b"connection", b"").lower()
+        closing |= self.scope["http_version"] == "1.0"
         waits_for_leave = b"expect" in self.headers and not self.body_begun
         if self.body_read or not (closing or waits_for_leave or error.status == 408):
             await self.reply(error.status, headers, [body])

@@ -50,7 +50,7 @@ class Connection(HttpToolsProtocol):
             self._decline_upgrade(data[upgrade.args[0] :])
         if self._unparsed > _MAX_HEAD_BYTES:
             self._refuse(TooLarge(f"the headers are longer than {_MAX_HEAD_BYTES} bytes"))
-        elif self._body_bytes is not None:
+        elif self._body_bytes is not None and not self.transport.is_closing():
             self._bypass_the_parser(self._body_bytes)
 
     def on_message_begin(self) -> None:
@@ -105,8 +105,9 @@ class Connection(HttpToolsProtocol):
 
     def _bypass_the_parser(self, arrived: int) -> None:
         self._body_bytes = None
-        left = int(dict(self.headers).get(b"content-length", 0)) - arrived
-        if left >= _LONG_UPLOAD_BYTES and not self.cycle.disconnected:
+        declared = dict(self.headers).get(b"content-length", b"")
+        left = int(declared.lstrip(b"0") or 0) - arrived  # the parser has checked it
+        if left >= _LONG_UPLOAD_BYTES:
             self._new_parser()  # for the next request
             self.shortcut.upload = LongBody(self.cycle, left)
             self.flow.pause_reading()  # until the request has made room, or been refused

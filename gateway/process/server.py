@@ -82,6 +82,7 @@ def main() -> None:
     orders = json.loads(sys.stdin.readline())
     settings = Settings.model_validate(orders["settings"])
     configure_logs(settings.log)
+    sys.set_int_max_str_digits(640)  # no datatype holds more, and the time to parse is quadratic
     uvicorn_log = logging.getLogger("uvicorn.error")
     uvicorn_log.handlers, uvicorn_log.propagate = log.handlers, False
     uvicorn_log.setLevel(logging.ERROR)

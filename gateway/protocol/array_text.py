@@ -19,7 +19,8 @@ from gateway.protocol.json_body import ArrayText
 from gateway.protocol.long_jobs import checkpoint, leave_the_loop
 from gateway.protocol.tensor import BYTES, DTYPES, FLOATS, MAX_RANK, Buffer, Shape, raw
 
-PIECE_BYTES = 4 * 1024 * 1024
+WHOLE_BYTES = 4 * 1024 * 1024  # to cut a shorter text would cost a tenth of the rate
+PIECE_BYTES = 512 * 1024
 SLOW_PIECE_BYTES = 64 * 1024  # from the first doubt on, as the reference is a hundred times slower
 LONG_ROW_BYTES = 512  # for shorter rows, to filter the text is quicker than to walk them
 
@@ -61,7 +62,8 @@ def _decode_text(text: ArrayText, datatype: str, label: str) -> tuple[Shape, lis
     chunks, outlines = [], []
     count = depth = 0
     fault = None
-    start, piece_bytes = text.start, PIECE_BYTES
+    start = text.start
+    piece_bytes = WHOLE_BYTES if text.end - start <= WHOLE_BYTES else PIECE_BYTES
     while start <= text.end:
         checkpoint()
         comma = text.body.find(b",", start + piece_bytes, text.end)

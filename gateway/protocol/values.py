@@ -110,7 +110,7 @@ def _floats(flat: list[Any], datatype: str) -> Array:
             if type(value) not in (int, Decimal) and value not in NOT_FINITE:
                 _floats(flat[:index], datatype)  # an earlier fault is to be named first
                 raise BadValue(index, f"{show(value)} is not a number, as {datatype} needs")
-        flat = list(map(Decimal, flat))
+        flat = [Decimal(value) for value in flat]  # `map` would let no other thread run
     wide = np.fromiter(map(float, flat), np.float64, len(flat))
     narrow, doubtful = round_floats(wide, datatype)
     if not len(doubtful):

@@ -109,6 +109,12 @@ async def test_so_do_replies_that_are_not_plain_numbers(workshop, datatype, data
     assert (await run(workshop, CODECS["infer"]([], datatype).encode, reply))[0] == encoded_in
 
 
+async def test_a_requests_own_finished_job_is_no_backlog(workshop):
+    for _ in range(3):
+        await workshop.run(MEDIUM, str)
+        assert workshop.backlog(MEDIUM) == 0
+
+
 async def test_a_large_job_never_runs_on_the_loop(workshop):
     assert await run(workshop, str, 1, work=10 * MEDIUM) == ("thread", "1")
 

@@ -94,6 +94,24 @@ def test_a_caller_that_waits_for_leave_gets_it_and_may_close(gateway):
         assert replies.read() == b""
 
 
+@pytest.mark.parametrize(
+    ("head", "body_bytes", "code"),
+    [
+        ("POST http://x HTTP/1.1\r\nContent-Length: 100000", 0, "invalid_request"),
+        (f"POST /infer HTTP/1.1\r\nContent-Length: {'0' * 5000}99999", 0, "invalid_request"),
+        ("POST /infer?model=absent HTTP/1.0\r\nContent-Length: 20000000", 20_000_000, "not_found"),
+    ],
+    ids=["no path", "padded length", "HTTP/1.0"],
+)
+def test_an_odd_head_before_a_long_body_gets_a_plain_refusal(gateway, head, body_bytes, code):
+    logged = len(gateway.log())
+    with connect(gateway) as connection:
+        connection.sendall(f"{head}\r\n\r\n".encode() + bytes(body_bytes))
+        assert Replies(connection).next() == code
+    assert gateway.status("live") == 200
+    assert "Traceback" not in gateway.log()[logged:]
+
+
 def test_a_caller_that_leaves_half_way_gives_its_bytes_back(gateway):
     with open_request(gateway.port, bytes(200 * KIB), PATH, length=5000 * KIB):
         wait_for(lambda: gateway.metric("queued_bytes") == 5000 * KIB)

@@ -70,6 +70,7 @@ def test_the_fast_decoder_agrees_with_the_reference(text, datatype, piece_bytes,
     def fast():
         with (
             patch.object(json_body, "LONG_ARRAY_BYTES", 1),
+            patch.object(array_text, "WHOLE_BYTES", piece_bytes),
             patch.object(array_text, "PIECE_BYTES", piece_bytes),
             patch.object(array_text, "SLOW_PIECE_BYTES", 4),
             patch.object(array_text, "LONG_ROW_BYTES", long_row),
