@@ -11,10 +11,14 @@ Busy is not hung, since any completion is progress. Slow is not hung for long, s
 threshold grows with the executions that Triton reports.
 """
 
+from __future__ import annotations
+
 import enum
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from gateway.dispatch.evidence import Evidence
+if TYPE_CHECKING:  # the master reads verdicts, and should not load gRPC for that
+    from gateway.dispatch.evidence import Evidence
 
 HUNG_AFTER = 10.0
 HUNG_AFTER_AT_MOST = 300.0

@@ -71,7 +71,7 @@ def _decode_text(text: ArrayText, datatype: str, label: str) -> tuple[Shape, lis
         piece = memoryview(text.body)[start:end]
         opens = _count(text.body, b"[", start, end)
         after = 0 if comma < 0 else depth + opens - _count(text.body, b"]", start, end)
-        if not 0 <= after <= rank:
+        if comma >= 0 and not 0 < after <= rank:
             raise _Irregular
         # Closed at both ends, the piece is a document of its own.
         whole = b"".join([b"[" * depth, piece, b"]" * after]) if depth or after else piece

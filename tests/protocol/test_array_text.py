@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from gateway.errors import InvalidRequest, TooLarge
@@ -64,6 +64,7 @@ def outcome(decode):
     st.sampled_from([1, 7, 1000]),
     st.sampled_from([0, 512]),
 )
+@example("[0],1111,[0]", "INT8", 1, 0)
 def test_the_fast_decoder_agrees_with_the_reference(text, datatype, piece_bytes, long_row):
     body = f'{{"a": "\\"[", "X": {text}, "z": 1}}'.encode()
 

@@ -21,6 +21,8 @@ from tests.support.repository import Control, write_repository
 
 MEMORY_CAP = 4 * 2**30
 COMMAND = [sys.executable, "-m", "gateway"]
+# The last would have each of some hundred processes compile the gateway anew.
+_NOT_INHERITED = ("GATEWAY_", "OTEL_", "PYTHONDONTWRITEBYTECODE")
 
 _claimed_ports = []
 
@@ -63,7 +65,7 @@ class Server:
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.command = [str(word) for word in command]
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("GATEWAY_", "OTEL_"))}
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)}
         self.env = {**inherited, "OPENBLAS_NUM_THREADS": "1", **(env or {})}
         self.process = None
 
