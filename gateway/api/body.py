@@ -1,14 +1,19 @@
 """Reads a request's body, within the limits on its size and its pace."""
 
+import io
 import math
+from collections.abc import Callable
 from time import monotonic
+
+import numpy as np
 
 from gateway.admission.budget import Claim
 from gateway.admission.workshop import Workshop
-from gateway.api.exchange import Exchange
+from gateway.api.exchange import Exchange, Shortcut
 from gateway.call import Call
 from gateway.errors import HungUp, TooLarge
 from gateway.protocol import compression
+from gateway.protocol.tensor import Buffer
 from gateway.settings import Limits
 
 _PROGRESS_BYTES = 64 * 1024  # less than this in upload_timeout_ms is a stall, too
@@ -30,12 +35,11 @@ def _check_size(size: int, limits: Limits) -> None:
 
 
 async def read_body(
-    exchange: Exchange, call: Call, claim: Claim, limits: Limits, workshop: Workshop
-) -> list[bytes]:
-    """`claim` covers the declared length."""
+    exchange: Exchange, call: Call, claim: Claim, limits: Limits, workshop: Workshop, binary: bool
+) -> list[Buffer]:
+    """`claim` covers the declared length. `binary`: most of it is not for a parser."""
     coding = exchange.header(b"content-encoding")
     coding = coding and compression.request_coding(coding)
-    chunks: list[bytes] = []
     size = size_at_progress = 0
 
     def arrived(count: int) -> None:
@@ -43,33 +47,50 @@ async def read_body(
         size += count
         if size - size_at_progress >= _PROGRESS_BYTES:
             size_at_progress, call.stalls_at = size, monotonic() + limits.upload_timeout_ms / 1000
+        if size > claim.size:
+            _check_size(size, limits)
+            claim.grow(size)
 
     exchange.body_begun = True
     if exchange.shortcut and exchange.shortcut.uploading:
-        whole = await exchange.shortcut.read(claim.size, arrived)
-        if whole is None:
-            raise HungUp()
-        chunks, size, exchange.body_read = [whole], len(whole), True
+        chunks = [await _read_whole(exchange.shortcut, claim.size, arrived, binary)]
+        exchange.body_read = True
+    else:
+        chunks = await _read_chunks(exchange, arrived)
+    call.stalls_at = math.inf
+    call.enter("decode")
+    if coding:
+        # Measured first, so that a bomb is refused without ever being held.
+        work, limit = claim.size * 20, int(limits.max_body_bytes)
+        size = await workshop.run(work, compression.inflated_size, chunks, coding, limit)
+        claim.grow(max(size, claim.size))
+        return await workshop.run(size, lambda: list[Buffer](compression.inflate(chunks, coding)))
+    return chunks
+
+
+async def _read_whole(
+    shortcut: Shortcut, size: int, arrived: Callable[[int], None], binary: bool
+) -> Buffer:
+    if binary:
+        space = np.empty(size, np.uint8).data  # not zeroed first, as it is of use only once full
+        await shortcut.fill(space, arrived)
+        return space
+    text = io.BytesIO(bytes(size))  # fills those bytes in place, and hands them over uncopied
+    with text.getbuffer() as space:
+        await shortcut.fill(space, arrived)
+    return text.getvalue()
+
+
+async def _read_chunks(exchange: Exchange, arrived: Callable[[int], None]) -> list[Buffer]:
+    chunks: list[Buffer] = []
     while not exchange.body_read:
         message = await exchange.receive()
         if message["type"] == "http.disconnect":
             raise HungUp()
         exchange.body_read = not message.get("more_body")
         chunk = message.get("body", b"")
-        if chunks and len(chunks[-1]) < _CRUMB_BYTES:  # or a list of crumbs outgrows its bytes
-            chunks[-1] += chunk
-        else:
-            chunks.append(chunk)
         arrived(len(chunk))
-        if size > claim.size:
-            _check_size(size, limits)
-            claim.grow(size)
-    call.stalls_at = math.inf
-    call.enter("decode")
-    if coding:
-        # Measured first, so that a bomb is refused without ever being held.
-        limit = int(limits.max_body_bytes)
-        size = await workshop.run(size * 20, compression.inflated_size, chunks, coding, limit)
-        claim.grow(max(size, claim.size))
-        return await workshop.run(size, lambda: list(compression.inflate(chunks, coding)))
+        if chunks and len(chunks[-1]) < _CRUMB_BYTES:  # or a list of crumbs outgrows its bytes
+            chunk = b"".join([chunks.pop(), chunk])
+        chunks.append(chunk)
     return chunks

@@ -37,10 +37,10 @@ class Shortcut(Protocol):
 
     @property
     def uploading(self) -> bool:
-        """Whether the body is a long one, for `read`."""
+        """Whether the body is a long one, for `fill`."""
 
-    async def read(self, size: int, on_progress: Callable[[int], None]) -> bytes | None:
-        """From the socket straight into the bytes that it returns; None if the caller left."""
+    async def fill(self, space: memoryview, on_progress: Callable[[int], None]) -> None:
+        """With the whole body, straight from the socket. Raises if the caller leaves."""
 
     def watch(self, on_hang_up: Callable[[], None] | None) -> None: ...
 

@@ -119,7 +119,8 @@ class InferenceRequest:
             inference.screen(call, settled, route.parse_work(size))
         self._claim.assign(call.model, call.priority)
         self._claim.grow(size)
-        chunks = await read_body(exchange, call, self._claim, limits, worker.cpu.parsing)
+        binary = route.parse_work(size) < size
+        chunks = await read_body(exchange, call, self._claim, limits, worker.cpu.parsing, binary)
         work = route.parse_work(self._claim.size)
         if settled and work >= AT_ONCE_BYTES:  # others may have got ahead during the upload
             inference.screen(call, settled, work)

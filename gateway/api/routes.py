@@ -11,6 +11,7 @@ from gateway.protocol import fields, json_body, multipart, simple
 from gateway.protocol.codec import Codec
 from gateway.protocol.generate import GenerateCodec
 from gateway.protocol.simple import SimpleCodec
+from gateway.protocol.tensor import Buffer
 from gateway.protocol.v2 import V2Codec
 from gateway.settings import Limits
 
@@ -69,7 +70,7 @@ class Route:
         self.model = given.get("model", "").strip()
         self.version = fields.read_version(given.get("version"))
 
-    def parse(self, exchange: Exchange, chunks: list[bytes], limits: Limits) -> Codec:
+    def parse(self, exchange: Exchange, chunks: list[Buffer], limits: Limits) -> Codec:
         max_values = limits.max_json_values
         if self.action is Action.V2_INFER:
             return V2Codec(self.model, self.version, chunks, self.json_length, max_values)

@@ -1,12 +1,12 @@
 """The ASGI extension of `serve`: quicker ways to read a body, see a hang-up and reply."""
 
-import io
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, RequestResponseCycle
 
 from gateway.api.exchange import Headers
+from gateway.errors import HungUp
 from gateway.protocol.tensor import Buffer
 
 
@@ -34,22 +34,20 @@ class CycleShortcut:
     def uploading(self) -> bool:
         return self.upload is not None and self.upload.cycle is self.cycle
 
-    async def read(self, size: int, on_progress: Callable[[int], None]) -> bytes | None:
+    async def fill(self, space: memoryview, on_progress: Callable[[int], None]) -> None:
         cycle, upload = self.cycle, self.upload
         assert upload
         cycle.message_event.set()  # so that this gives what has come so far, without waiting
         first = await cycle.receive()
-        if first["type"] != "http.request":
-            return None
-        body = io.BytesIO(bytes(size))  # fills those bytes in place, and hands them over uncopied
-        with body.getbuffer() as space:
-            space[: size - upload.left] = first["body"]
-            upload.space, upload.on_progress = space[size - upload.left :], on_progress
+        if first["type"] == "http.request":
+            space[: -upload.left] = first["body"]
+            upload.space, upload.on_progress = space[-upload.left :], on_progress
             try:
                 await cycle.message_event.wait()
             finally:
                 upload.space = None
-        return None if upload.left else body.getvalue()
+        if upload.left:
+            raise HungUp()
 
     def watch(self, on_hang_up: Callable[[], None] | None) -> None:
         self.on_hang_up = on_hang_up

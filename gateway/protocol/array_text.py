@@ -24,6 +24,7 @@ PIECE_BYTES = 512 * 1024
 SLOW_PIECE_BYTES = 64 * 1024  # from the first doubt on, as the reference is a hundred times slower
 LONG_ROW_BYTES = 512  # for shorter rows, to filter the text is quicker than to walk them
 
+_HOP_BYTES = 2048  # where marks lie further apart, to hop between them is quicker still
 _OPENING = re.compile(rb"(?:\[\s*+){1,64}")
 _WIDE = {"d": np.float64, "i": np.int64, "u": np.uint64}
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b"[],"))
@@ -101,11 +102,12 @@ def _decode_text(text: ArrayText, datatype: str, label: str) -> tuple[Shape, lis
 
 def _count(body: bytes, mark: bytes, start: int, end: int) -> int:
     """Several times faster than bytes.count."""
-    first = body.find(mark, start, end)
-    if first < 0:
-        return 0
-    last = body.rfind(mark, first, end)
-    return np.count_nonzero(np.frombuffer(body, np.uint8, last + 1 - first, first) == mark[0])
+    at = body.find(mark, start, end)
+    for count in range(MAX_RANK + (end - start) // _HOP_BYTES):
+        if at < 0:
+            return count
+        at = body.find(mark, at + 1, end)
+    return np.count_nonzero(np.frombuffer(body, np.uint8, end - start, start) == mark[0])
 
 
 def _shape(outline: bytes, rank: int) -> Shape:
@@ -149,6 +151,8 @@ def _decode_fast(
 def _outline(lists: Any, rank: int) -> bytes:
     if rank == 1:
         return b"[%b]" % (b"," * (len(lists) - 1))
+    if rank == 2 and len(lengths := set(map(len, lists))) == 1:
+        return b"[%b]" % b",".join([b"[%b]" % (b"," * (lengths.pop() - 1))] * len(lists))
     return b"[%b]" % b",".join([_outline(inner, rank - 1) for inner in lists])
 
 

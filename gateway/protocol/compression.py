@@ -34,7 +34,7 @@ def reply_coding(accept_encoding: str) -> str:
     return ""
 
 
-def inflate(chunks: Sequence[bytes], coding: str) -> Iterator[bytes]:
+def inflate(chunks: Sequence[Buffer], coding: str) -> Iterator[bytes]:
     leave_the_loop()  # zlib lets go of the interpreter
     stream = zlib.decompressobj(_EITHER_HEADER)
     try:
@@ -52,14 +52,14 @@ def inflate(chunks: Sequence[bytes], coding: str) -> Iterator[bytes]:
     )
 
 
-def _slices(chunks: Sequence[bytes]) -> Iterator[Buffer]:
+def _slices(chunks: Sequence[Buffer]) -> Iterator[Buffer]:
     """zlib copies what it leaves of its input at each step, so that must be short."""
     for chunk in chunks:
         for start in range(0, len(chunk), _SLICE):
             yield memoryview(chunk)[start : start + _SLICE]
 
 
-def inflated_size(chunks: Sequence[bytes], coding: str, limit: int) -> int:
+def inflated_size(chunks: Sequence[Buffer], coding: str, limit: int) -> int:
     size = 0
     for piece in inflate(chunks, coding):
         if (size := size + len(piece)) > limit:

@@ -35,7 +35,7 @@ _INPUT_FIELDS = ("name", "shape", "datatype", "data", "parameters")
 
 class V2Codec(Codec):
     def __init__(
-        self, model: str, version: str, chunks: list[bytes], json_length: int | None, limit: int
+        self, model: str, version: str, chunks: list[Buffer], json_length: int | None, limit: int
     ) -> None:
         self.model, self.version = model, version
         size = sum(map(len, chunks))
