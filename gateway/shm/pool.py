@@ -105,7 +105,7 @@ class Pool:
     def _remove(self, region: Region) -> None:
         if region in self.regions:
             self.regions.remove(region)
-            region.file.remove()
+            region.remove()
             self.shrank.set()
 
     def _room(self) -> float:

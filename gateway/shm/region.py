@@ -25,6 +25,11 @@ class Region:
         self.view = memoryview(mmap.mmap(file.fd, size))
         self._bytes = np.frombuffer(self.view, np.uint8)
 
+    def remove(self) -> None:
+        self.file.remove()
+        # Unmaps it now. An old error's traceback may hold this object until it is collected.
+        del self.view, self._bytes
+
     def write(self, offset: int, size: int, chunks: Sequence[Buffer]) -> None:
         """Raises ValueError rather than write past `size`, into another caller's slot."""
         room = self._bytes[offset : offset + size]

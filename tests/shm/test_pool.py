@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 
@@ -33,6 +34,13 @@ async def test_a_tensor_larger_than_its_place_does_not_reach_the_next_slot(pool)
     with pytest.raises(ValueError, match="its place"):
         first.region.write(first.offset, 64, [b"a" * 60, b"a" * 60])
     assert bytes(second.region.copy(second.offset, 64)) == bytes(64)
+
+
+async def test_a_removed_region_is_unmapped_though_something_still_refers_to_it(pool):
+    slot, maps = await pool.lease(MIB), Path("/proc/self/maps")
+    assert slot.region.name in maps.read_text()
+    pool.release(slot, reusable=False)
+    assert slot.region.name not in maps.read_text()
 
 
 async def test_the_budget_is_for_all_workers_together(pool):
