@@ -33,6 +33,8 @@ class Faults:
                 if monotonic() + pause >= until:
                     return
                 await asyncio.sleep(pause)
+                if dead := [t.address for t in self._tritons if t.process.poll() is not None]:
+                    raise RuntimeError(f"Triton {dead[0]} died, and not by a fault of the soak")
                 await kinds[index](pick, min(seconds, until - monotonic()))
                 self.done[kinds[index].__name__] += 1
 

@@ -17,7 +17,7 @@ from gateway.triton.transport import Job, Transport
 # finishing, or has responses waiting to be written. So an unwanted stream is read on for a
 # moment, in which a short one ends by itself, and is then cancelled just after a response,
 # when the next one, which may be the last, is furthest away.
-_GRACE = 0.1
+_GRACE = 0.3
 _LULL = 0.002
 _CANCEL_AT_THE_LATEST = 0.7
 
