@@ -126,7 +126,7 @@ def stream_events(answer):
     return list(events(answer.body.rpartition(b"\n\n")[0].decode().splitlines()))
 
 
-def stream(rng):
+def stream(rng, pause_ms=5):
     tag, count, as_events = rng.bytes(8).hex(), int(rng.integers(1, 20)), rng.random() < 0.7
     expected = [{"N": [index], "TAG": [tag]} for index in range(count)]
 
@@ -139,13 +139,18 @@ def stream(rng):
             return found == expected[: len(found)]
         return found == expected and seen[-1] == ("done", {"responses": count})
 
-    body = _infer("counter", {}, parameters={"tag": tag, "count": count, "pause_ms": 5})
+    body = _infer("counter", {}, parameters={"tag": tag, "count": count, "pause_ms": pause_ms})
     headers = {"Accept": "text/event-stream"} if as_events else {}
     return Case("/infer", body, is_right, headers, responses=count)
 
 
+def slow_stream(rng):
+    """Most outlast the time for which the gateway reads on, so it has to cancel them."""
+    return stream(rng, pause_ms=100)
+
+
 def hang_up(rng):
-    case = rng.choice([json_lists, binary, stream])(rng)
+    case = rng.choice([json_lists, binary, stream, slow_stream])(rng)
     case.hang_up_after = rng.uniform(0, 0.03)
     if rng.random() < 0.3:
         case.withhold = int(rng.integers(1, len(case.body)))
