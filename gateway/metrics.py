@@ -1,6 +1,7 @@
 """Prometheus metrics, summed over all workers through files in the runtime folder."""
 
 import functools
+import itertools
 import os
 import socket
 import threading
@@ -8,7 +9,6 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 from wsgiref.simple_server import WSGIRequestHandler
 
@@ -18,6 +18,7 @@ from prometheus_client import multiprocess, values
 from prometheus_client.exposition import ThreadingWSGIServer
 
 from gateway.errors import SetupError
+from gateway.runtime import Runtime
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _bucket = functools.partial(bisect_left, _SECONDS)
@@ -65,13 +66,12 @@ def _observe(histogram: Any, seconds: list[float]) -> None:
 
 
 class Metrics:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder / "metrics"
+    def __init__(self, runtime: Runtime) -> None:
+        self._folder = runtime.folder / "metrics"
         self._folder.mkdir(exist_ok=True)
         # prometheus-client makes this choice on import, before the folder can be known.
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(self._folder)
-        pid = os.getpid()  # or each write would ask the kernel
-        values.ValueClass = values.MultiProcessValue(lambda: pid)  # type: ignore[no-untyped-call]
+        values.ValueClass = _values_in_files(runtime)
         self._live_collectors: list[Any] = []
         self._server: ThreadingWSGIServer | None = None
 
@@ -146,6 +146,18 @@ class Metrics:
             self._server.shutdown()
             self._server.server_close()
         self._forget(os.getpid())
+
+
+def _values_in_files(runtime: Runtime) -> Any:
+    """Gauges end with their worker. Counts go on in the files of one that has gone, if any.
+
+    With new files for each worker, every replacement would make all later scrapes slower.
+    """
+    pid = os.getpid()  # or each write would ask the kernel
+    place = next(n for n in itertools.count() if runtime.try_lock(f"counts-{n}"))
+    gauge = values.MultiProcessValue(lambda: pid)  # type: ignore[no-untyped-call]
+    count = values.MultiProcessValue(lambda: place)  # type: ignore[no-untyped-call]
+    return lambda kind, *rest, **named: (gauge if kind == "gauge" else count)(kind, *rest, **named)
 
 
 def _family(kind: Any, name: str, text: str, labels: tuple[str, ...], **options: object) -> Any:

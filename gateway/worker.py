@@ -70,7 +70,7 @@ class Worker:
 async def run_worker(settings: Settings, runtime_name: str | None) -> AsyncIterator[Worker]:
     async with contextlib.AsyncExitStack() as stack:
         runtime = stack.enter_context(contextlib.closing(Runtime(runtime_name)))
-        metrics = stack.enter_context(contextlib.closing(Metrics(runtime.folder)))
+        metrics = stack.enter_context(contextlib.closing(Metrics(runtime)))
         cpu = stack.enter_context(contextlib.closing(Cpu()))
         if tracing := tracing_from_environment():
             stack.callback(tracing.close)

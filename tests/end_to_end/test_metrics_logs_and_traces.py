@@ -28,11 +28,16 @@ def gateway(triton, tmp_path_factory):
         yield server
 
 
+def count_files(gateway):
+    paths = {file.path for worker in gateway.workers() for file in worker.open_files()}
+    return {path for path in paths if "/metrics/" in path and "/gauge_" not in path}
+
+
 def test_counts_are_summed_over_workers_and_outlive_one(gateway):
     for _ in range(20):
         assert gateway.infer("puppet", {"X": [1]}, FRESH).status_code == 200
     wait_for(lambda: gateway.metric("stage_duration_seconds_count", stage="triton") == 20)
-    before = {worker.pid for worker in gateway.workers()}
+    before, files = {worker.pid for worker in gateway.workers()}, count_files(gateway)
     gateway.workers()[0].kill()
     wait_for(lambda: len({worker.pid for worker in gateway.workers()} - before) == 1)
     wait_for(lambda: gateway.metric("workers") == 2)
@@ -42,6 +47,8 @@ def test_counts_are_summed_over_workers_and_outlive_one(gateway):
     assert gateway.metric("stage_duration_seconds_count", model="puppet", stage="triton") == 20
     assert gateway.metric("model_health", model="puppet", state="healthy") == 1
     assert gateway.metric("build_info") == 1
+    assert len(files) == 4
+    wait_for(lambda: count_files(gateway) == files)  # or each death would slow all later scrapes
     assert gateway.metric("probe_duration_seconds_count") > 0
 
 
