@@ -25,7 +25,7 @@ STATUSES = {
 DEADLINES_MS = (50, 500, 2_000, 2_000, 5_000)
 PATIENT_MS = 30_000
 GIVE_UP_SECONDS = 10  # past the deadline; a late answer says where its time went
-REPLACEMENT_SECONDS = 15  # for which a new connection may wait for a killed worker's successor
+LIVENESS_SECONDS = 1  # to answer a new connection, even while a worker is being replaced
 RECOVERY_SECONDS = 20  # for which a mended Triton may still be out of use
 
 
@@ -93,16 +93,16 @@ class Caller:
         return outcome
 
     async def _connect(self, label):
-        """Ends once a worker has the connection: only from there can a deadline be kept."""
+        """Ends once a worker has the connection, so that a kill can tell whose it is."""
         self._connection = Connection(self._faults.connections)
-        answer, began = Answer(), monotonic()
-        async with asyncio.timeout(REPLACEMENT_SECONDS):
+        answer = Answer()
+        async with asyncio.timeout(GIVE_UP_SECONDS):
             await self._connection.open(self._faults.gateway.port)
+            asked = monotonic()
             self._connection.send("GET", "/health/live", {})
             await self._connection.receive(answer)
-        waited = monotonic() - began
-        replacing = began < self._faults.worker_killed_at + REPLACEMENT_SECONDS
-        if answer.status != 200 or (waited > 1 + self._grace and not replacing):
+        waited = answer.began - asked
+        if answer.status != 200 or waited > LIVENESS_SECONDS:
             self._ledger.violate("liveness", f"{label}: {answer.status} after {waited:.1f} s")
 
     async def _exchange(self, case, answer, request_id, deadline_ms):

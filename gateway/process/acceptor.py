@@ -2,18 +2,23 @@
 
 uvloop takes one for each turn of the loop. Under a flood, when turns are long, the rest would
 wait in the kernel, where admission cannot see them and health checks queue behind them.
+
+It also takes what waits at other workers' sockets. The callers of one that is dead or stuck would
+otherwise miss their deadlines, and then fall on its successor all at once.
 """
 
 import asyncio
 import contextlib
+import os
 import socket
 import ssl
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from gateway.background import Background
 from gateway.logs import log
 
 _AT_ONCE = 1024
+_STAND_IN_EVERY = 0.05
 _TLS_HANDSHAKE = 10.0
 
 
@@ -21,19 +26,24 @@ class Acceptor:
     def __init__(
         self,
         listener: socket.socket,
+        others: Sequence[socket.socket],
         protocol: Callable[[], asyncio.BaseProtocol],
         tls: ssl.SSLContext | None,
     ) -> None:
         self._listener = listener
+        self._others = others
         self._protocol = protocol
         self._tls = tls
         self._loop = asyncio.get_running_loop()
         self._background = Background()
         listener.setblocking(False)
         self._listen()
+        self._timer = self._loop.call_later(_STAND_IN_EVERY, self._keep_standing_in)
 
     def close(self) -> None:
+        self._timer.cancel()
         self._accept()  # closing would reset whoever has already connected
+        self._stand_in()
         self._loop.remove_reader(self._listener.fileno())
 
     async def wait_closed(self) -> None:
@@ -44,15 +54,31 @@ class Acceptor:
             self._loop.add_reader(self._listener.fileno(), self._accept)
 
     def _accept(self) -> None:
+        try:
+            self._take_from(self._listener)
+        except OSError as error:  # out of descriptors
+            log.error("accepting no connections for a second: %s", error.strerror)
+            self._loop.remove_reader(self._listener.fileno())
+            self._loop.call_later(1, self._listen)
+
+    def _keep_standing_in(self) -> None:
+        if self._others:
+            self._timer = self._loop.call_later(_STAND_IN_EVERY, self._keep_standing_in)
+            self._stand_in()
+
+    def _stand_in(self) -> None:
+        for listener in self._others:
+            # It blocks, for all processes, until its first worker is up. That one is left its
+            # share, or the quickest to start would keep every early connection.
+            if not os.get_blocking(listener.fileno()):
+                with contextlib.suppress(OSError):  # `_accept` reports a lack of descriptors
+                    self._take_from(listener)
+
+    def _take_from(self, listener: socket.socket) -> None:
         for _ in range(_AT_ONCE):
             try:
-                connection, _ = self._listener.accept()
+                connection, _ = listener.accept()
             except (BlockingIOError, ConnectionError):
-                return
-            except OSError as error:  # out of descriptors
-                log.error("accepting no connections for a second: %s", error.strerror)
-                self._loop.remove_reader(self._listener.fileno())
-                self._loop.call_later(1, self._listen)
                 return
             self._background.start(self._serve(connection))
 

@@ -69,7 +69,8 @@ class Master:
                 # After the workers' drain: an ensemble fails if Triton stops between its steps.
                 stack.callback(lambda: supervisor.stop(0 if self._signals > 1 else _TRITON_GRACE))
                 settings = settings.model_copy(update={"triton": [supervisor.address]})
-            seats = [Seat(listener, settings, self._runtime) for listener in self._listeners]
+            listeners = self._listeners
+            seats = [Seat(own, listeners, settings, self._runtime) for own in listeners]
             stack.callback(self._stop_workers, seats)
             log.info("listening on %s", self.url, extra=fields(workers=settings.workers))
             while not self._signals:

@@ -7,6 +7,7 @@ import os
 import socket
 import subprocess
 import sys
+from collections.abc import Sequence
 from time import monotonic
 
 from gateway.errors import SetupError
@@ -45,14 +46,22 @@ def listen(host: str, port: int, count: int, setting: str = "--port") -> list[so
 
 
 class Seat:
-    """The master keeps the socket, so that connections wait in it while a worker is replaced."""
+    """The master keeps the socket, so that it outlives its worker. All workers can reach it."""
 
-    def __init__(self, listener: socket.socket, settings: Settings, runtime: Runtime) -> None:
+    def __init__(
+        self,
+        listener: socket.socket,
+        all_listeners: Sequence[socket.socket],
+        settings: Settings,
+        runtime: Runtime,
+    ) -> None:
         self._listener = listener
+        others = [other.fileno() for other in all_listeners if other is not listener]
+        self._sockets = [listener.fileno(), *others]
         self._orders = {
             "settings": settings.model_dump(),
             "runtime": runtime.folder.name,
-            "socket": listener.fileno(),
+            "sockets": self._sockets,
         }
         self._has_worked = False
         self._silent_ticks = 0
@@ -63,7 +72,7 @@ class Seat:
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", "gateway.process.server"],
             stdin=subprocess.PIPE,  # stays open: its end tells the worker that we have died
-            pass_fds=[self._listener.fileno()],
+            pass_fds=self._sockets,
             env={**_ALLOCATOR, **os.environ},
             start_new_session=True,
             bufsize=0,

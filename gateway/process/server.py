@@ -1,4 +1,4 @@
-"""One worker process of `serve`. The master starts it, and hands it a socket and the settings."""
+"""One worker process of `serve`. The master starts it, and hands it the sockets and settings."""
 
 import asyncio
 import gc
@@ -47,9 +47,11 @@ class Server(uvicorn.Server):
         self._limits = settings.limits
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        """The first socket is this worker's own."""
         await super().startup([])
-        for listener in sockets or ():
-            self.servers.append(Acceptor(listener, self._connect, self.config.ssl))  # type: ignore[arg-type]
+        assert sockets
+        own, *others = sockets
+        self.servers.append(Acceptor(own, others, self._connect, self.config.ssl))  # type: ignore[arg-type]
         gc.freeze()  # what start-up made stays, and need not be walked again
         gc.set_threshold(10_000)  # requests in flight alone would pass the usual 700
         asyncio.get_running_loop().add_reader(sys.stdin, self._master_is_gone)
@@ -86,7 +88,7 @@ def main() -> None:
     uvicorn_log = logging.getLogger("uvicorn.error")
     uvicorn_log.handlers, uvicorn_log.propagate = log.handlers, False
     uvicorn_log.setLevel(logging.ERROR)
-    Server(settings, orders["runtime"]).run([socket.socket(fileno=orders["socket"])])
+    Server(settings, orders["runtime"]).run([socket.socket(fileno=fd) for fd in orders["sockets"]])
     os._exit(0)  # without waiting for a thread that still decodes for a caller who has left
 
 

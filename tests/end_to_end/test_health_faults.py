@@ -97,6 +97,18 @@ def test_another_worker_carries_on_when_the_judge_is_killed(gateway, triton):
     assert logged_states(gateway, "plain")[before:] == ["hung", "healthy"]
 
 
+def test_a_stuck_workers_new_connections_are_served_by_another(gateway):
+    stuck = gateway.workers()[0]
+    stuck.suspend()
+    try:
+        for n in range(20):  # the kernel deals half of them to its socket
+            body = {"model": "plain", "inputs": {"X": [n]}}
+            reply = httpx.post(f"{gateway.url}/infer", json=body, timeout=30, verify=False)
+            assert reply.json()["outputs"]["Y"] == [n]
+    finally:
+        stuck.resume()
+
+
 def test_a_queue_longer_than_the_threshold_is_no_hang(gateway, triton):
     before = logged_states(gateway, "plain")
     slow = {"sleep_ms": 100}
