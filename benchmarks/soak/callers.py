@@ -23,10 +23,11 @@ STATUSES = {
     "deadline_exceeded": 504,
 }
 DEADLINES_MS = (50, 500, 2_000, 2_000, 5_000)
+AMPLE_MS = 2_000  # a deadline that only a fault can make the gateway miss
 PATIENT_MS = 30_000
 GIVE_UP_SECONDS = 10  # past the deadline; a late answer says where its time went
 LIVENESS_SECONDS = 1  # to answer a new connection, even while a worker is being replaced
-RECOVERY_SECONDS = 20  # for which a mended Triton may still be out of use
+RECOVERY_SECONDS = 5  # for which a mended Triton may still be out of use
 
 
 class Ledger:
@@ -67,7 +68,7 @@ class Caller:
         self._sent += 1
         request_id = f"{self._name}-{self._sent}"
         label = f"{request_id} ({kind.__name__}, {case.path}, {deadline_ms} ms)"
-        outcome, self._due = None, math.inf
+        outcome, self._due, began = None, math.inf, monotonic()
         try:
             if not self._connection:
                 await self._connect(label)
@@ -85,7 +86,8 @@ class Caller:
         except httptools.HttpParserError as error:
             outcome = self._ledger.violate("not HTTP", f"{label}: {error!r}")
         if answer.complete or (_is_stream(answer) and stream_events(answer)):
-            verdict = self._judge(case, answer, request_id, label)
+            excused = _excused(case, deadline_ms, self._faults.troubled(began - RECOVERY_SECONDS))
+            verdict = self._judge(case, answer, request_id, label, excused)
             outcome = outcome or verdict
         if not answer.complete or case.withhold or answer.headers.get("Connection") == "close":
             self.hang_up()
@@ -127,7 +129,7 @@ class Caller:
                 f"{answer.headers.get('Server-Timing')}; load {os.getloadavg()[0]:.1f}",
             )
 
-    def _judge(self, case, answer, request_id, label):
+    def _judge(self, case, answer, request_id, label, excused):
         violate = self._ledger.violate
         detail = f"{label}: {answer.status} {bytes(answer.body[:300])!r}"
         if answer.headers.get("X-Request-Id") != request_id:
@@ -150,10 +152,19 @@ class Caller:
             return violate("unreadable answer", f"{detail}: {error!r}")
         if code == case.refusal:
             return "ok"
-        excused = {"overloaded", "deadline_exceeded"}
-        if monotonic() < self._faults.triton_troubled_until + RECOVERY_SECONDS:
-            excused |= {"unavailable", "replica_lost"}
         return code if code in excused else violate(f"{code} without cause", f"{label}: {error}")
+
+
+def _excused(case, deadline_ms, troubled):
+    """The errors that the faults explain. While one replica is well, it must take the work."""
+    excused = set()
+    if any(troubled) or deadline_ms < AMPLE_MS:
+        excused |= {"overloaded", "deadline_exceeded"}
+    if any(troubled) and case.responses:  # a stream that has begun cannot be moved
+        excused.add("replica_lost")
+    if all(troubled):
+        excused |= {"unavailable", "replica_lost"}
+    return excused
 
 
 def _is_stream(answer):

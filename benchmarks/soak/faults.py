@@ -1,6 +1,7 @@
 """Kills workers, kills and freezes Tritons and hangs models, in an order that the seed fixes."""
 
 import asyncio
+import contextlib
 import math
 import time
 from collections import Counter
@@ -19,9 +20,14 @@ class Faults:
         self.connections = {}  # the callers' open ones, by port
         self.done = Counter()
         self.regions_of_killed = set()
-        self.worker_killed_at = self.triton_troubled_until = -math.inf
+        self.worker_killed_at = -math.inf
+        self._troubled_until = dict.fromkeys(tritons, -math.inf)
         # One worker is never killed, as a kill would wipe out the evidence of a leak.
         self.spared = gateway.workers()[0]
+
+    def troubled(self, since):
+        """For each Triton, whether a fault has been on it at any time since then."""
+        return [until > since for until in self._troubled_until.values()]
 
     async def run(self, until):
         kinds = [self.kill_worker, self.kill_triton, self.freeze_triton, self.hang_model]
@@ -58,34 +64,34 @@ class Faults:
         return [worker for worker in self.gateway.workers() if worker != self.spared]
 
     async def kill_triton(self, pick, seconds):
-        triton = self._trouble(pick, f"killed for {seconds:.0f} s")
-        await asyncio.to_thread(triton.stop)
-        await asyncio.sleep(seconds)
-        await asyncio.to_thread(triton.start)
-        self.triton_troubled_until = monotonic()
+        with self._trouble(pick, f"killed for {seconds:.0f} s") as triton:
+            await asyncio.to_thread(triton.stop)
+            await asyncio.sleep(seconds)
+            await asyncio.to_thread(triton.start)
 
     async def freeze_triton(self, pick, seconds):
-        server = self._trouble(pick, f"frozen for {seconds:.0f} s").server()
-        server.suspend()
-        try:
-            await asyncio.sleep(seconds)
-        finally:
-            server.resume()
-        self.triton_troubled_until = monotonic()
+        with self._trouble(pick, f"frozen for {seconds:.0f} s") as triton:
+            server = triton.server()
+            server.suspend()
+            try:
+                await asyncio.sleep(seconds)
+            finally:
+                server.resume()
 
     async def hang_model(self, pick, seconds):
         model = PUPPETS[pick // 2 % len(PUPPETS)]
-        control = self._trouble(pick, f"{model} hung for {seconds:.0f} s").control(model)
-        control.set("hang")
-        await asyncio.sleep(seconds)
-        control.clear("hang")
-        self.triton_troubled_until = monotonic()
+        with self._trouble(pick, f"{model} hung for {seconds:.0f} s") as triton:
+            triton.control(model).set("hang")
+            await asyncio.sleep(seconds)
+            triton.control(model).clear("hang")
 
+    @contextlib.contextmanager
     def _trouble(self, pick, what):
         triton = self._tritons[pick % len(self._tritons)]
-        self.triton_troubled_until = math.inf
+        self._troubled_until[triton] = math.inf
         _say(f"Triton {triton.address}: {what}")
-        return triton
+        yield triton
+        self._troubled_until[triton] = monotonic()
 
 
 def _say(what):
