@@ -71,6 +71,7 @@ class Metrics:
         self._folder.mkdir(exist_ok=True)
         # prometheus-client makes this choice on import, before the folder can be known.
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(self._folder)
+        self._forget_the_dead()
         values.ValueClass = _values_in_files(runtime)
         self._live_collectors: list[Any] = []
         self._server: ThreadingWSGIServer | None = None
@@ -100,12 +101,15 @@ class Metrics:
         self._live_collectors.append(collector)
 
     def collect(self) -> Iterable[prometheus.Metric]:
-        for pid in {int(path.stem.rsplit("_", 1)[1]) for path in self._folder.glob("gauge_*")}:
-            if not psutil.pid_exists(pid):
-                self._forget(pid)
+        self._forget_the_dead()
         reader = multiprocess.MultiProcessCollector(None, self._folder)  # type: ignore[no-untyped-call]
         for collector in (reader, *self._live_collectors):
             yield from collector.collect()
+
+    def _forget_the_dead(self) -> None:
+        for pid in {int(path.stem.rsplit("_", 1)[1]) for path in self._folder.glob("gauge_*")}:
+            if not psutil.pid_exists(pid):
+                self._forget(pid)
 
     def _forget(self, pid: int) -> None:
         # Not mark_process_dead: it fails when two workers are scraped at once.

@@ -16,9 +16,11 @@ from collections.abc import Callable, Sequence
 
 from gateway.background import Background
 from gateway.logs import log
+from gateway.process.intake import Intake
 
 _AT_ONCE = 1024
 _STAND_IN_EVERY = 0.05
+_WAIT_FOR_A_FIRST_START = 5.0
 _TLS_HANDSHAKE = 10.0
 
 
@@ -27,7 +29,7 @@ class Acceptor:
         self,
         listener: socket.socket,
         others: Sequence[socket.socket],
-        protocol: Callable[[], asyncio.BaseProtocol],
+        protocol: Callable[[], Intake],
         tls: ssl.SSLContext | None,
     ) -> None:
         self._listener = listener
@@ -36,11 +38,13 @@ class Acceptor:
         self._tls = tls
         self._loop = asyncio.get_running_loop()
         self._background = Background()
+        self._began, self._closed = self._loop.time(), False
         listener.setblocking(False)
         self._listen()
         self._timer = self._loop.call_later(_STAND_IN_EVERY, self._keep_standing_in)
 
     def close(self) -> None:
+        self._closed = True
         self._timer.cancel()
         self._accept()  # closing would reset whoever has already connected
         self._stand_in()
@@ -68,11 +72,14 @@ class Acceptor:
 
     def _stand_in(self) -> None:
         for listener in self._others:
-            # It blocks, for all processes, until its first worker is up. That one is left its
-            # share, or the quickest to start would keep every early connection.
-            if not os.get_blocking(listener.fileno()):
-                with contextlib.suppress(OSError):  # `_accept` reports a lack of descriptors
-                    self._take_from(listener)
+            # It blocks, for all processes, until its first worker is up. That one is given some
+            # time, or the quickest to start would keep every early connection.
+            if os.get_blocking(listener.fileno()):
+                if self._loop.time() < self._began + _WAIT_FOR_A_FIRST_START:
+                    continue
+                listener.setblocking(False)
+            with contextlib.suppress(OSError):  # `_accept` reports a lack of descriptors
+                self._take_from(listener)
 
     def _take_from(self, listener: socket.socket) -> None:
         for _ in range(_AT_ONCE):
@@ -85,9 +92,11 @@ class Acceptor:
     async def _serve(self, connection: socket.socket) -> None:
         with contextlib.suppress(OSError):  # the caller left, or does not speak TLS
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            await self._loop.connect_accepted_socket(
+            _, intake = await self._loop.connect_accepted_socket(
                 self._protocol,
                 connection,
                 ssl=self._tls,
                 ssl_handshake_timeout=_TLS_HANDSHAKE if self._tls else None,
             )
+            if self._closed:  # too late for the server, which has told all that it knew of
+                intake.connection.shutdown()

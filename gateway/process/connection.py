@@ -20,6 +20,7 @@ from gateway.process.shortcut import CycleShortcut, LongBody
 from gateway.protocol.tensor import Buffer
 from gateway.settings import Limits
 
+_LAST_CHANCE = 0.5  # at shutdown, for a caller who has only just connected
 _LONG_UPLOAD_BYTES = 32 * 1024
 _MAX_HEAD_BYTES = 64 * 1024
 _REFUSAL_HEAD = (
@@ -102,6 +103,14 @@ class Connection(HttpToolsProtocol):
             self.shortcut.cycle.disconnected = True
         if self.shortcut.on_hang_up:
             self.shortcut.on_hang_up()
+
+    def shutdown(self) -> None:
+        """uvicorn would close on a request that is on its way."""
+        if self.cycle is None or self._head_since < math.inf:
+            self.retire(within=0)
+            self.loop.call_later(_LAST_CHANCE, super().shutdown)
+        else:
+            super().shutdown()
 
     def _bypass_the_parser(self, arrived: int) -> None:
         self._body_bytes = None

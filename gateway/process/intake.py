@@ -13,7 +13,7 @@ class Intake(asyncio.BufferedProtocol):
     """Stands before uvicorn's protocol, for which uvloop would copy each read into new bytes."""
 
     def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+        self.connection = connection
         self._shortcut = connection.shortcut
 
     def get_buffer(self, sizehint: int) -> memoryview:
@@ -24,26 +24,26 @@ class Intake(asyncio.BufferedProtocol):
     def buffer_updated(self, nbytes: int) -> None:
         upload = self._shortcut.upload
         if upload is None:
-            self._connection.data_received(_SCRATCH[:nbytes])
+            self.connection.data_received(_SCRATCH[:nbytes])
             return
         upload.left -= nbytes
         if upload.space:
             upload.space = upload.space[nbytes:]
             upload.on_progress(nbytes)
         elif not upload.cycle.response_complete:
-            self._connection.on_body(bytes(_SCRATCH[:nbytes]))
+            self.connection.on_body(bytes(_SCRATCH[:nbytes]))
         if not upload.left:
             self._shortcut.upload = None
-            self._connection.on_message_complete()
+            self.connection.on_message_complete()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._connection.connection_made(transport)  # type: ignore[arg-type]
+        self.connection.connection_made(transport)  # type: ignore[arg-type]
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._connection.connection_lost(exc)
+        self.connection.connection_lost(exc)
 
     def pause_writing(self) -> None:
-        self._connection.pause_writing()
+        self.connection.pause_writing()
 
     def resume_writing(self) -> None:
-        self._connection.resume_writing()
+        self.connection.resume_writing()

@@ -17,6 +17,7 @@ from gateway.runtime import Runtime
 from gateway.settings import Settings
 
 _SILENT_FOR = 60.0  # a worker whose loop has not turned for this long is replaced
+_STARTING_FOR = 300.0  # and one that is not up by then; many on few cores start slowly
 _RESTART_GAP = 1.0
 # glibc would hand each large buffer back to the kernel, and fault its pages in again for the next.
 _ALLOCATOR = {
@@ -64,11 +65,10 @@ class Seat:
             "sockets": self._sockets,
         }
         self._has_worked = False
-        self._silent_ticks = 0
         self._start()
 
     def _start(self) -> None:
-        self._started_at = monotonic()
+        self._started_at, self._silent_ticks = monotonic(), 0
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", "gateway.process.server"],
             stdin=subprocess.PIPE,  # stays open: its end tells the worker that we have died
@@ -86,9 +86,9 @@ class Seat:
         self._has_worked |= alive_at is not None
         code = self.process.poll()
         if code is None:
+            overdue_at = alive_at + _SILENT_FOR if alive_at else self._started_at + _STARTING_FOR
             # For a while longer, in case it was the whole machine that stood still.
-            silent = alive_at is not None and monotonic() - alive_at > _SILENT_FOR
-            self._silent_ticks = self._silent_ticks + 1 if silent else 0
+            self._silent_ticks = self._silent_ticks + 1 if monotonic() > overdue_at else 0
             if self._silent_ticks > 40:
                 self.process.kill()
         elif code >= 0 and not self._has_worked:

@@ -1,3 +1,4 @@
+import contextlib
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -5,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support import repository as models
-from tests.support.client import assert_error, events
+from tests.support.client import assert_error, events, open_request
 from tests.support.servers import Gateway, Triton, is_running, wait_for
 
 X = {"X": [1]}
@@ -64,6 +65,18 @@ def test_what_is_left_after_the_timeout_gets_a_proper_error(triton, hanging, tmp
             stream.result().is_error or list(events(stream.result().iter_lines()))[-1][0] == "error"
         )
     assert "Traceback" not in gateway.log()
+
+
+def test_callers_of_a_worker_that_never_starts_are_served_by_another(triton, tmp_path):
+    gateway = Gateway(tmp_path, triton, workers=2).launch()
+    with contextlib.ExitStack() as stack:
+        stack.push(gateway)
+        stuck, _ = wait_for(lambda: len(both := gateway.workers()) == 2 and both, every=0.01)
+        stuck.suspend()
+        stack.callback(stuck.resume)
+        for _ in range(20):  # the kernel deals half of them to its socket
+            caller = stack.enter_context(open_request(gateway.port, {"model": "counter"}))
+            assert caller.recv(12) == b"HTTP/1.1 200"
 
 
 def test_workers_do_not_outlive_a_killed_master_and_an_open_door_is_named(triton, tmp_path):
