@@ -1,0 +1,9 @@
+# Arguments, and the exit code. 2 is for arguments that are not understood, so 1 shows that they
+# were: those runs stop at a config file that is missing, or at an option that Triton refuses.
+--version: 0
+--help: 0
+serve --no-such-flag: 2
+demo --host 127.0.0.1 --port {port} --workers 2 --config missing.yaml -- --log-info=false: 1
+doctor --host 127.0.0.1 --port {port} --workers 2 --config {config} --triton {triton} --triton {triton}: 0
+doctor --config missing.yaml --model-repository {repository} -- --log-info=false: 1
+triton --host 127.0.0.1 -- --no-such-option: 1

@@ -1,0 +1,80 @@
+# name: [its default, its value from gateway.yaml, a variable's text for that same value]
+# NAME is `detector`, and FOLDER is this folder.
+settings:
+  host: [127.0.0.1, 127.0.0.2, 127.0.0.2]
+  port: [8080, 9090, "9090"]
+  workers: [1, 3, "3"]
+  triton: [[localhost:8001], [127.0.0.2:9001, 127.0.0.3:8001], "127.0.0.2:9001,127.0.0.3"]
+  channels: [2, 4, "4"]
+  timeout_ms: [60000, 30000, "30000"]
+  max_timeout_ms: [3600000, 120000, "120000"]
+  max_queue_ms: [null, 900, "900"]
+  heartbeat_ms: [5000, 1500, "1500"]
+  shutdown.delay_ms: [0, 1, "1"]
+  shutdown.timeout_ms: [25000, 7000, "7000"]
+  models.NAME.timeout_ms: [null, 2000, "2000"]
+  models.NAME.max_queue_ms: [null, 300, "300"]
+  models.NAME.max_inflight: [null, 6, "6"]
+  models.NAME.hung_after_ms: [null, 45000, "45000"]
+  models.NAME.retry: [true, false, "false"]
+  models.NAME.cancel: [true, false, "false"]
+  models.NAME.probe: [auto, <present>, null]
+  models.NAME.probe.inputs:
+    - {}
+    - {IMAGE: {file: FOLDER/cat.jpg}, SIZE: [2, 3]}
+    - '{"IMAGE": {"file": "FOLDER/cat.jpg"}, "SIZE": [2, 3]}'
+  models.NAME.probe.parameters: [{}, {mode: fast}, '{"mode": "fast"}']
+  models.NAME.probe.outputs:
+    - {}
+    - {SCORE: [0.93], MASK: {file: FOLDER/mask.npy}}
+    - '{"SCORE": [0.93], "MASK": {"file": "FOLDER/mask.npy"}}'
+  models.NAME.probe.tolerance: [0.00001, 0.01, "0.01"]
+  health.required_models: [all, [detector, My-Model.v2], "detector,My-Model.v2"]
+  health.probe_interval_ms: [2000, 4000, "4000"]
+  health.hung_after_ms: [null, 20000, "20000"]
+  health.restart_after_ms: [15000, 35000, "35000"]
+  limits.max_body_bytes: [134217728, 67108864, 64MiB]
+  limits.max_json_values: [1000000, 5000, "5000"]
+  limits.max_parts: [64, 8, "8"]
+  limits.max_collected_bytes: [134217728, 1000000, "1000000"]
+  limits.max_queued_requests: [4096, 100, "100"]
+  limits.max_queued_bytes: [536870912, 1073741824, 1GiB]
+  limits.upload_timeout_ms: [10000, 11000, "11000"]
+  limits.download_timeout_ms: [60000, 12000, "12000"]
+  limits.idle_timeout_ms: [75000, 13000, "13000"]
+  shm.mode: [auto, "off", "off"]
+  shm.min_bytes: [131072, 65536, 64KiB]
+  shm.max_bytes: [1073741824, 200000000, 200MB]
+  shm.file_mode: [0600, 0660, "0660"]
+  auth.api_keys_file: [null, FOLDER/keys.txt, FOLDER/keys.txt]
+  tls.cert_file: [null, FOLDER/cert.pem, FOLDER/cert.pem]
+  tls.key_file: [null, FOLDER/key.pem, FOLDER/key.pem]
+  triton_tls.enabled: [false, true, "true"]
+  triton_tls.ca_file: [null, FOLDER/ca.pem, FOLDER/ca.pem]
+  triton_tls.cert_file: [null, FOLDER/cert.pem, FOLDER/cert.pem]
+  triton_tls.key_file: [null, FOLDER/key.pem, FOLDER/key.pem]
+  triton_tls.server_name: [null, triton.test, triton.test]
+  cors.origins: [[], [https://app.test], https://app.test]
+  metrics.port: [null, 9091, "9091"]
+  log.level: [info, debug, debug]
+  log.format: [auto, text, text]
+  log.every_request: [false, true, "true"]
+
+words:
+  models.NAME.probe: [auto, "off"]
+  health.required_models: [all, any]
+  shm.mode: [auto, "off", required]
+  log.level: [debug, info, warning, error]
+  log.format: [auto, json, text]
+
+# None of these may stop the start.
+ignored_variables:
+  GATEWAY_NO_SUCH_SETTING: "1"
+  GATEWAY_PORT: tcp://127.0.0.1:80
+  GATEWAY_SERVICE_HOST: 127.0.0.1
+  GATEWAY_PORT_80_TCP_ADDR: 127.0.0.1
+
+# What keys.txt admits.
+keys:
+  accepted: [first-key, padded-key, "key # text"]
+  refused: [key, text, "# A comment", "# An indented comment"]
