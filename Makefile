@@ -26,7 +26,7 @@ check-deploy: $(VENV)/.dev
 
 fuzz: $(VENV)/.dev
 	$(PIP) --editable '.[fuzz]'
-	FUZZ_ROUNDS=100000 $(BIN)/pytest -s tests/protocol/test_fuzz.py tests/fuzz/check_openapi.py $(ARGS)
+	FUZZ_ROUNDS=100000 $(BIN)/pytest -s tests/frontends/test_fuzz.py tests/fuzz/check_openapi.py $(ARGS)
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.throughput $(ARGS)
@@ -41,7 +41,7 @@ clean:
 	rm -rf $(VENV) .tools dist
 
 $(VENV)/.run: pyproject.toml constraints.txt
-	@$(PYTHON) -I gateway/process/host.py
+	@$(PYTHON) -I gateway/supervisor/host.py
 	@echo "Installing into $(VENV); this takes a minute or two, once."
 	@$(PYTHON) -m venv $(VENV)
 	@$(PIP) --editable '.[local]'

@@ -2,9 +2,9 @@
 
 from fastapi import FastAPI
 
-from gateway.api.application import build_app
-from gateway.config import load_settings
-from gateway.logs import configure_logs, log
+from gateway.config.sources import load_settings
+from gateway.frontends.application import build_app
+from gateway.telemetry.logs import configure_logs, log
 
 __all__ = ["create_app"]
 

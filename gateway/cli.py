@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
-from gateway.config import load_settings
+from gateway.config.settings import Settings
+from gateway.config.sources import load_settings
 from gateway.demo import demo_repository
 from gateway.errors import SetupError
-from gateway.logs import configure_logs, log
-from gateway.process.local_triton import LocalTriton, check_repository, describe_exit
-from gateway.settings import Settings
+from gateway.supervisor.local_triton import LocalTriton, check_repository, describe_exit
+from gateway.telemetry.logs import configure_logs, log
 
 
 def main() -> NoReturn:
@@ -83,7 +83,7 @@ def _settings(options: argparse.Namespace) -> Settings:
 
 
 def _serve(options: argparse.Namespace, for_triton: Sequence[str]) -> int:
-    from gateway.process.master import Master
+    from gateway.server.master import Master
 
     if options.model_repository is not None:
         check_repository(options.model_repository)
@@ -95,7 +95,7 @@ def _serve(options: argparse.Namespace, for_triton: Sequence[str]) -> int:
 
 
 def _demo(options: argparse.Namespace, for_triton: Sequence[str]) -> int:
-    from gateway.process.master import Master
+    from gateway.server.master import Master
 
     with Master(_settings(options)) as master, demo_repository() as demo:
         invitation = f"\nReady. Try:\n\n  curl {master.url}/infer -d '{demo.example}'\n"
@@ -104,7 +104,7 @@ def _demo(options: argparse.Namespace, for_triton: Sequence[str]) -> int:
 
 
 def _doctor(options: argparse.Namespace, for_triton: Sequence[str]) -> int:
-    from gateway.doctor import run_doctor
+    from gateway.doctor.checks import run_doctor
 
     return run_doctor(_flags(options), options.config, options.model_repository, for_triton)
 

@@ -7,21 +7,21 @@ from dataclasses import dataclass, field
 from time import monotonic
 
 from gateway.admission.budget import ByteBudget
+from gateway.admission.controller import Gates
 from gateway.admission.cpu import Cpu
-from gateway.background import Background
-from gateway.call import Call
-from gateway.dispatch.dispatcher import Dispatcher
-from gateway.dispatch.flights import Flights
-from gateway.dispatch.gates import Gates
+from gateway.config.settings import Settings
+from gateway.context import Call
 from gateway.health.monitor import Monitor
 from gateway.health.prober import Prober
-from gateway.inference import Inference
-from gateway.metrics import Metrics
-from gateway.runtime import Runtime
-from gateway.settings import Settings
-from gateway.tracing import Tracing, tracing_from_environment
-from gateway.triton.fleet import Fleet
-from gateway.triton.sharing import Sharing
+from gateway.pipeline.lifecycle import Inference
+from gateway.routing.inflight import Flights
+from gateway.routing.router import Dispatcher
+from gateway.runtime.background import Background
+from gateway.runtime.state_dir import Runtime
+from gateway.telemetry.metrics import Metrics
+from gateway.telemetry.tracing import Tracing, tracing_from_environment
+from gateway.triton.cluster import Fleet
+from gateway.triton.shm.registry import Sharing
 from gateway.triton.transport import Transport
 
 _GAUGE_EVERY = 0.1

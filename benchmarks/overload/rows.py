@@ -20,7 +20,7 @@ from benchmarks.overload.rig import (
     patient_callers,
 )
 from benchmarks.overload.score import WARM_UP, Score
-from gateway.settings import Limits
+from gateway.config.settings import Limits
 from tests.support.client import fp32_request
 
 SIDES = (GATEWAY, TRITON, HAPROXY)

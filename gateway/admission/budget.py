@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from gateway.call import Priority
+from gateway.context import Priority
 from gateway.errors import Overloaded
 
 _SMALL = 256 * 1024

@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from gateway.admission.workshop import AT_ONCE_BYTES, Workshop
+from gateway.admission.executor import AT_ONCE_BYTES, Workshop
 from gateway.errors import Overloaded
 
 _TIMER_NOISE = 0.005

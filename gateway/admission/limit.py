@@ -9,7 +9,7 @@ separate workers and gateways come to share a model without talking to each othe
 
 import math
 
-from gateway.protocol.model import Model, Timing
+from gateway.tensors.model import Model, Timing
 
 GENEROUS = 256
 _GROW_BELOW, _SHRINK_ABOVE = 1.25, 2.5  # executions

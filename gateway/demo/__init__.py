@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gateway.errors import SetupError
-from gateway.runtime import scratch_folder
+from gateway.runtime.state_dir import scratch_folder
 
 _WEIGHTS = "Xenova/all-MiniLM-L6-v2"
 _REVISION = "751bff37182d3f1213fa05d7196b954e230abad9"

@@ -2,9 +2,9 @@
 
 import logging
 
+from gateway.health.snapshot import Verdict
 from gateway.health.state import State
-from gateway.health.verdict import Verdict
-from gateway.logs import fields, log
+from gateway.telemetry.logs import fields, log
 
 
 class ChangeLog:

@@ -8,18 +8,18 @@ from typing import Any
 
 from prometheus_client.core import GaugeMetricFamily
 
-from gateway.background import Background
-from gateway.dispatch.evidence import Evidence
-from gateway.dispatch.flights import Flights
-from gateway.dispatch.gates import Gates
-from gateway.health.judge import Judge, Reports
+from gateway.admission.controller import Gates
+from gateway.config.settings import Settings
+from gateway.health.evaluator import Judge, Reports
 from gateway.health.prober import Prober
+from gateway.health.snapshot import Verdict
 from gateway.health.state import ModelHealth, Probing, State
-from gateway.health.verdict import Verdict
-from gateway.runtime import Runtime
-from gateway.settings import Settings
-from gateway.triton.fleet import Fleet
-from gateway.triton.sharing import Sharing
+from gateway.routing.inflight import Flights
+from gateway.routing.observations import Evidence
+from gateway.runtime.background import Background
+from gateway.runtime.state_dir import Runtime
+from gateway.triton.cluster import Fleet
+from gateway.triton.shm.registry import Sharing
 
 _TICK = 0.1
 

@@ -4,18 +4,18 @@ import asyncio
 import contextlib
 from time import monotonic
 
-from gateway.admission.queue import Ticket
-from gateway.call import Call, Priority
-from gateway.dispatch.flights import Flights
-from gateway.dispatch.stream import StreamFlight
+from gateway.admission.priority_queue import Ticket
+from gateway.config.settings import Settings, variable_spelling
+from gateway.context import Call, Priority
 from gateway.errors import GatewayError, InvalidRequest, ModelError
 from gateway.health.samples import SuppliedProbe, generated_request, supplied_probes
 from gateway.health.state import HUNG_AFTER_AT_MOST, ModelHealth, Probing, Rules
-from gateway.health.watch import Watch
-from gateway.metrics import Metrics
-from gateway.protocol.model import Model
-from gateway.protocol.tensor import Reply
-from gateway.settings import Settings, variable_spelling
+from gateway.health.tracker import Watch
+from gateway.routing.inflight import Flights
+from gateway.routing.stream import StreamFlight
+from gateway.telemetry.metrics import Metrics
+from gateway.tensors.model import Model
+from gateway.tensors.tensor import Reply
 from gateway.triton.failures import NeverAnswered, ProcessGone
 from gateway.triton.transport import Job
 

@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from gateway.config.settings import MIB, Probe, Settings
 from gateway.errors import InvalidRequest, SetupError
-from gateway.protocol import json_body
-from gateway.protocol.array_text import decode_value
-from gateway.protocol.files import Upload, decode_file
-from gateway.protocol.model import Model, TensorSpec
-from gateway.protocol.simple import SimpleCodec
-from gateway.protocol.tensor import (
+from gateway.frontends.infer.codec import SimpleCodec
+from gateway.tensors import json_body
+from gateway.tensors.array_text import decode_value
+from gateway.tensors.files import Upload, decode_file
+from gateway.tensors.model import Model, TensorSpec
+from gateway.tensors.tensor import (
     BYTES,
     DTYPES,
     FLOATS,
@@ -26,7 +27,6 @@ from gateway.protocol.tensor import (
     pack_elements,
     raw,
 )
-from gateway.settings import MIB, Probe, Settings
 
 _MAX_VALUES = 32 * MIB
 

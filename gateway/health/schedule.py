@@ -7,7 +7,7 @@ callers are held, those inside Triton finish, and the probe goes in alone.
 from collections.abc import Collection
 
 from gateway.health.state import Probing, State
-from gateway.health.watch import Watch
+from gateway.health.tracker import Watch
 
 _NOTICE = 0.25  # for every worker to see that callers are to be held
 _LONGEST_TRIAL = 1.5

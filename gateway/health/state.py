@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:  # the master reads verdicts, and should not load gRPC for that
-    from gateway.dispatch.evidence import Evidence
+    from gateway.routing.observations import Evidence
 
 HUNG_AFTER = 10.0
 HUNG_AFTER_AT_MOST = 300.0

@@ -8,7 +8,7 @@ from typing import Any
 
 from tritonclient.grpc import model_config_pb2
 
-from gateway.protocol.model import Model, TensorSpec, Timing, WarmupInput
+from gateway.tensors.model import Model, TensorSpec, Timing, WarmupInput
 
 _REREAD_WHEN_USED = 1.0
 _REREAD_EACH_TIME = 2  # models, in turn, so that the cost does not grow with their number

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import grpc
 from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 
+from gateway.config.settings import TritonTls
 from gateway.errors import SetupError
-from gateway.settings import TritonTls
 
 _OPTIONS = (
     ("grpc.max_send_message_length", -1),

@@ -8,10 +8,10 @@ from typing import Any
 import grpc
 from tritonclient.grpc import service_pb2
 
-from gateway.background import Background
+from gateway.config.settings import Settings
 from gateway.errors import GatewayError, NotFound, Unavailable
-from gateway.protocol.model import Model
-from gateway.settings import Settings
+from gateway.runtime.background import Background
+from gateway.tensors.model import Model
 from gateway.triton.catalog import Catalog
 from gateway.triton.channels import Channels
 from gateway.triton.failures import public_message

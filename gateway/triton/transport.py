@@ -7,18 +7,18 @@ from typing import Any, TypeVar
 
 import grpc
 
-from gateway.call import Call
+from gateway.config.settings import MIB
+from gateway.context import Call
 from gateway.errors import GatewayError, ReplicaLost
-from gateway.metrics import Metrics
-from gateway.protocol.model import Model
-from gateway.protocol.tensor import Reply, Request
-from gateway.settings import MIB
-from gateway.shm.layout import Layout, Planner
-from gateway.shm.pool import Slot
+from gateway.telemetry.metrics import Metrics
+from gateway.tensors.model import Model
+from gateway.tensors.tensor import Reply, Request
 from gateway.triton import failures, wire
 from gateway.triton.channels import Channel
 from gateway.triton.replica import Replica
-from gateway.triton.sharing import Sharing
+from gateway.triton.shm.layout import Layout, Planner
+from gateway.triton.shm.pool import Slot
+from gateway.triton.shm.registry import Sharing
 
 T = TypeVar("T")
 

@@ -6,8 +6,8 @@ from google.protobuf.descriptor import FieldDescriptor
 from tritonclient.grpc import service_pb2
 
 from gateway.errors import ModelError
-from gateway.protocol.model import Model
-from gateway.protocol.tensor import (
+from gateway.tensors.model import Model
+from gateway.tensors.tensor import (
     BYTES,
     DTYPES,
     Buffer,
@@ -17,8 +17,8 @@ from gateway.protocol.tensor import (
     Tensor,
     byte_size,
 )
-from gateway.shm.layout import Layout
-from gateway.shm.pool import Slot
+from gateway.triton.shm.layout import Layout
+from gateway.triton.shm.pool import Slot
 
 _PARAMETER_FIELDS = {
     bool: "bool_param",

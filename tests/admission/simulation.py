@@ -6,13 +6,13 @@ import random
 from collections import deque
 from dataclasses import dataclass
 
-from gateway.admission.gate import Gate
-from gateway.admission.lane import Lane
+from gateway.admission.capacity import Lane
 from gateway.admission.limit import Limit
-from gateway.admission.queue import Ticket
-from gateway.call import Priority
+from gateway.admission.model_queue import Gate
+from gateway.admission.priority_queue import Ticket
+from gateway.context import Priority
 from gateway.errors import Overloaded
-from gateway.protocol.model import Model, Timing
+from gateway.tensors.model import Model, Timing
 
 
 @dataclass

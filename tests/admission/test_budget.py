@@ -1,7 +1,7 @@
 import pytest
 
 from gateway.admission.budget import ByteBudget, Claim
-from gateway.call import Priority
+from gateway.context import Priority
 from gateway.errors import Overloaded
 
 MB = 10**6

@@ -7,7 +7,7 @@ import pytest
 
 from gateway.admission.cpu import Cpu
 from gateway.errors import Overloaded
-from gateway.protocol.long_jobs import checkpoint, leave_the_loop
+from gateway.tensors.offload import checkpoint, leave_the_loop
 
 
 def test_lasting_lag_sheds_only_what_cannot_meet_its_deadline():

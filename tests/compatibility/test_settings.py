@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from gateway.config import load_settings, walk_settings
+from gateway.config.sources import load_settings, walk_settings
 from tests.compatibility.record import FOLDER, assert_holds, read
 
 RELEASED = read("settings")

@@ -109,7 +109,7 @@ def test_queries_and_docs_name_metrics_that_exist(stack):
         return set(ask_prometheus(stack, "label/__name__/values"))
 
     wait_for(lambda: {"gateway_shm_requests_total", "nv_inference_count"} <= scraped())
-    declared = re.findall(r'_counter\("(\w+)"', (ROOT / "gateway/metrics.py").read_text())
+    declared = re.findall(r'_counter\("(\w+)"', (ROOT / "gateway/telemetry/metrics.py").read_text())
     assert {f"gateway_{name}_total" for name in declared} >= ON_FAULTS
     known = scraped() | ON_FAULTS
     for query in shipped_queries():

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gateway.process.local_triton import _find_triton
+from gateway.supervisor.local_triton import _find_triton
 from tests.deploy.stack import GPU, HTTP, ComposeService, compose_services, new_address
 from tests.support.repository import Control, puppet, write_repository
 from tests.support.servers import is_running, wait_for

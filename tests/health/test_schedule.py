@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 from gateway.health import schedule
 from gateway.health.state import ModelHealth, Probing, Rules, State
-from gateway.health.watch import Watch
-from gateway.protocol.model import Model
+from gateway.health.tracker import Watch
+from gateway.tensors.model import Model
 from gateway.triton.catalog import Counters
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from gateway.dispatch.evidence import Evidence
 from gateway.health.state import ModelHealth, Probing, Rules, State
+from gateway.routing.observations import Evidence
 
 START = 1000.0
 

@@ -5,7 +5,7 @@ import socket
 
 import numpy as np
 
-from gateway.protocol.tensor import DTYPES
+from gateway.tensors.tensor import DTYPES
 
 
 def assert_error(response, status, code, *phrases):

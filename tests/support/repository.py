@@ -4,7 +4,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from gateway.protocol.tensor import DTYPES
+from gateway.tensors.tensor import DTYPES
 
 DATATYPES = [*DTYPES, "BYTES"]
 

@@ -21,6 +21,7 @@ from tests.support.repository import Control, write_repository
 
 MEMORY_CAP = 4 * 2**30
 COMMAND = [sys.executable, "-m", "gateway"]
+_WORKER_MODULE = "gateway.server.worker_main"
 # The last would have each of some hundred processes compile the gateway anew.
 _NOT_INHERITED = ("GATEWAY_", "OTEL_", "PYTHONDONTWRITEBYTECODE")
 
@@ -194,4 +195,6 @@ class Gateway(Server):
 
     def workers(self):
         children = psutil.Process(self.process.pid).children()
-        return [p for p in children if is_running(p) and "gateway.process.server" in p.cmdline()]
+        return [
+            p for p in children if is_running(p) and "gateway.server.worker_main" in p.cmdline()
+        ]

@@ -1,0 +1,172 @@
+"""Loads the settings: flags over variables over the YAML file over defaults."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, get_args, get_origin
+
+import yaml
+from pydantic import BaseModel, ValidationError
+from pydantic_settings import EnvSettingsSource, SettingsError
+
+from gateway.config.settings import Settings, SettingsFromEnvironment, variable_spelling
+from gateway.errors import SetupError, nearest, quoted
+
+Tree = dict[str, Any]
+
+# What Kubernetes injects for a Service named `gateway`.
+_SERVICE_LINK = re.compile(r"GATEWAY_(SERVICE_(HOST|PORT\w*)=|PORT_\d+_\w+=|PORT=\w+://)")
+
+
+def load_settings(
+    flags: Mapping[str, Any] | None = None, config_file: str | None = None
+) -> tuple[Settings, list[str]]:
+    """The settings, and warnings to log."""
+    config_file = config_file or os.environ.get("GATEWAY_CONFIG", "").strip()
+    tree = _read_file(Path(config_file)) if config_file else {}
+    variables, warnings = _read_variables()
+    _merge(tree, variables)
+    _merge(tree, flags or {})
+    try:
+        return Settings.model_validate(tree), warnings
+    except ValidationError as error:
+        raise SetupError(_explain(error)) from None
+
+
+class _Loader(yaml.SafeLoader):
+    """Keys are text (a model may be named `1` or `on`), and none may come twice."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                if key.value in seen:
+                    problem = f"{quoted(key.value)} is set twice; keep one"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+                key.tag = "tag:yaml.org,2002:str"
+        return super().construct_mapping(node, deep)
+
+
+def _read_file(path: Path) -> Tree:
+    try:
+        tree = yaml.load(path.read_bytes(), _Loader)
+    except OSError as error:
+        raise SetupError(f"cannot read the config file {path}: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        raise SetupError(f"{path}, line {line}: not valid YAML: {error.problem}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        problem = str(error).splitlines()[0]
+        raise SetupError(f"{path} is not YAML saved as UTF-8: {problem}") from None
+    if not isinstance(tree, dict | None):
+        raise SetupError(f"{path} must hold lines such as `port: 8080`, with a space after `:`")
+    return _tidy(tree or {}, path.absolute().parent)
+
+
+def _tidy(tree: Tree, folder: Path, above: tuple[str, ...] = ()) -> Tree:
+    """Leaves out empty sections, and anchors file names to the config file's folder."""
+    tidy = {}
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            tidy[key] = _tidy(value, folder, (*above, key))
+        elif isinstance(value, str) and _names_a_file(*above, key):
+            tidy[key] = str(folder / value.strip())  # type: ignore[assignment]
+        elif value is not None or key.endswith("_file"):
+            tidy[key] = "" if value is None else value  # type: ignore[assignment]
+    return tidy
+
+
+def _names_a_file(*keys: str) -> bool:
+    match keys:
+        case ("models", _, "probe", "inputs" | "outputs", _, "file"):
+            return True
+    return len(keys) == 2 and keys[1].endswith("_file")
+
+
+def _read_variables() -> tuple[Tree, list[str]]:
+    known, warnings = {}, []
+    for name, value in os.environ.items():
+        if not name.upper().startswith("GATEWAY_") or name == "GATEWAY_CONFIG":
+            continue
+        if _SERVICE_LINK.match(f"{name}={value}") or not value.strip():
+            continue
+        if problem := _unknown_key(name.lower().removeprefix("gateway_").split("__")):
+            warnings.append(f"ignoring the variable {quoted(name)}: {problem}")
+        else:
+            known[name.lower()] = value.strip()
+    source = EnvSettingsSource(SettingsFromEnvironment)
+    source.env_vars = known
+    try:
+        return source(), warnings
+    except (SettingsError, TypeError, ValueError) as error:
+        raise SetupError(f"a GATEWAY_ variable for a whole section must be JSON: {error}") from None
+
+
+def _merge(base: Tree, over: Mapping[str, Any]) -> None:
+    for key, value in over.items():
+        # A variable cannot spell `My-Model`, but means the file's entry of that name.
+        key = next((known for known in base if variable_spelling(known) == key), key)
+        if isinstance(value, dict) and isinstance(base.get(key), dict):
+            _merge(base[key], value)
+        else:
+            base[key] = value
+
+
+def _unknown_key(path: list[str]) -> str | None:
+    section: type[BaseModel] | None = Settings
+    keys = iter(path)
+    for key in keys:
+        if section is None:
+            return f"{quoted(key)} follows a setting that has no parts"
+        if key not in section.model_fields:
+            return f"{quoted(key)} is no setting; {_nearest_key(key, section)}"
+        annotation = section.model_fields[key].annotation
+        if get_origin(annotation) is dict:
+            if get_args(annotation)[1] is Any:
+                return None
+            next(keys, None)  # the user's own name
+        section = _section_in(annotation)
+    return None
+
+
+def _section_in(annotation: Any) -> type[BaseModel] | None:
+    kinds = (annotation, *get_args(annotation))
+    return next((k for k in kinds if isinstance(k, type) and issubclass(k, BaseModel)), None)
+
+
+def _nearest_key(key: str, section: type[BaseModel]) -> str:
+    misplaced = [path for path, _ in walk_settings() if path.endswith(f".{key}")]
+    if misplaced:
+        return f"did you mean {' or '.join(misplaced)}?"
+    return nearest(key, section.model_fields)
+
+
+def walk_settings(
+    section: type[BaseModel] = Settings, prefix: str = ""
+) -> Iterator[tuple[str, Any]]:
+    """Each setting's dotted name and default."""
+    for key, field in section.model_fields.items():
+        inner = _section_in(field.annotation)
+        if inner is None or not isinstance(field.default, BaseModel | dict):
+            yield prefix + key, field.default
+        if inner is not None:
+            named = ".NAME." if get_origin(field.annotation) is dict else "."
+            yield from walk_settings(inner, prefix + key + named)
+
+
+def _explain(error: ValidationError) -> str:
+    first = error.errors()[0]
+    # pydantic names the member of a union in the path, too.
+    path = [key for key in first["loc"] if isinstance(key, str) and not _is_type_name(key)]
+    if first["type"] == "extra_forbidden":
+        return f"bad setting {'.'.join(path)}: {_unknown_key(path)}"
+    problem = first["msg"].removeprefix("Value error, ")
+    if first["type"] == "model_type":
+        problem = "expected a section with keys under it"
+    return f"bad setting {'.'.join(path)} = {quoted(str(first['input']))}: {problem}"
+
+
+def _is_type_name(key: str) -> bool:
+    return key == "Probe" or "[" in key

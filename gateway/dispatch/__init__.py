@@ -1,1 +1,0 @@
-"""Takes a decoded request through admission to a replica, and to another if need be."""

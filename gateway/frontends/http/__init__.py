@@ -1,0 +1,1 @@
+"""What all HTTP front ends share: routing, reading bodies and writing replies."""

@@ -1,0 +1,96 @@
+"""Reads a request's body, within the limits on its size and its pace."""
+
+import io
+import math
+from collections.abc import Callable
+from time import monotonic
+
+import numpy as np
+
+from gateway.admission.budget import Claim
+from gateway.admission.executor import Workshop
+from gateway.config.settings import Limits
+from gateway.context import Call
+from gateway.errors import HungUp, TooLarge
+from gateway.frontends.http import compression
+from gateway.frontends.http.exchange import Exchange, Shortcut
+from gateway.tensors.tensor import Buffer
+
+_PROGRESS_BYTES = 64 * 1024  # less than this in upload_timeout_ms is a stall, too
+_CRUMB_BYTES = 4096
+
+
+def declared_length(exchange: Exchange, limits: Limits) -> int:
+    length = exchange.count_header(b"content-length") or 0
+    _check_size(length, limits)
+    return length
+
+
+def _check_size(size: int, limits: Limits) -> None:
+    if size > limits.max_body_bytes:
+        raise TooLarge(
+            f"the body is larger than {int(limits.max_body_bytes)} bytes (limits.max_body_bytes); "
+            "send less in one request, or raise the limit"
+        )
+
+
+async def read_body(
+    exchange: Exchange, call: Call, claim: Claim, limits: Limits, workshop: Workshop, binary: bool
+) -> list[Buffer]:
+    """`claim` covers the declared length. `binary`: most of it is not for a parser."""
+    coding = exchange.header(b"content-encoding")
+    coding = coding and compression.request_coding(coding)
+    size = size_at_progress = 0
+
+    def arrived(count: int) -> None:
+        nonlocal size, size_at_progress
+        size += count
+        if size - size_at_progress >= _PROGRESS_BYTES:
+            size_at_progress, call.stalls_at = size, monotonic() + limits.upload_timeout_ms / 1000
+        if size > claim.size:
+            _check_size(size, limits)
+            claim.grow(size)
+
+    exchange.body_begun = True
+    if exchange.shortcut and exchange.shortcut.uploading:
+        chunks = [await _read_whole(exchange.shortcut, claim.size, arrived, binary)]
+        exchange.body_read = True
+    else:
+        chunks = await _read_chunks(exchange, arrived)
+    call.stalls_at = math.inf
+    call.enter("decode")
+    if coding:
+        # Measured first, so that a bomb is refused without ever being held.
+        work, limit = claim.size * 20, int(limits.max_body_bytes)
+        size = await workshop.run(work, compression.inflated_size, chunks, coding, limit)
+        claim.grow(max(size, claim.size))
+        return await workshop.run(size, lambda: list[Buffer](compression.inflate(chunks, coding)))
+    return chunks
+
+
+async def _read_whole(
+    shortcut: Shortcut, size: int, arrived: Callable[[int], None], binary: bool
+) -> Buffer:
+    if binary:
+        space = np.empty(size, np.uint8).data  # not zeroed first, as it is of use only once full
+        await shortcut.fill(space, arrived)
+        return space
+    text = io.BytesIO(bytes(size))  # fills those bytes in place, and hands them over uncopied
+    with text.getbuffer() as space:
+        await shortcut.fill(space, arrived)
+    return text.getvalue()
+
+
+async def _read_chunks(exchange: Exchange, arrived: Callable[[int], None]) -> list[Buffer]:
+    chunks: list[Buffer] = []
+    while not exchange.body_read:
+        message = await exchange.receive()
+        if message["type"] == "http.disconnect":
+            raise HungUp()
+        exchange.body_read = not message.get("more_body")
+        chunk = message.get("body", b"")
+        arrived(len(chunk))
+        if chunks and len(chunks[-1]) < _CRUMB_BYTES:  # or a list of crumbs outgrows its bytes
+            chunk = b"".join([chunks.pop(), chunk])
+        chunks.append(chunk)
+    return chunks

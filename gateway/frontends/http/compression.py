@@ -1,0 +1,76 @@
+"""gzip and deflate, both ways."""
+
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+
+from gateway.errors import InvalidRequest, TooLarge, quoted
+from gateway.tensors.offload import leave_the_loop
+from gateway.tensors.tensor import Buffer
+
+_WBITS = {"gzip": 31, "deflate": 15}
+_EITHER_HEADER = 47
+_STEP = 1024 * 1024
+_SLICE = 256 * 1024
+_REFUSED = re.compile(r"q\s*=\s*0(\.0*)?\s*$")
+
+
+def request_coding(content_encoding: str) -> str:
+    coding = content_encoding.lower().removeprefix("x-")
+    if coding in ("", "identity"):
+        return ""
+    if coding not in _WBITS:
+        raise InvalidRequest(
+            f"Content-Encoding {quoted(content_encoding)} is not supported; use gzip or deflate"
+        )
+    return coding
+
+
+def reply_coding(accept_encoding: str) -> str:
+    for offer in accept_encoding.lower().split(","):
+        coding = offer.partition(";")[0].strip()
+        if coding in _WBITS and not _REFUSED.search(offer):
+            return coding
+    return ""
+
+
+def inflate(chunks: Sequence[Buffer], coding: str) -> Iterator[bytes]:
+    leave_the_loop()  # zlib lets go of the interpreter
+    stream = zlib.decompressobj(_EITHER_HEADER)
+    try:
+        for chunk in _slices(chunks):
+            while not stream.unused_data and (piece := stream.decompress(chunk, _STEP)):
+                yield piece
+                chunk = stream.unconsumed_tail
+        if stream.eof and not stream.unused_data:
+            return
+    except zlib.error:
+        pass
+    raise InvalidRequest(
+        f"Content-Encoding says {coding}, but the body is not one whole {coding} stream; "
+        "send it with --data-binary, or leave the header out"
+    )
+
+
+def _slices(chunks: Sequence[Buffer]) -> Iterator[Buffer]:
+    """zlib copies what it leaves of its input at each step, so that must be short."""
+    for chunk in chunks:
+        for start in range(0, len(chunk), _SLICE):
+            yield memoryview(chunk)[start : start + _SLICE]
+
+
+def inflated_size(chunks: Sequence[Buffer], coding: str, limit: int) -> int:
+    size = 0
+    for piece in inflate(chunks, coding):
+        if (size := size + len(piece)) > limit:
+            raise TooLarge(
+                f"decompressed, the body is larger than {limit} bytes (limits.max_body_bytes); "
+                "send less in one request, or raise the limit"
+            )
+    return size
+
+
+def deflate(chunks: Sequence[Buffer], coding: str) -> list[Buffer]:
+    leave_the_loop()
+    stream = zlib.compressobj(level=1, wbits=_WBITS[coding])
+    return [*map(stream.compress, chunks), stream.flush()]

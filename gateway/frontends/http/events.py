@@ -1,0 +1,55 @@
+"""Server-sent events."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from time import monotonic
+
+import orjson
+
+from gateway.errors import GatewayError
+from gateway.frontends.http.exchange import Exchange, Headers
+from gateway.pipeline.codec import Encoded
+
+_HEADERS = (
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache, no-transform"),
+    (b"x-accel-buffering", b"no"),
+)
+
+
+class EventStream:
+    """Triton's generate_stream names no event and marks no end; /infer does both."""
+
+    def __init__(self, exchange: Exchange, named: bool, heartbeat: float) -> None:
+        self._exchange = exchange
+        self._named = named
+        self._heartbeat = heartbeat
+        self._written_at = 0.0
+
+    async def run(self, first: Encoded | None, rest: AsyncIterator[Encoded], more: Headers) -> None:
+        await self._exchange.start(200, [*_HEADERS, *more])
+        heartbeats = asyncio.create_task(self._beat())
+        count, response = 0, first
+        try:
+            while response:
+                await self._write(b"".join([b"data: ", *response.chunks, b"\n\n"]))
+                count, response = count + 1, await anext(rest, None)
+        finally:
+            heartbeats.cancel()
+        done = b"event: done\ndata: %b\n\n" % orjson.dumps({"responses": count})
+        await self._exchange.write(done if self._named else b"", more=False)
+
+    async def fail(self, error: GatewayError) -> None:
+        name = b"event: error\n" if self._named else b""
+        body = error.body(self._exchange.request_id)
+        await self._exchange.write(b"%bdata: %b\n\n" % (name, body), more=False)
+
+    async def _write(self, data: bytes) -> None:
+        self._written_at = monotonic()
+        await self._exchange.write(data)
+
+    async def _beat(self) -> None:
+        while True:
+            await asyncio.sleep(max(self._written_at + self._heartbeat - monotonic(), 0.001))
+            if monotonic() - self._written_at >= self._heartbeat:
+                await self._write(b": heartbeat\n\n")

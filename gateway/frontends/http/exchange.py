@@ -1,0 +1,162 @@
+"""One HTTP request and its reply, straight on ASGI."""
+
+import asyncio
+import contextlib
+import math
+import random
+import re
+from collections.abc import Callable, Sequence
+from typing import Protocol
+from urllib.parse import parse_qsl
+
+from starlette.types import Receive, Scope, Send
+
+from gateway.context import Call, Priority
+from gateway.errors import GatewayError, InvalidRequest, quoted
+from gateway.tensors import fields
+from gateway.tensors.tensor import Buffer
+
+Headers = list[tuple[bytes, bytes]]
+
+JSON = (b"content-type", b"application/json")
+
+SHORTCUT = "gateway.shortcut"
+
+_TOKEN = re.compile(rb"[A-Za-z0-9][\w.:/+=@-]{0,127}")
+_TRACEPARENT = re.compile(rb"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
+_PRIORITIES = {b"high": Priority.HIGH, b"normal": Priority.NORMAL, b"low": Priority.LOW}
+_WRITE_BYTES = 1024 * 1024
+_LINGER = 5.0
+
+
+class Shortcut(Protocol):
+    """The ASGI extension that `serve` offers. Other servers go the standard way."""
+
+    def stands_for(self, send: object) -> bool:
+        """False where middleware has to see the reply."""
+
+    @property
+    def uploading(self) -> bool:
+        """Whether the body is a long one, for `fill`."""
+
+    async def fill(self, space: memoryview, on_progress: Callable[[int], None]) -> None:
+        """With the whole body, straight from the socket. Raises if the caller leaves."""
+
+    def watch(self, on_hang_up: Callable[[], None] | None) -> None: ...
+
+    async def reply(self, status: int, headers: Headers, chunks: Sequence[Buffer]) -> None:
+        """In one system call."""
+
+
+class Exchange:
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.scope = scope
+        self.receive = receive
+        self.send = send
+        self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        given = self.headers.get(b"x-request-id")
+        self.request_id = given.decode() if given and _TOKEN.fullmatch(given) else new_request_id()
+        self.shortcut: Shortcut | None = scope.get("extensions", {}).get(SHORTCUT)
+        self.started = False
+        self.body_begun = self.body_read = False
+        self._listener: asyncio.Task[None] | None = None
+
+    def header(self, name: bytes) -> str:
+        return self.headers[name].decode("latin-1").strip() if name in self.headers else ""
+
+    def count_header(self, name: bytes) -> int | None:
+        text = self.headers.get(name, b"").strip()
+        if text and not (text.isdigit() and len(text) < 20):
+            given = quoted(self.header(name))
+            raise InvalidRequest(f"{name.decode().title()} must be a count of bytes, not {given}")
+        return int(text) if text else None
+
+    def query(self) -> list[tuple[str, str]]:
+        text = self.scope["query_string"]
+        return parse_qsl(text.decode(errors="replace"), keep_blank_values=True) if text else []
+
+    def stated_timeout(self) -> float:
+        """The shortest X-Timeout-Ms, in seconds: a proxy may have added its own."""
+        lines = [value for name, value in self.scope["headers"] if name == b"x-timeout-ms"]
+        stated = b", ".join(lines).decode("latin-1").split(", ")
+        return min(fields.read_timeout(each, "X-Timeout-Ms") for each in stated)
+
+    def read_into(self, call: Call) -> None:
+        """The headers that shape a call."""
+        if b"x-timeout-ms" in self.headers:
+            call.state_timeout(self.stated_timeout())
+        if word := self.headers.get(b"x-priority", b"").strip().lower():
+            if word not in _PRIORITIES:
+                given = quoted(self.header(b"x-priority"))
+                raise InvalidRequest(f"X-Priority must be high, normal or low, not {given}")
+            call.priority = _PRIORITIES[word]
+        if (parent := self.headers.get(b"traceparent")) and _TRACEPARENT.fullmatch(parent):
+            call.traceparent = parent.decode()
+
+    def on_hang_up(self, notify: Callable[[], None] | None) -> None:
+        """For once the body has been read. None stops the watch."""
+        if self.shortcut:
+            self.shortcut.watch(notify)
+        elif notify:
+            self._listener = asyncio.create_task(self._listen(notify))
+        elif self._listener:
+            self._listener.cancel()
+
+    async def _listen(self, notify: Callable[[], None]) -> None:
+        if (await self.receive())["type"] == "http.disconnect":
+            notify()
+
+    async def start(self, status: int, headers: Headers) -> None:
+        self.started = True
+        headers.append((b"x-request-id", self.request_id.encode()))
+        await self.send({"type": "http.response.start", "status": status, "headers": headers})
+
+    async def write(self, data: Buffer, more: bool = True) -> None:
+        await self.send({"type": "http.response.body", "body": data, "more_body": more})
+
+    async def reply(self, status: int, headers: Headers, chunks: Sequence[Buffer]) -> None:
+        size = sum(map(len, chunks))
+        headers.append((b"content-length", b"%d" % size))
+        shortcut = self.shortcut if self.body_begun and size <= _WRITE_BYTES else None
+        if shortcut and shortcut.stands_for(self.send):
+            self.started = True
+            headers.append((b"x-request-id", self.request_id.encode()))
+            await shortcut.reply(status, headers, chunks)
+            return
+        await self.start(status, headers)
+        for chunk in chunks:
+            for start in range(0, len(chunk), _WRITE_BYTES):
+                await self.write(memoryview(chunk)[start : start + _WRITE_BYTES])
+        await self.write(b"", more=False)
+
+    async def refuse(self, error: GatewayError, headers: Headers | None = None) -> None:
+        body = error.body(self.request_id)
+        headers = [JSON, *(headers or ()), *error_headers(error)]
+        closing = b"close" in self.headers.get(b"connection", b"").lower()
+        closing |= self.scope["http_version"] == "1.0"
+        waits_for_leave = b"expect" in self.headers and not self.body_begun
+        if self.body_read or not (closing or waits_for_leave or error.status == 408):
+            await self.reply(error.status, headers, [body])
+            return
+        length = (b"content-length", b"%d" % len(body))
+        await self.start(error.status, [*headers, length, (b"connection", b"close")])
+        await self.write(body)
+        if not waits_for_leave and error.status != 408:
+            # To close on unread bytes resets the connection, and the caller loses this reply.
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_LINGER):
+                    while (await self.receive()).get("more_body"):
+                        pass
+        await self.write(b"", more=False)
+
+
+def new_request_id() -> str:
+    return random.randbytes(16).hex()  # it is no secret, and so not worth a system call
+
+
+def error_headers(error: GatewayError) -> Headers:
+    if error.status in (429, 503):
+        return [(b"retry-after", b"%d" % max(math.ceil(error.retry_after), 1))]
+    if error.status == 401:
+        return [(b"www-authenticate", b"Bearer")]
+    return []

@@ -1,0 +1,1 @@
+"""The gateway's own API: POST /infer and GET /models."""

@@ -1,0 +1,75 @@
+"""GET /models: what there is, and how to call it."""
+
+import math
+from typing import Any
+
+import numpy as np
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
+
+from gateway.health.state import State
+from gateway.tensors.model import Model, TensorSpec
+from gateway.tensors.tensor import FLOATS
+from gateway.worker import Worker
+
+router = APIRouter(tags=["models"])
+
+_MAX_EXAMPLE_VALUES = 2**20
+
+
+@router.get("/models")
+async def list_models(request: Request) -> Response:
+    """Every loaded model, with its signature and health."""
+    worker: Worker = request.state.worker
+    worker.fleet.any_live()
+    models = [worker.fleet.known(name) for name in sorted(worker.fleet.names())]
+    return JSONResponse({"models": [_describe(worker, model) for model in models if model]})
+
+
+@router.get("/models/{name}")
+async def show_model(request: Request, name: str) -> Response:
+    """One model, with a body for POST /infer as `example`."""
+    worker: Worker = request.state.worker
+    model = await worker.fleet.find(name)
+    return JSONResponse({**_describe(worker, model), "example": _example(model)})
+
+
+def _describe(worker: Worker, model: Model) -> dict[str, Any]:
+    health = worker.monitor.verdict.best(model.name)
+    return {
+        "name": model.name,
+        "versions": worker.fleet.versions(model.name),
+        "health": health.state if health else State.ABSENT,
+        "inputs": [{**s.describe(), "optional": s.optional} for s in model.inputs.values()],
+        "outputs": [spec.describe() for spec in model.outputs.values()],
+        "max_batch_size": model.max_batch,
+        "decoupled": model.decoupled,
+        "stateful": model.sequence_slots > 0,
+    }
+
+
+def _example(model: Model) -> dict[str, Any] | None:
+    specs = model.usual_inputs
+    if sum(abs(math.prod(spec.dims)) for spec in specs) > _MAX_EXAMPLE_VALUES:
+        return None
+    body: dict[str, Any] = {"model": model.name, "inputs": {s.name: _sample(s) for s in specs}}
+    if model.sequence_slots:
+        sequence = "example" if model.string_sequence_ids else 1
+        body["parameters"] = {"sequence_id": sequence, "sequence_start": True, "sequence_end": True}
+    return body
+
+
+def _sample(spec: TensorSpec) -> object:
+    if (spec.datatype, spec.dims) == ("UINT8", (-1,)):
+        return {"b64": _SMALL_JPEG}  # such an input most often takes a picture
+    value = {"BYTES": "text", "BOOL": False}.get(
+        spec.datatype, 0.0 if spec.datatype in FLOATS else 0
+    )
+    return value if spec.dims == (1,) else np.full(list(map(abs, spec.dims)), value).tolist()
+
+
+_SMALL_JPEG = (
+    "/9j/4AAQSkZJRgABAQAAAQABAAD/2wBDAP////////////////////////////////////////////////////////"
+    "//////////////////////////////wAALCAAIAAgBAREA/8QAFAABAAAAAAAAAAAAAAAAAAAAAP/EABQQAQAAAAAA"
+    "AAAAAAAAAAAAAAD/2gAIAQEAAD8AP//Z"
+)

@@ -1,0 +1,233 @@
+"""KServe v2 inference requests and replies, with Triton's binary tensor extension."""
+
+import math
+from typing import Any
+
+import numpy as np
+import orjson
+
+from gateway.errors import InvalidRequest, quoted
+from gateway.pipeline.codec import Codec, Encoded, json_size
+from gateway.tensors import fields, json_body
+from gateway.tensors.array_text import decode_value
+from gateway.tensors.json_reply import parameters_json, tensor_json
+from gateway.tensors.model import Model, TensorSpec, check_empty_shape, fits, wrong_shape
+from gateway.tensors.tensor import (
+    BYTES,
+    DTYPES,
+    MAX_RANK,
+    Buffer,
+    Parameters,
+    Reply,
+    Request,
+    Shape,
+    Tensor,
+    byte_size,
+    cut,
+    is_shape,
+)
+from gateway.tensors.values import show
+
+# KServe's own client repeats the model in the body.
+_FIELDS = ("inputs", "outputs", "parameters", "id", "model_name", "model_version")
+_INPUT_FIELDS = ("name", "shape", "datatype", "data", "parameters")
+
+
+class V2Codec(Codec):
+    def __init__(
+        self, model: str, version: str, chunks: list[Buffer], json_length: int | None, limit: int
+    ) -> None:
+        self.model, self.version = model, version
+        size = sum(map(len, chunks))
+        if json_length is None:
+            json_length = size
+        elif json_length > size:
+            raise InvalidRequest(
+                f"Inference-Header-Content-Length is {json_length}, but the body has {size} bytes"
+            )
+        self._raw = json_length == 0 < size
+        self._binary = cut(chunks, json_length, size)
+        header = b"".join(cut(chunks, 0, json_length) if self._binary else chunks)
+        body = {} if self._raw else json_body.parse(header, limit)
+        fields.read_object(body, "the body", _FIELDS)
+        if type(body.get("inputs")) is dict:
+            raise InvalidRequest('"inputs" must be a list here; values by name go to POST /infer')
+        self._id = fields.read_id(body.get("id"))
+        self._parameters = fields.read_parameters(body.get("parameters"))
+        self._binary_by_default = fields.pop_flag(self._parameters, "binary_data_output", self._raw)
+        self._inputs = [
+            fields.read_object(entry, "an input", _INPUT_FIELDS)
+            for entry in fields.read_list(body.get("inputs"), '"inputs"')
+        ]
+        self._outputs: dict[str, Parameters] = {}
+        self._binary_outputs: dict[str, bool] = {}
+        for entry in fields.read_list(body.get("outputs"), '"outputs"'):
+            self._add_output(fields.read_object(entry, "an output", ("name", "parameters")))
+        self.binary_reply = all(self._binary_outputs.values() or [self._binary_by_default])
+        walked = self._binary and any(e.get("datatype") in (BYTES, "BOOL") for e in self._inputs)
+        self.decode_work = size if walked else json_length
+
+    def _add_output(self, entry: dict[str, Any]) -> None:
+        name = fields.read_text(entry.get("name"), 'an output\'s "name"')
+        parameters = fields.read_parameters(entry.get("parameters"))
+        self._binary_outputs[name] = fields.pop_flag(
+            parameters, "binary_data", self._binary_by_default
+        )
+        fields.read_object(
+            parameters,
+            f"the parameters of output {quoted(name)}",
+            ("classification", "binary_data"),
+        )
+        classes = parameters.get("classification", 0)
+        if type(classes) is not int or not 0 <= classes < 2**31:
+            raise InvalidRequest(f'"classification" must be a count, not {show(classes)}')
+        self._outputs[name] = parameters if classes else {}
+
+    def decode(self, model: Model, request_id: str) -> Request:
+        model.check_outputs(self._outputs)
+        entries, binary = self._inputs, self._binary
+        if self._raw:
+            entries, binary = _describe_raw(model, binary)
+        available = sum(map(len, binary))
+        inputs: list[Tensor] = []
+        offset = 0
+        for entry in entries[: len(model.inputs) + 1]:  # any more would be unknown or repeated
+            spec = model.input(fields.read_text(entry.get("name"), 'an input\'s "name"'))
+            shape = _declared_shape(entry, spec)
+            size = _binary_size(entry, spec)
+            if size is None:
+                tensor = _from_json(entry["data"], spec, shape)
+            elif offset + size > available:
+                raise InvalidRequest(
+                    f"{spec.label}: binary_data_size is {size}, but {available - offset} bytes are "
+                    "left after the JSON; check it and Inference-Header-Content-Length"
+                )
+            else:
+                tensor = _from_binary(cut(binary, offset, offset + size), spec, shape)
+                offset += size
+            inputs.append(tensor)
+        rows = model.check_inputs(inputs)
+        if offset < available:
+            raise InvalidRequest(
+                f"{available - offset} bytes after the JSON belong to no input; "
+                "check each binary_data_size"
+            )
+        model.check_batch(rows, "send smaller batches, or use POST /infer, which splits them")
+        self._inputs, self._binary = [], []  # frees the body while the request waits its turn
+        return Request(inputs, self._outputs, self._parameters, self._id or request_id, rows)
+
+    def _is_binary(self, name: str) -> bool:
+        return self._binary_outputs.get(name, self._binary_by_default)
+
+    def encode_work(self, reply: Reply) -> int:
+        return sum([json_size(t) for t in reply.outputs if not self._is_binary(t.name)])
+
+    def encode(self, reply: Reply) -> Encoded:
+        outputs: list[dict[str, Any]] = []
+        binary: list[Buffer] = []
+        any_binary = False
+        for tensor in reply.outputs:
+            outputs.append(
+                {"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.shape}
+            )
+            if self._is_binary(tensor.name):
+                outputs[-1]["parameters"] = {"binary_data_size": tensor.size}
+                binary += tensor.chunks
+                any_binary = True
+            else:
+                outputs[-1]["data"] = tensor_json(tensor, (tensor.count,))
+        body: dict[str, Any] = {"id": self._id} if self._id else {}
+        body |= {"model_name": self.model, "model_version": reply.version}
+        if reply.parameters:
+            body["parameters"] = parameters_json(reply.parameters)
+        header = orjson.dumps({**body, "outputs": outputs})
+        return Encoded([header, *binary], len(header) if any_binary else None)
+
+
+def _declared_shape(entry: dict[str, Any], spec: TensorSpec) -> Shape:
+    if entry.get("datatype") != spec.datatype:
+        raise InvalidRequest(
+            f'{spec.label}: "datatype" is {show(entry.get("datatype"))}, '
+            f"but the model takes {spec.datatype}"
+        )
+    given = entry.get("shape")
+    if type(given) is not list or not is_shape(given):
+        raise InvalidRequest(
+            f'{spec.label}: "shape" must be a list of up to {MAX_RANK} whole numbers from 0'
+        )
+    shape = tuple(given)
+    if not fits(shape, spec.shape):
+        raise wrong_shape(spec, shape)
+    check_empty_shape(spec, shape)
+    return shape
+
+
+def _binary_size(entry: dict[str, Any], spec: TensorSpec) -> int | None:
+    parameters = fields.read_parameters(entry.get("parameters"))
+    size = parameters.get("binary_data_size")
+    if (size is None) == (entry.get("data") is None):
+        raise InvalidRequest(f'{spec.label} needs either "data" or the parameter binary_data_size')
+    if size is not None and (type(size) is not int or size < 0):
+        raise InvalidRequest(f"{spec.label}: binary_data_size must be a count, not {show(size)}")
+    return size
+
+
+def _from_json(data: Any, spec: TensorSpec, shape: Shape) -> Tensor:
+    found, chunks = decode_value(data, spec.datatype, spec.label)
+    if math.prod(found) != math.prod(shape):
+        raise InvalidRequest(
+            f'{spec.label}: the shape {list(shape)} needs {math.prod(shape)} values, but "data" '
+            f"has {math.prod(found)}"
+        )
+    if len(found) > 1 and 0 not in found and _long_axes(found) != _long_axes(shape):
+        raise InvalidRequest(
+            f'{spec.label}: "data" is nested as {list(found)}, but the shape is {list(shape)}; '
+            "nest it the same way, or make it flat"
+        )
+    return Tensor(spec.name, spec.datatype, shape, chunks)
+
+
+def _long_axes(shape: Shape) -> list[int]:
+    return [length for length in shape if length != 1]
+
+
+def _from_binary(chunks: list[Buffer], spec: TensorSpec, shape: Shape) -> Tensor:
+    tensor = Tensor(spec.name, spec.datatype, shape, chunks)
+    try:
+        needed = byte_size(spec.datatype, shape, tensor.data() if spec.datatype == BYTES else b"")
+    except ValueError as error:
+        raise InvalidRequest(
+            f"{spec.label}: {error} of {tensor.count}; each BYTES element is a 4-byte "
+            "little-endian length and then that many bytes"
+        ) from None
+    if needed != tensor.size:
+        raise InvalidRequest(
+            f"{spec.label}: {spec.datatype} {list(shape)} takes {needed} bytes, "
+            f"but {tensor.size} were sent"
+        )
+    if spec.datatype == "BOOL" and tensor.array().view(np.uint8).max(initial=0) > 1:
+        raise InvalidRequest(f"{spec.label}: each BOOL byte must be 0 or 1")
+    return tensor
+
+
+def _describe_raw(model: Model, binary: list[Buffer]) -> tuple[list[dict[str, Any]], list[Buffer]]:
+    """A body with no JSON at all is the model's one input."""
+    specs = list(model.inputs.values())
+    if len(specs) != 1 or specs[0].dims.count(-1) > 1:
+        raise InvalidRequest(
+            "a raw binary request needs a model with one input and at most one variable axis; "
+            "describe the inputs in JSON"
+        )
+    spec, size = specs[0], sum(map(len, binary))
+    if spec.datatype == BYTES:
+        binary, count = [size.to_bytes(4, "little"), *binary], 1
+    else:
+        count = size // DTYPES[spec.datatype].itemsize
+    free = count // abs(math.prod(spec.dims))
+    entry = {
+        "name": spec.name,
+        "datatype": spec.datatype,
+        "shape": [1] * spec.batched + [free if length < 0 else length for length in spec.dims],
+        "parameters": {"binary_data_size": sum(map(len, binary))},
+    }
+    return [entry], binary

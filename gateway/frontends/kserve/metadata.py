@@ -1,0 +1,144 @@
+"""The KServe v2 routes other than inference."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
+
+from gateway.errors import Forbidden, HungUp, InvalidRequest, SlowBody, TooLarge, Unavailable
+from gateway.tensors import fields, json_body
+from gateway.tensors.model import Model
+from gateway.triton.replica import Replica
+from gateway.worker import Worker
+
+router = APIRouter(prefix="/v2", tags=["KServe v2"])
+
+Handler = Callable[[Request], Awaitable[Response]]
+
+_EXTENSIONS = (
+    "binary_tensor_data",
+    "classification",
+    "generate",
+    "model_configuration",
+    "parameters",
+    "schedule_policy",
+    "sequence",
+    "statistics",
+)
+_MAX_INDEX_BODY = 4096
+
+
+async def _find(request: Request) -> tuple[Model, Replica]:
+    worker: Worker = request.state.worker
+    version = fields.read_version(request.path_params.get("version"))
+    model = await worker.fleet.find(request.path_params["name"], version)
+    return model, worker.fleet.holders(model.name, model.version)[0]
+
+
+def _model_route(suffix: str) -> Callable[[Handler], Handler]:
+    def register(handler: Handler) -> Handler:
+        for path, names in (("", ["name"]), ("/versions/{version}", ["name", "version"])):
+            parameters = [
+                {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+                for name in names
+            ]
+            route = f"/models/{{name}}{path}{suffix}"
+            router.get(route, openapi_extra={"parameters": parameters})(handler)
+        return handler
+
+    return register
+
+
+@router.get("")
+async def server_metadata(request: Request) -> Response:
+    """Triton's name and version, and the extensions that work through the gateway."""
+    server = await request.state.worker.fleet.any_live().ask_json("ServerMetadata")
+    offered = {*server["extensions"], "generate"}
+    return JSONResponse({**server, "extensions": [x for x in _EXTENSIONS if x in offered]})
+
+
+@router.get("/models/stats")
+async def all_statistics(request: Request) -> Response:
+    """The statistics of one replica."""
+    return JSONResponse(await request.state.worker.fleet.any_live().ask_json("ModelStatistics"))
+
+
+@_model_route("")
+async def model_metadata(request: Request) -> Response:
+    model, replica = await _find(request)
+    return JSONResponse(await replica.ask_json("ModelMetadata", **_named(request, model)))
+
+
+@_model_route("/ready")
+async def model_ready(request: Request) -> Response:
+    """200 unless the model is hung or has failed on every replica."""
+    model, _ = await _find(request)
+    health = request.state.worker.monitor.verdict.best(model.name)
+    if health and health.down:
+        raise Unavailable(f'model "{model.name}" is {health.state}: {health.reason}')
+    return JSONResponse({"name": model.name, "ready": True})
+
+
+@_model_route("/config")
+async def model_config(request: Request) -> Response:
+    model, replica = await _find(request)
+    return JSONResponse((await replica.ask_json("ModelConfig", **_named(request, model)))["config"])
+
+
+@_model_route("/stats")
+async def model_statistics(request: Request) -> Response:
+    """The statistics of one replica."""
+    model, replica = await _find(request)
+    return JSONResponse(await replica.ask_json("ModelStatistics", **_named(request, model)))
+
+
+def _named(request: Request, model: Model) -> dict[str, str]:
+    return {
+        "name": model.name,
+        "version": model.version if "version" in request.path_params else "",
+    }
+
+
+@router.post("/repository/index")
+async def repository_index(request: Request) -> Response:
+    """The models in one replica's repository; with `{"ready": true}`, only the ready ones."""
+    worker: Worker = request.state.worker
+    body = await _small_body(request, worker.settings.limits.upload_timeout_ms / 1000)
+    ready = fields.read_object(json_body.loads(body or b"{}"), "the body", ["ready"]).get("ready")
+    if not isinstance(ready, bool | None):
+        raise InvalidRequest('"ready" must be true or false')
+    index = await worker.fleet.any_live().ask_json("RepositoryIndex", ready=bool(ready))
+    return JSONResponse([{k: v for k, v in entry.items() if v} for entry in index["models"]])
+
+
+async def _small_body(request: Request, timeout: float) -> bytes:
+    body, more = b"", True
+    try:
+        async with asyncio.timeout(timeout):
+            while more:
+                message = await request.receive()
+                if message["type"] == "http.disconnect":
+                    raise HungUp()
+                body, more = body + message.get("body", b""), message.get("more_body", False)
+                if len(body) > _MAX_INDEX_BODY:
+                    raise TooLarge(f"this route takes a body of up to {_MAX_INDEX_BODY} bytes")
+    except TimeoutError:
+        raise SlowBody("the upload stalled (limits.upload_timeout_ms)") from None
+    return body
+
+
+async def _forbidden() -> None:
+    raise Forbidden("the gateway offers no route that changes the server; use Triton's own port")
+
+
+for _path in (
+    "/repository/models/{rest:path}",
+    "/systemsharedmemory/{rest:path}",
+    "/cudasharedmemory/{rest:path}",
+    "/trace/setting",
+    "/models/{name}/trace/setting",
+    "/models/{name}/versions/{version}/trace/setting",
+    "/logging",
+):
+    router.add_api_route(_path, _forbidden, methods=["GET", "POST"], include_in_schema=False)

@@ -1,0 +1,1 @@
+"""The steps that lifecycle.py calls, one in each file."""

@@ -1,1 +1,0 @@
-"""The processes behind the commands: workers and a supervised Triton."""

@@ -1,1 +1,0 @@
-"""Tensors to and from JSON, binary and files. No I/O."""

@@ -1,0 +1,1 @@
+"""Takes a decoded request to a replica, and to another one if the first is lost."""

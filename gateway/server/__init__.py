@@ -1,0 +1,1 @@
+"""The processes of `serve`: the master, its workers, and their HTTP connections."""

@@ -1,0 +1,167 @@
+"""uvicorn's HTTP connection, with the limits that it lacks."""
+
+import math
+from itertools import chain
+from time import monotonic
+from typing import Any
+
+import httptools
+import uvicorn
+from uvicorn.protocols.http.httptools_impl import (
+    STATUS_LINE,
+    HttpToolsProtocol,
+    RequestResponseCycle,
+)
+from uvicorn.server import ServerState
+
+from gateway.config.settings import Limits
+from gateway.errors import GatewayError, InvalidRequest, SlowBody, TooLarge
+from gateway.frontends.http.exchange import SHORTCUT, new_request_id
+from gateway.server.zero_copy import CycleShortcut, LongBody
+from gateway.tensors.tensor import Buffer
+
+_LAST_CHANCE = 0.5  # at shutdown, for a caller who has only just connected
+_LONG_UPLOAD_BYTES = 32 * 1024
+_MAX_HEAD_BYTES = 64 * 1024
+_REFUSAL_HEAD = (
+    b"content-type: application/json\r\nconnection: close\r\n"
+    b"x-request-id: %b\r\ncontent-length: %d\r\n\r\n"
+)
+
+
+class Connection(HttpToolsProtocol):
+    def __init__(self, config: uvicorn.Config, server: ServerState, state: dict[str, Any]) -> None:
+        super().__init__(config, server, state)
+        self.shortcut = CycleShortcut()
+        self._extensions: Any = {SHORTCUT: self.shortcut}
+        self._unparsed = 0  # the parser reports a header or trailer only once it is whole
+        self._head_since = math.inf  # while the request line and headers are arriving
+        self._body_bytes: int | None = None  # of a body that began in this read, and goes on
+        self._idle_since = 0.0
+        self._unsent = (0, math.inf)  # bytes that the caller has yet to read, and since when
+
+    def data_received(self, data: Buffer) -> None:
+        self._unparsed += len(data)
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserError:
+            if self._unparsed <= _MAX_HEAD_BYTES:
+                self._refuse(InvalidRequest("this is not a valid HTTP/1.1 request"))
+        except httptools.HttpParserUpgrade as upgrade:
+            self._decline_upgrade(data[upgrade.args[0] :])
+        if self._unparsed > _MAX_HEAD_BYTES:
+            self._refuse(TooLarge(f"the headers are longer than {_MAX_HEAD_BYTES} bytes"))
+        elif self._body_bytes is not None and not self.transport.is_closing():
+            self._bypass_the_parser(self._body_bytes)
+
+    def on_message_begin(self) -> None:
+        HttpToolsProtocol.on_message_begin(self)
+        self._unparsed, self._head_since = 0, monotonic()
+
+    def on_headers_complete(self) -> None:
+        self._head_since, self._idle_since = math.inf, 0.0
+        self._unparsed = sum(map(len, chain([self.url], *self.headers))) + 4 * len(self.headers)
+        if self._unparsed > _MAX_HEAD_BYTES:
+            raise OverflowError  # stops the parser
+        if not self.parser.should_upgrade():
+            self._unparsed = self._body_bytes = 0
+            self.scope["extensions"] = self._extensions
+            HttpToolsProtocol.on_headers_complete(self)
+
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        self.shortcut.cycle = cycle
+        HttpToolsProtocol._start_asgi_task(self, cycle, app)
+
+    def on_body(self, body: bytes) -> None:
+        cycle, self._unparsed = self.cycle, 0
+        if self._body_bytes is not None:
+            self._body_bytes += len(body)
+        if cycle.body or cycle.response_complete:
+            super().on_body(body)
+        else:
+            # Saves two copies: into uvicorn's bytearray, and out of it again.
+            cycle.body = body  # type: ignore[assignment]
+            cycle.message_event.set()
+
+    def on_message_complete(self) -> None:
+        if not self.parser.should_upgrade():
+            self._body_bytes, self.cycle.more_body = None, False
+            self.cycle.message_event.set()
+            if not self.pipeline:
+                self.flow.resume_reading()  # or the end of the connection would go unseen
+
+    def on_response_complete(self) -> None:
+        """Without uvicorn's timer for each reply: `enforce` closes idle connections."""
+        if self.pipeline:
+            super().on_response_complete()
+        elif self.flow.read_paused and not self.transport.is_closing():
+            self.flow.resume_reading()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        if self.pipeline:  # uvicorn tells only the last request that it has read
+            self.shortcut.cycle.disconnected = True
+        if self.shortcut.on_hang_up:
+            self.shortcut.on_hang_up()
+
+    def shutdown(self) -> None:
+        """uvicorn would close on a request that is on its way."""
+        if self.cycle is None or self._head_since < math.inf:
+            self.retire(within=0)
+            self.loop.call_later(_LAST_CHANCE, super().shutdown)
+        else:
+            super().shutdown()
+
+    def _bypass_the_parser(self, arrived: int) -> None:
+        self._body_bytes = None
+        declared = dict(self.headers).get(b"content-length", b"")
+        left = int(declared.lstrip(b"0") or 0) - arrived  # the parser has checked it
+        if left >= _LONG_UPLOAD_BYTES:
+            self._new_parser()  # for the next request
+            self.shortcut.upload = LongBody(self.cycle, left)
+            self.flow.pause_reading()  # until the request has made room, or been refused
+
+    def _new_parser(self) -> None:
+        self.parser = httptools.HttpRequestParser(self)
+        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn's has
+
+    def _decline_upgrade(self, rest: Buffer) -> None:
+        """Java's client offers HTTP/2 by default, and the parser would skip the body for it."""
+        method = self.parser.get_method()
+        if method == b"CONNECT" or self.pipeline:
+            self._refuse(InvalidRequest("the gateway speaks plain HTTP/1.1"))
+            return
+        lines = [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
+        self._new_parser()
+        self.data_received(
+            b"\r\n".join([b"%b %b HTTP/1.1" % (method, self.url), *lines, b"", rest])
+        )
+
+    def enforce(self, limits: Limits, now: float) -> None:
+        """Called a few times a second."""
+        if self._head_since < now - limits.upload_timeout_ms / 1000:
+            self._refuse(SlowBody("the headers did not arrive in time (limits.upload_timeout_ms)"))
+        elif unsent := self.transport.get_write_buffer_size():
+            if unsent != self._unsent[0]:
+                self._unsent = unsent, now
+            elif now - self._unsent[1] > limits.download_timeout_ms / 1000:
+                self.transport.abort()
+        elif self.cycle is None or self.cycle.response_complete:
+            self._idle_since = self._idle_since or now
+            if now - self._idle_since > limits.idle_timeout_ms / 1000:
+                self.transport.close()
+
+    def resume_writing(self) -> None:
+        self._unsent = (0, math.inf)
+        super().resume_writing()
+
+    def _refuse(self, error: GatewayError) -> None:
+        self._head_since = math.inf
+        if not (self.cycle and self.cycle.response_started and not self.cycle.response_complete):
+            request_id = new_request_id()
+            body = error.body(request_id)
+            head = _REFUSAL_HEAD % (request_id.encode(), len(body))
+            self.transport.write(STATUS_LINE[error.status] + head + body)
+        if self.cycle:
+            self.cycle.disconnected = True
+        self.transport.close()

@@ -1,0 +1,125 @@
+"""The process behind `serve` and `demo`: it keeps the workers, and perhaps a Triton, running."""
+
+import contextlib
+import ipaddress
+import resource
+import signal
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+from gateway.config.settings import Settings
+from gateway.health.snapshot import Verdict
+from gateway.runtime.state_dir import Runtime, private_name
+from gateway.server.preflight import check_files
+from gateway.server.worker_process import Seat, listen
+from gateway.supervisor.supervisor import Supervisor
+from gateway.telemetry.logs import fields, log
+from gateway.triton.shm import files
+
+_TICK = 0.05
+_WORKER_CLEAN_UP = 5.0
+_TRITON_GRACE = 5.0
+
+
+class Master:
+    def __init__(self, settings: Settings) -> None:
+        """Takes the port at once, so that one in use is reported before any download or load."""
+        check_files(settings)
+        if settings.metrics.port:
+            listen(settings.host, settings.metrics.port, 0, "metrics.port")
+        self._settings = settings
+        self._listeners = listen(settings.host, settings.port, settings.workers)
+        self._runtime = Runtime(private_name())
+        self._signals = 0
+        address = ipaddress.ip_address(self._listeners[0].getsockname()[0])
+        if not address.is_loopback and not settings.auth.api_keys_file:
+            log.warning(
+                "listening on %s with no keys: anyone who can reach it can use the models; "
+                "set auth.api_keys_file",
+                settings.host,
+            )
+        host = f"[{address}]" if address.version == 6 else str(address)
+        if address.is_unspecified or host == "127.0.0.1":
+            host = "localhost"
+        self.url = f"{'https://' if settings.tls.cert_file else ''}{host}:{settings.port}"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for listener in self._listeners:
+            listener.close()
+        self._runtime.close()
+
+    def run(
+        self,
+        repository: str | None,
+        for_triton: Sequence[str],
+        on_ready: Callable[[], None] | None = None,
+    ) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN or number == signal.SIGINT:
+                signal.signal(number, self._count_signal)
+        _allow_many_connections()
+        settings, supervisor = self._settings, None
+        with contextlib.ExitStack() as stack:
+            if repository is not None:
+                supervisor = Supervisor(repository, for_triton)
+                # After the workers' drain: an ensemble fails if Triton stops between its steps.
+                stack.callback(lambda: supervisor.stop(0 if self._signals > 1 else _TRITON_GRACE))
+                settings = settings.model_copy(update={"triton": [supervisor.address]})
+            listeners = self._listeners
+            seats = [Seat(own, listeners, settings, self._runtime) for own in listeners]
+            stack.callback(self._stop_workers, seats)
+            log.info("listening on %s", self.url, extra=fields(workers=settings.workers))
+            while not self._signals:
+                notes = self._runtime.worker_notes()
+                for seat in seats:
+                    seat.tend(notes.get(seat.process.pid, {}).get("alive_at"))
+                if supervisor:
+                    supervisor.tend(*_restart_advice(self._verdict(), notes))
+                    restarting = supervisor.draining_since is not None
+                    self._runtime.post(
+                        "supervisor", {"repository": repository, "restarting": restarting}
+                    )
+                if on_ready and not self._verdict().not_ready:
+                    on_ready()
+                    on_ready = None
+                time.sleep(_TICK)
+            log.info("shutting down")
+
+    def _verdict(self) -> Verdict:
+        return Verdict.from_note(self._runtime.read("verdict"))
+
+    def _count_signal(self, *_: object) -> None:
+        self._signals += 1
+
+    def _stop_workers(self, seats: list[Seat]) -> None:
+        """A second signal ends the wait."""
+        shutdown = self._settings.shutdown
+        patience = (shutdown.delay_ms + shutdown.timeout_ms) / 1000 + _WORKER_CLEAN_UP
+        give_up_at = time.monotonic() + (patience if self._signals else 0)
+        for seat in seats:
+            seat.ask_to_stop()
+        while self._signals < 2 and time.monotonic() < give_up_at:
+            if all(seat.process.poll() is not None for seat in seats):
+                break
+            time.sleep(_TICK / 2)
+        for seat in seats:
+            seat.kill()
+        files.remove_orphans()
+
+
+def _restart_advice(verdict: Verdict, notes: dict[int, Any]) -> tuple[str, bool]:
+    """Why Triton needs a restart, and whether models that still work have requests inside."""
+    replicas = verdict.replicas.values()
+    working = {n for r in replicas if r.up for n, m in r.models.items() if m.down_since is None}
+    busy = {name for note in notes.values() for _, name, e in note["evidence"] if e["busy"]}
+    return verdict.needs_restart(), bool(working & busy)
+
+
+def _allow_many_connections() -> None:
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 65536), hard))

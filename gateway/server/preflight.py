@@ -1,0 +1,26 @@
+"""Reads the files that the settings name, so that a fault is one line before any worker starts."""
+
+import ssl
+
+from gateway.config.settings import Settings
+from gateway.errors import SetupError
+from gateway.health.samples import supplied_probes
+from gateway.tenants.keys import read_keys
+
+
+def check_files(settings: Settings) -> None:
+    if settings.auth.api_keys_file:
+        read_keys(settings.auth.api_keys_file)
+    supplied_probes(settings)
+    for name, tls in (("tls", settings.tls), ("triton_tls", settings.triton_tls)):
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        try:
+            if tls.cert_file:
+                context.load_cert_chain(tls.cert_file, tls.key_file, password="")
+            if ca_file := getattr(tls, "ca_file", None):
+                context.load_verify_locations(ca_file)
+        except OSError as error:
+            raise SetupError(
+                f"{name}: cannot load the files it names ({error.strerror}); "
+                "they must be PEM, and the key must have no password"
+            ) from None

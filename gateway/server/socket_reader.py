@@ -1,0 +1,49 @@
+"""Where the bytes from a caller's socket land."""
+
+import asyncio
+
+from gateway.server.connection import Connection
+
+# One for all connections: what lands here has been parsed or copied before the next read.
+_SCRATCH = memoryview(bytearray(256 * 1024))
+_FOR_THE_PARSER = _SCRATCH[: 64 * 1024]  # short, as it copies the start of a long body too
+
+
+class Intake(asyncio.BufferedProtocol):
+    """Stands before uvicorn's protocol, for which uvloop would copy each read into new bytes."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self._shortcut = connection.shortcut
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        if upload := self._shortcut.upload:
+            return upload.space or _SCRATCH[: upload.left]
+        return _FOR_THE_PARSER
+
+    def buffer_updated(self, nbytes: int) -> None:
+        upload = self._shortcut.upload
+        if upload is None:
+            self.connection.data_received(_SCRATCH[:nbytes])
+            return
+        upload.left -= nbytes
+        if upload.space:
+            upload.space = upload.space[nbytes:]
+            upload.on_progress(nbytes)
+        elif not upload.cycle.response_complete:
+            self.connection.on_body(bytes(_SCRATCH[:nbytes]))
+        if not upload.left:
+            self._shortcut.upload = None
+            self.connection.on_message_complete()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.connection.connection_made(transport)  # type: ignore[arg-type]
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.connection.connection_lost(exc)
+
+    def pause_writing(self) -> None:
+        self.connection.pause_writing()
+
+    def resume_writing(self) -> None:
+        self.connection.resume_writing()

@@ -1,0 +1,108 @@
+"""The master's listening sockets, and the worker process behind each."""
+
+import contextlib
+import errno
+import json
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+from time import monotonic
+
+from gateway.config.settings import Settings
+from gateway.errors import SetupError
+from gateway.runtime.state_dir import Runtime
+from gateway.supervisor.local_triton import describe_exit
+from gateway.telemetry.logs import fields, log
+
+_SILENT_FOR = 60.0  # a worker whose loop has not turned for this long is replaced
+_STARTING_FOR = 300.0  # and one that is not up by then; many on few cores start slowly
+_RESTART_GAP = 1.0
+# glibc would hand each large buffer back to the kernel, and fault its pages in again for the next.
+_ALLOCATOR = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
+    "MALLOC_TRIM_THRESHOLD_": str(64 * 2**20),
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # larger ones still, it faults in 2 MB at a time
+}
+
+
+def listen(host: str, port: int, count: int, setting: str = "--port") -> list[socket.socket]:
+    """One socket for each worker, which spreads connections more evenly than a shared one."""
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+        family, *_, address = min(found, key=lambda info: info[0])
+        # Without SO_REUSEPORT first, or this would silently share another gateway's port.
+        socket.create_server(address[:2], family=family).close()
+        return [
+            socket.create_server(address[:2], family=family, backlog=4096, reuse_port=True)
+            for _ in range(count)
+        ]
+    except (OSError, UnicodeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise SetupError(
+                f"port {port} is already in use; choose another with {setting}"
+            ) from None
+        raise SetupError(f"cannot listen on {host}:{port}: {error}") from None
+
+
+class Seat:
+    """The master keeps the socket, so that it outlives its worker. All workers can reach it."""
+
+    def __init__(
+        self,
+        listener: socket.socket,
+        all_listeners: Sequence[socket.socket],
+        settings: Settings,
+        runtime: Runtime,
+    ) -> None:
+        self._listener = listener
+        others = [other.fileno() for other in all_listeners if other is not listener]
+        self._sockets = [listener.fileno(), *others]
+        self._orders = {
+            "settings": settings.model_dump(),
+            "runtime": runtime.folder.name,
+            "sockets": self._sockets,
+        }
+        self._has_worked = False
+        self._start()
+
+    def _start(self) -> None:
+        self._started_at, self._silent_ticks = monotonic(), 0
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "gateway.server.worker_main"],
+            stdin=subprocess.PIPE,  # stays open: its end tells the worker that we have died
+            pass_fds=self._sockets,
+            env={**_ALLOCATOR, **os.environ},
+            start_new_session=True,
+            bufsize=0,
+        )
+        assert self.process.stdin
+        with contextlib.suppress(BrokenPipeError):
+            self.process.stdin.write(json.dumps(self._orders, default=str).encode() + b"\n")
+
+    def tend(self, alive_at: float | None) -> None:
+        """`alive_at` is the time in the worker's last note."""
+        self._has_worked |= alive_at is not None
+        code = self.process.poll()
+        if code is None:
+            overdue_at = alive_at + _SILENT_FOR if alive_at else self._started_at + _STARTING_FOR
+            # For a while longer, in case it was the whole machine that stood still.
+            self._silent_ticks = self._silent_ticks + 1 if monotonic() > overdue_at else 0
+            if self._silent_ticks > 40:
+                self.process.kill()
+        elif code >= 0 and not self._has_worked:
+            raise SetupError(f"a worker {describe_exit(code)} as it started; see the log above")
+        elif monotonic() - self._started_at > _RESTART_GAP:
+            details = fields(worker=self.process.pid)
+            log.warning("a worker %s; starting another", describe_exit(code), extra=details)
+            self.process.communicate()
+            self._start()
+
+    def ask_to_stop(self) -> None:
+        self._listener.close()
+        self.process.terminate()
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.communicate()

@@ -1,1 +1,0 @@
-"""This worker's shared memory."""

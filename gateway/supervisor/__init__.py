@@ -1,0 +1,1 @@
+"""Starts a Triton on this machine, and restarts it when it exits or hangs."""

@@ -1,0 +1,119 @@
+"""One run of a Triton on this machine, which leaves nothing behind however it ends."""
+
+import contextlib
+import importlib.util
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Sequence
+from pathlib import Path
+
+from gateway.errors import SetupError
+from gateway.runtime.state_dir import scratch_folder
+from gateway.supervisor import host
+from gateway.triton.shm import files
+
+# Waits for its input to close, which happens even when we are killed, and then cleans up.
+_KEEPER = 'read _; kill -9 "-$1"; sleep 0.2; rm -rf "$2" "$3" "$3"_*'
+
+
+def check_repository(repository: str) -> None:
+    if "://" not in repository and not Path(repository).is_dir():
+        raise SetupError(f"the model repository {repository} is not a folder; check the path")
+    if Path(repository, "config.pbtxt").exists():
+        raise SetupError(f"{repository} is one model; give the folder above it as the repository")
+
+
+class LocalTriton:
+    def __init__(self, repository: str, arguments: Sequence[str], *, capture: bool) -> None:
+        check_repository(repository)
+        with contextlib.ExitStack() as undo:
+            scratch = str(undo.enter_context(scratch_folder()))
+            command, environment = _find_triton(Path(scratch))
+            files.remove_orphans()
+            owner = files.OwnedFile()
+            undo.callback(owner.remove_with_companions)
+            command += [
+                f"--model-repository={repository}",
+                f"--backend-config=python,shm-region-prefix-name={owner.name}_",
+                *_client_shm_flag(command[0], environment, arguments),
+                *arguments,
+            ]
+            # In a session of its own, so that Ctrl-C reaches Triton only after the drain.
+            self.process = subprocess.Popen(
+                command,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE if capture else None,
+                stderr=subprocess.STDOUT if capture else None,
+                start_new_session=True,
+            )
+            self._keeper = subprocess.Popen(
+                ["/bin/sh", "-c", _KEEPER, "keeper", str(self.process.pid), scratch, owner.path],
+                stdin=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+            self._undo = undo.pop_all()
+
+    def stop(self, grace: float) -> None:
+        """Gives Triton `grace` seconds to exit, then kills it and its models' processes."""
+        if grace:
+            self.process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(grace)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+        self._keeper.communicate()
+        self._undo.close()
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}"
+    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+    hint = ", most likely because memory ran out" if name == "SIGKILL" else ""
+    return f"was killed by {name}{hint}"
+
+
+def _find_triton(scratch: Path) -> tuple[list[str], dict[str, str]]:
+    environment = dict(os.environ)
+    if installed := shutil.which("tritonserver"):
+        return [installed], environment
+    if problem := host.obstacle_here():
+        raise SetupError(problem)
+    package = importlib.util.find_spec("pytriton")
+    if package is None or package.origin is None:
+        raise SetupError(
+            "found no Triton to start: put `tritonserver` on PATH, or install the `local` extra "
+            "(`pip install '.[local]'` in a clone)"
+        )
+    server = Path(package.origin).parent / "tritonserver"
+    backend = shutil.copytree(server / "backends/python", scratch / "python")
+    stubs = server / "python_backend_stubs" / sysconfig.get_python_version()
+    Path(shutil.copy(stubs / "triton_python_backend_stub", backend)).chmod(0o755)
+
+    def prepend(name: str, *folders: object) -> None:
+        environment[name] = ":".join(str(f) for f in (*folders, environment.get(name)) if f)
+
+    prepend("LD_LIBRARY_PATH", server.parents[1] / "nvidia_pytriton.libs", host.libpython_folder())
+    prepend("PATH", Path(sys.executable).parent)  # a model's process takes the first python3
+    return [str(server / "bin/tritonserver"), f"--backend-directory={scratch}"], environment
+
+
+def _client_shm_flag(binary: str, environment: dict[str, str], given: Sequence[str]) -> list[str]:
+    """Newer releases need this flag for shared memory, and older ones reject it."""
+    flag = "--allow-client-shm"
+    if any(argument.startswith(flag) for argument in given):
+        return []
+    try:
+        usage = subprocess.run([binary, "--help"], env=environment, capture_output=True, timeout=3)
+    except subprocess.TimeoutExpired:
+        return []
+    except OSError as error:
+        raise SetupError(f"cannot run {binary}: {error.strerror}") from None
+    return [f"{flag}=true"] if flag.encode() in usage.stdout + usage.stderr else []

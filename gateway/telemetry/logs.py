@@ -1,0 +1,69 @@
+"""Log lines: JSON for machines, plain text on a terminal."""
+
+import json
+import logging
+import sys
+from datetime import UTC, datetime
+from typing import Any
+
+from gateway.config.settings import Log
+
+log = logging.getLogger("gateway")
+
+
+def fields(**values: object) -> dict[str, Any]:
+    """The `extra` that adds these fields to a line."""
+    return {"fields": values}
+
+
+class JsonLines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "message": record.getMessage(),
+            "pid": record.process,
+            **getattr(record, "fields", {}),
+        }
+        if record.exc_info:
+            line["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(line)
+
+
+class TextLines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        pairs = [f"{key}={value}" for key, value in getattr(record, "fields", {}).items()]
+        text = " ".join([record.getMessage(), *pairs])
+        # Users' text must not start a line of its own, or drive the terminal.
+        inert = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+        line = f"{self.formatTime(record, '%H:%M:%S')} {record.levelname.lower():7} {inert}"
+        return f"{line}\n{self.formatException(record.exc_info)}" if record.exc_info else line
+
+
+def configure_logs(settings: Log) -> None:
+    readable = settings.format == "text" or (settings.format == "auto" and sys.stderr.isatty())
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(TextLines() if readable else JsonLines())
+    for logger in (log, logging.getLogger("asyncio")):
+        logger.handlers = [handler]
+        logger.propagate = False
+    log.setLevel(settings.level.upper())
+
+
+class Throttle:
+    """Lets through a burst of ten lines of each kind, then one a second."""
+
+    BURST = 10
+
+    def __init__(self) -> None:
+        self._next_at: dict[str, float] = {}
+        self._held_back: dict[str, int] = {}
+
+    def admit(self, kind: str, now: float) -> int | None:
+        """None to drop this line; else how many were dropped since the last one."""
+        next_at = max(self._next_at.get(kind, 0.0), now - self.BURST + 1)
+        if next_at > now:
+            self._held_back[kind] = self._held_back.get(kind, 0) + 1
+            return None
+        self._next_at[kind] = next_at + 1
+        return self._held_back.pop(kind, 0)

@@ -1,0 +1,181 @@
+"""Prometheus metrics, summed over all workers through files in the runtime folder."""
+
+import functools
+import itertools
+import os
+import socket
+import threading
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from importlib.metadata import version
+from typing import Any
+from wsgiref.simple_server import WSGIRequestHandler
+
+import prometheus_client as prometheus
+import psutil
+from prometheus_client import multiprocess, values
+from prometheus_client.exposition import ThreadingWSGIServer
+
+from gateway.errors import SetupError
+from gateway.runtime.state_dir import Runtime
+
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+_bucket = functools.partial(bisect_left, _SECONDS)
+
+
+class Family:
+    """A labelled metric. Its children are cached, as `labels()` costs more than `inc()`."""
+
+    def __init__(self, metric: Any) -> None:
+        self._metric = metric
+        self._children: dict[tuple[str, ...], Any] = {}
+
+    def __call__(self, *labels: str) -> Any:
+        child = self._children.get(labels)
+        if child is None:
+            child = self._children[labels] = self._metric.labels(*labels)
+        return child
+
+    def show(self, current: Mapping[tuple[str, ...], float]) -> None:
+        """Sets a gauge's children to these values, and all others to 0."""
+        for labels in {*self._children, *current}:
+            self(*labels).set(current.get(labels, 0))
+
+
+class Timings:
+    """The histograms of requests' times, written in bulk: one by one, they cost 7% of a request."""
+
+    def __init__(self) -> None:
+        self._whole = _histogram("request_duration", "From arrival to the reply.", "model")
+        self._stages = _histogram("stage_duration", "Time in a stage.", "model", "stage")
+        self.pending: defaultdict[str, list[dict[str, float]]] = defaultdict(list)  # by model
+
+    def flush(self) -> None:
+        for model, calls in self.pending.items():
+            _observe(self._whole(model), [sum(spent.values()) for spent in calls])
+            for stage in set[str]().union(*calls):
+                _observe(self._stages(model, stage), [s[stage] for s in calls if stage in s])
+        self.pending.clear()
+
+
+def _observe(histogram: Any, seconds: list[float]) -> None:
+    histogram._sum.inc(sum(seconds))  # prometheus-client has no public way to do this
+    for bucket, count in Counter(map(_bucket, seconds)).items():
+        histogram._buckets[bucket].inc(count)
+
+
+class Metrics:
+    def __init__(self, runtime: Runtime) -> None:
+        self._folder = runtime.folder / "metrics"
+        self._folder.mkdir(exist_ok=True)
+        # prometheus-client makes this choice on import, before the folder can be known.
+        os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(self._folder)
+        self._forget_the_dead()
+        values.ValueClass = _values_in_files(runtime)
+        self._live_collectors: list[Any] = []
+        self._server: ThreadingWSGIServer | None = None
+
+        self.requests = _counter("requests", "Callers' inference requests.", "model", "code")
+        self.timings = Timings()
+        self.shed = _counter("shed", "Requests refused with 429.", "model", "reason")
+        self.retries = _counter("retries", "Requests sent a second time.", "model", "reason")
+        self.inflight = _gauge("inflight_requests", "Requests inside Triton.", "model")
+        self.queued = _gauge("queued_requests", "Requests waiting in the gateway.", "model")
+        self.limit = _gauge("concurrency_limit", "Batch items allowed inside Triton.", "model")
+        self.held_bytes = _gauge("queued_bytes", "Bytes claimed from limits.max_queued_bytes.")
+        self.shm_reserved = _gauge("shm_reserved_bytes", "Size of the shared-memory regions.")
+        self.shm_used = _gauge("shm_used_bytes", "Shared memory in live slots.")
+        self.shm_requests = _counter("shm_requests", "Calls that used shared memory.", "model")
+        self.shm_fallbacks = _counter("shm_fallbacks", "Large calls sent inline.", "reason")
+        self.probes = _histogram("probe_duration", "Time that probes took.", "model")
+        self.loop_lag = _histogram("event_loop_lag", "How late the event loop ran a timer.")
+        self.tasks = _gauge("event_loop_tasks", "Tasks on the event loops.")
+        self.workers = _gauge("workers", "Live worker processes.")
+        self.workers.set(1)
+        build = _gauge("build_info", "The gateway's version.", "version", mode="livemax")
+        build(version("triton-gateway")).set(1)
+
+    def add_collector(self, collector: Any) -> None:
+        """For series that must vanish with their replica, which those in files cannot."""
+        self._live_collectors.append(collector)
+
+    def collect(self) -> Iterable[prometheus.Metric]:
+        self._forget_the_dead()
+        reader = multiprocess.MultiProcessCollector(None, self._folder)  # type: ignore[no-untyped-call]
+        for collector in (reader, *self._live_collectors):
+            yield from collector.collect()
+
+    def _forget_the_dead(self) -> None:
+        for pid in {int(path.stem.rsplit("_", 1)[1]) for path in self._folder.glob("gauge_*")}:
+            if not psutil.pid_exists(pid):
+                self._forget(pid)
+
+    def _forget(self, pid: int) -> None:
+        # Not mark_process_dead: it fails when two workers are scraped at once.
+        for path in self._folder.glob(f"gauge_*_{pid}.db"):
+            path.unlink(missing_ok=True)
+
+    def render(self) -> bytes:
+        return prometheus.generate_latest(self)
+
+    def listen(self, host: str, port: int) -> None:
+        """Serves /metrics on a port of its own, which all workers share."""
+
+        class Server(ThreadingWSGIServer):
+            allow_reuse_port = True
+            address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+
+            def handle_error(self, *_: object) -> None:
+                """A scraper that stalls or hangs up is not worth a traceback."""
+
+        class Handler(WSGIRequestHandler):
+            timeout = 10
+
+            def log_message(self, *_: object) -> None:
+                pass
+
+        try:
+            self._server = Server((host, port), Handler)
+        except OSError as error:
+            raise SetupError(f"cannot listen on metrics.port {port}: {error.strerror}") from None
+        registry = prometheus.CollectorRegistry()
+        registry.register(self)
+        self._server.set_app(prometheus.make_wsgi_app(registry))
+        threading.Thread(target=self._server.serve_forever, daemon=True).start()
+
+    def close(self) -> None:
+        self.timings.flush()
+        if self._server:
+            self._server.shutdown()
+            self._server.server_close()
+        self._forget(os.getpid())
+
+
+def _values_in_files(runtime: Runtime) -> Any:
+    """Gauges end with their worker. Counts go on in the files of one that has gone, if any.
+
+    With new files for each worker, every replacement would make all later scrapes slower.
+    """
+    pid = os.getpid()  # or each write would ask the kernel
+    place = next(n for n in itertools.count() if runtime.try_lock(f"counts-{n}"))
+    gauge = values.MultiProcessValue(lambda: pid)  # type: ignore[no-untyped-call]
+    count = values.MultiProcessValue(lambda: place)  # type: ignore[no-untyped-call]
+    return lambda kind, *rest, **named: (gauge if kind == "gauge" else count)(kind, *rest, **named)
+
+
+def _family(kind: Any, name: str, text: str, labels: tuple[str, ...], **options: object) -> Any:
+    metric = kind(f"gateway_{name}", text, labels, registry=None, **options)
+    return Family(metric) if labels else metric
+
+
+def _counter(name: str, text: str, *labels: str) -> Any:
+    return _family(prometheus.Counter, f"{name}_total", text, labels)
+
+
+def _histogram(name: str, text: str, *labels: str) -> Any:
+    return _family(prometheus.Histogram, f"{name}_seconds", text, labels, buckets=_SECONDS)
+
+
+def _gauge(name: str, text: str, *labels: str, mode: str = "livesum") -> Any:
+    return _family(prometheus.Gauge, name, text, labels, multiprocess_mode=mode)

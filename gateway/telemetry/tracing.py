@@ -1,0 +1,88 @@
+"""OpenTelemetry spans. Those of the stages are made afterwards, from times kept anyway."""
+
+import os
+import time
+from typing import Any
+
+from gateway.context import Call
+from gateway.telemetry.logs import log
+
+
+class Tracing:
+    def __init__(self) -> None:
+        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+        from opentelemetry.sdk.resources import Resource
+        from opentelemetry.sdk.trace import TracerProvider
+        from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExporter
+        from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+        named = "service.name" in os.environ.get("OTEL_RESOURCE_ATTRIBUTES", "")
+        service = os.environ.get("OTEL_SERVICE_NAME", "triton-gateway")
+        resource = Resource.create({} if named else {"service.name": service})
+        self._provider = TracerProvider(resource=resource)
+        exporter = ConsoleSpanExporter() if _exporter() == "console" else OTLPSpanExporter()
+        self._provider.add_span_processor(BatchSpanProcessor(exporter))
+        self._tracer = self._provider.get_tracer("gateway")
+        self._propagator = TraceContextTextMapPropagator()
+
+    def begin(self, call: Call, route: str) -> Any:
+        """Makes the new span the parent of Triton's."""
+        from opentelemetry import trace
+
+        carrier = {"traceparent": call.traceparent}
+        span = self._tracer.start_span(
+            f"POST {route}",
+            self._propagator.extract(carrier),
+            trace.SpanKind.SERVER,
+            {"http.request.method": "POST", "http.route": route, "gateway.request_id": call.id},
+            start_time=_wall_ns(call.arrived),
+        )
+        self._propagator.inject(carrier, trace.set_span_in_context(span))
+        call.traceparent = carrier["traceparent"]
+        return span
+
+    def end(self, span: Any, call: Call, status: int, code: str) -> None:
+        from opentelemetry import trace
+
+        if span.is_recording():
+            ends = [*(start for _, start in call.stages[1:]), time.monotonic()]
+            parent = trace.set_span_in_context(span)
+            for (stage, start), end in zip(call.stages, ends, strict=True):
+                self._tracer.start_span(stage, parent, start_time=_wall_ns(start)).end(
+                    _wall_ns(end)
+                )
+            span.set_attribute("http.response.status_code", status)
+            span.set_attributes({"gateway.model": call.model, "gateway.code": code})
+            if status >= 500:
+                span.set_status(trace.StatusCode.ERROR)
+        span.end()
+
+    def close(self) -> None:
+        self._provider.shutdown()
+
+
+def tracing_from_environment() -> Tracing | None:
+    if os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true" or _exporter() == "none":
+        return None
+    protocol = _otlp("PROTOCOL") or "http/protobuf"
+    if _exporter() not in ("otlp", "console") or protocol != "http/protobuf":
+        log.warning("not tracing: traces go to the console, or over OTLP as http/protobuf")
+        return None
+    try:
+        return Tracing()
+    except ImportError:
+        log.warning("not tracing: the OTEL_ variables need the `otel` extra to be installed")
+        return None
+
+
+def _otlp(setting: str) -> str:
+    names = (f"OTEL_EXPORTER_OTLP_TRACES_{setting}", f"OTEL_EXPORTER_OTLP_{setting}")
+    return os.environ.get(names[0]) or os.environ.get(names[1], "")
+
+
+def _exporter() -> str:
+    return os.environ.get("OTEL_TRACES_EXPORTER") or ("otlp" if _otlp("ENDPOINT") else "none")
+
+
+def _wall_ns(monotonic: float) -> int:
+    return time.time_ns() - int((time.monotonic() - monotonic) * 1e9)

@@ -1,0 +1,105 @@
+"""Checks on the parts of a request that are not tensors."""
+
+import math
+from collections.abc import Collection
+from decimal import Decimal, InvalidOperation
+from typing import Any
+
+from gateway.errors import Forbidden, InvalidRequest, TooLarge, nearest, quoted
+from gateway.tensors.json_body import ArrayText
+from gateway.tensors.tensor import Parameters
+from gateway.tensors.values import show
+
+MAX_NAME = 1024
+MAX_PARAMETERS = 256
+_RANGES = {"sequence_id": (0, 2**64 - 1), "priority": (0, 2**64 - 1), "timeout": (0, 2**63 - 1)}
+
+
+def read_object(value: Any, what: str, known: Collection[str] = ()) -> dict[str, Any]:
+    if type(value) is not dict:
+        raise InvalidRequest(f"{what} must be a JSON object, not {show(value)}")
+    for key in value:
+        if known and key not in known:
+            raise InvalidRequest(
+                f"{what} has an unknown field {quoted(key)}; {nearest(key, known)}"
+            )
+    return value
+
+
+def read_list(value: Any, what: str) -> list[Any]:
+    if value is not None and type(value) is not list:
+        found = "a long array of numbers" if type(value) is ArrayText else show(value)
+        raise InvalidRequest(f"{what} must be a list, not {found}")
+    return value or []
+
+
+def read_text(value: Any, what: str, limit: float = MAX_NAME) -> str:
+    if type(value) is not str:
+        raise InvalidRequest(f"{what} must be a string, not {show(value)}")
+    if len(value) > limit:
+        raise InvalidRequest(f"{what} is longer than {limit} characters; shorten it")
+    try:
+        # Triton passes text on as C strings, which would end at a NUL.
+        if b"\0" not in value.encode():
+            return value
+    except UnicodeEncodeError:
+        pass
+    raise InvalidRequest(f"{what} holds a NUL or half a surrogate pair; remove it")
+
+
+def read_id(value: Any) -> str | None:
+    return None if value is None else read_text(value, '"id"')
+
+
+def read_version(value: Any) -> str:
+    """Empty for the latest version."""
+    if value is None:
+        return ""
+    text = str(value) if type(value) is int else read_text(value, '"version"').strip()
+    return text.lstrip("0") or text[:1]
+
+
+def read_timeout(value: Any, what: str) -> float:
+    """Seconds, from milliseconds given as a number or as text."""
+    try:
+        number = float(Decimal(value)) if type(value) in (int, str, Decimal) else math.nan
+    except (InvalidOperation, ValueError):
+        number = math.nan
+    if not 0 < number < math.inf:
+        raise InvalidRequest(f"{what} must be a number of milliseconds above 0, not {show(value)}")
+    return number / 1000
+
+
+def read_parameters(value: Any, what: str = '"parameters"') -> Parameters:
+    if value is None:
+        return {}
+    if len(read_object(value, what)) > MAX_PARAMETERS:
+        raise TooLarge(f"{what} has more than {MAX_PARAMETERS} entries; send fewer")
+    return {read_text(key, "a parameter's name"): _parameter(key, x) for key, x in value.items()}
+
+
+def _parameter(key: str, value: Any) -> bool | int | float | str:
+    what = f"parameter {quoted(key)}"
+    if key.startswith("shared_memory_"):
+        raise Forbidden(f"{what} is not allowed: the gateway manages shared memory; send the data")
+    if key.startswith("triton_"):
+        raise InvalidRequest(f"{what}: names that begin with triton_ are reserved; rename it")
+    if type(value) is str:
+        return read_text(value, what, math.inf)
+    if type(value) is Decimal:
+        if value.is_finite() and math.isinf(float(value)):
+            raise InvalidRequest(f"{what}: {show(value)} does not fit a 64-bit float")
+        return float(value)
+    if not isinstance(value, int):
+        raise InvalidRequest(f"{what} must be a string, number or boolean, not {show(value)}")
+    low, high = _RANGES.get(key, (-(2**63), 2**63 - 1))
+    if not low <= value <= high:
+        raise InvalidRequest(f"{what}: {show(value)} is outside {low} to {high}")
+    return value
+
+
+def pop_flag(parameters: Parameters, key: str, default: bool = False) -> bool:
+    value = parameters.pop(key, default)
+    if type(value) is not bool:
+        raise InvalidRequest(f'parameter "{key}" must be true or false, not {show(value)}')
+    return value

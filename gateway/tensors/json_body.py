@@ -1,0 +1,163 @@
+"""Parses a JSON body without losing a digit, and without building its long arrays.
+
+Numbers with a point come back as Decimal, because only the model's datatype can say how to
+round them. Long arrays of numbers come back as ArrayText, for array_text.py to decode once
+that datatype is known. Everything else becomes Python objects, so its amount is limited.
+"""
+
+import json
+import re
+import secrets
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+from gateway.errors import InvalidRequest, TooLarge, quoted
+from gateway.tensors.offload import MANY, leave_the_loop
+from gateway.tensors.tensor import MAX_RANK
+
+LONG_ARRAY_BYTES = 1024
+
+_ARRAY_VALUE = re.compile(rb"\s*+:\s*+\[")
+_END_OF_VALUE = re.compile(rb'\s*+(?:}|,\s*+"(?:[^"\\]|\\.){0,4096}+"\s*+:)')
+# Bounded repeats, here and below: one match must not hold the interpreter for long.
+_NOT_FINITE_RUN = re.compile(rb'(?:"(?:NaN|-?Infinity)"(?!\s*+:)[^"}]{0,256}+){1,4096}+')
+_STRING_RUN = re.compile(rb'(?:[^"\\]{1,256}+|\\.){0,4096}+', re.DOTALL)
+_STRINGS_IN_A_RUN = 16
+_SHORT_STRINGS = re.compile(
+    rb'"[^"\\]{0,256}+"(?:, ?"[^"\\]{0,256}+"){%d}+' % (_STRINGS_IN_A_RUN - 1)
+)
+_MARKER = secrets.token_hex(8)  # no caller can guess it, so none can forge a lifted array
+_LIFTED = re.compile(rf'\{{"{_MARKER}":\d+}}')
+
+
+@dataclass(frozen=True, slots=True)
+class ArrayText:
+    body: bytes
+    start: int
+    end: int
+    max_values: int
+
+
+def parse(body: bytes, max_values: int) -> Any:
+    if len(body) < min(LONG_ARRAY_BYTES, max_values):
+        return loads(body)
+    if not json.detect_encoding(body).startswith("utf-8"):
+        body = _text(body).encode()  # the search below reads bytes
+    arrays = _find_long_arrays(body, max_values)
+    if not arrays:
+        return loads(body)
+    rest, position = [], 0
+    for index, array in enumerate(arrays):
+        rest += [body[position : array.start], f'{{"{_MARKER}":{index}}}'.encode()]
+        position = array.end
+
+    def restore(pairs: list[tuple[str, Any]]) -> Any:
+        return arrays[pairs[0][1]] if pairs and pairs[0][0] == _MARKER else _unique(pairs)
+
+    return loads(b"".join([*rest, body[position:]]), _decoder(restore))
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        repeated = next(key for key, _ in pairs if found.pop(key, pairs) is pairs)
+        raise InvalidRequest(f"the key {quoted(repeated)} appears twice in one object; keep one")
+    return found
+
+
+def _decoder(object_hook: Any) -> json.JSONDecoder:
+    return json.JSONDecoder(
+        parse_float=Decimal, parse_constant=Decimal, object_pairs_hook=object_hook
+    )
+
+
+_PLAIN = _decoder(_unique)
+
+
+def loads(text: bytes, decoder: json.JSONDecoder = _PLAIN) -> Any:
+    try:
+        return decoder.decode(_text(text))
+    except json.JSONDecodeError as error:
+        before = _LIFTED.sub("[...]", error.doc[max(error.pos - 200, 0) : error.pos])
+        near = before[-20:] + _LIFTED.sub("[...]", error.doc[error.pos : error.pos + 200])[:20]
+        where = f"near {quoted(near)}" if near.strip() else "(it is empty)"
+        raise InvalidRequest(f"the body is not valid JSON: {error.msg} {where}") from None
+    except RecursionError:
+        raise too_deep("the body") from None
+    except (ValueError, ArithmeticError):
+        raise InvalidRequest("the body holds a number too long for any datatype") from None
+
+
+def _text(body: bytes) -> str:
+    try:
+        return body.decode(json.detect_encoding(body))
+    except UnicodeDecodeError:
+        raise InvalidRequest(
+            "the body is not UTF-8 text; save JSON as UTF-8, or to send a file name the model "
+            "in the query and set Content-Type: application/octet-stream"
+        ) from None
+
+
+def too_deep(what: str) -> InvalidRequest:
+    return InvalidRequest(f"{what} is nested too deeply; a tensor has at most {MAX_RANK} axes")
+
+
+def _find_long_arrays(body: bytes, max_values: int) -> list[ArrayText]:
+    """Hops from string to string, which takes next to no time per byte of a number array."""
+    arrays, values, position = [], 0, 0
+    while position < len(body):
+        quote = _find(body, b'"', position)
+        if (opening := _ARRAY_VALUE.match(body, position)) and (
+            end := _long_array_end(body, opening.end(), quote)
+        ):
+            arrays.append(ArrayText(body, opening.end() - 1, end, max_values))
+            position, quote = end, _find(body, b'"', end)
+        values += count_values(body, position, quote, max_values) or 1
+        if values > MANY:
+            leave_the_loop()
+        if values > max_values:
+            raise TooLarge(
+                f"the body holds more than {max_values} JSON values outside arrays of numbers "
+                "(limits.max_json_values), or is nested very deeply; send fewer in one request"
+            )
+        if run := _SHORT_STRINGS.match(body, quote):
+            position, values = run.end(), values + _STRINGS_IN_A_RUN - 1
+        else:
+            position = _string_end(body, quote + 1)
+    return arrays
+
+
+def count_values(body: bytes, start: int, end: int, enough: int) -> int:
+    """About how many there are in text without strings. It stops soon after `enough`."""
+    count = 0
+    while start < end and count <= enough:
+        stop = min(start + 2**20, end)
+        count += body.count(b",", start, stop) + body.count(b"[", start, stop)
+        start = stop
+    return count
+
+
+def _long_array_end(body: bytes, start: int, quote: int) -> int | None:
+    brace = body.find(b"}", start, quote)
+    while brace < 0 and (run := _NOT_FINITE_RUN.match(body, quote)):
+        leave_the_loop()
+        quote = _find(body, b'"', run.end())
+        brace = body.find(b"}", run.end(), quote)
+    end = body.rfind(b"]", start, quote if brace < 0 else brace) + 1
+    # What follows shows that the array is whole, and did not go on with a string or an object.
+    return end if end - start >= LONG_ARRAY_BYTES and _END_OF_VALUE.match(body, end) else None
+
+
+def _string_end(body: bytes, position: int) -> int:
+    quote = _find(body, b'"', position)
+    if body[quote - 1 : quote] != b"\\":
+        return quote + 1
+    while (run := _STRING_RUN.match(body, position)) and run.end() > position:
+        position = run.end()
+    return position + 1
+
+
+def _find(body: bytes, mark: bytes, start: int) -> int:
+    found = body.find(mark, start)
+    return len(body) if found < 0 else found

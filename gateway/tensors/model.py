@@ -1,0 +1,134 @@
+"""What the gateway knows about one version of a model, and the checks that follow from it."""
+
+import math
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+
+from gateway.errors import InvalidRequest, nearest, quoted
+from gateway.tensors.tensor import Shape, Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class TensorSpec:
+    name: str
+    datatype: str
+    dims: Shape  # without the batch axis; -1 is any length
+    batched: bool = False
+    optional: bool = False
+
+    @property
+    def shape(self) -> Shape:
+        return (-1, *self.dims) if self.batched else self.dims
+
+    @property
+    def label(self) -> str:
+        return f'input "{self.name}"'
+
+    def describe(self) -> dict[str, object]:
+        return {"name": self.name, "datatype": self.datatype, "shape": self.shape}
+
+
+@dataclass(frozen=True, slots=True)
+class WarmupInput:
+    dims: Shape
+    random: bool = False
+    file: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Timing:
+    """The mean seconds that a model's recent requests spent in Triton."""
+
+    queue: float
+    execution: float
+
+
+@dataclass(frozen=True, slots=True)
+class Model:
+    name: str
+    version: str
+    inputs: dict[str, TensorSpec]
+    outputs: dict[str, TensorSpec]
+    max_batch: int = 0
+    instances: int = 1
+    capacity: int = 1  # the batch items that all instances together run at once
+    mixes_requests: bool = False  # one batch may hold several callers' requests
+    batch_delay: float = 0.0  # how long Triton may hold a request to fill a batch
+    decoupled: bool = False
+    sequence_slots: int = 0  # 0 for a model without state
+    sequence_idle: float = 0.0
+    string_sequence_ids: bool = False
+    cached: bool = False
+    steps: tuple[str, ...] = ()  # of an ensemble, at every depth
+    warmup: dict[str, WarmupInput] = field(default_factory=dict)
+
+    @property
+    def usual_inputs(self) -> list[TensorSpec]:
+        """The required ones, or all where none is."""
+        specs = list(self.inputs.values())
+        return [spec for spec in specs if not spec.optional] or specs
+
+    def input(self, name: str) -> TensorSpec:
+        return self.inputs.get(name) or self._unknown("input", name, self.inputs)
+
+    def check_outputs(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name not in self.outputs:
+                self._unknown("output", name, self.outputs)
+
+    def _unknown(self, kind: str, name: str, known: Collection[str]) -> TensorSpec:
+        raise InvalidRequest(
+            f'model "{self.name}" has no {kind} {quoted(name)}; {nearest(name, known)}'
+        )
+
+    def check_inputs(self, tensors: list[Tensor]) -> int:
+        """Returns the length of the batch axis."""
+        given: set[str] = set()
+        for tensor in tensors:
+            if tensor.name in given:
+                raise InvalidRequest(f'input "{tensor.name}" is given twice; keep one')
+            given.add(tensor.name)
+        for spec in self.inputs.values():
+            if spec.name not in given and not spec.optional:
+                raise InvalidRequest(
+                    f"{spec.label} is missing; add it, as {spec.datatype} {list(spec.shape)}"
+                )
+        rows = {t.name: t.shape[0] for t in tensors if self.inputs[t.name].batched}
+        sizes = set(rows.values())
+        if len(sizes) > 1:
+            found = ", ".join(f'"{name}" has {count}' for name, count in rows.items())
+            raise InvalidRequest(f"every input needs the same batch size, but {found}")
+        if 0 in sizes:
+            raise InvalidRequest(f'input "{next(iter(rows))}" is an empty batch; send an item')
+        return sizes.pop() if sizes else 1
+
+    def check_batch(self, rows: int, advice: str) -> None:
+        if 0 < self.max_batch < rows:
+            raise InvalidRequest(
+                f'batch-size must be <= {self.max_batch} for model "{self.name}", '
+                f"and this one is {rows}; {advice}"
+            )
+
+
+def fits(shape: Shape, pattern: Shape) -> bool:
+    return len(shape) == len(pattern) and all(
+        wanted in (-1, length) for length, wanted in zip(shape, pattern, strict=False)
+    )
+
+
+def wrong_shape(spec: TensorSpec, shape: Shape, more: str = "") -> InvalidRequest:
+    return InvalidRequest(
+        f"{spec.label}: unexpected shape {list(shape)}; the model takes {list(spec.shape)}{more}"
+        + (", where -1 is any length" if -1 in spec.shape else "")
+    )
+
+
+def check_empty_shape(spec: TensorSpec, shape: Shape) -> None:
+    """No bytes vouch for an empty tensor's other lengths, yet models and JSON loop over them."""
+    if 0 in shape and (
+        math.prod(shape[: shape.index(0)]) > 2**16 or math.prod(filter(None, shape)) > 2**26
+    ):
+        raise InvalidRequest(
+            f"{spec.label}: the shape {list(shape)} is empty but declares very large lengths; "
+            "make them smaller"
+        )

@@ -1,0 +1,126 @@
+"""The replicas behind the configured addresses, and the models that they have between them."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Callable
+
+from gateway.config.settings import Settings
+from gateway.errors import NotFound, Unavailable, nearest, quoted
+from gateway.runtime.background import Background
+from gateway.tensors.model import Model
+from gateway.triton.replica import Replica
+
+_RESOLVE_EVERY = 2.0
+_PATIENCE = 1.0  # with a replica or a name server that has gone silent
+
+
+class Fleet:
+    def __init__(self, settings: Settings) -> None:
+        self.replicas: dict[str, Replica] = {}
+        self.unresolved: dict[str, str] = {}  # names without an address, and why
+        self.on_change: Callable[[], None] = lambda: None
+        self.in_use: Callable[[Replica], bool] = lambda _: False
+        self._settings = settings
+        self._addresses: dict[str, list[str]] = {target: [] for target in settings.triton}
+        self._leaving: list[Replica] = []
+        self._resolved = asyncio.Event()
+        self._background = Background()
+
+    async def start(self) -> None:
+        """Waits a moment for a first look, so that a new worker refuses nobody for want of it."""
+        self._background.repeat(_RESOLVE_EVERY, self._resolve)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(4 * _PATIENCE):
+                await self._resolved.wait()
+                await asyncio.gather(*(r.look_again() for r in self.replicas.values()))
+
+    async def close(self) -> None:
+        await self._background.close()
+        for replica in (*self.replicas.values(), *self._leaving):
+            await replica.close()
+
+    def live(self) -> list[Replica]:
+        return [replica for replica in self.replicas.values() if replica.up]
+
+    def any_live(self) -> Replica:
+        if live := self.live():
+            return live[0]
+        problems = {a: r.problem for a, r in self.replicas.items()} | self.unresolved
+        raise Unavailable(
+            "no Triton is reachable; the gateway serves as soon as one is, so retry",
+            detail="; ".join(f"{address}: {problem}" for address, problem in problems.items()),
+        )
+
+    def names(self) -> set[str]:
+        """Includes those last seen on a replica that is down."""
+        return {name for replica in self.replicas.values() for name in replica.catalog.models}
+
+    def holders(self, name: str, version: str = "") -> list[Replica]:
+        return [r for r in self.replicas.values() if r.up and r.model(name, version)]
+
+    def known(self, name: str, version: str = "") -> Model | None:
+        found = None
+        for replica in self.replicas.values():
+            if replica.up and (model := replica.model(name, version)):
+                replica.catalog.used.add(name)
+                found = found or model
+        return found
+
+    async def find(self, name: str, version: str = "") -> Model:
+        if model := self.known(name, version):
+            return model
+        # It may have been loaded, or Triton may have come up, a moment ago.
+        if looking := [r for r in self.replicas.values() if r.up or r.channels.next_ready()]:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_PATIENCE):
+                    await asyncio.gather(*(r.look_again() for r in looking if not r.frozen_since))
+        if model := self.known(name, version):
+            return model
+        self.any_live()
+        if any(replica.model(name, version) for replica in self.replicas.values()):
+            raise Unavailable(f"the replicas that have model {quoted(name)} are down; retry")
+        start = f"Request for unknown model: '{quoted(name)[1:-1]}'"
+        if versions := self.versions(name):
+            raise NotFound(
+                f"{start} version {quoted(version)[1:-1]} is not found; "
+                f"the loaded versions are {', '.join(versions)}; name none for the latest"
+            )
+        raise NotFound(f"{start} is not found; {nearest(name, self.names())}")
+
+    def versions(self, name: str) -> list[str]:
+        found = {v for replica in self.holders(name) for v in replica.catalog.models[name] if v}
+        return sorted(found, key=int)
+
+    async def _resolve(self) -> None:
+        await asyncio.gather(*map(self._look_up, self._addresses))
+        names = {a: target for target, found in self._addresses.items() for a in found}
+        for address in names.keys() - self.replicas.keys():
+            host = names[address].rpartition(":")[0].strip("[]")
+            self.replicas[address] = Replica(
+                address, host, self._settings, lambda: self.on_change()
+            )
+        for address in self.replicas.keys() - names.keys():
+            self._leaving.append(self.replicas.pop(address))
+            self.on_change()
+        self._resolved.set()
+        for replica in [r for r in self._leaving if not (r.up and self.in_use(r))]:
+            self._leaving.remove(replica)
+            await replica.close()
+
+    async def _look_up(self, target: str) -> None:
+        host, _, port = target.rpartition(":")
+        loop = asyncio.get_running_loop()
+        try:
+            found = await loop.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+        except (OSError, UnicodeError) as error:
+            # Those that still answer are kept: the fault may be the name server's.
+            kept = [a for a in self._addresses[target] if self.replicas[a].up]
+            self._addresses[target] = kept
+            if not kept:
+                self.unresolved[target] = f"the name does not resolve ({error})"
+            return
+        # A name with both kinds of address, such as localhost, is not twice as many Tritons.
+        ipv4 = {f"{info[4][0]}:{port}" for info in found if info[0] == socket.AF_INET}
+        self._addresses[target] = sorted(ipv4 or {f"[{info[4][0]}]:{port}" for info in found})
+        self.unresolved.pop(target, None)

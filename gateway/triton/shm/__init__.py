@@ -1,0 +1,1 @@
+"""The shared memory through which large tensors reach Triton."""

@@ -1,0 +1,74 @@
+"""Which of a request's tensors go through shared memory, and where in its slot."""
+
+import math
+from dataclasses import dataclass, field
+
+from gateway.tensors.model import Model, TensorSpec
+from gateway.tensors.tensor import BYTES, DTYPES, Reply, Request
+from gateway.triton.shm.slots import aligned
+
+_HEADROOM = 1.25
+_DECAY = 0.99
+
+
+@dataclass(slots=True)
+class Layout:
+    """Each tensor's offset and size. No two overlap."""
+
+    inputs: dict[str, tuple[int, int]] = field(default_factory=dict)
+    outputs: dict[str, tuple[int, int]] = field(default_factory=dict)
+    size: int = 0
+
+    def place(self, size: int) -> tuple[int, int]:
+        offset, self.size = self.size, self.size + aligned(size)
+        return offset, size
+
+
+class Planner:
+    """For one model. Learns the sizes of variable outputs, apart for each size of request."""
+
+    def __init__(self, model: Model, min_bytes: int) -> None:
+        self.model = model
+        self._min_bytes = min_bytes
+        self._item_bytes = {name: _item_bytes(spec) for name, spec in model.outputs.items()}
+        self._largest_item = max(self._item_bytes.values(), default=0)
+        self._seen: dict[tuple[str, int], tuple[int, float]] = {}  # request and output bytes
+
+    def plan(self, request: Request, may_run_twice: bool, always: bool = False) -> Layout | None:
+        threshold = 1 if always else self._min_bytes
+        if max(request.size, self._largest_item * request.rows) < threshold and not self._seen:
+            return None
+        layout, outputs = Layout(), self.model.outputs
+        for tensor in request.inputs:
+            if tensor.size >= threshold:
+                layout.inputs[tensor.name] = layout.place(tensor.size)
+        for name in request.outputs or outputs:
+            if not request.outputs.get(name):  # Triton classifies only what it holds itself
+                size = self._item_bytes[name] * (request.rows if outputs[name].batched else 1)
+                # A guess that proves too small fails the request after the model has run.
+                if not size and may_run_twice:
+                    size = self._guess(name, request.size)
+                if size >= threshold:
+                    layout.outputs[name] = layout.place(size)
+        return layout if layout.size else None
+
+    def learn(self, request_size: int, reply: Reply) -> None:
+        for tensor in reply.outputs:
+            key = tensor.name, request_size.bit_length()
+            if tensor.size >= self._min_bytes or key in self._seen:
+                _, expected = seen = self._seen.get(key, (request_size, 0.0))
+                if tensor.size >= expected * _DECAY:
+                    self._seen[key] = request_size, tensor.size
+                else:
+                    self._seen[key] = seen[0], expected * _DECAY
+
+    def _guess(self, name: str, request_size: int) -> int:
+        seen_request, seen_output = self._seen.get((name, request_size.bit_length()), (0, 0.0))
+        return int(seen_output * max(request_size / max(seen_request, 1), 1) * _HEADROOM)
+
+
+def _item_bytes(spec: TensorSpec) -> int:
+    """0 if it varies."""
+    if spec.datatype == BYTES or -1 in spec.dims:
+        return 0
+    return math.prod(spec.dims) * DTYPES[spec.datatype].itemsize

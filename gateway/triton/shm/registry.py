@@ -1,0 +1,159 @@
+"""Makes this worker's regions known to the replicas that can see them, and sweeps up after."""
+
+import asyncio
+import contextlib
+import weakref
+from dataclasses import dataclass, field
+from time import monotonic
+
+import grpc
+
+from gateway.config.settings import Shm
+from gateway.runtime.background import Background
+from gateway.runtime.state_dir import Runtime
+from gateway.telemetry.logs import fields, log
+from gateway.telemetry.metrics import Metrics
+from gateway.triton.cluster import Fleet
+from gateway.triton.failures import NotSent
+from gateway.triton.replica import Replica
+from gateway.triton.shm import files
+from gateway.triton.shm.pool import CURES, CannotShare, Pool, Slot
+from gateway.triton.shm.region import Region
+
+_SWEEP_EVERY = 2.0
+_TRY_AGAIN_AFTER = 60.0
+
+
+@dataclass
+class _Standing:
+    """With one run of one Triton."""
+
+    epoch: int
+    registered: weakref.WeakSet[Region] = field(default_factory=weakref.WeakSet)
+    registering: asyncio.Lock = field(default_factory=asyncio.Lock)
+    refusal: str = ""
+    refused_at: float = 0.0
+    problem: str = "not checked yet"  # for `required`; empty once sharing is shown to work
+
+
+class Sharing:
+    def __init__(self, settings: Shm, fleet: Fleet, runtime: Runtime, metrics: Metrics) -> None:
+        self.settings = settings
+        self.pool = Pool(settings)
+        self._fleet = fleet
+        self._runtime = runtime
+        self._metrics = metrics
+        self._standings: weakref.WeakKeyDictionary[Replica, _Standing] = weakref.WeakKeyDictionary()
+        self._background = Background()
+        for reason in CURES:  # or a rate would miss the first ones
+            metrics.shm_fallbacks(reason)
+
+    def start(self) -> None:
+        self._background.repeat(_SWEEP_EVERY, self._sweep, self.pool.shrank)
+        if self.settings.mode == "required":
+            self._background.repeat(0.25, self._check_required)
+
+    async def close(self) -> None:
+        await self._background.close()
+        self.pool.close()
+        await self._sweep()
+
+    async def lease(self, replica: Replica, size: int) -> Slot | None:
+        """None if the tensors must travel inline."""
+        try:
+            return await self._lease(replica, size)
+        except CannotShare as refusal:
+            self._metrics.shm_fallbacks(refusal.reason).inc()
+            if self._runtime.first_to_say("shm", refusal.reason):
+                details = fields(reason=refusal.reason, replica=replica.address)
+                log.warning("not using shared memory for large tensors: %s", refusal, extra=details)
+            return None
+
+    def forget(self, replica: Replica, region: Region) -> None:
+        self._standing(replica).registered.discard(region)
+
+    async def check(self, replica: Replica) -> str:
+        """Why shared memory does not work with this replica; empty if it does."""
+        try:
+            self.pool.release(await self._lease(replica, self.settings.min_bytes))
+        except (CannotShare, NotSent) as error:
+            return str(error)
+        return ""
+
+    def problem(self, replica: Replica) -> str:
+        """Why the replica must not count as ready."""
+        return self._standing(replica).problem if self.settings.mode == "required" else ""
+
+    def _standing(self, replica: Replica) -> _Standing:
+        standing = self._standings.get(replica)
+        if standing is None or standing.epoch != replica.epoch:
+            standing = self._standings[replica] = _Standing(replica.epoch)
+        return standing
+
+    async def _lease(self, replica: Replica, size: int) -> Slot:
+        standing = self._standing(replica)
+        if standing.refusal and monotonic() - standing.refused_at < _TRY_AGAIN_AFTER:
+            raise CannotShare(standing.refusal)
+        slot = await self.pool.lease(size)
+        try:
+            if slot.region not in standing.registered:
+                async with standing.registering:
+                    await self._register(replica, standing, slot.region)
+        except BaseException:
+            self.pool.release(slot)
+            if not any(slot.region in known.registered for known in self._standings.values()):
+                self.pool.discard(slot.region)
+            raise
+        return slot
+
+    async def _register(self, replica: Replica, standing: _Standing, region: Region) -> None:
+        if region in standing.registered:
+            return
+        try:
+            await replica.ask(
+                "SystemSharedMemoryRegister",
+                name=region.name,
+                key=f"/{region.name}",
+                byte_size=region.size,
+            )
+        except grpc.aio.AioRpcError as error:
+            if error.code() is not grpc.StatusCode.ALREADY_EXISTS:
+                if not (reason := _refusal(error)):
+                    raise NotSent("Triton did not answer; retry") from None
+                standing.refusal, standing.refused_at = reason, monotonic()
+                raise CannotShare(reason) from None
+        standing.registered.add(region)
+
+    async def _check_required(self) -> None:
+        for replica in self._fleet.live():
+            standing = self._standing(replica)
+            if standing.problem:
+                standing.problem = await self.check(replica)
+                if standing.problem and self._runtime.first_to_say("required", standing.problem):
+                    log.error("not ready, as shm.mode is required: %s", standing.problem)
+
+    async def _sweep(self) -> None:
+        """A region whose file is gone has no owner: whoever sees that may unregister it."""
+        if not files.FOLDER.is_dir():
+            return
+        self.pool.maintain()
+        files.remove_orphans()
+        prefix = files.local_prefix()
+        for replica in self._fleet.live():
+            with contextlib.suppress(grpc.aio.AioRpcError):
+                for name in (await replica.ask("SystemSharedMemoryStatus")).regions:
+                    if name.startswith(prefix) and not (files.FOLDER / name).exists():
+                        # Refused while a request still uses it; the next sweep tries again.
+                        with contextlib.suppress(grpc.aio.AioRpcError):
+                            await replica.ask("SystemSharedMemoryUnregister", name=name)
+
+
+def _refusal(error: grpc.aio.AioRpcError) -> str:
+    """Empty if the failure says nothing about shared memory."""
+    text = (error.details() or "").lower()
+    if any(word in text for word in ("allow-client-shm", "disabled", "restricted")):
+        return "disabled"
+    if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
+        return ""
+    # Triton words a missing file and a forbidden one alike.
+    return "no_permission" if files.triton_is_another_user() else "not_shared"

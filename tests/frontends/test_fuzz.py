@@ -1,0 +1,131 @@
+"""Damaged requests decode to consistent tensors or are refused; nothing else may be raised."""
+
+import contextlib
+import gzip
+import io
+import json
+import os
+import random
+
+import numpy as np
+import pytest
+
+from gateway.errors import GatewayError
+from gateway.frontends.http import compression
+from gateway.frontends.infer import codec as simple
+from gateway.frontends.infer import multipart
+from gateway.frontends.kserve.codec import V2Codec
+from gateway.frontends.kserve.generate import GenerateCodec
+from gateway.tensors import json_body
+from gateway.tensors.model import Model, TensorSpec
+from gateway.tensors.tensor import Reply, byte_size, pack_elements
+from gateway.triton import wire
+
+ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 3000))
+TYPES = {"F": "FP16", "I": "INT8", "S": "BYTES", "B": "BOOL", "U": "UINT8"}
+SPECS = {n: TensorSpec(n, t, (-1,), batched=True, optional=True) for n, t in TYPES.items()}
+MODEL = Model("m", "1", SPECS, SPECS, max_batch=4)
+SPLINTERS = [
+    *(b"null", b"true", b"[]", b"{}", b"-1", b"1e999", b"NaN", b'"\\ud800"', b'"\\u0000"', b'""'),
+    *(b"9" * 30, b"1.5", b"\xff", b"\0", b'"', b"\\", b"[", b"]", b",", b"\r\n", b"(", b"'O'"),
+    b"[" + b"0," * 600 + b"0]",
+]
+
+
+def npy(array):
+    file = io.BytesIO()
+    np.save(file, array)
+    return file.getvalue()
+
+
+def form(**parts):
+    head = b'--b\r\nContent-Disposition: form-data; name="%b"%b\r\n\r\n%b\r\n'
+    filed = {name: b'; filename="f"' * (name in TYPES and name != "U") for name in parts}
+    return b"".join(head % (n.encode(), filed[n], d) for n, d in parts.items()) + b"--b--\r\n"
+
+
+def infer(body):
+    return simple.SimpleCodec(json_body.parse(body, 10_000), {}, 0, 10_000)
+
+
+def in_a_form(body):
+    parts = multipart.read_parts(body, "multipart/form-data; boundary=b", 8)
+    return simple.SimpleCodec(simple.form_body(parts, 100), {"model": "m"}, 0, 100)
+
+
+def v2(body):
+    return V2Codec("m", "", [body[:50], body[50:]], body.find(b"\n") + 1 or None, 10_000)
+
+
+EXTRAS = {"id": "a", "parameters": {"p": 1, "q": 0.5, "sequence_id": 3}}
+INPUTS = {"F": [0.5, "NaN"] * 150, "I": [1, 2], "S": ["a", {"b64": "/w=="}], "B": [True]}
+V2_BODY = {
+    "inputs": [
+        {"name": "I", "datatype": "INT8", "shape": [1, 2], "data": [1, 2]},
+        {"name": "S", "datatype": "BYTES", "shape": [1, 2], "parameters": {"binary_data_size": 11}},
+        {"name": "B", "datatype": "BOOL", "shape": [1, 1], "parameters": {"binary_data_size": 1}},
+    ],
+    "outputs": [{"name": "I", "parameters": {"binary_data": True, "classification": 1}}],
+}
+SIMPLE = json.dumps(
+    {"model": "m", "version": 1, "timeout_ms": 5, "outputs": ["F"], "inputs": INPUTS, **EXTRAS}
+).encode()
+CASES = {
+    "infer": (infer, SIMPLE),
+    "gzip": (lambda b: infer(b"".join(compression.inflate([b], "gzip"))), gzip.compress(SIMPLE)),
+    "v2": (
+        v2,
+        json.dumps(V2_BODY | EXTRAS).encode() + b"\n" + pack_elements([b"ab", b"c"]) + b"\1",
+    ),
+    "generate": (lambda b: GenerateCodec("m", "", b, 10_000), json.dumps(INPUTS | EXTRAS).encode()),
+    "form": (
+        in_a_form,
+        form(F=npy(np.ones(2)), I=npy(np.ones(2, "f4")), S=npy(np.array(["é"])), U=b"[1]", id=b"a"),
+    ),
+}
+
+
+def damage(body, rng):
+    with contextlib.suppress(ValueError):
+        if rng.random() < 0.5:
+            text, newline, rest = body.partition(b"\n")
+            return swap_a_value(json.loads(text), rng) + newline + rest
+    for _ in range(rng.randint(1, 3)):
+        at = rng.randrange(len(body) + 1)
+        splinter = rng.choice([b"", rng.randbytes(1), rng.choice(SPLINTERS)])
+        body = body[:at] + splinter + body[at + rng.choice([0, 1, len(splinter), 8]) :]
+    return body
+
+
+def swap_a_value(document, rng):
+    node = document
+    while True:
+        key = rng.choice(list(node) if isinstance(node, dict) else range(len(node)))
+        if not isinstance(node[key], dict | list) or rng.random() < 0.3:
+            node[key] = "HERE"
+            return json.dumps(document).encode().replace(b'"HERE"', rng.choice(SPLINTERS))
+        node = node[key]
+
+
+def run(parse, body):
+    codec = parse(body)
+    request = codec.decode(MODEL, "id")
+    for tensor in request.inputs:
+        assert byte_size(tensor.datatype, tensor.shape, tensor.data()) == tensor.size
+    wire.to_message(request, MODEL, codec.version).SerializeToString()
+    codec.encode(Reply("1", request.inputs))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_damaged_requests(case):
+    parse, body = CASES[case]
+    run(parse, body)
+    rng, refused = random.Random(case), 0
+    for _ in range(ROUNDS):
+        try:
+            run(parse, damage(body, rng))
+        except GatewayError as error:
+            assert 400 <= error.status < 500
+            json.loads(error.body("id"))["error"].encode()
+            refused += 1
+    assert ROUNDS / 4 < refused < ROUNDS

@@ -1,0 +1,31 @@
+from collections import Counter
+
+from gateway.routing.retry import RetryBudget
+from gateway.routing.sequences import Homes, ranked
+
+
+def test_a_new_replica_takes_its_share_and_moves_nothing_else():
+    before = [ranked(sequence, "ab") for sequence in range(900)]
+    after = [ranked(sequence, "cba") for sequence in range(900)]
+    assert [[x for x in order if x != "c"] for order in after] == before
+    assert min(Counter(order[0] for order in after).values()) > 250
+
+
+def test_workers_share_where_a_sequence_lives_until_it_idles_out(tmp_path):
+    one, other = Homes(tmp_path / "homes"), Homes(tmp_path / "homes")
+    one.note("m", 7, "b", expiry=10)
+    assert other.find("m", 7, "ab", now=5) == "b"
+    assert other.find("m", 7, "a", now=5) == ""
+    assert other.find("m", "7", "ab", now=5) is None
+    assert other.find("m", 7, "ab", now=11) is None
+
+
+def test_retries_settle_at_a_tenth_of_the_requests():
+    budget = RetryBudget()
+    while budget.spend():
+        pass
+    retries = 0
+    for _ in range(1000):
+        budget.earn()
+        retries += budget.spend()
+    assert 95 <= retries <= 100

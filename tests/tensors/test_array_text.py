@@ -1,0 +1,156 @@
+"""The fast decoder against the reference: what they accept, return and refuse."""
+
+import json
+from decimal import Decimal
+from fractions import Fraction
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from gateway.errors import InvalidRequest, TooLarge
+from gateway.tensors import array_text, few_floats, json_body
+from gateway.tensors.json_body import ArrayText
+from gateway.tensors.tensor import DTYPES
+from gateway.tensors.values import decode_nested
+
+ODD = [
+    *("true", "false", "null", "NaN", "-Infinity", '"NaN"', '"Infinity"', '"x"', "{}", "[]"),
+    *("3.0", "1e2", "-0", "-0.0", "1e39", "1e999", "1e-999", "65519.99", "16777217", "01", "1."),
+    *("7.038531e-26", "1.00390625000000000000001", "18446744073709551616", "9007199254740993"),
+]
+PLAIN = st.one_of(
+    st.integers(0, 100).map(str),
+    st.integers(-(2**63), 2**64).map(str),
+    st.floats(-6e4, 6e4).map(repr),
+)
+
+
+@st.composite
+def array_texts(draw):
+    leaves = draw(st.sampled_from([st.integers(0, 100).map(str), PLAIN, st.just("true")]))
+    if draw(st.booleans()):
+        leaves = st.one_of(leaves, leaves, st.sampled_from(ODD))
+    comma = draw(st.sampled_from([",", ", ", " ,\r\n "]))
+
+    def nest(shape):
+        return (
+            f"[{comma.join(nest(shape[1:]) for _ in range(shape[0]))}]" if shape else draw(leaves)
+        )
+
+    text = nest(draw(st.lists(st.sampled_from([1, 2, 3, 4, 0]), min_size=1, max_size=3)))
+    for _ in range(draw(st.sampled_from([0, 0, 0, 1, 2]))):
+        at = draw(st.integers(0, len(text)))
+        text = (
+            text[:at] + draw(st.sampled_from(["", *'[],1 "}'])) + text[at + draw(st.booleans()) :]
+        )
+    return text
+
+
+def outcome(decode):
+    try:
+        shape, chunks = decode()
+    except InvalidRequest as refusal:
+        return "refused", refusal.message
+    return shape, b"".join(chunks)
+
+
+@settings(max_examples=800)
+@given(
+    array_texts(),
+    st.sampled_from([*DTYPES, "BYTES"]),
+    st.sampled_from([1, 7, 1000]),
+    st.sampled_from([0, 512]),
+)
+@example("[0],1111,[0]", "INT8", 1, 0)
+def test_the_fast_decoder_agrees_with_the_reference(text, datatype, piece_bytes, long_row):
+    body = f'{{"a": "\\"[", "X": {text}, "z": 1}}'.encode()
+
+    def fast():
+        with (
+            patch.object(json_body, "LONG_ARRAY_BYTES", 1),
+            patch.object(array_text, "WHOLE_BYTES", piece_bytes),
+            patch.object(array_text, "PIECE_BYTES", piece_bytes),
+            patch.object(array_text, "SLOW_PIECE_BYTES", 4),
+            patch.object(array_text, "LONG_ROW_BYTES", long_row),
+        ):
+            return array_text.decode_value(json_body.parse(body, 1000)["X"], datatype, "X")
+
+    expected = outcome(lambda: decode_nested(json_body.loads(body)["X"], datatype, "X"))
+    found = outcome(fast)
+    # With several faults in one text, each may name another first.
+    if expected[0] == "refused" and ("JSON" in expected[1] or "ragged" in expected[1]):
+        assert found[0] == "refused"
+    else:
+        assert found == expected
+
+
+@settings(max_examples=500)
+@given(array_texts(), st.sampled_from(list(few_floats.CODES)))
+def test_so_does_the_one_for_short_lists(text, datatype):
+    def read(decode):
+        return outcome(lambda: decode(json_body.loads(text.encode()), datatype, "X"))
+
+    assert read(array_text.decode_value) == read(decode_nested)
+
+
+@settings(max_examples=500)
+@given(
+    st.sampled_from([("FP16", 16), ("FP32", 32), ("FP64", 64)]).flatmap(
+        lambda kind: st.tuples(st.just(kind[0]), st.floats(width=kind[1], allow_nan=False))
+    ),
+    st.sampled_from([0, 0.25, 0.5]),
+    st.sampled_from([-1, 0, 1]),
+)
+def test_short_lists_agree_beside_ties_and_at_the_ends_of_a_range(drawn, step, side):
+    datatype, number = drawn
+    number = np.nan_to_num(DTYPES[datatype].type(number))
+    gap = Fraction(float(number)) - Fraction(float(np.nextafter(number, type(number)(0))))
+    digits = int((Fraction(float(number)) + gap * Fraction(step)) * 10**1100) + side
+    value = [Decimal(f"{digits}e-1100")]
+    found = outcome(lambda: array_text.decode_value(value, datatype, "X"))
+    assert found == outcome(lambda: decode_nested(value, datatype, "X"))
+
+
+def test_plain_short_lists_take_the_fast_way():
+    assert few_floats.pack([Decimal("0.1"), 2], "FP32") == np.float32([0.1, 2]).tobytes()
+
+
+@pytest.mark.parametrize("shape", [(200_000,), (3, 300, 200), (100_000, 2)])
+def test_long_arrays_take_the_fast_way(shape):
+    values = np.random.default_rng(0).random(shape).astype(np.float32)
+    text = json_body.parse(json.dumps({"X": values.tolist()}).encode(), 10)["X"]
+    assert type(text) is ArrayText
+    with patch.object(json_body, "loads", side_effect=AssertionError("the slow way")):
+        found, chunks = array_text.decode_value(text, "FP32", "X")
+    assert (found, b"".join(chunks)) == (shape, values.tobytes())
+
+
+def test_a_fault_deep_in_a_long_array_is_located():
+    values = np.zeros((400, 1000), int)
+    values[399, 7] = 256
+    text = json_body.parse(json.dumps({"X": values.tolist()}).encode(), 10)["X"]
+    with pytest.raises(InvalidRequest, match=r"X\[399\]\[7\]: 256 does not fit"):
+        array_text.decode_value(text, "UINT8", "X")
+
+
+def test_an_array_inside_a_string_stays_text():
+    document = {"a\\": '\\": [' + "1," * 1000 + "1]}", "b": [["x"], [1] * 1000]}
+    assert json_body.parse(json.dumps(document).encode(), 10_000) == document
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        b"[" * 2000,
+        b'{"a":' * 2000,
+        b"[" + b'"a",' * 2000,
+        ('["Ģ",' + "[]," * 2000).encode("utf-16"),
+    ],
+    ids=len,
+)
+def test_values_outside_number_arrays_are_limited(body):
+    with pytest.raises(TooLarge, match=r"limits\.max_json_values"):
+        json_body.parse(body, 500)
