@@ -19,8 +19,8 @@ class Priority(enum.IntEnum):
     LOW = 3
 
 
-class Call:
-    _distant: set["Call"]
+class RequestContext:
+    _distant: set["RequestContext"]
 
     def __init__(self, request_id: str, timeout: float, max_timeout: float = math.inf) -> None:
         self.id = request_id
@@ -95,7 +95,7 @@ class Call:
             f"the deadline of {self.timeout * 1000:.10g} ms passed ({where}); {cure}"
         )
 
-    def watch(self, distant: set["Call"]) -> None:
+    def watch(self, distant: set["RequestContext"]) -> None:
         """From now on, an interruption cancels the current task.
 
         `distant` holds calls without a timer; `arm` must be called on each once a second or more.

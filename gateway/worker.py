@@ -7,21 +7,21 @@ from dataclasses import dataclass, field
 from time import monotonic
 
 from gateway.admission.budget import ByteBudget
-from gateway.admission.controller import Gates
-from gateway.admission.cpu import Cpu
+from gateway.admission.controller import AdmissionController
+from gateway.admission.cpu import CpuLoad
 from gateway.config.settings import Settings
-from gateway.context import Call
-from gateway.health.monitor import Monitor
+from gateway.context import RequestContext
+from gateway.health.monitor import HealthMonitor
 from gateway.health.prober import Prober
 from gateway.pipeline.lifecycle import Inference
-from gateway.routing.inflight import Flights
-from gateway.routing.router import Dispatcher
-from gateway.runtime.background import Background
-from gateway.runtime.state_dir import Runtime
+from gateway.routing.inflight import InflightAttempts
+from gateway.routing.router import Router
+from gateway.runtime.background import BackgroundTasks
+from gateway.runtime.state_dir import SharedStateDir
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.tracing import Tracing, tracing_from_environment
-from gateway.triton.cluster import Fleet
-from gateway.triton.shm.registry import Sharing
+from gateway.triton.cluster import Cluster
+from gateway.triton.shm.registry import ShmRegistry
 from gateway.triton.transport import Transport
 
 _GAUGE_EVERY = 0.1
@@ -33,30 +33,32 @@ class Worker:
     settings: Settings
     metrics: Metrics
     tracing: Tracing | None
-    cpu: Cpu
+    cpu: CpuLoad
     budget: ByteBudget
-    fleet: Fleet
-    sharing: Sharing
-    gates: Gates
+    cluster: Cluster
+    shm: ShmRegistry
+    admission: AdmissionController
     inference: Inference
-    monitor: Monitor
-    distant_calls: set[Call] = field(default_factory=set)
+    monitor: HealthMonitor
+    distant_calls: set[RequestContext] = field(default_factory=set)
 
     async def arm_distant_calls(self) -> None:
-        for call in list(self.distant_calls):
-            call.arm()
+        for context in list(self.distant_calls):
+            context.arm()
 
     def update_gauges(self) -> None:
         """On a timer and at a scrape, which keeps this work off the path of each request."""
-        metrics, regions = self.metrics, self.sharing.pool.regions
-        gates = {(name,): gate for name, gate in self.gates.by_model.items()}
-        lanes = {key: gate.lanes.values() for key, gate in gates.items()}
-        metrics.queued.show({key: len(gate.queue) for key, gate in gates.items()})
-        metrics.inflight.show({key: sum(x.inflight for x in some) for key, some in lanes.items()})
+        metrics, regions = self.metrics, self.shm.pool.regions
+        admission = {(name,): gate for name, gate in self.admission.by_model.items()}
+        capacities = {key: gate.capacities.values() for key, gate in admission.items()}
+        metrics.queued.show({key: len(gate.queue) for key, gate in admission.items()})
+        metrics.inflight.show(
+            {key: sum(x.inflight for x in some) for key, some in capacities.items()}
+        )
         metrics.limit.show(
             {
                 key: sum(x.limit.value for x in some if x.present and x.healthy)
-                for key, some in lanes.items()
+                for key, some in capacities.items()
             }
         )
         metrics.timings.flush()
@@ -67,34 +69,34 @@ class Worker:
 
 
 @contextlib.asynccontextmanager
-async def run_worker(settings: Settings, runtime_name: str | None) -> AsyncIterator[Worker]:
+async def run_worker(settings: Settings, state_name: str | None) -> AsyncIterator[Worker]:
     async with contextlib.AsyncExitStack() as stack:
-        runtime = stack.enter_context(contextlib.closing(Runtime(runtime_name)))
-        metrics = stack.enter_context(contextlib.closing(Metrics(runtime)))
-        cpu = stack.enter_context(contextlib.closing(Cpu()))
+        state_dir = stack.enter_context(contextlib.closing(SharedStateDir(state_name)))
+        metrics = stack.enter_context(contextlib.closing(Metrics(state_dir)))
+        cpu = stack.enter_context(contextlib.closing(CpuLoad()))
         if tracing := tracing_from_environment():
             stack.callback(tracing.close)
-        fleet = Fleet(settings)
-        sharing = Sharing(settings.shm, fleet, runtime, metrics)
-        gates = Gates(settings, fleet, runtime, cpu)
-        flights = Flights(settings, fleet, gates, Transport(sharing, metrics))
-        dispatcher = Dispatcher(settings, fleet, gates, flights, runtime, metrics)
-        prober = Prober(settings, flights, metrics)
-        monitor = Monitor(settings, runtime, fleet, gates, flights, sharing, prober)
-        inference = Inference(settings, fleet, gates, dispatcher, cpu)
+        cluster = Cluster(settings)
+        shm = ShmRegistry(settings.shm, cluster, state_dir, metrics)
+        admission = AdmissionController(settings, cluster, state_dir, cpu)
+        inflight = InflightAttempts(settings, cluster, admission, Transport(shm, metrics))
+        router = Router(settings, cluster, admission, inflight, state_dir, metrics)
+        prober = Prober(settings, inflight, metrics)
+        monitor = HealthMonitor(settings, state_dir, cluster, admission, inflight, shm, prober)
+        inference = Inference(settings, cluster, admission, router, cpu)
         budget = ByteBudget(settings.limits.max_queued_bytes)
         worker = Worker(
-            settings, metrics, tracing, cpu, budget, fleet, sharing, gates, inference, monitor
+            settings, metrics, tracing, cpu, budget, cluster, shm, admission, inference, monitor
         )
-        background = Background()
-        for part in (fleet, sharing, flights, monitor, background):
+        background = BackgroundTasks()
+        for part in (cluster, shm, inflight, monitor, background):
             stack.push_async_callback(part.close)
 
         metrics.add_collector(monitor)
         if settings.metrics.port:
             metrics.listen(settings.host, settings.metrics.port)
-        await fleet.start()
-        sharing.start()
+        await cluster.start()
+        shm.start()
         monitor.start()
         background.start(_watch_the_loop(worker))
         background.repeat(_ARM_EVERY, worker.arm_distant_calls)

@@ -18,7 +18,7 @@ class ByteBudget:
         self.by_model: defaultdict[str, int] = defaultdict(int)
 
 
-class Claim:
+class ByteClaim:
     def __init__(self, budget: ByteBudget) -> None:
         self._budget = budget
         self._priority = Priority.NORMAL

@@ -5,126 +5,135 @@ import contextlib
 import math
 from time import monotonic
 
-from gateway.admission.capacity import Lane, Permit
-from gateway.admission.cpu import Cpu
-from gateway.admission.limit import Limit
-from gateway.admission.max_inflight import SharedCap
-from gateway.admission.model_queue import Gate
-from gateway.admission.priority_queue import Ticket
+from gateway.admission.capacity import Permit, ReplicaCapacity
+from gateway.admission.cpu import CpuLoad
+from gateway.admission.limit import ConcurrencyLimit
+from gateway.admission.max_inflight import MaxInflight
+from gateway.admission.model_queue import ModelQueue
+from gateway.admission.priority_queue import QueueEntry
 from gateway.config.settings import Settings
-from gateway.context import Call
+from gateway.context import RequestContext
 from gateway.errors import HungUp, Unavailable
-from gateway.runtime.state_dir import Runtime
+from gateway.runtime.state_dir import SharedStateDir
 from gateway.tensors.model import Model
-from gateway.triton.cluster import Fleet
+from gateway.triton.cluster import Cluster
 from gateway.triton.replica import Replica
 
 _CAP_POLL = 0.001
-_LONGEST_HOLD = 3.0
+_LONGEST_PAUSE = 3.0
 
 
-class Gates:
-    def __init__(self, settings: Settings, fleet: Fleet, runtime: Runtime, cpu: Cpu) -> None:
-        self.by_model: dict[str, Gate] = {}
+class AdmissionController:
+    def __init__(
+        self, settings: Settings, cluster: Cluster, state_dir: SharedStateDir, cpu: CpuLoad
+    ) -> None:
+        self.by_model: dict[str, ModelQueue] = {}
         self._settings = settings
-        self._fleet = fleet
-        self._runtime = runtime
+        self._cluster = cluster
+        self._state_dir = state_dir
         self._cpu = cpu
-        self._sick: dict[tuple[str, str], str] = {}  # by replica and model: why
-        self._unheld: set[str] = set()
+        self._unhealthy: dict[tuple[str, str], str] = {}  # by replica and model: why
+        self._not_paused: set[str] = set()
         self._health_changed = asyncio.Event()
-        self._beats: dict[str, int] = {}
-        self._polled: set[Gate] = set()
+        self._polls: dict[str, int] = {}
+        self._polled: set[ModelQueue] = set()
 
-    def set_health(self, sick: dict[tuple[str, str], str], unheld: set[str]) -> None:
+    def set_health(self, unhealthy: dict[tuple[str, str], str], not_paused: set[str]) -> None:
         """Callers of models outside `unheld` wait, as a probe that may be refused is under way."""
-        if (sick, unheld) != (self._sick, self._unheld):
-            self._sick, self._unheld = sick, unheld
+        if (unhealthy, not_paused) != (self._unhealthy, self._not_paused):
+            self._unhealthy, self._not_paused = unhealthy, not_paused
             self._health_changed.set()
             self._health_changed = asyncio.Event()
-            self.follow_fleet()
+            self.follow_cluster()
 
-    def follow_fleet(self) -> None:
-        for replica in self._fleet.live():
-            fresh = self._beats.get(replica.address) != replica.beats
+    def follow_cluster(self) -> None:
+        for replica in self._cluster.live():
+            fresh = self._polls.get(replica.address) != replica.polls
             for versions in replica.catalog.models.values():
-                lane = self._lane(replica, versions[""])
+                capacity = self._lane(replica, versions[""])
                 if fresh and (timing := replica.catalog.timing(versions[""])):
-                    lane.limit.adapt(timing, lane.was_reached)
-                    lane.was_reached = False
-        self._beats = {replica.address: replica.beats for replica in self._fleet.live()}
+                    capacity.limit.adapt(timing, capacity.was_reached)
+                    capacity.was_reached = False
+        self._polls = {replica.address: replica.polls for replica in self._cluster.live()}
         for name, gate in list(self.by_model.items()):
             self._update(name, gate)
 
-    def _lane(self, replica: Replica, model: Model) -> Lane:
+    def _lane(self, replica: Replica, model: Model) -> ReplicaCapacity:
         settings = self._settings.for_model(model.name)
         if model.name not in self.by_model:
             max_wait = (settings.max_queue_ms or self._settings.max_queue_ms or math.inf) / 1000
             max_queued = self._settings.limits.max_queued_requests
-            gate = Gate(model.name, monotonic, max_queued, max_wait, self._cpu.wait)
+            gate = ModelQueue(model.name, monotonic, max_queued, max_wait, self._cpu.wait)
             self.by_model[model.name] = gate
-        lanes = self.by_model[model.name].lanes
-        if replica.address not in lanes:
-            lanes[replica.address] = Lane(replica.address, Limit(model))
+        capacities = self.by_model[model.name].capacities
+        if replica.address not in capacities:
+            capacities[replica.address] = ReplicaCapacity(replica.address, ConcurrencyLimit(model))
             if settings.max_inflight:
-                path = self._runtime.path("cap", replica.address, model.name)
-                lanes[replica.address].cap = SharedCap(path, settings.max_inflight, monotonic)
-        lane = lanes[replica.address]
-        if lane.limit.model != model:
-            lane.limit = Limit(model)
-        return lane
+                path = self._state_dir.path("cap", replica.address, model.name)
+                capacities[replica.address].cap = MaxInflight(
+                    path, settings.max_inflight, monotonic
+                )
+        capacity = capacities[replica.address]
+        if capacity.limit.model != model:
+            capacity.limit = ConcurrencyLimit(model)
+        return capacity
 
-    def _update(self, name: str, gate: Gate) -> None:
-        holders = {replica.address for replica in self._fleet.holders(name)}
+    def _update(self, name: str, gate: ModelQueue) -> None:
+        holders = {replica.address for replica in self._cluster.holders(name)}
         closed = False
-        for address, lane in list(gate.lanes.items()):
-            was = lane.present, lane.healthy
-            lane.present, lane.healthy = address in holders, (address, name) not in self._sick
-            closed |= was != (lane.present, lane.healthy)
-            if not lane.present and not lane.inflight:
-                del gate.lanes[address]
-                if lane.cap:
-                    lane.cap.close()
-        for ticket in [t for t in gate.queue if not gate.serves(t)] if closed else ():
-            gate.refuse(ticket, self.unavailable(name))
+        for address, capacity in list(gate.capacities.items()):
+            was = capacity.present, capacity.healthy
+            capacity.present, capacity.healthy = (
+                address in holders,
+                (address, name) not in self._unhealthy,
+            )
+            closed |= was != (capacity.present, capacity.healthy)
+            if not capacity.present and not capacity.inflight:
+                del gate.capacities[address]
+                if capacity.cap:
+                    capacity.cap.close()
+        for entry in [t for t in gate.queue if not gate.serves(t)] if closed else ():
+            gate.refuse(entry, self.unavailable(name))
         gate.dispatch()
-        if not gate.lanes:
+        if not gate.capacities:
             del self.by_model[name]
 
-    def serving(self, name: str, ticket: Ticket) -> Gate:
+    def serving(self, name: str, entry: QueueEntry) -> ModelQueue:
         gate = self.by_model.get(name)
-        if gate is None or not gate.serves(ticket):
+        if gate is None or not gate.serves(entry):
             raise self.unavailable(name)
         return gate
 
     def unavailable(self, name: str) -> Unavailable:
-        reasons = [why for (_, model), why in self._sick.items() if model == name]
+        reasons = [why for (_, model), why in self._unhealthy.items() if model == name]
         why = reasons[0] if reasons else "on no replica that is up"
         return Unavailable(f'model "{name}" is {why}; retry later')
 
-    async def admit(self, call: Call, model: Model, ticket: Ticket) -> tuple[Gate, Permit]:
-        if model.mixes_requests and model.name not in self._unheld and not ticket.probe:
+    async def admit(
+        self, context: RequestContext, model: Model, entry: QueueEntry
+    ) -> tuple[ModelQueue, Permit]:
+        if model.mixes_requests and model.name not in self._not_paused and not entry.probe:
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_LONGEST_HOLD):
-                    while model.name not in self._unheld:
+                async with asyncio.timeout(_LONGEST_PAUSE):
+                    while model.name not in self._not_paused:
                         await self._health_changed.wait()
-        gate = self.serving(model.name, ticket)
-        return gate, gate.try_enter(ticket) or await self._wait(call, gate, ticket)
+        gate = self.serving(model.name, entry)
+        return gate, gate.try_enter(entry) or await self._wait(context, gate, entry)
 
-    async def _wait(self, call: Call, gate: Gate, ticket: Ticket) -> Permit:
+    async def _wait(self, context: RequestContext, gate: ModelQueue, entry: QueueEntry) -> Permit:
         loop = asyncio.get_running_loop()
         outcome: asyncio.Future[Permit] = loop.create_future()
-        gate.wait(ticket, outcome)
+        gate.wait(entry, outcome)
         if gate.capped and gate not in self._polled:
             self._polled.add(gate)
             loop.call_later(_CAP_POLL, self._poll, gate)
         timer = None
-        if gate.max_wait < math.inf and not ticket.committed:
-            timer = loop.call_later(gate.max_wait, gate.waited_too_long, ticket)
+        if gate.max_wait < math.inf and not entry.committed:
+            timer = loop.call_later(gate.max_wait, gate.waited_too_long, entry)
         try:
             return await outcome
         except asyncio.CancelledError:
-            gate.leave(ticket, hung_up=isinstance(call.interruption, HungUp))
+            gate.leave(entry, hung_up=isinstance(context.interruption, HungUp))
             if not outcome.cancelled() and not outcome.exception():
                 gate.release(outcome.result())  # granted in the same instant
             raise
@@ -132,7 +141,7 @@ class Gates:
             if timer:
                 timer.cancel()
 
-    def _poll(self, gate: Gate) -> None:
+    def _poll(self, gate: ModelQueue) -> None:
         gate.dispatch()
         if gate.queue:
             asyncio.get_running_loop().call_later(_CAP_POLL, self._poll, gate)

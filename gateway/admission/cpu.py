@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from gateway.admission.executor import AT_ONCE_BYTES, Workshop
+from gateway.admission.executor import AT_ONCE_BYTES, CpuExecutor
 from gateway.errors import Overloaded
 
 _TIMER_NOISE = 0.005
@@ -10,10 +10,10 @@ _MARGIN = 1.3
 _LOOP_TURNS = 4  # about how often a request waits for the event loop
 
 
-class Cpu:
+class CpuLoad:
     def __init__(self) -> None:
         # Apart, so that finished answers do not queue behind new requests.
-        self.parsing, self.decoding, self.encoding = Workshop(), Workshop(), Workshop()
+        self.parsing, self.decoding, self.encoding = CpuExecutor(), CpuExecutor(), CpuExecutor()
         self._lags: deque[float] = deque([0.0], maxlen=3)
         self._wait = 0.0
 
@@ -40,5 +40,5 @@ class Cpu:
             )
 
     def close(self) -> None:
-        for workshop in (self.parsing, self.decoding, self.encoding):
-            workshop.close()
+        for executor in (self.parsing, self.decoding, self.encoding):
+            executor.close()

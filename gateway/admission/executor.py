@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from time import monotonic
 from typing import TypeVar, TypeVarTuple
 
-from gateway.tensors.offload import NeedsAThread, abandoned, on_the_loop
+from gateway.tensors.offload import ThreadRequired, abandoned, on_the_loop
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -24,7 +24,7 @@ _IN_TURN_BYTES = 4 * 1024 * 1024
 _THREADS = 2  # they share one interpreter; the second is so that a huge job blocks nobody
 
 
-class _Line:
+class _JobQueue:
     """Jobs that wait for one of a few places."""
 
     def __init__(self, places: int) -> None:
@@ -57,13 +57,13 @@ class _Line:
         return (self._bytes / self._places + work) * rates[len(rates) // 2]
 
 
-class Workshop:
+class CpuExecutor:
     """Runs the jobs of one stage, and knows how long its backlog will take."""
 
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(_THREADS)
         # Jobs wait here and not in the executor, which would keep a cancelled one's body.
-        self._for_the_loop, self._for_a_thread = _Line(1), _Line(_THREADS)
+        self._for_the_loop, self._for_a_thread = _JobQueue(1), _JobQueue(_THREADS)
 
     async def run(self, work: int, job: Callable[[*Args], T], *arguments: *Args) -> T:
         """`work` is the size of the job, in bytes of JSON."""
@@ -71,7 +71,7 @@ class Workshop:
             return job(*arguments)
         whole = functools.partial(job, *arguments)
         if work <= _IN_TURN_BYTES:
-            with contextlib.suppress(NeedsAThread):
+            with contextlib.suppress(ThreadRequired):
                 return await self._in_turn(work, whole)
         return await self._in_a_thread(work, whole)
 

@@ -4,7 +4,7 @@ _ENOUGH = 3
 _FORGET_AFTER = 5.0
 
 
-class Pace:
+class LatencyEstimate:
     """Only calls that end with others queued count: an idle model says nothing of its rate."""
 
     def __init__(self) -> None:

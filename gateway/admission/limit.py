@@ -16,7 +16,7 @@ _GROW_BELOW, _SHRINK_ABOVE = 1.25, 2.5  # executions
 _SLACK = 0.005  # a fast model needs more inside than one batch, to cover the trip there and back
 
 
-class Limit:
+class ConcurrencyLimit:
     def __init__(self, model: Model) -> None:
         self.model = model
         # Decoupled models batch inside themselves, and new sequences wait for a slot to end:

@@ -21,7 +21,7 @@ _ORPHAN_WAIT = 2.0  # a killed worker's request may still be inside Triton
 _SEARCH_EVERY = 0.1
 
 
-class SharedCap:
+class MaxInflight:
     def __init__(self, path: Path, size: int, clock: Callable[[], float]) -> None:
         self.size = size
         self._clock = clock
@@ -30,7 +30,7 @@ class SharedCap:
         self._map = mmap.mmap(self._fd, 0)
         self._seats: Array = np.frombuffer(self._map, _SEAT, _SEATS)
         self._taken = np.frombuffer(self._map, np.uint8, size, self._seats.nbytes)
-        self._seat = next(seat for seat in range(_SEATS) if self._lock(size + seat))
+        self._own = next(worker for worker in range(_SEATS) if self._lock(size + worker))
         self._mine: set[int] = set()
         self._orphans: dict[int, float] = {}
         self._searched = 0.0
@@ -57,7 +57,7 @@ class SharedCap:
 
     def announce(self, rank: float, queued: int) -> None:
         """To be repeated for as long as this worker waits."""
-        self._seats[self._seat] = (self._clock() if queued else -np.inf, rank, queued)
+        self._seats[self._own] = (self._clock() if queued else -np.inf, rank, queued)
 
     def queued_elsewhere(self) -> int:
         return int(self._others(self._clock())["queued"].sum())
@@ -72,7 +72,7 @@ class SharedCap:
 
     def _others(self, now: float) -> Array:
         waiting = self._seats["seen"] > now - _SEAT_LIFE
-        waiting[self._seat] = False
+        waiting[self._own] = False
         return np.compress(waiting, self._seats)
 
     def _recover_orphans(self, now: float) -> None:

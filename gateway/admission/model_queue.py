@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable
 
-from gateway.admission.capacity import Lane, Permit, rank
-from gateway.admission.latency import Pace
-from gateway.admission.priority_queue import Outcome, Queue, Ticket
+from gateway.admission.capacity import Permit, ReplicaCapacity, rank
+from gateway.admission.latency import LatencyEstimate
+from gateway.admission.priority_queue import Outcome, Queue, QueueEntry
 from gateway.context import Priority
 from gateway.errors import GatewayError, Overloaded
 
@@ -14,7 +14,7 @@ _MARGIN_ON_ARRIVAL = 1.15
 _MARGIN_ON_SENDING = 0.01
 
 
-class Gate:
+class ModelQueue:
     def __init__(
         self,
         model: str,
@@ -23,67 +23,67 @@ class Gate:
         max_wait: float = math.inf,
         cpu_wait: Callable[[], float] = lambda: 0.0,
     ) -> None:
-        self.lanes: dict[str, Lane] = {}
+        self.capacities: dict[str, ReplicaCapacity] = {}
         self.queue = Queue()
         self.max_wait = max_wait
         # A stream needs only its first response in time, long before its permit comes back.
-        self._turnover, self._answer = Pace(), Pace()
+        self._turnover, self._answer = LatencyEstimate(), LatencyEstimate()
         self._model = model
         self._clock = clock
         self._max_queued = max_queued
         self._cpu_wait = cpu_wait
 
-    def serves(self, ticket: Ticket) -> bool:
-        return bool([lane for lane in self.lanes.values() if lane.serves(ticket)])
+    def serves(self, entry: QueueEntry) -> bool:
+        return bool([capacity for capacity in self.capacities.values() if capacity.serves(entry)])
 
-    def screen(self, ticket: Ticket) -> None:
+    def screen(self, entry: QueueEntry) -> None:
         """Raises if the ticket would be refused, so that its body need not be read."""
         if self.queue:
-            self._refuse_if_hopeless(ticket)
+            self._refuse_if_hopeless(entry)
 
-    def try_enter(self, ticket: Ticket) -> Permit | None:
+    def try_enter(self, entry: QueueEntry) -> Permit | None:
         """A free permit is always given: one slow call must not lock everyone out."""
-        now = ticket.queued_at = self._clock()
+        now = entry.queued_at = self._clock()
         # Whoever waits has no room, or is bound to a replica that has none; but under a shared
         # cap, room may have come unseen.
         if self.queue and self.capped:
             self.dispatch()
-        return self._grant(ticket, now, set())
+        return self._grant(entry, now, set())
 
-    def wait(self, ticket: Ticket, outcome: Outcome) -> None:
-        if not ticket.committed:
-            self._refuse_if_hopeless(ticket)
+    def wait(self, entry: QueueEntry, outcome: Outcome) -> None:
+        if not entry.committed:
+            self._refuse_if_hopeless(entry)
         if len(self.queue) >= self._max_queued:
-            if victim := self.queue.first_to_shed(ticket.priority):
+            if victim := self.queue.first_to_shed(entry.priority):
                 self.refuse(victim, self._full())
             elif len(self.queue) >= 2 * self._max_queued:
                 raise self._full()
-        ticket.outcome = outcome
-        self.queue.add(ticket)
+        entry.outcome = outcome
+        self.queue.add(entry)
         self._announce()
 
-    def leave(self, ticket: Ticket, hung_up: bool) -> None:
-        if ticket in self.queue:
-            self.queue.remove(ticket, gave_up=hung_up)
+    def leave(self, entry: QueueEntry, hung_up: bool) -> None:
+        if entry in self.queue:
+            self.queue.remove(entry, gave_up=hung_up)
             self._announce()
 
-    def refuse(self, ticket: Ticket, error: GatewayError) -> None:
-        if ticket in self.queue:
-            self.queue.remove(ticket)
-            if ticket.outcome and not ticket.outcome.done():
-                ticket.outcome.set_exception(error)
+    def refuse(self, entry: QueueEntry, error: GatewayError) -> None:
+        if entry in self.queue:
+            self.queue.remove(entry)
+            if entry.outcome and not entry.outcome.done():
+                entry.outcome.set_exception(error)
 
-    def waited_too_long(self, ticket: Ticket) -> None:
-        self.refuse(ticket, self._over_max_wait(self._expected_wait(ticket)))
+    def waited_too_long(self, entry: QueueEntry) -> None:
+        self.refuse(entry, self._over_max_wait(self._expected_wait(entry)))
 
     def release(self, permit: Permit, answered_after: float | None = None) -> None:
         """`answered_after` is the time to the first response, if the model gave one."""
-        if answered_after is not None and self.queue and not permit.ticket.probe:
+        if answered_after is not None and self.queue and not permit.entry.probe:
             now = self._clock()
-            concurrency = sum(lane.inflight for lane in self.lanes.values())
+            concurrency = sum(capacity.inflight for capacity in self.capacities.values())
             self._turnover.record(now - permit.granted_at, concurrency, now)
             self._answer.record(answered_after, concurrency, now)
-        permit.lane.release(permit)
+        permit.capacity.release(permit)
         if self.queue:
             self.dispatch()
 
@@ -91,78 +91,80 @@ class Gate:
         """Hands out whatever permits are free."""
         now = self._clock()
         needed = self._answer.slow + _MARGIN_ON_SENDING if self._answer.known(now) else 0.0
-        granted, doomed, full = [], [], set[Lane]()
-        for ticket in self.queue:
-            if not ticket.outcome or ticket.outcome.done():
+        granted, doomed, full = [], [], set[ReplicaCapacity]()
+        for entry in self.queue:
+            if not entry.outcome or entry.outcome.done():
                 continue
-            if now + needed > ticket.deadline > now and not ticket.committed:
-                doomed.append(ticket)
-            elif permit := self._grant(ticket, now, full):
-                ticket.outcome.set_result(permit)
-                granted.append(ticket)
-            elif ticket.priority is not Priority.URGENT and (
-                ticket.replicas is None or len(full) == len(self.lanes)
+            if now + needed > entry.deadline > now and not entry.committed:
+                doomed.append(entry)
+            elif permit := self._grant(entry, now, full):
+                entry.outcome.set_result(permit)
+                granted.append(entry)
+            elif entry.priority is not Priority.URGENT and (
+                entry.replicas is None or len(full) == len(self.capacities)
             ):
                 break
-        for ticket in granted:
-            self.queue.remove(ticket)
-        for ticket in doomed:
-            self.refuse(ticket, self._too_late(ticket, needed, self._expected_wait(ticket)))
+        for entry in granted:
+            self.queue.remove(entry)
+        for entry in doomed:
+            self.refuse(entry, self._too_late(entry, needed, self._expected_wait(entry)))
         self._announce()
 
     @property
     def capped(self) -> bool:
         """Other workers free permits unseen, so `dispatch` must be called while any wait."""
-        return any(lane.cap for lane in self.lanes.values())
+        return any(capacity.cap for capacity in self.capacities.values())
 
-    def _grant(self, ticket: Ticket, now: float, full: set[Lane]) -> Permit | None:
+    def _grant(self, entry: QueueEntry, now: float, full: set[ReplicaCapacity]) -> Permit | None:
         """`full` gathers the lanes that need not be asked again in this pass."""
-        lanes = [lane for lane in self.lanes.values() if lane.serves(ticket)]
-        if len(lanes) > 1:
-            lanes.sort(key=lambda lane: (lane.load / lane.limit.value, lane.last_granted))
-        for lane in lanes:
-            if ticket.next_step or lane not in full:
-                if lane.has_room(ticket) and (permit := lane.grant(ticket, now)):
+        capacities = [capacity for capacity in self.capacities.values() if capacity.serves(entry)]
+        if len(capacities) > 1:
+            capacities.sort(
+                key=lambda capacity: (capacity.load / capacity.limit.value, capacity.last_granted)
+            )
+        for capacity in capacities:
+            if entry.next_step or capacity not in full:
+                if capacity.has_room(entry) and (permit := capacity.grant(entry, now)):
                     return permit
-                full.add(lane)
+                full.add(capacity)
         return None
 
     def _announce(self) -> None:
-        for lane in self.lanes.values():
-            if lane.cap:
-                first = next((ticket for ticket in self.queue if lane.serves(ticket)), None)
-                if first and lane.has_room(first):
-                    lane.cap.announce(rank(first), len(self.queue))
+        for capacity in self.capacities.values():
+            if capacity.cap:
+                first = next((entry for entry in self.queue if capacity.serves(entry)), None)
+                if first and capacity.has_room(first):
+                    capacity.cap.announce(rank(first), len(self.queue))
                 else:
-                    lane.cap.announce(0, 0)
+                    capacity.cap.announce(0, 0)
 
-    def _expected_wait(self, ticket: Ticket) -> float:
+    def _expected_wait(self, entry: QueueEntry) -> float:
         """Little's law: what is ahead leaves at the rate of permits over the time each is held."""
         if not self._turnover.known(self._clock()):
             return 0.0
-        lanes = [lane for lane in self.lanes.values() if lane.serves(ticket)]
-        items = sum(max(lane.limit.value, lane.load) for lane in lanes)
-        rounds = (self.queue.cost_ahead(ticket.priority) + ticket.cost) / max(items, 1)
-        if caps := [lane.cap for lane in lanes if lane.cap]:
-            ahead = self.queue.count_ahead(ticket.priority)
-            if ticket.priority >= Priority.NORMAL and not self.queue.newest_first:
+        capacities = [capacity for capacity in self.capacities.values() if capacity.serves(entry)]
+        items = sum(max(capacity.limit.value, capacity.load) for capacity in capacities)
+        rounds = (self.queue.cost_ahead(entry.priority) + entry.cost) / max(items, 1)
+        if caps := [capacity.cap for capacity in capacities if capacity.cap]:
+            ahead = self.queue.count_ahead(entry.priority)
+            if entry.priority >= Priority.NORMAL and not self.queue.newest_first:
                 ahead += max(cap.queued_elsewhere() for cap in caps)
             rounds = max(rounds, (ahead + 1) / sum(cap.size for cap in caps))
         return rounds * self._turnover.usual
 
-    def _refuse_if_hopeless(self, ticket: Ticket) -> None:
-        if len(self.queue) >= self._max_queued and not self.queue.first_to_shed(ticket.priority):
+    def _refuse_if_hopeless(self, entry: QueueEntry) -> None:
+        if len(self.queue) >= self._max_queued and not self.queue.first_to_shed(entry.priority):
             raise self._full()
-        if wait := self._expected_wait(ticket):
+        if wait := self._expected_wait(entry):
             if wait > self.max_wait:
                 raise self._over_max_wait(wait)
             certain = min(wait, self._turnover.horizon)
             needed = (certain + self._answer.slow) * _MARGIN_ON_ARRIVAL + self._cpu_wait()
-            if self._clock() + needed > ticket.deadline:
-                raise self._too_late(ticket, needed, wait)
+            if self._clock() + needed > entry.deadline:
+                raise self._too_late(entry, needed, wait)
 
-    def _too_late(self, ticket: Ticket, needed: float, wait: float) -> Overloaded:
-        left = max(ticket.deadline - self._clock(), 0)
+    def _too_late(self, entry: QueueEntry, needed: float, wait: float) -> Overloaded:
+        left = max(entry.deadline - self._clock(), 0)
         return Overloaded(
             f'model "{self._model}" is overloaded: an answer would take about '
             f"{needed * 1000:.0f} ms, and the deadline leaves {left * 1000:.0f} ms; "
@@ -184,5 +186,5 @@ class Gate:
             f'model "{self._model}" is overloaded: {len(self.queue)} requests are waiting '
             "(limits.max_queued_requests); retry later",
             reason="queue_full",
-            retry_after=self._expected_wait(Ticket(math.inf)),
+            retry_after=self._expected_wait(QueueEntry(math.inf)),
         )

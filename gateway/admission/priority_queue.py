@@ -17,7 +17,7 @@ class Outcome(Protocol):
 
 
 @dataclass(eq=False, slots=True)
-class Ticket:
+class QueueEntry:
     deadline: float
     priority: Priority = Priority.NORMAL
     cost: int = 1  # batch items
@@ -37,7 +37,7 @@ class Queue:
     """
 
     def __init__(self) -> None:
-        self._levels: list[OrderedDict[Ticket, None]] = [OrderedDict() for _ in Priority]
+        self._levels: list[OrderedDict[QueueEntry, None]] = [OrderedDict() for _ in Priority]
         self._costs = [0] * len(Priority)
         self._length = 0
         self._giving_up = 0.0  # the recent share of waiters that left
@@ -45,10 +45,10 @@ class Queue:
     def __len__(self) -> int:
         return self._length
 
-    def __contains__(self, ticket: Ticket) -> bool:
-        return ticket in self._levels[ticket.priority]
+    def __contains__(self, entry: QueueEntry) -> bool:
+        return entry in self._levels[entry.priority]
 
-    def __iter__(self) -> Iterator[Ticket]:
+    def __iter__(self) -> Iterator[QueueEntry]:
         for level in self._levels:
             yield from reversed(level) if self.newest_first else level
 
@@ -56,14 +56,14 @@ class Queue:
     def newest_first(self) -> bool:
         return self._giving_up > 0.15
 
-    def add(self, ticket: Ticket) -> None:
-        self._levels[ticket.priority][ticket] = None
-        self._costs[ticket.priority] += ticket.cost
+    def add(self, entry: QueueEntry) -> None:
+        self._levels[entry.priority][entry] = None
+        self._costs[entry.priority] += entry.cost
         self._length += 1
 
-    def remove(self, ticket: Ticket, gave_up: bool = False) -> None:
-        del self._levels[ticket.priority][ticket]
-        self._costs[ticket.priority] -= ticket.cost
+    def remove(self, entry: QueueEntry, gave_up: bool = False) -> None:
+        del self._levels[entry.priority][entry]
+        self._costs[entry.priority] -= entry.cost
         self._length -= 1
         self._giving_up += 0.1 * (gave_up - self._giving_up)
 
@@ -73,9 +73,9 @@ class Queue:
     def count_ahead(self, priority: Priority) -> int:
         return sum(map(len, self._levels[: priority + (not self.newest_first)]))
 
-    def first_to_shed(self, for_priority: Priority) -> Ticket | None:
+    def first_to_shed(self, for_priority: Priority) -> QueueEntry | None:
         for level in reversed(self._levels[for_priority + 1 :]):
-            for ticket in reversed(level):
-                if not ticket.committed:
-                    return ticket
+            for entry in reversed(level):
+                if not entry.committed:
+                    return entry
         return None

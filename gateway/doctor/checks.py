@@ -12,7 +12,7 @@ from gateway.config.settings import MetricsSettings, Settings, variable_spelling
 from gateway.config.sources import load_settings
 from gateway.errors import GatewayError, SetupError, nearest
 from gateway.health.snapshot import ReplicaHealth
-from gateway.health.state import ModelHealth, Probing, State
+from gateway.health.state import ModelHealth, ProbeStatus, State
 from gateway.runtime.state_dir import private_name
 from gateway.server.preflight import check_files
 from gateway.supervisor.supervisor import Supervisor
@@ -47,7 +47,7 @@ def run_doctor(
                 supervisor = Supervisor(repository, extra)
                 stack.callback(supervisor.stop, 0)
                 while not supervisor.listening:
-                    supervisor.tend("", False)
+                    supervisor.supervise("", False)
                     time.sleep(0.05)
                 settings = settings.model_copy(update={"triton": [supervisor.address]})
             findings += asyncio.run(_examine(settings))
@@ -63,22 +63,22 @@ async def _examine(settings: Settings) -> list[Finding]:
     async with run_worker(settings, private_name()) as worker:
         findings = [
             Finding(name, "FAULT", why, "check the host name")
-            for name, why in worker.fleet.unresolved.items()
+            for name, why in worker.cluster.unresolved.items()
         ]
         await worker.monitor.probe_now("", _PATIENCE)
         await _let_busy_models_be_probed(worker)
-        for replica in list(worker.fleet.replicas.values()):
+        for replica in list(worker.cluster.replicas.values()):
             findings += [finding async for finding in _examine_replica(worker, replica)]
-        if worker.fleet.live():
-            findings += _examine_names(settings, worker.fleet.names())
+        if worker.cluster.live():
+            findings += _examine_names(settings, worker.cluster.names())
         return findings
 
 
 async def _let_busy_models_be_probed(worker: Worker) -> None:
     def waiting() -> bool:
-        replicas = worker.monitor.verdict.replicas.values()
+        replicas = worker.monitor.snapshot.replicas.values()
         models = [health for replica in replicas for health in replica.models.values()]
-        return any(health.ready and health.probing == Probing.UNTRIED for health in models)
+        return any(health.ready and health.probe_status == ProbeStatus.UNTRIED for health in models)
 
     give_up_at = time.monotonic() + _WAIT_FOR_A_LULL
     while waiting() and time.monotonic() < give_up_at:
@@ -104,7 +104,7 @@ async def _examine_replica(worker: Worker, replica: Replica) -> AsyncIterator[Fi
     else:
         yield Finding(address, "ok", f"Triton {version}")
 
-    models = worker.monitor.verdict.replicas.get(address, ReplicaHealth()).models
+    models = worker.monitor.snapshot.replicas.get(address, ReplicaHealth()).models
     for name, health in models.items():
         yield _model_finding(name, health)
     for entry in index:
@@ -117,7 +117,7 @@ async def _examine_replica(worker: Worker, replica: Replica) -> AsyncIterator[Fi
     mode = worker.settings.shm.mode
     if mode == "off":
         yield Finding("shared memory", "ok", "off")
-    elif problem := await worker.sharing.check(replica):
+    elif problem := await worker.shm.check(replica):
         found, _, cure = problem.partition("; ")
         yield Finding("shared memory", "FAULT" if mode == "required" else "note", found, cure)
     else:
@@ -126,10 +126,10 @@ async def _examine_replica(worker: Worker, replica: Replica) -> AsyncIterator[Fi
 
 def _model_finding(name: str, health: ModelHealth) -> Finding:
     check, found = f"model {name}", f"{health.state}: {health.reason}"
-    if health.probing == Probing.REFUSED and health.ready:
+    if health.probe_status == ProbeStatus.REFUSED and health.ready:
         found = f"unverified: it refuses the generated probe ({health.last_error})"
         return Finding(check, "note", found, f"give it real input in models.{name}.probe")
-    if health.probing == Probing.UNTRIED and health.ready:
+    if health.probe_status == ProbeStatus.UNTRIED and health.ready:
         found = "it completes other clients' requests, and was too busy to probe safely"
         return Finding(check, "note", found, f"set models.{name}.probe, which is always sent")
     if health.ready and health.last_probe_ok:

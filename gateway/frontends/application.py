@@ -15,12 +15,12 @@ from gateway.config.settings import Settings
 from gateway.errors import Bug, GatewayError, InvalidRequest, NotFound, WrongMethod, quoted
 from gateway.frontends.http import openapi
 from gateway.frontends.http.exchange import error_headers
-from gateway.frontends.http.router import Front
+from gateway.frontends.http.router import InferenceRouter
 from gateway.frontends.infer import models
 from gateway.frontends.kserve import metadata as kserve
 from gateway.frontends.status import health
 from gateway.pipeline.steps.record import Records
-from gateway.tenants.keys import Keys
+from gateway.tenants.keys import ApiKeys
 from gateway.worker import run_worker
 
 _FAILURES = (GatewayError, HTTPException, RequestValidationError, Exception)
@@ -35,11 +35,11 @@ class _Application(FastAPI):
         await self.front(scope, receive, send)
 
 
-def build_app(settings: Settings, runtime_name: str | None = None) -> FastAPI:
+def build_app(settings: Settings, state_name: str | None = None) -> FastAPI:
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, Any]]:
         # Here and not above: gunicorn may build the app before it forks.
-        async with run_worker(settings, runtime_name) as worker:
+        async with run_worker(settings, state_name) as worker:
             records = Records(worker.metrics, settings.log.every_request)
             yield {"worker": worker, "records": records}
 
@@ -55,7 +55,9 @@ def build_app(settings: Settings, runtime_name: str | None = None) -> FastAPI:
     for router in (models.router, health.router, kserve.router):
         app.include_router(router)
     app.openapi_schema = openapi.complete(app.openapi())
-    app.front = Front(super(_Application, app).__call__, Keys(settings.auth.api_keys_file))
+    app.front = InferenceRouter(
+        super(_Application, app).__call__, ApiKeys(settings.auth.api_keys_file)
+    )
     if settings.cors.origins:
         app.front = CORSMiddleware(
             app.front,

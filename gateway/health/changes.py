@@ -2,26 +2,26 @@
 
 import logging
 
-from gateway.health.snapshot import Verdict
+from gateway.health.snapshot import HealthSnapshot
 from gateway.health.state import State
 from gateway.telemetry.logs import fields, log
 
 
 class ChangeLog:
-    def __init__(self, told: Verdict) -> None:
+    def __init__(self, told: HealthSnapshot) -> None:
         """`told` has been logged already, perhaps by another worker."""
         self._remember(told)
 
-    def _remember(self, verdict: Verdict) -> None:
-        self._ready = not verdict.not_ready
-        self._up = {address: replica.up for address, replica in verdict.replicas.items()}
+    def _remember(self, snapshot: HealthSnapshot) -> None:
+        self._ready = not snapshot.not_ready
+        self._up = {address: replica.up for address, replica in snapshot.replicas.items()}
         self._states = {
             address: {name: health.state for name, health in replica.models.items()}
-            for address, replica in verdict.replicas.items()
+            for address, replica in snapshot.replicas.items()
         }
 
-    def note(self, verdict: Verdict) -> None:
-        for address, replica in verdict.replicas.items():
+    def note(self, snapshot: HealthSnapshot) -> None:
+        for address, replica in snapshot.replicas.items():
             if replica.up and not self._up.get(address):
                 log.info("Triton is up", extra=fields(replica=address))
             elif address not in self._up:
@@ -35,17 +35,17 @@ class ChangeLog:
                     _log_model(address, name, health.state, health.reason)
             for name in before.keys() - replica.models.keys():
                 _log_model(address, name, State.ABSENT, "it was unloaded")
-        for address in self._up.keys() - verdict.replicas.keys():
+        for address in self._up.keys() - snapshot.replicas.keys():
             if self._states[address]:
                 log.info(
                     "Triton has left: its name no longer has this address",
                     extra=fields(replica=address),
                 )
-        if self._ready and verdict.not_ready:
-            log.warning("not ready: %s", verdict.not_ready)
-        elif not self._ready and not verdict.not_ready:
+        if self._ready and snapshot.not_ready:
+            log.warning("not ready: %s", snapshot.not_ready)
+        elif not self._ready and not snapshot.not_ready:
             log.info("ready")
-        self._remember(verdict)
+        self._remember(snapshot)
 
 
 def _log_model(address: str, name: str, state: str, reason: str) -> None:

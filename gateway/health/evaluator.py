@@ -10,13 +10,13 @@ from time import monotonic
 from gateway.config.settings import Settings
 from gateway.health import changes, schedule
 from gateway.health.prober import Prober
-from gateway.health.snapshot import ReplicaHealth, Verdict
-from gateway.health.state import ModelHealth, Probing, Rules
-from gateway.health.tracker import Watch
-from gateway.routing.observations import Evidence
-from gateway.runtime.background import Background
+from gateway.health.snapshot import HealthSnapshot, ReplicaHealth
+from gateway.health.state import HealthRules, ModelHealth, ProbeStatus
+from gateway.health.tracker import ModelTracker
+from gateway.routing.observations import Observations
+from gateway.runtime.background import BackgroundTasks
 from gateway.tensors.model import Model
-from gateway.triton.cluster import Fleet
+from gateway.triton.cluster import Cluster
 from gateway.triton.replica import Replica
 
 
@@ -24,80 +24,84 @@ from gateway.triton.replica import Replica
 class Reports:
     """What the workers say, put together."""
 
-    evidence: dict[tuple[str, str], Evidence]
+    observations: dict[tuple[str, str], Observations]
     asked_at: dict[str, float]  # the last /health/deep for each model; "" for all
-    sharing: bool
+    shm: bool
     problem: str
 
 
-class Judge:
-    def __init__(self, settings: Settings, fleet: Fleet, prober: Prober, verdict: Verdict) -> None:
+class HealthEvaluator:
+    def __init__(
+        self, settings: Settings, cluster: Cluster, prober: Prober, snapshot: HealthSnapshot
+    ) -> None:
         """`verdict` is the last one of the judge before, whose work this one continues."""
-        self.verdict = verdict
+        self.snapshot = snapshot
         self._settings = settings
-        self._fleet = fleet
+        self._cluster = cluster
         self._prober = prober
-        self._watches: dict[str, dict[str, Watch]] = {}  # by replica and model
-        self._changes = changes.ChangeLog(verdict)
-        self._background = Background()
+        self._trackers: dict[str, dict[str, ModelTracker]] = {}  # by replica and model
+        self._changes = changes.ChangeLog(snapshot)
+        self._background = BackgroundTasks()
 
     async def close(self) -> None:
         await self._background.close()
 
     def step(self, reports: Reports) -> None:
-        now, verdict = monotonic(), self.verdict
-        replicas = [replica for replica in self._fleet.replicas.values() if replica.looked_at]
-        self._watches = {r.address: self._follow(r, now) for r in replicas if r.up}
-        for watches in self._watches.values():
-            self._update(watches, reports, now)
-            self._start_probes(watches, reports, now)
-        verdict.replicas = {r.address: self._sum_up(r, reports, now) for r in replicas}
-        for name, why in self._fleet.unresolved.items():
-            verdict.replicas[name] = ReplicaHealth(problem=why)
-        verdict.unheld = schedule.unheld([w for r in self._watches.values() for w in r.values()])
+        now, snapshot = monotonic(), self.snapshot
+        replicas = [replica for replica in self._cluster.replicas.values() if replica.polled_at]
+        self._trackers = {r.address: self._follow(r, now) for r in replicas if r.up}
+        for trackers in self._trackers.values():
+            self._update(trackers, reports, now)
+            self._start_probes(trackers, reports, now)
+        snapshot.replicas = {r.address: self._sum_up(r, reports, now) for r in replicas}
+        for name, why in self._cluster.unresolved.items():
+            snapshot.replicas[name] = ReplicaHealth(problem=why)
+        snapshot.not_paused = schedule.not_paused(
+            [w for r in self._trackers.values() for w in r.values()]
+        )
         required = self._settings.health.required_models
-        verdict.not_ready = verdict.why_not_ready(required) or reports.problem
-        self._changes.note(verdict)
+        snapshot.not_ready = snapshot.why_not_ready(required) or reports.problem
+        self._changes.note(snapshot)
 
-    def _follow(self, replica: Replica, now: float) -> dict[str, Watch]:
+    def _follow(self, replica: Replica, now: float) -> dict[str, ModelTracker]:
         """A watch for each model that the replica has now."""
-        known = self._watches.get(replica.address, {})
-        last = self.verdict.replicas.get(replica.address, ReplicaHealth())
-        watches = {}
+        known = self._trackers.get(replica.address, {})
+        last = self.snapshot.replicas.get(replica.address, ReplicaHealth())
+        trackers = {}
         for name, versions in replica.catalog.models.items():
-            model, watch = versions[""], known.get(name)
-            if watch is None:
+            model, tracker = versions[""], known.get(name)
+            if tracker is None:
                 inherited = last.models.get(name) if last.up else None
-                watch = self._watch(replica, model, now, inherited)
-            elif not watch.same_triton(replica):
-                watch = self._watch(replica, model, now)
-            elif watch.reloaded(model):
-                was_ready = watch.health.ready
-                watch = self._watch(replica, model, now)
-                watch.health.answers = was_ready  # a new version is no reason to turn unready
-            watches[name] = watch
-        return watches
+                tracker = self._new_tracker(replica, model, now, inherited)
+            elif not tracker.same_triton(replica):
+                tracker = self._new_tracker(replica, model, now)
+            elif tracker.reloaded(model):
+                was_ready = tracker.health.ready
+                tracker = self._new_tracker(replica, model, now)
+                tracker.health.answers = was_ready  # a new version is no reason to turn unready
+            trackers[name] = tracker
+        return trackers
 
-    def _watch(
+    def _new_tracker(
         self, replica: Replica, model: Model, now: float, health: ModelHealth | None = None
-    ) -> Watch:
+    ) -> ModelTracker:
         rules = self._rules(replica, model)
         if health is None:
-            health = ModelHealth(Probing.UNTRIED, now, late=not self.verdict.not_ready)
+            health = ModelHealth(ProbeStatus.UNTRIED, now, late=not self.snapshot.not_ready)
             if self._settings.for_model(model.name).probe == "off":
-                health.probing = Probing.OFF
+                health.probe_status = ProbeStatus.OFF
             elif rules.step and not rules.supplied:
-                health.probing = Probing.INDIRECT
+                health.probe_status = ProbeStatus.INDIRECT
             elif model.mixes_requests:
-                health.trial_since = now
+                health.isolated_since = now
             if replica.catalog.counters[model.name].executions:
                 health.progress_at = now  # others may be using it: look before probing
-        return Watch(replica, model, rules, health)
+        return ModelTracker(replica, model, rules, health)
 
-    def _rules(self, replica: Replica, model: Model) -> Rules:
+    def _rules(self, replica: Replica, model: Model) -> HealthRules:
         health = self._settings.health
         hung_after_ms = self._settings.for_model(model.name).hung_after_ms or health.hung_after_ms
-        return Rules(
+        return HealthRules(
             interval=health.probe_interval_ms / 1000,
             hung_after=hung_after_ms / 1000 if hung_after_ms else None,
             restart_after=health.restart_after_ms / 1000,
@@ -108,37 +112,43 @@ class Judge:
             step=any(model.name in other[""].steps for other in replica.catalog.models.values()),
         )
 
-    def _update(self, watches: dict[str, Watch], reports: Reports, now: float) -> None:
-        served = {step for w in watches.values() if w.health.serves for step in w.model.steps}
-        for name, watch in watches.items():
-            evidence = reports.evidence.get((watch.replica.address, name), Evidence())
-            watch.update(evidence, name in served, now)
+    def _update(self, trackers: dict[str, ModelTracker], reports: Reports, now: float) -> None:
+        served = {step for w in trackers.values() if w.health.serves for step in w.model.steps}
+        for name, tracker in trackers.items():
+            observations = reports.observations.get((tracker.replica.address, name), Observations())
+            tracker.update(observations, name in served, now)
         # An ensemble may be waiting only for a slow request that went straight to its step.
-        for watch in watches.values():
-            relatives = schedule.relatives_of(watch, watches.values()) if watch.health.down else ()
-            for other in relatives:
-                deadline = max(watch.health.last_deadline, other.evidence.last_deadline)
-                watch.health.last_deadline = deadline
+        for tracker in trackers.values():
+            batch_peers = (
+                schedule.batch_peers_of(tracker, trackers.values()) if tracker.health.down else ()
+            )
+            for other in batch_peers:
+                deadline = max(tracker.health.last_deadline, other.observations.last_deadline)
+                tracker.health.last_deadline = deadline
 
-    def _start_probes(self, watches: dict[str, Watch], reports: Reports, now: float) -> None:
-        for watch in watches.values():
-            asked_at = max(reports.asked_at.get(name, 0.0) for name in ("", *watch.family))
-            if schedule.may_probe(watch, watches.values(), asked_at, now):
-                share = reports.sharing and asked_at > watch.health.probe_began
-                watch.probe_sent = now
-                watch.probe = self._background.start(self._prober.round(watch, share))
+    def _start_probes(
+        self, trackers: dict[str, ModelTracker], reports: Reports, now: float
+    ) -> None:
+        for tracker in trackers.values():
+            asked_at = max(reports.asked_at.get(name, 0.0) for name in ("", *tracker.batch_group))
+            if schedule.may_probe(tracker, trackers.values(), asked_at, now):
+                share = reports.shm and asked_at > tracker.health.probe_began
+                tracker.probe_sent = now
+                tracker.probe = self._background.start(self._prober.round(tracker, share))
 
     def _sum_up(self, replica: Replica, reports: Reports, now: float) -> ReplicaHealth:
         result = ReplicaHealth(replica.up, replica.problem)
         if not replica.up:
             for name in replica.catalog.models:
-                result.models[name] = ModelHealth(Probing.UNTRIED, 0, reason="its replica is down")
+                result.models[name] = ModelHealth(
+                    ProbeStatus.UNTRIED, 0, reason="its replica is down"
+                )
             if self._frozen_too_long(replica, reports, now):
                 result.needs_restart = f"Triton is frozen: {replica.problem}"
             return result
-        for name, watch in self._watches[replica.address].items():
-            health = result.models[name] = watch.health
-            if health.needs_restart(watch.rules, now):
+        for name, tracker in self._trackers[replica.address].items():
+            health = result.models[name] = tracker.health
+            if health.needs_restart(tracker.rules, now):
                 result.needs_restart = f'model "{name}" is {health.state}: {health.reason}'
         return result
 
@@ -147,8 +157,8 @@ class Judge:
             return False
         patience = self._settings.health.restart_after_ms / 1000
         deadlines = [
-            evidence.last_deadline
-            for (address, _), evidence in reports.evidence.items()
+            observations.last_deadline
+            for (address, _), observations in reports.observations.items()
             if address == replica.address
         ]
         return now >= max([replica.frozen_since + patience, *deadlines])

@@ -4,15 +4,15 @@ import asyncio
 import contextlib
 from time import monotonic
 
-from gateway.admission.priority_queue import Ticket
+from gateway.admission.priority_queue import QueueEntry
 from gateway.config.settings import Settings, variable_spelling
-from gateway.context import Call, Priority
+from gateway.context import Priority, RequestContext
 from gateway.errors import GatewayError, InvalidRequest, ModelError
 from gateway.health.samples import SuppliedProbe, generated_request, supplied_probes
-from gateway.health.state import HUNG_AFTER_AT_MOST, ModelHealth, Probing, Rules
-from gateway.health.tracker import Watch
-from gateway.routing.inflight import Flights
-from gateway.routing.stream import StreamFlight
+from gateway.health.state import HUNG_AFTER_AT_MOST, HealthRules, ModelHealth, ProbeStatus
+from gateway.health.tracker import ModelTracker
+from gateway.routing.inflight import InflightAttempts
+from gateway.routing.stream import StreamAttempt
 from gateway.telemetry.metrics import Metrics
 from gateway.tensors.model import Model
 from gateway.tensors.tensor import Reply
@@ -23,30 +23,30 @@ _STREAM_READ_FOR = 1.0  # after its first response; generated input may make an 
 
 
 class Prober:
-    def __init__(self, settings: Settings, flights: Flights, metrics: Metrics) -> None:
+    def __init__(self, settings: Settings, inflight: InflightAttempts, metrics: Metrics) -> None:
         self.repository: str | None = None  # of a supervised Triton, for its warm-up files
         self._settings = settings
-        self._flights = flights
+        self._inflight = inflight
         self._metrics = metrics
         self._supplied = supplied_probes(settings)
 
     def supplied(self, name: str) -> SuppliedProbe | None:
         return self._supplied.get(name) or self._supplied.get(variable_spelling(name))
 
-    async def round(self, watch: Watch, share: bool) -> None:
+    async def round(self, tracker: ModelTracker, share: bool) -> None:
         """Probes until every instance has had its turn, or one does not pass."""
-        health, rules = watch.health, watch.rules
+        health, rules = tracker.health, tracker.rules
         began = monotonic()
         for _ in range(rules.probes_to_clear if health.process_gone else rules.probes_in_a_round):
             good_before = health.good_probes
-            await self._probe(watch.replica.address, watch.model, health, rules, share)
-            worth_repeating = health.probing == Probing.ACCEPTED or health.process_gone
+            await self._probe(tracker.replica.address, tracker.model, health, rules, share)
+            worth_repeating = health.probe_status == ProbeStatus.ACCEPTED or health.process_gone
             if health.good_probes <= good_before or not worth_repeating:
                 break
-        health.probe_began, health.probe_ended, health.trial_since = began, monotonic(), None
+        health.probe_began, health.probe_ended, health.isolated_since = began, monotonic(), None
 
     async def _probe(
-        self, address: str, model: Model, health: ModelHealth, rules: Rules, share: bool
+        self, address: str, model: Model, health: ModelHealth, rules: HealthRules, share: bool
     ) -> None:
         supplied = self.supplied(model.name)
         began = monotonic()
@@ -66,7 +66,7 @@ class Prober:
         self._metrics.probes(model.name).observe(monotonic() - began)
 
     async def _send(
-        self, address: str, model: Model, health: ModelHealth, rules: Rules, share: bool
+        self, address: str, model: Model, health: ModelHealth, rules: HealthRules, share: bool
     ) -> Reply | None:
         supplied = self.supplied(model.name)
         if supplied and supplied.settings.inputs:
@@ -76,18 +76,20 @@ class Prober:
             request.parameters |= supplied.settings.parameters if supplied else {}
         # A deadline ends no probe. It only delays a restart, while the probe's length is unknown.
         unknown = health.latency is None and not rules.hung_after
-        call = Call("probe", HUNG_AFTER_AT_MOST if unknown else 0)
-        job = Job(call, model, "", request, probe=True, always_share=share)
-        ticket = Ticket(call.deadline, Priority.URGENT, 1, [address], committed=True, probe=True)
-        flight = await self._flights.launch(job, ticket)
+        context = RequestContext("probe", HUNG_AFTER_AT_MOST if unknown else 0)
+        job = Job(context, model, "", request, probe=True, always_share=share)
+        entry = QueueEntry(
+            context.deadline, Priority.URGENT, 1, [address], committed=True, probe=True
+        )
+        attempt = await self._inflight.launch(job, entry)
         try:
-            if isinstance(flight, StreamFlight):
+            if isinstance(attempt, StreamAttempt):
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(_STREAM_READ_FOR):
-                        while await flight.next():
+                        while await attempt.next():
                             pass
         finally:
-            flight.abandon()
+            attempt.abandon()
         if not self._settings.for_model(model.name).cancel:
-            await asyncio.wait([flight.task])
-        return flight.first.result()
+            await asyncio.wait([attempt.task])
+        return attempt.first.result()

@@ -11,7 +11,7 @@ import numpy as np
 
 from gateway.config.settings import MIB, Probe, Settings
 from gateway.errors import InvalidRequest, SetupError
-from gateway.frontends.infer.codec import SimpleCodec
+from gateway.frontends.infer.codec import InferCodec
 from gateway.tensors import json_body
 from gateway.tensors.array_text import decode_value
 from gateway.tensors.files import Upload, decode_file
@@ -41,7 +41,7 @@ class SuppliedProbe:
 
     def request(self, model: Model) -> Request:
         body = {"model": model.name, "inputs": self._inputs}
-        request = SimpleCodec(body, {}, 0, _MAX_VALUES).decode(model, "probe")
+        request = InferCodec(body, {}, 0, _MAX_VALUES).decode(model, "probe")
         request.parameters = {**self.settings.parameters, **_sequence_of_one(model)}
         return request
 

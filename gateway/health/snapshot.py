@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from gateway.health.state import ModelHealth, Probing, State
+from gateway.health.state import ModelHealth, ProbeStatus, State
 
 _BEST_FIRST = (State.HEALTHY, State.UNVERIFIED, State.HUNG, State.FAILED, State.ABSENT)
 
@@ -17,14 +17,14 @@ class ReplicaHealth:
 
 
 @dataclass(slots=True)
-class Verdict:
+class HealthSnapshot:
     not_ready: str = "starting"  # why; empty when ready
     replicas: dict[str, ReplicaHealth] = field(default_factory=dict)
     # Those that may be served, so that a model not judged yet is held for its first probe too.
-    unheld: list[str] = field(default_factory=list)
+    not_paused: list[str] = field(default_factory=list)
 
     @classmethod
-    def from_note(cls, note: dict[str, Any] | None) -> "Verdict":
+    def from_json(cls, note: dict[str, Any] | None) -> "HealthSnapshot":
         if note is None:
             return cls()
         replicas = {
@@ -33,7 +33,7 @@ class Verdict:
             )
             for address, entry in note["replicas"].items()
         }
-        return cls(note["not_ready"], replicas, note["unheld"])
+        return cls(note["not_ready"], replicas, note["not_paused"])
 
     def of(self, name: str) -> dict[str, ModelHealth]:
         """By replica."""
@@ -64,6 +64,6 @@ class Verdict:
             if not health.ready:
                 return f'model "{name}" is {health.state}: {health.reason}'
         # An ensemble speaks for its steps.
-        if not any(h and h.ready and h.probing != Probing.INDIRECT for h in best.values()):
+        if not any(h and h.ready and h.probe_status != ProbeStatus.INDIRECT for h in best.values()):
             return "no model is healthy" if best else "Triton has no model loaded"
         return ""

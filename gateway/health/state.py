@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:  # the master reads verdicts, and should not load gRPC for that
-    from gateway.routing.observations import Evidence
+    from gateway.routing.observations import Observations
 
 HUNG_AFTER = 10.0
 HUNG_AFTER_AT_MOST = 300.0
@@ -40,7 +40,7 @@ class State(enum.StrEnum):
     ABSENT = "absent"  # also a model whose first probe has yet to end
 
 
-class Probing(enum.StrEnum):
+class ProbeStatus(enum.StrEnum):
     UNTRIED = "untried"
     ACCEPTED = "accepted"
     REFUSED = "refused"
@@ -49,7 +49,7 @@ class Probing(enum.StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Rules:
+class HealthRules:
     interval: float = 2.0
     hung_after: float | None = None
     restart_after: float = 15.0
@@ -71,7 +71,7 @@ class Rules:
 
 @dataclass(slots=True)
 class ModelHealth:
-    probing: str
+    probe_status: str
     created: float
     late: bool = False  # loaded while the gateway was ready
     state: str = State.ABSENT
@@ -104,7 +104,7 @@ class ModelHealth:
     quickest: float = 0.0
     transport: str | None = None
     last_error: str | None = None
-    trial_since: float | None = None  # callers are held, as the next probe may be refused
+    isolated_since: float | None = None  # callers are held, as the next probe may be refused
 
     @property
     def ready(self) -> bool:
@@ -124,25 +124,27 @@ class ModelHealth:
         """Triton counted some, whoever's they were. `unexplained`: and nothing ran."""
         self.suspect_at = now
         self.stuck |= unexplained
-        if self.probing == Probing.ACCEPTED:  # or they may be the probe's own
+        if self.probe_status == ProbeStatus.ACCEPTED:  # or they may be the probe's own
             self.good_probes = 0
 
     def probe_passed(self) -> None:
-        self.probing = self.probing if self.probing == Probing.INDIRECT else Probing.ACCEPTED
+        self.probe_status = (
+            self.probe_status if self.probe_status == ProbeStatus.INDIRECT else ProbeStatus.ACCEPTED
+        )
         self.failures, self.last_probe_ok = 0, True
         self.good_probes += 1
 
     def probe_unanswered(self, error: str) -> None:
         self.last_error, self.good_probes = error, 0
-        self.last_probe_ok = self.probing != Probing.ACCEPTED
+        self.last_probe_ok = self.probe_status != ProbeStatus.ACCEPTED
 
-    def probe_refused(self, error: str, rules: Rules) -> None:
+    def probe_refused(self, error: str, rules: HealthRules) -> None:
         self.last_error = error
-        if rules.supplied or self.probing == Probing.ACCEPTED:
+        if rules.supplied or self.probe_status == ProbeStatus.ACCEPTED:
             self.failures, self.last_probe_ok = self.failures + 1, False
             return
-        if self.probing == Probing.UNTRIED:
-            self.probing = Probing.REFUSED
+        if self.probe_status == ProbeStatus.UNTRIED:
+            self.probe_status = ProbeStatus.REFUSED
         # A refusal takes a live process, but an ensemble's says nothing of its later steps.
         self.good_probes += not rules.ensemble
 
@@ -154,14 +156,14 @@ class ModelHealth:
         self.latency, self.quickest = seconds, min(seconds, self.quickest or seconds)
         self.stuck = self.unproven = False
 
-    def update(self, evidence: Evidence, rules: Rules, now: float) -> None:
-        self._absorb(evidence, rules, now)
-        waits = [at for at in (evidence.waiting_since, self.rejected_since) if at is not None]
+    def update(self, observations: Observations, rules: HealthRules, now: float) -> None:
+        self._absorb(observations, rules, now)
+        waits = [at for at in (observations.waiting_since, self.rejected_since) if at is not None]
         stalled = now - max(min(waits, default=now), self.progress_at)
         threshold = self.hung_after(rules, now)
         # The waiting work may be cancelled, or die with its worker; that is no recovery.
         hung = stalled > threshold or self.unproven
-        self.unproven = hung and self.probing != Probing.OFF
+        self.unproven = hung and self.probe_status != ProbeStatus.OFF
         if self.process_gone:
             self.state, self.reason = State.FAILED, "one of its processes has died"
         elif hung:
@@ -177,43 +179,43 @@ class ModelHealth:
         else:
             self.down_since = None
 
-    def _absorb(self, evidence: Evidence, rules: Rules, now: float) -> None:
-        self.last_deadline = evidence.last_deadline
-        if evidence.succeeded_at > self.created:
+    def _absorb(self, observations: Observations, rules: HealthRules, now: float) -> None:
+        self.last_deadline = observations.last_deadline
+        if observations.succeeded_at > self.created:
             self.serves = True
-            if evidence.succeeded_at > self.progress_at:
-                self.saw_progress(evidence.succeeded_at)
-        if evidence.errored_at > evidence.succeeded_at:
-            self.suspect_at = max(self.suspect_at, evidence.errored_at)
+            if observations.succeeded_at > self.progress_at:
+                self.saw_progress(observations.succeeded_at)
+        if observations.errored_at > observations.succeeded_at:
+            self.suspect_at = max(self.suspect_at, observations.errored_at)
         # A deadlocked model's queue goes on rejecting: that is waiting work, not progress.
-        if evidence.rejected_at > max(self.progress_at, self.created, now - _REJECTION_LASTS):
-            self.rejected_since = self.rejected_since or evidence.rejected_at
-        elif evidence.waiting_since is None:
+        if observations.rejected_at > max(self.progress_at, self.created, now - _REJECTION_LASTS):
+            self.rejected_since = self.rejected_since or observations.rejected_at
+        elif observations.waiting_since is None:
             self.rejected_since = None
-        if evidence.process_gone_at > max(self.process_gone_at, self.created):
-            self.process_gone, self.process_gone_at = True, evidence.process_gone_at
+        if observations.process_gone_at > max(self.process_gone_at, self.created):
+            self.process_gone, self.process_gone_at = True, observations.process_gone_at
             self.good_probes = 0
         if not self.good_probes:
             self.good_since = now
         elif self.good_probes >= rules.probes_to_clear:
             self.process_gone &= self.probe_began - self.good_since < _GOOD_RUN_LASTS
 
-    def _while_working(self, rules: Rules) -> tuple[State, str]:
-        if self.probing == Probing.ACCEPTED:
+    def _while_working(self, rules: HealthRules) -> tuple[State, str]:
+        if self.probe_status == ProbeStatus.ACCEPTED:
             return State.HEALTHY, "it passes its probe"
-        if self.probing == Probing.REFUSED:
+        if self.probe_status == ProbeStatus.REFUSED:
             return State.UNVERIFIED, "it refuses the generated probe, and has none of its own"
-        if self.probing == Probing.OFF:
+        if self.probe_status == ProbeStatus.OFF:
             return State.UNVERIFIED, "its probe is off"
         if self.serves and not rules.supplied:
             return State.HEALTHY, "it completes inferences"
-        if self.probing == Probing.INDIRECT:
+        if self.probe_status == ProbeStatus.INDIRECT:
             return State.UNVERIFIED, "it is probed only through its ensemble"
         if self.answers and not rules.supplied:
             return State.UNVERIFIED, "it will be probed when it is idle"
         return State.ABSENT, "waiting for its first probe"
 
-    def hung_after(self, rules: Rules, now: float) -> float:
+    def hung_after(self, rules: HealthRules, now: float) -> float:
         slow = max(self._recent_slowest(now), self.quickest)
         learned = min(max(HUNG_AFTER, 3 * slow), HUNG_AFTER_AT_MOST)
         return rules.hung_after or learned + rules.may_wait_idle
@@ -221,29 +223,33 @@ class ModelHealth:
     def _recent_slowest(self, now: float) -> float:
         return float(self.slowest * 0.5 ** ((now - self.slowest_at) / _SLOW_HALF_LIFE))
 
-    def can_probe_now(self, rules: Rules) -> bool:
+    def can_probe_now(self, rules: HealthRules) -> bool:
         """Whether a probe is harmless even while callers are being served."""
-        return self.probing == Probing.ACCEPTED or rules.supplied
+        return self.probe_status == ProbeStatus.ACCEPTED or rules.supplied
 
-    def wants_probe(self, rules: Rules, now: float, busy: bool, asked_at: float = 0.0) -> bool:
+    def wants_probe(
+        self, rules: HealthRules, now: float, busy: bool, asked_at: float = 0.0
+    ) -> bool:
         """`busy`: callers' requests are inside Triton. `asked_at`: the last call for a probe."""
         rest = now - self.probe_ended
         if asked_at > self.probe_began and self.can_probe_now(rules):
             return rest >= max(_DEEP_GAP, 4 * self.probe_cost)
         retrying = 0 < self.failures < _FAILURES_RUNNING
         interval = rules.interval / 4 if retrying else rules.interval
-        if self.probing == Probing.OFF or rest < max(interval, 10 * self.probe_cost):
+        if self.probe_status == ProbeStatus.OFF or rest < max(interval, 10 * self.probe_cost):
             return False
         if self.down or rules.supplied:
             return True
         quiet = now - self.progress_at >= _QUIET
-        if self.probing == Probing.ACCEPTED:
+        if self.probe_status == ProbeStatus.ACCEPTED:
             return quiet or retrying or self.suspect_at > self.probe_ended
         # Refused input is sent again only to learn whether a queue that runs nothing is deadlocked.
-        due = self.probing == Probing.UNTRIED or (self.probing == Probing.REFUSED and self.stuck)
+        due = self.probe_status == ProbeStatus.UNTRIED or (
+            self.probe_status == ProbeStatus.REFUSED and self.stuck
+        )
         return due and quiet and not busy
 
-    def needs_restart(self, rules: Rules, now: float) -> bool:
+    def needs_restart(self, rules: HealthRules, now: float) -> bool:
         """A restart cannot be undone, so it waits out every caller who may yet be answered."""
         if self.down_since is None:
             return False

@@ -3,8 +3,8 @@
 import asyncio
 from dataclasses import dataclass, field
 
-from gateway.health.state import ModelHealth, Probing, Rules, State
-from gateway.routing.observations import Evidence
+from gateway.health.state import HealthRules, ModelHealth, ProbeStatus, State
+from gateway.routing.observations import Observations
 from gateway.tensors.model import Model, Timing
 from gateway.triton.catalog import Counters
 from gateway.triton.replica import Replica
@@ -15,14 +15,14 @@ _HAND_OVER = 0.1  # a decoupled model that is done with a request this soon has 
 
 
 @dataclass(slots=True)
-class Watch:
+class ModelTracker:
     """Lasts for one load of the model, in one run of Triton."""
 
     replica: Replica
     model: Model
-    rules: Rules
+    rules: HealthRules
     health: ModelHealth
-    evidence: Evidence = field(default_factory=Evidence)
+    observations: Observations = field(default_factory=Observations)
     probe: asyncio.Task[None] | None = None
     probe_sent: float = 0.0
     _epoch: int = field(init=False)
@@ -37,7 +37,7 @@ class Watch:
         return self.probe is not None and not self.probe.done()
 
     @property
-    def family(self) -> set[str]:
+    def batch_group(self) -> set[str]:
         return {self.model.name, *self.model.steps}
 
     def same_triton(self, replica: Replica) -> bool:
@@ -47,9 +47,9 @@ class Watch:
         counters = self.replica.catalog.counters[model.name]
         return model != self.model or counters.restarted_since(self._counters)
 
-    def update(self, evidence: Evidence, ensemble_serves: bool, now: float) -> None:
+    def update(self, observations: Observations, ensemble_serves: bool, now: float) -> None:
         """`ensemble_serves`: an ensemble that has this model as a step has completed a request."""
-        self.evidence = evidence
+        self.observations = observations
         health, catalog = self.health, self.replica.catalog
         earlier, self._counters = self._counters, catalog.counters[self.model.name]
         executions = self._counters.executions - earlier.executions
@@ -60,9 +60,9 @@ class Watch:
             self._count(executions, catalog.timing(self.model) or Timing(0.0, 0.0), now)
         elif any(step.queue > _BACKLOG for step in steps):
             health.saw_progress(now)
-        if health.probing == Probing.INDIRECT and health.answers:
+        if health.probe_status == ProbeStatus.INDIRECT and health.answers:
             health.serves |= ensemble_serves
-        health.update(evidence, self.rules, now)
+        health.update(observations, self.rules, now)
         health.late &= health.state == State.ABSENT
 
     def _probed(self, now: float) -> bool:
@@ -71,7 +71,7 @@ class Watch:
     def _count(self, executions: int, timing: Timing, now: float) -> None:
         only_probes = self._probed(now) and executions <= self.rules.probes_in_a_round
         only_accepted = self.model.decoupled and timing.queue + timing.execution < _HAND_OVER
-        if only_accepted and (self.evidence.busy or only_probes):
+        if only_accepted and (self.observations.busy or only_probes):
             return  # the requests are ours, so their responses will tell
         # A probe that used to be quick and was not has hung; that is nothing to get used to.
         hung_probe = only_probes and self.health.good_probes > self.rules.probes_in_a_round

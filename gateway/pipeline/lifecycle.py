@@ -9,36 +9,43 @@ import dataclasses
 from collections.abc import AsyncGenerator
 from time import monotonic
 
-from gateway.admission.budget import Claim
-from gateway.admission.controller import Gates
-from gateway.admission.cpu import Cpu
-from gateway.admission.priority_queue import Ticket
+from gateway.admission.budget import ByteClaim
+from gateway.admission.controller import AdmissionController
+from gateway.admission.cpu import CpuLoad
+from gateway.admission.priority_queue import QueueEntry
 from gateway.config.settings import Settings
-from gateway.context import Call
+from gateway.context import RequestContext
 from gateway.errors import ModelError, TooLarge
 from gateway.pipeline.codec import Codec, Encoded
-from gateway.routing.router import Dispatcher
-from gateway.routing.stream import StreamFlight
+from gateway.routing.router import Router
+from gateway.routing.stream import StreamAttempt
 from gateway.tensors import batches
 from gateway.tensors.model import Model
 from gateway.tensors.tensor import Reply
-from gateway.triton.cluster import Fleet
+from gateway.triton.cluster import Cluster
 from gateway.triton.transport import Job
 
 
 class Inference:
     def __init__(
-        self, settings: Settings, fleet: Fleet, gates: Gates, dispatcher: Dispatcher, cpu: Cpu
+        self,
+        settings: Settings,
+        cluster: Cluster,
+        admission: AdmissionController,
+        router: Router,
+        cpu: CpuLoad,
     ) -> None:
         self._settings = settings
-        self._fleet = fleet
-        self._gates = gates
-        self._dispatcher = dispatcher
+        self._cluster = cluster
+        self._admission = admission
+        self._router = router
         self._cpu = cpu
         self._encode_work: dict[str, int] = {}  # of each model's last JSON reply
 
-    async def answer(self, call: Call, model: Model, codec: Codec, claim: Claim) -> Encoded:
-        job = await self._decode(call, model, codec, claim)
+    async def answer(
+        self, context: RequestContext, model: Model, codec: Codec, claim: ByteClaim
+    ) -> Encoded:
+        job = await self._decode(context, model, codec, claim)
         if 0 < model.max_batch < job.request.rows:
             reply = await self._send_in_pieces(job, claim)
         else:
@@ -46,63 +53,67 @@ class Inference:
         return await self._encode(job, codec, reply, claim)
 
     async def stream(
-        self, call: Call, model: Model, codec: Codec, claim: Claim
+        self, context: RequestContext, model: Model, codec: Codec, claim: ByteClaim
     ) -> AsyncGenerator[Encoded, None]:
         """The deadline bounds the wait for each response, not the whole."""
         if not model.decoupled:
-            yield await self.answer(call, model, codec, claim)
+            yield await self.answer(context, model, codec, claim)
             return
-        flight = await self._dispatcher.send(await self._decode(call, model, codec, claim))
-        assert isinstance(flight, StreamFlight)
+        attempt = await self._router.send(await self._decode(context, model, codec, claim))
+        assert isinstance(attempt, StreamAttempt)
         try:
-            reply = flight.first.result()
+            reply = attempt.first.result()
             while reply:
-                call.suspend()
+                context.suspend()
                 yield await self._cpu.encoding.run(codec.encode_work(reply), codec.encode, reply)
-                call.renew()
-                reply = await flight.next()
+                context.renew()
+                reply = await attempt.next()
         finally:
-            flight.abandon()
+            attempt.abandon()
 
-    async def find(self, call: Call, name: str, version: str) -> Model:
-        model = self._fleet.known(name, version) or await self._fleet.find(name, version)
-        call.model = name
+    async def find(self, context: RequestContext, name: str, version: str) -> Model:
+        model = self._cluster.known(name, version) or await self._cluster.find(name, version)
+        context.model = name
         if timeout_ms := self._settings.for_model(name).timeout_ms:
-            call.default_timeout(timeout_ms / 1000)
+            context.default_timeout(timeout_ms / 1000)
         return model
 
-    def screen(self, call: Call, model: Model, decode_work: int, encode_work: int = 0) -> None:
+    def screen(
+        self, context: RequestContext, model: Model, decode_work: int, encode_work: int = 0
+    ) -> None:
         """Refuses what admission would, before the cost of reading or decoding it is paid."""
         if not model.sequence_slots:  # it may be a later step, which is not to be refused
-            self._cpu.screen(call.deadline - monotonic(), decode_work, encode_work)
-            if (gate := self._gates.by_model.get(model.name)) and gate.queue:
-                ticket = Ticket(call.deadline, call.priority)
-                self._gates.serving(model.name, ticket).screen(ticket)
+            self._cpu.screen(context.deadline - monotonic(), decode_work, encode_work)
+            if (gate := self._admission.by_model.get(model.name)) and gate.queue:
+                entry = QueueEntry(context.deadline, context.priority)
+                self._admission.serving(model.name, entry).screen(entry)
 
-    async def _decode(self, call: Call, model: Model, codec: Codec, claim: Claim) -> Job:
+    async def _decode(
+        self, context: RequestContext, model: Model, codec: Codec, claim: ByteClaim
+    ) -> Job:
         encode_work = 0 if codec.binary_reply else self._encode_work.get(model.name, 0)
-        self.screen(call, model, codec.decode_work, encode_work)
-        request = await self._cpu.decoding.run(codec.decode_work, codec.decode, model, call.id)
+        self.screen(context, model, codec.decode_work, encode_work)
+        request = await self._cpu.decoding.run(codec.decode_work, codec.decode, model, context.id)
         if model.decoupled or model.sequence_slots:
             kind = "streams" if model.decoupled else "keeps state"
             model.check_batch(request.rows, f"it {kind}, so its batches cannot be split")
         claim.grow(max(claim.size, request.size))
-        return Job(call, model, codec.version, request)
+        return Job(context, model, codec.version, request)
 
     async def _send(self, job: Job, committed: bool = False) -> Reply:
-        flight = await self._dispatcher.send(job, committed)
+        attempt = await self._router.send(job, committed)
         try:
-            reply = flight.first.result()
-            if reply and not (isinstance(flight, StreamFlight) and await flight.next()):
+            reply = attempt.first.result()
+            if reply and not (isinstance(attempt, StreamAttempt) and await attempt.next()):
                 return reply
         finally:
-            flight.abandon()
+            attempt.abandon()
         raise ModelError(
             "generate expects model to produce exactly 1 response; use generate_stream for a "
             "model that gives more or fewer"
         )
 
-    async def _send_in_pieces(self, whole: Job, claim: Claim) -> Reply:
+    async def _send_in_pieces(self, whole: Job, claim: ByteClaim) -> Reply:
         """A few pieces at a time, each at the back of the queue, so that others get their turn."""
         pieces = enumerate(batches.split(whole.request, whole.model))
         replies: dict[int, Reply] = {}
@@ -119,7 +130,7 @@ class Inference:
                         f"limit is {limit} (limits.max_collected_bytes); send fewer items"
                     )
 
-        at_once = 2 * whole.model.instances * max(len(self._fleet.holders(whole.model.name)), 1)
+        at_once = 2 * whole.model.instances * max(len(self._cluster.holders(whole.model.name)), 1)
         senders = [asyncio.create_task(send_some()) for _ in range(at_once)]
         try:
             await asyncio.gather(*senders)
@@ -128,8 +139,8 @@ class Inference:
                 sender.cancel()
         return batches.join([replies[i] for i in sorted(replies)], whole.model, whole.request.rows)
 
-    async def _encode(self, job: Job, codec: Codec, reply: Reply, claim: Claim) -> Encoded:
-        job.call.enter("encode")
+    async def _encode(self, job: Job, codec: Codec, reply: Reply, claim: ByteClaim) -> Encoded:
+        job.context.enter("encode")
         claim.settle(max(claim.size, job.request.size + reply.size))
         work = codec.encode_work(reply)
         if not codec.binary_reply:

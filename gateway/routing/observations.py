@@ -7,7 +7,7 @@ from gateway.triton.failures import ProcessGone
 
 
 @dataclass(slots=True)
-class Evidence:
+class Observations:
     """Times are those of the monotonic clock, which all workers share."""
 
     waiting_since: float | None = None  # of the oldest request that waits for Triton
@@ -26,9 +26,9 @@ class Evidence:
         elif isinstance(error, Overloaded):
             self.rejected_at = now
 
-    def merged(self, other: "Evidence") -> "Evidence":
+    def merged(self, other: "Observations") -> "Observations":
         waiting = [at for at in (self.waiting_since, other.waiting_since) if at is not None]
-        return Evidence(
+        return Observations(
             min(waiting, default=None),
             self.busy or other.busy,
             max(self.last_deadline, other.last_deadline),

@@ -2,49 +2,49 @@
 
 from time import monotonic
 
-from gateway.admission.controller import Gates
-from gateway.admission.priority_queue import Ticket
+from gateway.admission.controller import AdmissionController
+from gateway.admission.priority_queue import QueueEntry
 from gateway.config.settings import Settings
 from gateway.context import Priority
 from gateway.errors import InvalidRequest, ReplicaLost
 from gateway.routing import sequences
-from gateway.routing.attempt import Flight
-from gateway.routing.inflight import Flights
+from gateway.routing.attempt import Attempt
+from gateway.routing.inflight import InflightAttempts
 from gateway.routing.retry import RetryBudget
-from gateway.runtime.state_dir import Runtime
+from gateway.runtime.state_dir import SharedStateDir
 from gateway.telemetry.metrics import Metrics
 from gateway.triton import failures
-from gateway.triton.cluster import Fleet
+from gateway.triton.cluster import Cluster
 from gateway.triton.transport import Job
 
 
-class Dispatcher:
+class Router:
     def __init__(
         self,
         settings: Settings,
-        fleet: Fleet,
-        gates: Gates,
-        flights: Flights,
-        runtime: Runtime,
+        cluster: Cluster,
+        admission: AdmissionController,
+        inflight: InflightAttempts,
+        state_dir: SharedStateDir,
         metrics: Metrics,
     ) -> None:
         self._settings = settings
-        self._fleet = fleet
-        self._gates = gates
-        self._flights = flights
+        self._cluster = cluster
+        self._admission = admission
+        self._inflight = inflight
         self._metrics = metrics
-        self._homes = sequences.Homes(runtime.path("sequences"))
+        self._homes = sequences.SequenceTable(state_dir.path("sequences"))
         self._retries = RetryBudget()
 
-    async def send(self, job: Job, committed: bool = False) -> Flight:
+    async def send(self, job: Job, committed: bool = False) -> Attempt:
         """Returns once the first response is there. `committed`: part of it has already run."""
         model = job.model
         cost = job.request.rows if model.mixes_requests and not model.decoupled else 1
-        ticket = Ticket(job.call.deadline, job.call.priority, cost, committed=committed)
+        entry = QueueEntry(job.context.deadline, job.context.priority, cost, committed=committed)
         if job.version:
-            ticket.replicas = self._holders(job)
+            entry.replicas = self._holders(job)
         if model.sequence_slots:
-            return await self._send_in_sequence(job, ticket)
+            return await self._send_in_sequence(job, entry)
         job.may_run_twice = (
             self._settings.for_model(model.name).retry
             and "sequence_id" not in job.request.parameters
@@ -53,28 +53,28 @@ class Dispatcher:
         retried = False
         while True:
             try:
-                return await self._flights.launch(job, ticket)
+                return await self._inflight.launch(job, entry)
             except (failures.NotSent, failures.ModelGone):
-                if not self._aim_elsewhere(job, ticket):
+                if not self._aim_elsewhere(job, entry):
                     raise
             except (ReplicaLost, failures.Stopping):
-                may_retry = job.may_run_twice and not retried and self._aim_elsewhere(job, ticket)
+                may_retry = job.may_run_twice and not retried and self._aim_elsewhere(job, entry)
                 if not (may_retry and self._retries.spend()):
                     raise
                 self._metrics.retries(model.name, "replica_lost").inc()
                 retried = True
 
     def _holders(self, job: Job) -> list[str]:
-        return [replica.address for replica in self._fleet.holders(job.model.name, job.version)]
+        return [replica.address for replica in self._cluster.holders(job.model.name, job.version)]
 
-    def _aim_elsewhere(self, job: Job, ticket: Ticket) -> bool:
-        untried = self._holders(job) if ticket.replicas is None else ticket.replicas
-        ticket.replicas = [address for address in untried if address != job.last_replica]
-        ticket.committed = True
-        gate = self._gates.by_model.get(job.model.name)
-        return gate is not None and gate.serves(ticket)
+    def _aim_elsewhere(self, job: Job, entry: QueueEntry) -> bool:
+        untried = self._holders(job) if entry.replicas is None else entry.replicas
+        entry.replicas = [address for address in untried if address != job.last_replica]
+        entry.committed = True
+        gate = self._admission.by_model.get(job.model.name)
+        return gate is not None and gate.serves(entry)
 
-    async def _send_in_sequence(self, job: Job, ticket: Ticket) -> Flight:
+    async def _send_in_sequence(self, job: Job, entry: QueueEntry) -> Attempt:
         name, parameters = job.model.name, job.request.parameters
         sequence = parameters.get("sequence_id")
         if not sequence or isinstance(sequence, bool | float):
@@ -83,23 +83,23 @@ class Dispatcher:
                 "a whole number above 0"
             )
         starts = parameters.get("sequence_start") is True
-        gate = self._gates.serving(name, ticket)
+        gate = self._admission.serving(name, entry)
         up = self._holders(job)
-        order = [a for a in sequences.ranked(sequence, up) if gate.lanes[a].healthy]
+        order = [a for a in sequences.ranked(sequence, up) if gate.capacities[a].healthy]
         home = None if starts else self._homes.find(name, sequence, up, monotonic())
         if home is not None:
             order = [home] if home else []  # any other could only have an older one of that id
         if not starts:
-            ticket.priority, ticket.next_step, ticket.committed = Priority.URGENT, True, True
+            entry.priority, entry.next_step, entry.committed = Priority.URGENT, True, True
         # It may have lived on a replica that cannot be asked.
         lost = home is not None or len(order) < sum(
             replica.model(name, job.version) is not None
-            for replica in self._fleet.replicas.values()
+            for replica in self._cluster.replicas.values()
         )
         for address in order:
-            ticket.replicas = [address]
+            entry.replicas = [address]
             try:
-                flight = await self._flights.launch(job, ticket)
+                attempt = await self._inflight.launch(job, entry)
             except failures.SequenceUnknown as error:  # it did not run
                 if address == order[-1] and not lost:
                     raise InvalidRequest(
@@ -113,7 +113,7 @@ class Dispatcher:
                 ended = parameters.get("sequence_end") is True
                 expiry = 0 if ended else monotonic() + job.model.sequence_idle
                 self._homes.note(name, sequence, address, expiry)
-                return flight
+                return attempt
         if home is not None:  # until it is begun again, a retry of the step must fail as well
             self._homes.note(name, sequence, "", monotonic() + job.model.sequence_idle)
         raise ReplicaLost(

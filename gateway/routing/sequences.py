@@ -24,7 +24,7 @@ def ranked(sequence_id: object, addresses: Iterable[str]) -> list[str]:
     return sorted(addresses, key=lambda address: _hash(sequence_id, address))
 
 
-class Homes:
+class SequenceTable:
     def __init__(self, path: Path) -> None:
         fd = os.open(path, os.O_CREAT | os.O_RDWR, 0o600)
         os.ftruncate(fd, _ENTRIES * _ENTRY.size)

@@ -5,10 +5,10 @@ import contextlib
 from time import monotonic
 
 from gateway.admission.capacity import Permit
-from gateway.admission.model_queue import Gate
+from gateway.admission.model_queue import ModelQueue
 from gateway.errors import GatewayError
-from gateway.routing.attempt import Flight
-from gateway.routing.observations import Evidence
+from gateway.routing.attempt import Attempt
+from gateway.routing.observations import Observations
 from gateway.tensors.tensor import Reply
 from gateway.triton.replica import Replica
 from gateway.triton.transport import Job, Transport
@@ -22,14 +22,14 @@ _LULL = 0.002
 _CANCEL_AT_THE_LATEST = 0.7
 
 
-class StreamFlight(Flight):
+class StreamAttempt(Attempt):
     """`first` is None if the stream has no response. It reads no faster than its caller."""
 
     def __init__(
         self,
         job: Job,
         replica: Replica,
-        gate: Gate,
+        gate: ModelQueue,
         permit: Permit,
         cancel: bool,
         patience: float,
@@ -83,12 +83,12 @@ class StreamFlight(Flight):
         if not self.task.done():
             self._canceller = self.task.get_loop().call_later(max(delay, 0), self.task.cancel)
 
-    async def fly(self, transport: Transport, evidence: Evidence) -> None:
+    async def fly(self, transport: Transport, observations: Observations) -> None:
         try:
-            await super().fly(transport, evidence)
+            await super().fly(transport, observations)
         except asyncio.CancelledError:
             if self._answered_after is None and not self._ending:
-                evidence.rejected_at = monotonic()  # or impatient callers would hide a deadlock
+                observations.rejected_at = monotonic()  # or impatient callers would hide a deadlock
             raise
         finally:
             if self._canceller:
@@ -100,29 +100,29 @@ class StreamFlight(Flight):
             if self._later.empty():
                 self._later.put_nowait(ending)
 
-    async def _exchange(self, transport: Transport, evidence: Evidence) -> None:
+    async def _exchange(self, transport: Transport, observations: Observations) -> None:
         async with contextlib.aclosing(transport.stream(self.replica, self.job)) as items:
             async for item in items:
                 if item is None:
-                    self._finish(evidence)
+                    self._finish(observations)
                 elif isinstance(item, GatewayError):
-                    evidence.record_failure(item, monotonic())
+                    observations.record_failure(item, monotonic())
                     self.fail(item)
                     self._stop_wanting()
                 elif self._answered_after is None:
-                    self._answer(item, evidence)
+                    self._answer(item, observations)
                 else:
-                    evidence.succeeded_at, self.waiting_since = monotonic(), None
+                    observations.succeeded_at, self.waiting_since = monotonic(), None
                     if self._unwanted_since is None:
                         await self._later.put(item)
                 self.waiting_since = monotonic()
-                self.deadline = self.waiting_since + self.job.call.timeout
+                self.deadline = self.waiting_since + self.job.context.timeout
                 if self._unwanted_since is not None:
                     self._plan_cancel(self._unwanted_since, just_heard=True)
-        self._finish(evidence)
+        self._finish(observations)
 
-    def _finish(self, evidence: Evidence) -> None:
+    def _finish(self, observations: Observations) -> None:
         self._finished = True
         if self._answered_after is None and not self._ending:
-            self._answer(None, evidence)
+            self._answer(None, observations)
         self._end(StopAsyncIteration())

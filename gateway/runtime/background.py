@@ -10,7 +10,7 @@ from gateway.telemetry.logs import log
 T = TypeVar("T")
 
 
-class Background:
+class BackgroundTasks:
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[Any]] = set()
 

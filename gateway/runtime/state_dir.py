@@ -18,7 +18,7 @@ import psutil
 from gateway.errors import SetupError
 
 
-class Runtime:
+class SharedStateDir:
     """Each member holds a shared lock on the folder, so one without locks is left over."""
 
     def __init__(self, name: str | None = None) -> None:
@@ -53,7 +53,7 @@ class Runtime:
         """A file for a key that may hold any text."""
         return self.folder / f"{kind}-{hashlib.sha256(repr(key).encode()).hexdigest()[:24]}"
 
-    def first_to_say(self, *key: str) -> bool:
+    def first_time(self, *key: str) -> bool:
         """True for one worker, once."""
         try:
             self.path("said", *key).touch(exist_ok=False)
@@ -85,10 +85,10 @@ class Runtime:
                 self._seen[name] = line, orjson.loads(line[8:])
         return self._seen.get(name, (b"", None))[1]
 
-    def post_as_worker(self, note: object) -> None:
+    def write_worker_report(self, note: object) -> None:
         self.post(f"worker-{os.getpid()}", note)
 
-    def worker_notes(self) -> dict[int, Any]:
+    def worker_reports(self) -> dict[int, Any]:
         notes = {}
         for name in os.listdir(self.folder):
             if name.startswith("worker-"):
@@ -113,8 +113,8 @@ def private_name() -> str:
 @contextlib.contextmanager
 def scratch_folder() -> Iterator[Path]:
     """If its owner is killed, the next gateway or Triton to start removes it."""
-    with contextlib.closing(Runtime(private_name())) as runtime:
-        yield runtime.folder
+    with contextlib.closing(SharedStateDir(private_name())) as state_dir:
+        yield state_dir.folder
 
 
 def _family_name() -> str:

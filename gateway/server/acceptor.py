@@ -14,8 +14,8 @@ import socket
 import ssl
 from collections.abc import Callable, Sequence
 
-from gateway.runtime.background import Background
-from gateway.server.socket_reader import Intake
+from gateway.runtime.background import BackgroundTasks
+from gateway.server.socket_reader import SocketReader
 from gateway.telemetry.logs import log
 
 _AT_ONCE = 1024
@@ -29,7 +29,7 @@ class Acceptor:
         self,
         listener: socket.socket,
         others: Sequence[socket.socket],
-        protocol: Callable[[], Intake],
+        protocol: Callable[[], SocketReader],
         tls: ssl.SSLContext | None,
     ) -> None:
         self._listener = listener
@@ -37,7 +37,7 @@ class Acceptor:
         self._protocol = protocol
         self._tls = tls
         self._loop = asyncio.get_running_loop()
-        self._background = Background()
+        self._background = BackgroundTasks()
         self._began, self._closed = self._loop.time(), False
         listener.setblocking(False)
         self._listen()
@@ -92,11 +92,11 @@ class Acceptor:
     async def _serve(self, connection: socket.socket) -> None:
         with contextlib.suppress(OSError):  # the caller left, or does not speak TLS
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            _, intake = await self._loop.connect_accepted_socket(
+            _, reader = await self._loop.connect_accepted_socket(
                 self._protocol,
                 connection,
                 ssl=self._tls,
                 ssl_handshake_timeout=_TLS_HANDSHAKE if self._tls else None,
             )
             if self._closed:  # too late for the server, which has told all that it knew of
-                intake.connection.shutdown()
+                reader.connection.shutdown()

@@ -16,8 +16,8 @@ from uvicorn.server import ServerState
 
 from gateway.config.settings import Limits
 from gateway.errors import GatewayError, InvalidRequest, SlowBody, TooLarge
-from gateway.frontends.http.exchange import SHORTCUT, new_request_id
-from gateway.server.zero_copy import CycleShortcut, LongBody
+from gateway.frontends.http.exchange import ZERO_COPY, new_request_id
+from gateway.server.zero_copy import LongBody, UvicornZeroCopy
 from gateway.tensors.tensor import Buffer
 
 _LAST_CHANCE = 0.5  # at shutdown, for a caller who has only just connected
@@ -32,8 +32,8 @@ _REFUSAL_HEAD = (
 class Connection(HttpToolsProtocol):
     def __init__(self, config: uvicorn.Config, server: ServerState, state: dict[str, Any]) -> None:
         super().__init__(config, server, state)
-        self.shortcut = CycleShortcut()
-        self._extensions: Any = {SHORTCUT: self.shortcut}
+        self.zero_copy = UvicornZeroCopy()
+        self._extensions: Any = {ZERO_COPY: self.zero_copy}
         self._unparsed = 0  # the parser reports a header or trailer only once it is whole
         self._head_since = math.inf  # while the request line and headers are arriving
         self._body_bytes: int | None = None  # of a body that began in this read, and goes on
@@ -69,7 +69,7 @@ class Connection(HttpToolsProtocol):
             HttpToolsProtocol.on_headers_complete(self)
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
-        self.shortcut.cycle = cycle
+        self.zero_copy.cycle = cycle
         HttpToolsProtocol._start_asgi_task(self, cycle, app)
 
     def on_body(self, body: bytes) -> None:
@@ -100,9 +100,9 @@ class Connection(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         if self.pipeline:  # uvicorn tells only the last request that it has read
-            self.shortcut.cycle.disconnected = True
-        if self.shortcut.on_hang_up:
-            self.shortcut.on_hang_up()
+            self.zero_copy.cycle.disconnected = True
+        if self.zero_copy.on_hang_up:
+            self.zero_copy.on_hang_up()
 
     def shutdown(self) -> None:
         """uvicorn would close on a request that is on its way."""
@@ -118,7 +118,7 @@ class Connection(HttpToolsProtocol):
         left = int(declared.lstrip(b"0") or 0) - arrived  # the parser has checked it
         if left >= _LONG_UPLOAD_BYTES:
             self._new_parser()  # for the next request
-            self.shortcut.upload = LongBody(self.cycle, left)
+            self.zero_copy.upload = LongBody(self.cycle, left)
             self.flow.pause_reading()  # until the request has made room, or been refused
 
     def _new_parser(self) -> None:

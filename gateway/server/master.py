@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from gateway.config.settings import Settings
-from gateway.health.snapshot import Verdict
-from gateway.runtime.state_dir import Runtime, private_name
+from gateway.health.snapshot import HealthSnapshot
+from gateway.runtime.state_dir import SharedStateDir, private_name
 from gateway.server.preflight import check_files
-from gateway.server.worker_process import Seat, listen
+from gateway.server.worker_process import WorkerProcess, listen
 from gateway.supervisor.supervisor import Supervisor
 from gateway.telemetry.logs import fields, log
 from gateway.triton.shm import files
@@ -30,7 +30,7 @@ class Master:
             listen(settings.host, settings.metrics.port, 0, "metrics.port")
         self._settings = settings
         self._listeners = listen(settings.host, settings.port, settings.workers)
-        self._runtime = Runtime(private_name())
+        self._state_dir = SharedStateDir(private_name())
         self._signals = 0
         address = ipaddress.ip_address(self._listeners[0].getsockname()[0])
         if not address.is_loopback and not settings.auth.api_keys_file:
@@ -50,7 +50,7 @@ class Master:
     def __exit__(self, *_: object) -> None:
         for listener in self._listeners:
             listener.close()
-        self._runtime.close()
+        self._state_dir.close()
 
     def run(
         self,
@@ -70,53 +70,55 @@ class Master:
                 stack.callback(lambda: supervisor.stop(0 if self._signals > 1 else _TRITON_GRACE))
                 settings = settings.model_copy(update={"triton": [supervisor.address]})
             listeners = self._listeners
-            seats = [Seat(own, listeners, settings, self._runtime) for own in listeners]
-            stack.callback(self._stop_workers, seats)
+            workers = [
+                WorkerProcess(own, listeners, settings, self._state_dir) for own in listeners
+            ]
+            stack.callback(self._stop_workers, workers)
             log.info("listening on %s", self.url, extra=fields(workers=settings.workers))
             while not self._signals:
-                notes = self._runtime.worker_notes()
-                for seat in seats:
-                    seat.tend(notes.get(seat.process.pid, {}).get("alive_at"))
+                notes = self._state_dir.worker_reports()
+                for worker in workers:
+                    worker.supervise(notes.get(worker.process.pid, {}).get("alive_at"))
                 if supervisor:
-                    supervisor.tend(*_restart_advice(self._verdict(), notes))
+                    supervisor.supervise(*_restart_advice(self._snapshot(), notes))
                     restarting = supervisor.draining_since is not None
-                    self._runtime.post(
+                    self._state_dir.post(
                         "supervisor", {"repository": repository, "restarting": restarting}
                     )
-                if on_ready and not self._verdict().not_ready:
+                if on_ready and not self._snapshot().not_ready:
                     on_ready()
                     on_ready = None
                 time.sleep(_TICK)
             log.info("shutting down")
 
-    def _verdict(self) -> Verdict:
-        return Verdict.from_note(self._runtime.read("verdict"))
+    def _snapshot(self) -> HealthSnapshot:
+        return HealthSnapshot.from_json(self._state_dir.read("health"))
 
     def _count_signal(self, *_: object) -> None:
         self._signals += 1
 
-    def _stop_workers(self, seats: list[Seat]) -> None:
+    def _stop_workers(self, workers: list[WorkerProcess]) -> None:
         """A second signal ends the wait."""
         shutdown = self._settings.shutdown
         patience = (shutdown.delay_ms + shutdown.timeout_ms) / 1000 + _WORKER_CLEAN_UP
         give_up_at = time.monotonic() + (patience if self._signals else 0)
-        for seat in seats:
-            seat.ask_to_stop()
+        for worker in workers:
+            worker.ask_to_stop()
         while self._signals < 2 and time.monotonic() < give_up_at:
-            if all(seat.process.poll() is not None for seat in seats):
+            if all(worker.process.poll() is not None for worker in workers):
                 break
             time.sleep(_TICK / 2)
-        for seat in seats:
-            seat.kill()
+        for worker in workers:
+            worker.kill()
         files.remove_orphans()
 
 
-def _restart_advice(verdict: Verdict, notes: dict[int, Any]) -> tuple[str, bool]:
+def _restart_advice(snapshot: HealthSnapshot, notes: dict[int, Any]) -> tuple[str, bool]:
     """Why Triton needs a restart, and whether models that still work have requests inside."""
-    replicas = verdict.replicas.values()
+    replicas = snapshot.replicas.values()
     working = {n for r in replicas if r.up for n, m in r.models.items() if m.down_since is None}
-    busy = {name for note in notes.values() for _, name, e in note["evidence"] if e["busy"]}
-    return verdict.needs_restart(), bool(working & busy)
+    busy = {name for note in notes.values() for _, name, e in note["observations"] if e["busy"]}
+    return snapshot.needs_restart(), bool(working & busy)
 
 
 def _allow_many_connections() -> None:

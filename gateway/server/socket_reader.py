@@ -9,20 +9,20 @@ _SCRATCH = memoryview(bytearray(256 * 1024))
 _FOR_THE_PARSER = _SCRATCH[: 64 * 1024]  # short, as it copies the start of a long body too
 
 
-class Intake(asyncio.BufferedProtocol):
+class SocketReader(asyncio.BufferedProtocol):
     """Stands before uvicorn's protocol, for which uvloop would copy each read into new bytes."""
 
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
-        self._shortcut = connection.shortcut
+        self._zero_copy = connection.zero_copy
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        if upload := self._shortcut.upload:
+        if upload := self._zero_copy.upload:
             return upload.space or _SCRATCH[: upload.left]
         return _FOR_THE_PARSER
 
     def buffer_updated(self, nbytes: int) -> None:
-        upload = self._shortcut.upload
+        upload = self._zero_copy.upload
         if upload is None:
             self.connection.data_received(_SCRATCH[:nbytes])
             return
@@ -33,7 +33,7 @@ class Intake(asyncio.BufferedProtocol):
         elif not upload.cycle.response_complete:
             self.connection.on_body(bytes(_SCRATCH[:nbytes]))
         if not upload.left:
-            self._shortcut.upload = None
+            self._zero_copy.upload = None
             self.connection.on_message_complete()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:

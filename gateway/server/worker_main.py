@@ -18,19 +18,19 @@ from gateway.config.settings import Settings
 from gateway.frontends.application import build_app
 from gateway.server.acceptor import Acceptor
 from gateway.server.connection import Connection
-from gateway.server.socket_reader import Intake
+from gateway.server.socket_reader import SocketReader
 from gateway.telemetry.logs import configure_logs, log
 
 
 class Server(uvicorn.Server):
-    def __init__(self, settings: Settings, runtime_name: str) -> None:
+    def __init__(self, settings: Settings, state_name: str) -> None:
         # uvicorn declares whole seconds, but only ever sleeps for them.
         timeouts: dict[str, Any] = {
             "timeout_lame_duck": settings.shutdown.delay_ms / 1000,
             "timeout_graceful_shutdown": settings.shutdown.timeout_ms / 1000,
         }
         config = uvicorn.Config(
-            build_app(settings, runtime_name),
+            build_app(settings, state_name),
             loop="uvloop",
             http="httptools",
             ws="none",
@@ -56,8 +56,8 @@ class Server(uvicorn.Server):
         gc.set_threshold(10_000)  # requests in flight alone would pass the usual 700
         asyncio.get_running_loop().add_reader(sys.stdin, self._master_is_gone)
 
-    def _connect(self) -> Intake:
-        return Intake(Connection(self.config, self.server_state, self.lifespan.state))
+    def _connect(self) -> SocketReader:
+        return SocketReader(Connection(self.config, self.server_state, self.lifespan.state))
 
     async def on_tick(self, counter: int) -> bool:
         if counter % 5 == 0:

@@ -12,7 +12,7 @@ from time import monotonic
 
 from gateway.config.settings import Settings
 from gateway.errors import SetupError
-from gateway.runtime.state_dir import Runtime
+from gateway.runtime.state_dir import SharedStateDir
 from gateway.supervisor.local_triton import describe_exit
 from gateway.telemetry.logs import fields, log
 
@@ -46,7 +46,7 @@ def listen(host: str, port: int, count: int, setting: str = "--port") -> list[so
         raise SetupError(f"cannot listen on {host}:{port}: {error}") from None
 
 
-class Seat:
+class WorkerProcess:
     """The master keeps the socket, so that it outlives its worker. All workers can reach it."""
 
     def __init__(
@@ -54,14 +54,14 @@ class Seat:
         listener: socket.socket,
         all_listeners: Sequence[socket.socket],
         settings: Settings,
-        runtime: Runtime,
+        state_dir: SharedStateDir,
     ) -> None:
         self._listener = listener
         others = [other.fileno() for other in all_listeners if other is not listener]
         self._sockets = [listener.fileno(), *others]
         self._orders = {
             "settings": settings.model_dump(),
-            "runtime": runtime.folder.name,
+            "runtime": state_dir.folder.name,
             "sockets": self._sockets,
         }
         self._has_worked = False
@@ -81,7 +81,7 @@ class Seat:
         with contextlib.suppress(BrokenPipeError):
             self.process.stdin.write(json.dumps(self._orders, default=str).encode() + b"\n")
 
-    def tend(self, alive_at: float | None) -> None:
+    def supervise(self, alive_at: float | None) -> None:
         """`alive_at` is the time in the worker's last note."""
         self._has_worked |= alive_at is not None
         code = self.process.poll()

@@ -20,7 +20,7 @@ class LongBody:
     on_progress: Callable[[int], None] = lambda _: None
 
 
-class CycleShortcut:
+class UvicornZeroCopy:
     """For one connection. It keeps `cycle`, uvicorn's record of the running request, true."""
 
     cycle: RequestResponseCycle

@@ -55,7 +55,7 @@ class Supervisor:
         ports = {f"{kind}_port": port for kind, port in self._ports.items()}
         log.info("starting Triton", extra=fields(triton_pid=self._triton.process.pid, **ports))
 
-    def tend(self, needs_restart: str, others_busy: bool) -> None:
+    def supervise(self, needs_restart: str, others_busy: bool) -> None:
         now = monotonic()
         if self._triton is None:
             if now >= self._start_at:

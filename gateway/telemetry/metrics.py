@@ -18,7 +18,7 @@ from prometheus_client import multiprocess, values
 from prometheus_client.exposition import ThreadingWSGIServer
 
 from gateway.errors import SetupError
-from gateway.runtime.state_dir import Runtime
+from gateway.runtime.state_dir import SharedStateDir
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _bucket = functools.partial(bisect_left, _SECONDS)
@@ -66,13 +66,13 @@ def _observe(histogram: Any, seconds: list[float]) -> None:
 
 
 class Metrics:
-    def __init__(self, runtime: Runtime) -> None:
-        self._folder = runtime.folder / "metrics"
+    def __init__(self, state_dir: SharedStateDir) -> None:
+        self._folder = state_dir.folder / "metrics"
         self._folder.mkdir(exist_ok=True)
         # prometheus-client makes this choice on import, before the folder can be known.
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(self._folder)
         self._forget_the_dead()
-        values.ValueClass = _values_in_files(runtime)
+        values.ValueClass = _values_in_files(state_dir)
         self._live_collectors: list[Any] = []
         self._server: ThreadingWSGIServer | None = None
 
@@ -152,13 +152,13 @@ class Metrics:
         self._forget(os.getpid())
 
 
-def _values_in_files(runtime: Runtime) -> Any:
+def _values_in_files(state_dir: SharedStateDir) -> Any:
     """Gauges end with their worker. Counts go on in the files of one that has gone, if any.
 
     With new files for each worker, every replacement would make all later scrapes slower.
     """
     pid = os.getpid()  # or each write would ask the kernel
-    place = next(n for n in itertools.count() if runtime.try_lock(f"counts-{n}"))
+    place = next(n for n in itertools.count() if state_dir.try_lock(f"counts-{n}"))
     gauge = values.MultiProcessValue(lambda: pid)  # type: ignore[no-untyped-call]
     count = values.MultiProcessValue(lambda: place)  # type: ignore[no-untyped-call]
     return lambda kind, *rest, **named: (gauge if kind == "gauge" else count)(kind, *rest, **named)

@@ -4,7 +4,7 @@ import os
 import time
 from typing import Any
 
-from gateway.context import Call
+from gateway.context import RequestContext
 from gateway.telemetry.logs import log
 
 
@@ -25,34 +25,34 @@ class Tracing:
         self._tracer = self._provider.get_tracer("gateway")
         self._propagator = TraceContextTextMapPropagator()
 
-    def begin(self, call: Call, route: str) -> Any:
+    def begin(self, context: RequestContext, route: str) -> Any:
         """Makes the new span the parent of Triton's."""
         from opentelemetry import trace
 
-        carrier = {"traceparent": call.traceparent}
+        carrier = {"traceparent": context.traceparent}
         span = self._tracer.start_span(
             f"POST {route}",
             self._propagator.extract(carrier),
             trace.SpanKind.SERVER,
-            {"http.request.method": "POST", "http.route": route, "gateway.request_id": call.id},
-            start_time=_wall_ns(call.arrived),
+            {"http.request.method": "POST", "http.route": route, "gateway.request_id": context.id},
+            start_time=_wall_ns(context.arrived),
         )
         self._propagator.inject(carrier, trace.set_span_in_context(span))
-        call.traceparent = carrier["traceparent"]
+        context.traceparent = carrier["traceparent"]
         return span
 
-    def end(self, span: Any, call: Call, status: int, code: str) -> None:
+    def end(self, span: Any, context: RequestContext, status: int, code: str) -> None:
         from opentelemetry import trace
 
         if span.is_recording():
-            ends = [*(start for _, start in call.stages[1:]), time.monotonic()]
+            ends = [*(start for _, start in context.stages[1:]), time.monotonic()]
             parent = trace.set_span_in_context(span)
-            for (stage, start), end in zip(call.stages, ends, strict=True):
+            for (stage, start), end in zip(context.stages, ends, strict=True):
                 self._tracer.start_span(stage, parent, start_time=_wall_ns(start)).end(
                     _wall_ns(end)
                 )
             span.set_attribute("http.response.status_code", status)
-            span.set_attributes({"gateway.model": call.model, "gateway.code": code})
+            span.set_attributes({"gateway.model": context.model, "gateway.code": code})
             if status >= 500:
                 span.set_status(trace.StatusCode.ERROR)
         span.end()

@@ -25,7 +25,7 @@ def read_keys(path: Path) -> list[str]:
     return keys
 
 
-class Keys:
+class ApiKeys:
     def __init__(self, path: Path | None, clock: Callable[[], float] = monotonic) -> None:
         self._path = path
         self._clock = clock

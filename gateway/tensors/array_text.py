@@ -16,7 +16,7 @@ import simdjson
 from gateway.errors import InvalidRequest
 from gateway.tensors import few_floats, json_body, values
 from gateway.tensors.json_body import ArrayText
-from gateway.tensors.offload import checkpoint, leave_the_loop
+from gateway.tensors.offload import require_thread, stop_if_abandoned
 from gateway.tensors.tensor import BYTES, DTYPES, FLOATS, MAX_RANK, Buffer, Shape, raw
 
 WHOLE_BYTES = 4 * 1024 * 1024  # to cut a shorter text would cost a tenth of the rate
@@ -45,7 +45,7 @@ def decode_value(value: Any, datatype: str, label: str) -> tuple[Shape, list[Buf
     try:
         return _decode_text(value, datatype, label)
     except _Irregular:
-        leave_the_loop()
+        require_thread()
         span = value.start, value.end
         if json_body.count_values(value.body, *span, value.max_values) > value.max_values:
             raise InvalidRequest(
@@ -66,7 +66,7 @@ def _decode_text(text: ArrayText, datatype: str, label: str) -> tuple[Shape, lis
     start = text.start
     piece_bytes = WHOLE_BYTES if text.end - start <= WHOLE_BYTES else PIECE_BYTES
     while start <= text.end:
-        checkpoint()
+        stop_if_abandoned()
         comma = text.body.find(b",", start + piece_bytes, text.end)
         end = text.end if comma < 0 else comma
         piece = memoryview(text.body)[start:end]
@@ -78,7 +78,7 @@ def _decode_text(text: ArrayText, datatype: str, label: str) -> tuple[Shape, lis
         whole = b"".join([b"[" * depth, piece, b"]" * after]) if depth or after else piece
         decoded, outline = _decode_fast(whole, datatype, rank, depth + opens)
         if decoded is None and piece_bytes > SLOW_PIECE_BYTES:
-            leave_the_loop()
+            require_thread()
             piece_bytes = SLOW_PIECE_BYTES
             continue
         outline = outline or bytes(whole).translate(None, _NOT_STRUCTURE)

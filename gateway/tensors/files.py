@@ -11,7 +11,7 @@ import numpy as np
 from gateway.errors import InvalidRequest, quoted
 from gateway.tensors import values
 from gateway.tensors.model import TensorSpec, check_empty_shape
-from gateway.tensors.offload import checkpoint, leave_the_loop
+from gateway.tensors.offload import require_thread, stop_if_abandoned
 from gateway.tensors.tensor import (
     BYTES,
     DTYPES,
@@ -40,12 +40,12 @@ def takes_file(spec: TensorSpec) -> bool:
 
 def decode_file(data: bytes, spec: TensorSpec) -> tuple[Shape, list[Buffer]]:
     if data.startswith(_NPY_MAGIC):
-        leave_the_loop()
+        require_thread()
         array = _read_npy(data, spec)
         flat, chunks = array.ravel(), []
         # In slices, since the checks take many times the memory of the values.
         for start in range(0, len(flat) or 1, _CAST_AT_ONCE):
-            checkpoint()
+            stop_if_abandoned()
             try:
                 chunks.append(_cast(flat[start : start + _CAST_AT_ONCE], spec))
             except values.BadValue as bad:

@@ -13,7 +13,7 @@ from decimal import Decimal
 from typing import Any
 
 from gateway.errors import InvalidRequest, TooLarge, quoted
-from gateway.tensors.offload import MANY, leave_the_loop
+from gateway.tensors.offload import MANY, require_thread
 from gateway.tensors.tensor import MAX_RANK
 
 LONG_ARRAY_BYTES = 1024
@@ -115,7 +115,7 @@ def _find_long_arrays(body: bytes, max_values: int) -> list[ArrayText]:
             position, quote = end, _find(body, b'"', end)
         values += count_values(body, position, quote, max_values) or 1
         if values > MANY:
-            leave_the_loop()
+            require_thread()
         if values > max_values:
             raise TooLarge(
                 f"the body holds more than {max_values} JSON values outside arrays of numbers "
@@ -141,7 +141,7 @@ def count_values(body: bytes, start: int, end: int, enough: int) -> int:
 def _long_array_end(body: bytes, start: int, quote: int) -> int | None:
     brace = body.find(b"}", start, quote)
     while brace < 0 and (run := _NOT_FINITE_RUN.match(body, quote)):
-        leave_the_loop()
+        require_thread()
         quote = _find(body, b'"', run.end())
         brace = body.find(b"}", run.end(), quote)
     end = body.rfind(b"]", start, quote if brace < 0 else brace) + 1

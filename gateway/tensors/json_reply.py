@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import orjson
 
-from gateway.tensors.offload import checkpoint, leave_the_loop
+from gateway.tensors.offload import require_thread, stop_if_abandoned
 from gateway.tensors.tensor import BYTES, DTYPES, FLOATS, Array, Parameters, Shape, Tensor
 from gateway.tensors.values import round_floats
 
@@ -49,7 +49,7 @@ def _pieces(array: Array, floats: bool) -> Iterator[bytes]:
         return
     step = _VALUES_AT_ONCE // (array.size // len(array))
     for start in range(0, len(array), step or 1):
-        checkpoint()
+        stop_if_abandoned()
         yield b"," if start else b"["
         if step:
             yield _dump(array[start : start + step], floats)[1:-1]
@@ -65,7 +65,7 @@ def _dump(array: Array, floats: bool) -> bytes:
     if not floats or b"n" not in text:
         return text
     # orjson writes null for whatever is not finite.
-    leave_the_loop()
+    require_thread()
     words = [f'"{_not_finite(value)}"'.encode() for value in array[~np.isfinite(array)].tolist()]
     return b"".join(chain.from_iterable(zip(text.split(b"null"), [*words, b""], strict=True)))
 
@@ -84,7 +84,7 @@ def _text_or_base64(element: bytes) -> str | dict[str, str]:
 @functools.cache
 def _shortest_decimals(datatype: str) -> Array:
     """For each 16-bit pattern, the decimal with the fewest digits that rounds to it."""
-    leave_the_loop()
+    require_thread()
     with np.errstate(invalid="ignore"):
         exact = np.arange(2**15, dtype=np.uint16).view(DTYPES[datatype]).astype(np.float64)
     shortest = exact.copy()

@@ -13,20 +13,20 @@ class Abandoned(Exception):
     pass
 
 
-class NeedsAThread(Exception):
+class ThreadRequired(Exception):
     pass
 
 
-def checkpoint() -> None:
+def stop_if_abandoned() -> None:
     """Ends a job in a thread once nobody waits for it."""
     if (flag := abandoned.get()) and flag.is_set():
         raise Abandoned
 
 
-def leave_the_loop() -> None:
+def require_thread() -> None:
     """To be called before slow work. A job that is too short to matter carries on.
 
     Any other begins again in a thread, so it must have changed nothing so far.
     """
     if on_the_loop.get():
-        raise NeedsAThread
+        raise ThreadRequired

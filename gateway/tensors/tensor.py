@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from gateway.tensors.offload import MANY, leave_the_loop
+from gateway.tensors.offload import MANY, require_thread
 
 Buffer = bytes | memoryview
 Shape = tuple[int, ...]
@@ -100,7 +100,7 @@ def pack_elements(elements: Iterable[bytes]) -> bytes:
 def element_spans(data: Buffer, count: int) -> Iterator[tuple[int, int]]:
     """Where each BYTES element lies. Raises ValueError if `data` ends too soon."""
     if count > MANY:
-        leave_the_loop()
+        require_thread()
     end = 0
     for index in range(count):
         start = end + _LENGTH.size

@@ -10,7 +10,7 @@ import numpy as np
 
 from gateway.errors import InvalidRequest, quoted
 from gateway.tensors.json_body import ArrayText, too_deep
-from gateway.tensors.offload import MANY, leave_the_loop
+from gateway.tensors.offload import MANY, require_thread
 from gateway.tensors.tensor import (
     BYTES,
     DTYPES,
@@ -64,7 +64,7 @@ def flatten(value: Any, label: str) -> tuple[Shape, list[Any]]:
             raise BadValue(index, f"{problem}; pad them to one length").located(label, shape)
         shape += (len(level[0]),)
         if math.prod(shape) > MANY:
-            leave_the_loop()
+            require_thread()
         if len(shape) > MAX_RANK:
             raise too_deep(label)
         level = level[0] if len(level) == 1 else list(chain.from_iterable(level))

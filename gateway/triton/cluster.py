@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from gateway.config.settings import Settings
 from gateway.errors import NotFound, Unavailable, nearest, quoted
-from gateway.runtime.background import Background
+from gateway.runtime.background import BackgroundTasks
 from gateway.tensors.model import Model
 from gateway.triton.replica import Replica
 
@@ -15,7 +15,7 @@ _RESOLVE_EVERY = 2.0
 _PATIENCE = 1.0  # with a replica or a name server that has gone silent
 
 
-class Fleet:
+class Cluster:
     def __init__(self, settings: Settings) -> None:
         self.replicas: dict[str, Replica] = {}
         self.unresolved: dict[str, str] = {}  # names without an address, and why
@@ -25,7 +25,7 @@ class Fleet:
         self._addresses: dict[str, list[str]] = {target: [] for target in settings.triton}
         self._leaving: list[Replica] = []
         self._resolved = asyncio.Event()
-        self._background = Background()
+        self._background = BackgroundTasks()
 
     async def start(self) -> None:
         """Waits a moment for a first look, so that a new worker refuses nobody for want of it."""
@@ -33,7 +33,7 @@ class Fleet:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(4 * _PATIENCE):
                 await self._resolved.wait()
-                await asyncio.gather(*(r.look_again() for r in self.replicas.values()))
+                await asyncio.gather(*(r.refresh() for r in self.replicas.values()))
 
     async def close(self) -> None:
         await self._background.close()
@@ -74,7 +74,7 @@ class Fleet:
         if looking := [r for r in self.replicas.values() if r.up or r.channels.next_ready()]:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_PATIENCE):
-                    await asyncio.gather(*(r.look_again() for r in looking if not r.frozen_since))
+                    await asyncio.gather(*(r.refresh() for r in looking if not r.frozen_since))
         if model := self.known(name, version):
             return model
         self.any_live()

@@ -10,14 +10,14 @@ from tritonclient.grpc import service_pb2
 
 from gateway.config.settings import Settings
 from gateway.errors import GatewayError, NotFound, Unavailable
-from gateway.runtime.background import Background
+from gateway.runtime.background import BackgroundTasks
 from gateway.tensors.model import Model
 from gateway.triton.catalog import Catalog
 from gateway.triton.channels import Channels
 from gateway.triton.failures import public_message
 from gateway.triton.wire import as_json
 
-_HEARTBEAT = 0.5
+_POLL_EVERY = 0.5
 _MIN_GAP = 0.1  # however many unknown names ask for a fresh look
 _SILENCE = 3.0  # statistics take a few ms, however busy or hung the models are
 
@@ -33,23 +33,23 @@ class Replica:
         self.problem = "not connected yet"
         self.frozen_since: float | None = None  # connected, but silent
         self.epoch = 0  # counts its returns; each may be a new Triton
-        self.looked_at = 0.0  # when the last finished heartbeat began
-        self.beats = 0
+        self.polled_at = 0.0  # when the last finished heartbeat began
+        self.polls = 0
         self._on_change = on_change
         self._wake = asyncio.Event()
-        self._beat_ended = asyncio.Event()
-        self._background = Background()
-        self._background.repeat(_HEARTBEAT, self._beat, self._wake)
+        self._poll_ended = asyncio.Event()
+        self._background = BackgroundTasks()
+        self._background.repeat(_POLL_EVERY, self._poll, self._wake)
 
     def model(self, name: str, version: str = "") -> Model | None:
         versions = self.catalog.models.get(name)
         return versions.get(version) if versions else None
 
-    async def look_again(self) -> None:
+    async def refresh(self) -> None:
         asked = monotonic()
-        while self.looked_at < asked:
+        while self.polled_at < asked:
             self._wake.set()
-            await self._beat_ended.wait()
+            await self._poll_ended.wait()
 
     def mark_down(self, problem: str) -> None:
         self.problem = problem
@@ -77,8 +77,8 @@ class Replica:
         await self._background.close()
         await self.channels.close()
 
-    async def _beat(self) -> None:
-        await asyncio.sleep(max(self.looked_at + _MIN_GAP - monotonic(), 0))
+    async def _poll(self) -> None:
+        await asyncio.sleep(max(self.polled_at + _MIN_GAP - monotonic(), 0))
         began = monotonic()
         try:
             # One call lists the ready models, shows their progress and proves the connection.
@@ -91,11 +91,11 @@ class Replica:
         else:
             self.epoch += not self.up
             self.up, self.problem, self.frozen_since = True, "", None
-            self.beats += 1
+            self.polls += 1
         finally:
-            self.looked_at = began
-            self._beat_ended.set()
-            self._beat_ended = asyncio.Event()
+            self.polled_at = began
+            self._poll_ended.set()
+            self._poll_ended = asyncio.Event()
         self._on_change()
 
     def _missed(self, error: Any, began: float) -> None:

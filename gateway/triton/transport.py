@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import grpc
 
 from gateway.config.settings import MIB
-from gateway.context import Call
+from gateway.context import RequestContext
 from gateway.errors import GatewayError, ReplicaLost
 from gateway.telemetry.metrics import Metrics
 from gateway.tensors.model import Model
@@ -18,7 +18,7 @@ from gateway.triton.channels import Channel
 from gateway.triton.replica import Replica
 from gateway.triton.shm.layout import Layout, Planner
 from gateway.triton.shm.pool import Slot
-from gateway.triton.shm.registry import Sharing
+from gateway.triton.shm.registry import ShmRegistry
 
 T = TypeVar("T")
 
@@ -27,7 +27,7 @@ _COPY_ON_THE_LOOP = 32 * MIB
 
 @dataclass(slots=True)
 class Job:
-    call: Call
+    context: RequestContext
     model: Model
     version: str  # as the caller asked: empty for the latest
     request: Request
@@ -38,8 +38,8 @@ class Job:
 
 
 class Transport:
-    def __init__(self, sharing: Sharing, metrics: Metrics) -> None:
-        self._sharing = sharing
+    def __init__(self, shm: ShmRegistry, metrics: Metrics) -> None:
+        self._shm = shm
         self._metrics = metrics
         self._planners: dict[str, Planner] = {}
 
@@ -59,13 +59,13 @@ class Transport:
         planner = self._planners.get(model.name)
         if planner and (planner.model is model or planner.model.outputs == model.outputs):
             return planner
-        if self._sharing.settings.mode != "off":
-            self._planners[model.name] = Planner(model, self._sharing.settings.min_bytes)
+        if self._shm.settings.mode != "off":
+            self._planners[model.name] = Planner(model, self._shm.settings.min_bytes)
         return self._planners.get(model.name)
 
     async def _shared(self, replica: Replica, job: Job, layout: Layout) -> Reply | None:
         """None if the request is to be sent inline after all."""
-        slot = await self._sharing.lease(replica, layout.size)
+        slot = await self._shm.lease(replica, layout.size)
         if slot is None:
             return None
         finished = True
@@ -80,14 +80,14 @@ class Transport:
         except GatewayError as error:
             finished = not isinstance(error, ReplicaLost | failures.MayStillRun)
             if "Unable to find" in error.detail and slot.region.name in error.detail:
-                self._sharing.forget(replica, slot.region)  # Triton restarted; nothing ran
+                self._shm.forget(replica, slot.region)  # Triton restarted; nothing ran
                 return None
             if job.may_run_twice and layout.outputs and "should be at least" in error.detail:
                 self._metrics.retries(job.model.name, "output_size").inc()
                 return None
             raise
         finally:
-            self._sharing.pool.release(slot, reusable=finished)
+            self._shm.pool.release(slot, reusable=finished)
 
     async def _call(self, replica: Replica, job: Job, message: Any, inline_bytes: int = 0) -> Any:
         channel = _channel(replica, job, inline_bytes)
@@ -127,22 +127,22 @@ class Transport:
 def _channel(replica: Replica, job: Job, inline_bytes: int) -> Channel:
     """The last stop before Triton."""
     if not job.probe:
-        job.call.check()
+        job.context.check()
     channel = replica.channels.take(inline_bytes)
     if channel is None:
         replica.mark_down("the connection was lost")
         raise failures.NotSent("the connection to Triton is down; retry")
-    job.call.sent = True
+    job.context.sent = True
     return channel
 
 
 def _metadata(job: Job) -> list[tuple[str, str]] | None:
     """None for most requests: any at all costs 7% of a small one."""
     metadata = []
-    if job.request.id != job.call.id:
-        metadata.append(("x-request-id", job.call.id))
-    if job.call.traceparent:
-        metadata.append(("traceparent", job.call.traceparent))
+    if job.request.id != job.context.id:
+        metadata.append(("x-request-id", job.context.id))
+    if job.context.traceparent:
+        metadata.append(("traceparent", job.context.traceparent))
     return metadata or None
 
 

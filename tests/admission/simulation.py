@@ -6,10 +6,10 @@ import random
 from collections import deque
 from dataclasses import dataclass
 
-from gateway.admission.capacity import Lane
-from gateway.admission.limit import Limit
-from gateway.admission.model_queue import Gate
-from gateway.admission.priority_queue import Ticket
+from gateway.admission.capacity import ReplicaCapacity
+from gateway.admission.limit import ConcurrencyLimit
+from gateway.admission.model_queue import ModelQueue
+from gateway.admission.priority_queue import QueueEntry
 from gateway.context import Priority
 from gateway.errors import Overloaded
 from gateway.tensors.model import Model, Timing
@@ -20,8 +20,8 @@ class Caller:
     """Also the outcome that the gate completes."""
 
     world: "World"
-    gate: Gate
-    ticket: Ticket
+    gate: ModelQueue
+    entry: QueueEntry
     arrived: float
     then: object = None
     result: str | None = None
@@ -51,8 +51,10 @@ class World:
         self._waiting, self._busy, self._timings = deque(), False, []
         self.gates = []
         for _ in range(workers):
-            gate = Gate("m", lambda: self.now, **{"max_queued": 4096, **gate_options})
-            gate.lanes["a"] = Lane("a", Limit(Model("m", "1", {}, {}, capacity=batch)))
+            gate = ModelQueue("m", lambda: self.now, **{"max_queued": 4096, **gate_options})
+            gate.capacities["a"] = ReplicaCapacity(
+                "a", ConcurrencyLimit(Model("m", "1", {}, {}, capacity=batch))
+            )
             self.gates.append(gate)
         self.at(self.now, self._report_statistics)
 
@@ -76,21 +78,21 @@ class World:
 
     def call(self, timeout=0.5, patience=None, priority=Priority.NORMAL, then=None):
         gate = self.rng.choice(self.gates)
-        caller = Caller(self, gate, Ticket(self.now + timeout, priority), self.now, then)
+        caller = Caller(self, gate, QueueEntry(self.now + timeout, priority), self.now, then)
         self.callers.append(caller)
         self.at(self.now + (patience or timeout), self._give_up, caller, bool(patience))
         try:
-            if permit := gate.try_enter(caller.ticket):
+            if permit := gate.try_enter(caller.entry):
                 self.enqueue(caller, permit)
             else:
-                gate.wait(caller.ticket, caller)
+                gate.wait(caller.entry, caller)
         except Overloaded:
             caller.end("shed")
         return caller
 
     def _give_up(self, caller, hung_up):
         caller.end("late")
-        caller.gate.leave(caller.ticket, hung_up)
+        caller.gate.leave(caller.entry, hung_up)
 
     def enqueue(self, caller, permit):
         self._waiting.append((caller, permit))
@@ -114,9 +116,9 @@ class World:
         if self._timings:
             means = [sum(column) / len(column) for column in zip(*self._timings, strict=True)]
             for gate in self.gates:
-                lane = gate.lanes["a"]
-                lane.limit.adapt(Timing(*means), lane.was_reached)
-                lane.was_reached = False
+                capacity = gate.capacities["a"]
+                capacity.limit.adapt(Timing(*means), capacity.was_reached)
+                capacity.was_reached = False
                 gate.dispatch()
         self._timings = []
         self.at(self.now + 0.5, self._report_statistics)

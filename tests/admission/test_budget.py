@@ -1,6 +1,6 @@
 import pytest
 
-from gateway.admission.budget import ByteBudget, Claim
+from gateway.admission.budget import ByteBudget, ByteClaim
 from gateway.context import Priority
 from gateway.errors import Overloaded
 
@@ -11,7 +11,7 @@ def fill(budget, model, size, priority=Priority.NORMAL):
     claims = []
     with pytest.raises(Overloaded, match=r"limits\.max_queued_bytes"):
         while True:
-            claim = Claim(budget)
+            claim = ByteClaim(budget)
             claim.assign(model, priority)
             claim.grow(size)
             claims.append(claim)
@@ -38,7 +38,7 @@ def test_a_flood_leaves_room_for_other_models_and_for_small_requests():
 def test_a_model_that_is_named_only_in_the_body_gets_no_larger_share():
     budget = ByteBudget(100 * MB)
     fill(budget, "a", MB)
-    claim = Claim(budget)
+    claim = ByteClaim(budget)
     claim.grow(MB)
     with pytest.raises(Overloaded):
         claim.assign("a", Priority.NORMAL)

@@ -5,13 +5,13 @@ import time
 
 import pytest
 
-from gateway.admission.cpu import Cpu
+from gateway.admission.cpu import CpuLoad
 from gateway.errors import Overloaded
-from gateway.tensors.offload import checkpoint, leave_the_loop
+from gateway.tensors.offload import require_thread, stop_if_abandoned
 
 
 def test_lasting_lag_sheds_only_what_cannot_meet_its_deadline():
-    cpu = Cpu()
+    cpu = CpuLoad()
     cpu.record_lag(5)
     cpu.screen(left=0.1)  # one stall
     for _ in range(3):
@@ -25,19 +25,19 @@ def test_lasting_lag_sheds_only_what_cannot_meet_its_deadline():
 @pytest.mark.parametrize("work", [10**6, 10**7], ids=["first on the loop", "straight to a thread"])
 async def test_a_backlog_counts_and_abandoned_jobs_give_their_threads_back(stage, work):
     def endless():
-        leave_the_loop()
+        require_thread()
         while True:
             threading.Event().wait(0.001)
-            checkpoint()
+            stop_if_abandoned()
 
-    with contextlib.closing(Cpu()) as cpu:
-        workshop = getattr(cpu, stage)
-        await workshop.run(work, time.sleep, 0.01)
-        jobs = [asyncio.create_task(workshop.run(work, endless)) for _ in range(40)]
+    with contextlib.closing(CpuLoad()) as cpu:
+        executor = getattr(cpu, stage)
+        await executor.run(work, time.sleep, 0.01)
+        jobs = [asyncio.create_task(executor.run(work, endless)) for _ in range(40)]
         await asyncio.sleep(0)
         cpu.screen(0.1, 100, 100)  # small requests do not wait for it
         with pytest.raises(Overloaded, match="CPU"):
             cpu.screen(0.1, work, work)
         for job in jobs:
             job.cancel()
-        assert await workshop.run(work, str, 1) == "1"
+        assert await executor.run(work, str, 1) == "1"

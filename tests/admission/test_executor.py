@@ -10,7 +10,7 @@ import threading
 import numpy as np
 import pytest
 
-from gateway.admission.executor import Workshop
+from gateway.admission.executor import CpuExecutor
 from gateway.errors import InvalidRequest
 from gateway.frontends.http import compression
 from gateway.frontends.infer import codec as simple
@@ -22,7 +22,7 @@ from gateway.tensors.tensor import Reply, Tensor, pack_elements
 
 MEDIUM, COUNT = 10**6, 10_000
 CODECS = {
-    "infer": lambda x, _: simple.SimpleCodec(
+    "infer": lambda x, _: simple.InferCodec(
         json_body.parse(dumps({"model": "m", "inputs": {"X": x}}), MEDIUM), {}, 0, MEDIUM
     ),
     "v2": lambda x, datatype: V2Codec(
@@ -45,12 +45,12 @@ def model(datatype):
 
 
 @pytest.fixture
-def workshop():
-    with contextlib.closing(Workshop()) as shop:
+def executor():
+    with contextlib.closing(CpuExecutor()) as shop:
         yield shop
 
 
-async def run(workshop, job, *arguments, work=MEDIUM):
+async def run(executor, job, *arguments, work=MEDIUM):
     """Where the job ended, and what with."""
 
     def noting():
@@ -60,7 +60,7 @@ async def run(workshop, job, *arguments, work=MEDIUM):
             result = refusal
         return "loop" if threading.current_thread() is threading.main_thread() else "thread", result
 
-    return await workshop.run(work, noting)
+    return await executor.run(work, noting)
 
 
 @pytest.mark.parametrize("codec", CODECS)
@@ -76,25 +76,25 @@ async def run(workshop, job, *arguments, work=MEDIUM):
     ],
 )
 async def test_only_plain_numbers_stay_on_the_loop_and_a_job_that_moves_loses_nothing(
-    workshop, codec, value, datatype, parsed_in, decoded_in
+    executor, codec, value, datatype, parsed_in, decoded_in
 ):
-    place, parsed = await run(workshop, CODECS[codec], [value] * COUNT, datatype)
+    place, parsed = await run(executor, CODECS[codec], [value] * COUNT, datatype)
     assert place == parsed_in
-    place, request = await run(workshop, parsed.decode, model(datatype), "id")
+    place, request = await run(executor, parsed.decode, model(datatype), "id")
     assert (place, request.inputs[0].shape) == (decoded_in, (COUNT,))
 
 
-async def test_ragged_lists_files_and_compression_go_to_a_thread(workshop):
+async def test_ragged_lists_files_and_compression_go_to_a_thread(executor):
     ragged = CODECS["infer"]([[1, 2]] * COUNT + [[1]], "INT8")
     np.save(file := io.BytesIO(), np.zeros(COUNT))
-    npy = simple.SimpleCodec(simple.file_body(file.getvalue()), {"model": "m"}, 0, MEDIUM)
+    npy = simple.InferCodec(simple.file_body(file.getvalue()), {"model": "m"}, 0, MEDIUM)
     for job in (
         (ragged.decode, model("INT8"), "id"),
         (npy.decode, model("INT8"), "id"),
         (compression.inflated_size, [gzip.compress(b"a")], "gzip", MEDIUM),
         (compression.deflate, [b"a"], "gzip"),
     ):
-        assert (await run(workshop, *job))[0] == "thread"
+        assert (await run(executor, *job))[0] == "thread"
 
 
 @pytest.mark.parametrize(
@@ -106,24 +106,24 @@ async def test_ragged_lists_files_and_compression_go_to_a_thread(workshop):
     ],
     ids=["numbers", "not finite", "text"],
 )
-async def test_so_do_replies_that_are_not_plain_numbers(workshop, datatype, data, encoded_in):
+async def test_so_do_replies_that_are_not_plain_numbers(executor, datatype, data, encoded_in):
     reply = Reply("1", [Tensor("X", datatype, (COUNT,), [data])])
-    assert (await run(workshop, CODECS["infer"]([], datatype).encode, reply))[0] == encoded_in
+    assert (await run(executor, CODECS["infer"]([], datatype).encode, reply))[0] == encoded_in
 
 
-async def test_a_requests_own_finished_job_is_no_backlog(workshop):
+async def test_a_requests_own_finished_job_is_no_backlog(executor):
     for _ in range(3):
-        await workshop.run(MEDIUM, str)
-        assert workshop.backlog(MEDIUM) == 0
+        await executor.run(MEDIUM, str)
+        assert executor.backlog(MEDIUM) == 0
 
 
-async def test_a_large_job_never_runs_on_the_loop(workshop):
-    assert await run(workshop, str, 1, work=10 * MEDIUM) == ("thread", "1")
+async def test_a_large_job_never_runs_on_the_loop(executor):
+    assert await run(executor, str, 1, work=10 * MEDIUM) == ("thread", "1")
 
 
-async def test_the_loop_turns_between_two_jobs_and_a_cancelled_one_frees_its_place(workshop):
+async def test_the_loop_turns_between_two_jobs_and_a_cancelled_one_frees_its_place(executor):
     order = []
-    jobs = [asyncio.create_task(workshop.run(MEDIUM, order.append, index)) for index in range(5)]
+    jobs = [asyncio.create_task(executor.run(MEDIUM, order.append, index)) for index in range(5)]
     await asyncio.sleep(0)
     jobs[2].cancel()
     while not jobs[-1].done():

@@ -3,12 +3,12 @@ import sys
 
 import pytest
 
-from gateway.admission.max_inflight import SharedCap
+from gateway.admission.max_inflight import MaxInflight
 
 OTHER_WORKER = """
 import sys
-from gateway.admission.max_inflight import SharedCap
-cap = SharedCap(sys.argv[1], 3, lambda: 10.0)
+from gateway.admission.max_inflight import MaxInflight
+cap = MaxInflight(sys.argv[1], 3, lambda: 10.0)
 for line in sys.stdin:
     print(eval(line), flush=True)
 """
@@ -37,7 +37,7 @@ def other(tmp_path):
 
 def test_permits_are_shared_and_a_killed_workers_come_back(tmp_path, other):
     clock = Clock()
-    cap = SharedCap(tmp_path / "cap", 3, clock)
+    cap = MaxInflight(tmp_path / "cap", 3, clock)
     assert other("cap.acquire(0), cap.acquire(0)") == "(0, 1)"
     assert [cap.acquire(0), cap.acquire(0)] == [2, None]
     other.process.kill()
@@ -51,7 +51,7 @@ def test_permits_are_shared_and_a_killed_workers_come_back(tmp_path, other):
 
 def test_the_worker_with_the_older_request_goes_first_unless_it_has_frozen(tmp_path, other):
     clock = Clock()
-    cap = SharedCap(tmp_path / "cap", 3, clock)
+    cap = MaxInflight(tmp_path / "cap", 3, clock)
     other("cap.announce(rank=1, queued=7)")
     assert cap.queued_elsewhere() == 7
     assert [cap.acquire(rank=2) for _ in range(3)] == [0, 1, None]

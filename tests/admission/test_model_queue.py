@@ -3,7 +3,7 @@ from concurrent.futures import Future
 
 import pytest
 
-from gateway.admission.priority_queue import Ticket
+from gateway.admission.priority_queue import QueueEntry
 from gateway.context import Priority
 from gateway.errors import Overloaded
 from tests.admission.simulation import World
@@ -58,7 +58,7 @@ def test_goodput_follows_a_model_that_slows_and_recovers():
 
 def test_the_limit_grows_for_a_fast_model_and_shrinks_for_a_slow_one():
     world = World(0.0005)
-    limit = world.gates[0].lanes["a"].limit
+    limit = world.gates[0].capacities["a"].limit
     for _ in range(32):
         world.keep_calling()
     world.run(3)
@@ -96,7 +96,7 @@ def test_high_is_served_and_low_is_shed():
 
     def served(priority):
         return statistics.mean(
-            c.result == "served" for c in world.callers if c.ticket.priority == priority
+            c.result == "served" for c in world.callers if c.entry.priority == priority
         )
 
     assert served(Priority.HIGH) > 0.99
@@ -119,7 +119,7 @@ def test_retry_after_is_the_time_that_the_queue_needs():
         world.call(timeout=60)
     world.run(2)
     with pytest.raises(Overloaded) as refusal:
-        world.gates[0].screen(Ticket(world.now + 1))
+        world.gates[0].screen(QueueEntry(world.now + 1))
     assert refusal.value.retry_after == pytest.approx(8, rel=0.2)
 
 
@@ -136,16 +136,16 @@ def test_the_gateways_own_cpu_counts_toward_the_wait():
     for _ in range(20):
         world.call(timeout=60)
     world.run(0.2)
-    world.gates[0].screen(Ticket(world.now + 1))
+    world.gates[0].screen(QueueEntry(world.now + 1))
     lag = 1.0
     with pytest.raises(Overloaded):
-        world.gates[0].screen(Ticket(world.now + 1))
+        world.gates[0].screen(QueueEntry(world.now + 1))
 
 
 def test_a_step_of_a_live_sequence_never_waits_behind_starts():
     world = World(10)
     gate = world.gates[0]
-    while gate.try_enter(Ticket(200)):
+    while gate.try_enter(QueueEntry(200)):
         pass
-    gate.wait(Ticket(200), Future())
-    assert gate.try_enter(Ticket(200, Priority.URGENT, next_step=True))
+    gate.wait(QueueEntry(200), Future())
+    assert gate.try_enter(QueueEntry(200, Priority.URGENT, next_step=True))

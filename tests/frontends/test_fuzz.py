@@ -45,12 +45,12 @@ def form(**parts):
 
 
 def infer(body):
-    return simple.SimpleCodec(json_body.parse(body, 10_000), {}, 0, 10_000)
+    return simple.InferCodec(json_body.parse(body, 10_000), {}, 0, 10_000)
 
 
 def in_a_form(body):
     parts = multipart.read_parts(body, "multipart/form-data; boundary=b", 8)
-    return simple.SimpleCodec(simple.form_body(parts, 100), {"model": "m"}, 0, 100)
+    return simple.InferCodec(simple.form_body(parts, 100), {"model": "m"}, 0, 100)
 
 
 def v2(body):

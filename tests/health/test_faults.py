@@ -35,16 +35,16 @@ def gateway(triton, tmp_path_factory):
         yield server
 
 
-def runtime_files(worker):
+def open_files(worker):
     return {Path(file.path).name: file.fd for file in worker.open_files()}
 
 
 def has_reported(worker):
-    return f"worker-{worker.pid}" in runtime_files(worker)
+    return f"worker-{worker.pid}" in open_files(worker)
 
 
-def is_judge(worker):
-    fd = runtime_files(worker).get("judge")
+def is_evaluator(worker):
+    fd = open_files(worker).get("health-evaluator")
     return fd is not None and "FLOCK" in Path(f"/proc/{worker.pid}/fdinfo/{fd}").read_text()
 
 
@@ -82,13 +82,13 @@ def test_a_hang_is_found_under_traffic_that_gives_up_early(gateway, triton, mode
     wait_for(lambda: fresh_answers(gateway, "ready") == {200})
 
 
-def test_another_worker_carries_on_when_the_judge_is_killed(gateway, triton):
+def test_another_worker_carries_on_when_the_evaluator_is_killed(gateway, triton):
     before = len(logged_states(gateway, "plain"))
     triton.control("plain").set("hang")
     wait_for(lambda: fresh_answers(gateway, "ready") == {503})
-    (judge,) = filter(is_judge, gateway.workers())
-    judge.kill()
-    wait_for(lambda: judge not in gateway.workers() and any(map(is_judge, gateway.workers())))
+    (first,) = filter(is_evaluator, gateway.workers())
+    first.kill()
+    wait_for(lambda: first not in gateway.workers() and any(map(is_evaluator, gateway.workers())))
     wait_for(lambda: sum(map(has_reported, gateway.workers())) == 2)
     assert wait_for(lambda: fresh_answers(gateway, "ready")) == {503}
 

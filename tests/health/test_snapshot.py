@@ -1,13 +1,13 @@
 import orjson
 import pytest
 
-from gateway.health.snapshot import ReplicaHealth, Verdict
-from gateway.health.state import ModelHealth, Probing, State
+from gateway.health.snapshot import HealthSnapshot, ReplicaHealth
+from gateway.health.state import ModelHealth, ProbeStatus, State
 
 
 def replica(up=True, late=(), **states):
     models = {
-        name: ModelHealth(Probing.ACCEPTED, 1.0, name in late, State(state), "because")
+        name: ModelHealth(ProbeStatus.ACCEPTED, 1.0, name in late, State(state), "because")
         for name, state in states.items()
     }
     return ReplicaHealth(up, models=models)
@@ -32,14 +32,14 @@ def replica(up=True, late=(), **states):
     ],
 )
 def test_readiness(replicas, required, why):
-    verdict = Verdict(replicas={f"triton-{i}": each for i, each in enumerate(replicas)})
-    assert verdict.why_not_ready(required) == why
+    snapshot = HealthSnapshot(replicas={f"triton-{i}": each for i, each in enumerate(replicas)})
+    assert snapshot.why_not_ready(required) == why
 
 
-def test_a_verdict_reaches_other_workers_whole():
-    verdict = Verdict("why", {"triton": replica(a="hung", b="healthy")}, ["b"])
-    verdict.replicas["triton"].needs_restart = "a is hung"
-    received = Verdict.from_note(orjson.loads(orjson.dumps(verdict)))
-    assert received == verdict
+def test_a_snapshot_reaches_other_workers_whole():
+    snapshot = HealthSnapshot("why", {"triton": replica(a="hung", b="healthy")}, ["b"])
+    snapshot.replicas["triton"].needs_restart = "a is hung"
+    received = HealthSnapshot.from_json(orjson.loads(orjson.dumps(snapshot)))
+    assert received == snapshot
     assert received.needs_restart() == "a is hung"
     assert received.best("a").down and received.best("b").ready

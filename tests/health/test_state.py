@@ -2,24 +2,24 @@
 
 import pytest
 
-from gateway.health.state import ModelHealth, Probing, Rules, State
-from gateway.routing.observations import Evidence
+from gateway.health.state import HealthRules, ModelHealth, ProbeStatus, State
+from gateway.routing.observations import Observations
 
 START = 1000.0
 
 
 class Subject:
-    def __init__(self, probing=Probing.UNTRIED, **rules):
+    def __init__(self, probe_status=ProbeStatus.UNTRIED, **rules):
         self.now = START
-        self.rules = Rules(**rules)
-        self.health = ModelHealth(probing, START)
-        self.evidence = Evidence()
+        self.rules = HealthRules(**rules)
+        self.health = ModelHealth(probe_status, START)
+        self.observations = Observations()
 
     def after(self, seconds, each_tick=lambda: None):
         for _ in range(round(seconds * 10)):
             self.now += 0.1
             each_tick()
-            self.health.update(self.evidence, self.rules, self.now)
+            self.health.update(self.observations, self.rules, self.now)
         return self.health.state
 
     def probe(self, refusal=None, times=1):
@@ -28,7 +28,7 @@ class Subject:
                 self.health.probe_refused(refusal, self.rules)
             else:
                 self.health.probe_passed()
-                self.evidence.succeeded_at = self.now + 0.01
+                self.observations.succeeded_at = self.now + 0.01
             self.health.probe_took(0.001)
         self.health.probe_began = self.health.probe_ended = self.now
         return self.after(0.1)
@@ -56,7 +56,7 @@ def test_an_idle_model_never_hangs():
 
 def test_waiting_work_with_no_progress_is_a_hang_until_something_completes():
     model = healthy()
-    model.evidence.waiting_since = model.now
+    model.observations.waiting_since = model.now
     assert model.after(9.8) == State.HEALTHY
     assert model.after(0.4) == State.HUNG
     model.progress()
@@ -65,7 +65,7 @@ def test_waiting_work_with_no_progress_is_a_hang_until_something_completes():
 
 def test_a_long_queue_that_moves_is_no_hang():
     model = healthy()
-    model.evidence.waiting_since = model.now
+    model.observations.waiting_since = model.now
     assert model.after(60, model.progress) == State.HEALTHY
 
 
@@ -73,7 +73,7 @@ def test_a_queue_that_only_rejects_is_a_hang():
     model = healthy()
 
     def reject():
-        model.evidence.rejected_at = model.now
+        model.observations.rejected_at = model.now
         model.health.saw_failures(model.now)
 
     assert model.after(10.5, reject) == State.HUNG
@@ -81,7 +81,7 @@ def test_a_queue_that_only_rejects_is_a_hang():
 
 def test_one_rejection_is_no_hang():
     model = healthy()
-    model.evidence.rejected_at = model.now + 0.05
+    model.observations.rejected_at = model.now + 0.05
     assert model.after(60) == State.HEALTHY
 
 
@@ -89,20 +89,20 @@ def test_one_rejection_is_no_hang():
 def test_a_hang_outlasts_the_work_that_showed_it_until_a_probe_is_answered(refusal):
     model = Subject()
     working = model.probe(refusal)
-    model.evidence.waiting_since = model.now
+    model.observations.waiting_since = model.now
     assert model.after(11) == State.HUNG
-    model.evidence = Evidence()
+    model.observations = Observations()
     assert model.after(60) == State.HUNG
     assert model.wants_probe()
     assert model.probe(refusal) == working
 
 
 def test_without_a_probe_callers_are_let_back_in_once_nothing_waits():
-    model = Subject(Probing.OFF)
-    model.evidence.waiting_since = model.now
+    model = Subject(ProbeStatus.OFF)
+    model.observations.waiting_since = model.now
     assert model.after(11) == State.HUNG
     assert not model.wants_probe(asked_at=model.now)
-    model.evidence = Evidence()
+    model.observations = Observations()
     assert model.after(0.1) == State.UNVERIFIED
 
 
@@ -114,17 +114,17 @@ def test_the_threshold_grows_with_slow_inferences_up_to_a_cap_and_decays():
     assert model.health.hung_after(model.rules, model.now + 3000) == 10
     model.progress(execution=1000)
     assert model.health.hung_after(model.rules, model.now) == 300
-    assert model.health.hung_after(Rules(hung_after=2), model.now) == 2
+    assert model.health.hung_after(HealthRules(hung_after=2), model.now) == 2
 
 
 def test_a_restart_waits_for_its_threshold_and_for_callers_deadlines():
     model = healthy()
-    model.evidence.waiting_since = model.now
+    model.observations.waiting_since = model.now
     model.after(24.5)
     assert not model.needs_restart()
     model.after(1)
     assert model.needs_restart()
-    model.evidence.last_deadline = model.now + 30
+    model.observations.last_deadline = model.now + 30
     model.after(29)
     assert not model.needs_restart()
     model.after(2)
@@ -144,14 +144,14 @@ def test_three_failed_probes_running_fail_a_model_but_restart_nothing():
 
 def test_a_supplied_probe_must_pass_before_the_model_counts():
     model = Subject(supplied=True)
-    model.evidence.succeeded_at = model.now + 0.05
+    model.observations.succeeded_at = model.now + 0.05
     assert model.probe("wrong", times=2) == State.ABSENT
     assert model.probe("wrong") == State.FAILED
 
 
 def test_a_dead_process_is_cleared_only_by_a_long_run_of_good_probes():
     model = healthy(instances=2)
-    model.evidence.process_gone_at = model.now
+    model.observations.process_gone_at = model.now
     assert model.after(0.1) == State.FAILED
     # The live process can answer any number while the dead one is busy failing.
     assert model.probe(times=100) == State.FAILED

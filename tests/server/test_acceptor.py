@@ -11,7 +11,7 @@ from uvicorn.server import ServerState
 
 from gateway.server.acceptor import Acceptor
 from gateway.server.connection import Connection
-from gateway.server.socket_reader import Intake
+from gateway.server.socket_reader import SocketReader
 
 
 async def what_a_last_caller_reads(request, at_anothers_socket):
@@ -24,7 +24,7 @@ async def what_a_last_caller_reads(request, at_anothers_socket):
         other.setblocking(False)  # its worker has been up
         caller.settimeout(30)
         acceptor = Acceptor(
-            own, [other], lambda: Intake(Connection(config, ServerState(), {})), None
+            own, [other], lambda: SocketReader(Connection(config, ServerState(), {})), None
         )
         acceptor.close()
         await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()})

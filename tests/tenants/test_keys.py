@@ -1,12 +1,12 @@
 import pytest
 
-from gateway.tenants.keys import Keys
+from gateway.tenants.keys import ApiKeys
 
 
 @pytest.fixture
 def door(tmp_path):
     path, now = tmp_path / "keys.txt", iter(range(0, 10_000, 5))
-    keys = Keys(path, lambda: next(now))
+    keys = ApiKeys(path, lambda: next(now))
 
     def allows(content, header):
         path.unlink(missing_ok=True) if content is None else path.write_bytes(content)

@@ -7,20 +7,20 @@ from time import monotonic
 
 import numpy as np
 
-from gateway.admission.budget import Claim
-from gateway.admission.executor import Workshop
+from gateway.admission.budget import ByteClaim
+from gateway.admission.executor import CpuExecutor
 from gateway.config.settings import Limits
-from gateway.context import Call
+from gateway.context import RequestContext
 from gateway.errors import HungUp, TooLarge
 from gateway.frontends.http import compression
-from gateway.frontends.http.exchange import Exchange, Shortcut
+from gateway.frontends.http.exchange import HttpExchange, ZeroCopyExtension
 from gateway.tensors.tensor import Buffer
 
 _PROGRESS_BYTES = 64 * 1024  # less than this in upload_timeout_ms is a stall, too
 _CRUMB_BYTES = 4096
 
 
-def declared_length(exchange: Exchange, limits: Limits) -> int:
+def declared_length(exchange: HttpExchange, limits: Limits) -> int:
     length = exchange.count_header(b"content-length") or 0
     _check_size(length, limits)
     return length
@@ -35,7 +35,12 @@ def _check_size(size: int, limits: Limits) -> None:
 
 
 async def read_body(
-    exchange: Exchange, call: Call, claim: Claim, limits: Limits, workshop: Workshop, binary: bool
+    exchange: HttpExchange,
+    context: RequestContext,
+    claim: ByteClaim,
+    limits: Limits,
+    executor: CpuExecutor,
+    binary: bool,
 ) -> list[Buffer]:
     """`claim` covers the declared length. `binary`: most of it is not for a parser."""
     coding = exchange.header(b"content-encoding")
@@ -46,42 +51,45 @@ async def read_body(
         nonlocal size, size_at_progress
         size += count
         if size - size_at_progress >= _PROGRESS_BYTES:
-            size_at_progress, call.stalls_at = size, monotonic() + limits.upload_timeout_ms / 1000
+            size_at_progress, context.stalls_at = (
+                size,
+                monotonic() + limits.upload_timeout_ms / 1000,
+            )
         if size > claim.size:
             _check_size(size, limits)
             claim.grow(size)
 
     exchange.body_begun = True
-    if exchange.shortcut and exchange.shortcut.uploading:
-        chunks = [await _read_whole(exchange.shortcut, claim.size, arrived, binary)]
+    if exchange.zero_copy and exchange.zero_copy.uploading:
+        chunks = [await _read_whole(exchange.zero_copy, claim.size, arrived, binary)]
         exchange.body_read = True
     else:
         chunks = await _read_chunks(exchange, arrived)
-    call.stalls_at = math.inf
-    call.enter("decode")
+    context.stalls_at = math.inf
+    context.enter("decode")
     if coding:
         # Measured first, so that a bomb is refused without ever being held.
         work, limit = claim.size * 20, int(limits.max_body_bytes)
-        size = await workshop.run(work, compression.inflated_size, chunks, coding, limit)
+        size = await executor.run(work, compression.inflated_size, chunks, coding, limit)
         claim.grow(max(size, claim.size))
-        return await workshop.run(size, lambda: list[Buffer](compression.inflate(chunks, coding)))
+        return await executor.run(size, lambda: list[Buffer](compression.inflate(chunks, coding)))
     return chunks
 
 
 async def _read_whole(
-    shortcut: Shortcut, size: int, arrived: Callable[[int], None], binary: bool
+    zero_copy: ZeroCopyExtension, size: int, arrived: Callable[[int], None], binary: bool
 ) -> Buffer:
     if binary:
         space = np.empty(size, np.uint8).data  # not zeroed first, as it is of use only once full
-        await shortcut.fill(space, arrived)
+        await zero_copy.fill(space, arrived)
         return space
     text = io.BytesIO(bytes(size))  # fills those bytes in place, and hands them over uncopied
     with text.getbuffer() as space:
-        await shortcut.fill(space, arrived)
+        await zero_copy.fill(space, arrived)
     return text.getvalue()
 
 
-async def _read_chunks(exchange: Exchange, arrived: Callable[[int], None]) -> list[Buffer]:
+async def _read_chunks(exchange: HttpExchange, arrived: Callable[[int], None]) -> list[Buffer]:
     chunks: list[Buffer] = []
     while not exchange.body_read:
         message = await exchange.receive()

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 
 from gateway.errors import InvalidRequest, TooLarge, quoted
-from gateway.tensors.offload import leave_the_loop
+from gateway.tensors.offload import require_thread
 from gateway.tensors.tensor import Buffer
 
 _WBITS = {"gzip": 31, "deflate": 15}
@@ -35,7 +35,7 @@ def reply_coding(accept_encoding: str) -> str:
 
 
 def inflate(chunks: Sequence[Buffer], coding: str) -> Iterator[bytes]:
-    leave_the_loop()  # zlib lets go of the interpreter
+    require_thread()  # zlib lets go of the interpreter
     stream = zlib.decompressobj(_EITHER_HEADER)
     try:
         for chunk in _slices(chunks):
@@ -71,6 +71,6 @@ def inflated_size(chunks: Sequence[Buffer], coding: str, limit: int) -> int:
 
 
 def deflate(chunks: Sequence[Buffer], coding: str) -> list[Buffer]:
-    leave_the_loop()
+    require_thread()
     stream = zlib.compressobj(level=1, wbits=_WBITS[coding])
     return [*map(stream.compress, chunks), stream.flush()]

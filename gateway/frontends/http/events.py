@@ -7,7 +7,7 @@ from time import monotonic
 import orjson
 
 from gateway.errors import GatewayError
-from gateway.frontends.http.exchange import Exchange, Headers
+from gateway.frontends.http.exchange import Headers, HttpExchange
 from gateway.pipeline.codec import Encoded
 
 _HEADERS = (
@@ -20,7 +20,7 @@ _HEADERS = (
 class EventStream:
     """Triton's generate_stream names no event and marks no end; /infer does both."""
 
-    def __init__(self, exchange: Exchange, named: bool, heartbeat: float) -> None:
+    def __init__(self, exchange: HttpExchange, named: bool, heartbeat: float) -> None:
         self._exchange = exchange
         self._named = named
         self._heartbeat = heartbeat

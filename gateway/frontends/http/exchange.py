@@ -11,7 +11,7 @@ from urllib.parse import parse_qsl
 
 from starlette.types import Receive, Scope, Send
 
-from gateway.context import Call, Priority
+from gateway.context import Priority, RequestContext
 from gateway.errors import GatewayError, InvalidRequest, quoted
 from gateway.tensors import fields
 from gateway.tensors.tensor import Buffer
@@ -20,7 +20,7 @@ Headers = list[tuple[bytes, bytes]]
 
 JSON = (b"content-type", b"application/json")
 
-SHORTCUT = "gateway.shortcut"
+ZERO_COPY = "gateway.zero_copy"
 
 _TOKEN = re.compile(rb"[A-Za-z0-9][\w.:/+=@-]{0,127}")
 _TRACEPARENT = re.compile(rb"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
@@ -29,7 +29,7 @@ _WRITE_BYTES = 1024 * 1024
 _LINGER = 5.0
 
 
-class Shortcut(Protocol):
+class ZeroCopyExtension(Protocol):
     """The ASGI extension that `serve` offers. Other servers go the standard way."""
 
     def stands_for(self, send: object) -> bool:
@@ -48,7 +48,7 @@ class Shortcut(Protocol):
         """In one system call."""
 
 
-class Exchange:
+class HttpExchange:
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.scope = scope
         self.receive = receive
@@ -56,7 +56,7 @@ class Exchange:
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         given = self.headers.get(b"x-request-id")
         self.request_id = given.decode() if given and _TOKEN.fullmatch(given) else new_request_id()
-        self.shortcut: Shortcut | None = scope.get("extensions", {}).get(SHORTCUT)
+        self.zero_copy: ZeroCopyExtension | None = scope.get("extensions", {}).get(ZERO_COPY)
         self.started = False
         self.body_begun = self.body_read = False
         self._listener: asyncio.Task[None] | None = None
@@ -81,22 +81,22 @@ class Exchange:
         stated = b", ".join(lines).decode("latin-1").split(", ")
         return min(fields.read_timeout(each, "X-Timeout-Ms") for each in stated)
 
-    def read_into(self, call: Call) -> None:
+    def read_into(self, context: RequestContext) -> None:
         """The headers that shape a call."""
         if b"x-timeout-ms" in self.headers:
-            call.state_timeout(self.stated_timeout())
+            context.state_timeout(self.stated_timeout())
         if word := self.headers.get(b"x-priority", b"").strip().lower():
             if word not in _PRIORITIES:
                 given = quoted(self.header(b"x-priority"))
                 raise InvalidRequest(f"X-Priority must be high, normal or low, not {given}")
-            call.priority = _PRIORITIES[word]
+            context.priority = _PRIORITIES[word]
         if (parent := self.headers.get(b"traceparent")) and _TRACEPARENT.fullmatch(parent):
-            call.traceparent = parent.decode()
+            context.traceparent = parent.decode()
 
     def on_hang_up(self, notify: Callable[[], None] | None) -> None:
         """For once the body has been read. None stops the watch."""
-        if self.shortcut:
-            self.shortcut.watch(notify)
+        if self.zero_copy:
+            self.zero_copy.watch(notify)
         elif notify:
             self._listener = asyncio.create_task(self._listen(notify))
         elif self._listener:
@@ -117,11 +117,11 @@ class Exchange:
     async def reply(self, status: int, headers: Headers, chunks: Sequence[Buffer]) -> None:
         size = sum(map(len, chunks))
         headers.append((b"content-length", b"%d" % size))
-        shortcut = self.shortcut if self.body_begun and size <= _WRITE_BYTES else None
-        if shortcut and shortcut.stands_for(self.send):
+        zero_copy = self.zero_copy if self.body_begun and size <= _WRITE_BYTES else None
+        if zero_copy and zero_copy.stands_for(self.send):
             self.started = True
             headers.append((b"x-request-id", self.request_id.encode()))
-            await shortcut.reply(status, headers, chunks)
+            await zero_copy.reply(status, headers, chunks)
             return
         await self.start(status, headers)
         for chunk in chunks:

@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
-from gateway.admission.budget import Claim
+from gateway.admission.budget import ByteClaim
 from gateway.admission.executor import AT_ONCE_BYTES
-from gateway.context import Call
+from gateway.context import RequestContext
 from gateway.errors import (
     Bug,
     GatewayError,
@@ -19,11 +19,11 @@ from gateway.errors import (
 from gateway.frontends.http import compression
 from gateway.frontends.http.body import declared_length, read_body
 from gateway.frontends.http.events import EventStream
-from gateway.frontends.http.exchange import JSON, Exchange, Headers
+from gateway.frontends.http.exchange import JSON, Headers, HttpExchange
 from gateway.frontends.http.routes import Action, Route
 from gateway.pipeline.codec import Codec, Encoded
 from gateway.pipeline.steps.record import Records
-from gateway.tenants.keys import Keys
+from gateway.tenants.keys import ApiKeys
 from gateway.tensors.model import Model
 from gateway.tensors.tensor import Buffer
 from gateway.worker import Worker
@@ -33,39 +33,39 @@ _TIMED = ("decode", "queue", "triton", "encode")
 
 
 class InferenceRequest:
-    def __init__(self, worker: Worker, exchange: Exchange, route: Route) -> None:
+    def __init__(self, worker: Worker, exchange: HttpExchange, route: Route) -> None:
         settings = worker.settings
         self._worker = worker
         self._exchange = exchange
         self._route = route
-        self._call = Call(
+        self._call = RequestContext(
             exchange.request_id, settings.timeout_ms / 1000, settings.max_timeout_ms / 1000
         )
-        self._claim = Claim(worker.budget)
+        self._claim = ByteClaim(worker.budget)
         self._events: EventStream | None = None
         self._span: object = None
 
-    async def serve(self, keys: Keys, records: Records) -> None:
-        call, exchange = self._call, self._exchange
+    async def serve(self, keys: ApiKeys, records: Records) -> None:
+        context, exchange = self._call, self._exchange
         error = reply = None
-        call.stalls_at = call.arrived + self._worker.settings.limits.upload_timeout_ms / 1000
-        call.watch(self._worker.distant_calls)
+        context.stalls_at = context.arrived + self._worker.settings.limits.upload_timeout_ms / 1000
+        context.watch(self._worker.distant_calls)
         try:
             keys.require(exchange.headers.get(b"authorization", b""))
             reply = await self._respond()
         except GatewayError as failure:
             error = failure.with_traceback(None)  # its frames hold the body
         except asyncio.CancelledError:
-            error = call.interruption or _cut_short(call)
+            error = context.interruption or _cut_short(context)
         except Exception as bug:
             error = Bug(bug)
-        call.unwatch()
+        context.unwatch()
         exchange.on_hang_up(None)
-        spent = call.spent()
-        records.add(call, spent, error)
+        spent = context.spent()
+        records.add(context, spent, error)
         if self._span and self._worker.tracing:
             status, code = (error.status, error.code) if error else (200, "ok")
-            self._worker.tracing.end(self._span, call, status, code)
+            self._worker.tracing.end(self._span, context, status, code)
         try:
             self._claim.settle(sum(map(len, reply[1])) if reply else 0)
             if reply:
@@ -79,57 +79,57 @@ class InferenceRequest:
 
     async def _respond(self) -> tuple[Headers, list[Buffer]] | None:
         """None if the reply has been streamed."""
-        call, route, inference = self._call, self._route, self._worker.inference
+        context, route, inference = self._call, self._route, self._worker.inference
         model, codec = await self._receive()
         self._exchange.on_hang_up(self._hung_up)
-        call.check()
+        context.check()
         as_events = route.action is Action.GENERATE_STREAM or (
             route.simple and "text/event-stream" in self._exchange.header(b"accept").lower()
         )
         if as_events or (model.decoupled and route.simple):
             async with contextlib.aclosing(
-                inference.stream(call, model, codec, self._claim)
+                inference.stream(context, model, codec, self._claim)
             ) as each:
                 if not as_events:
                     return [JSON], await self._collect(each)
                 first = await anext(each, None)  # an error up to here has its proper status
                 heartbeat = self._worker.settings.heartbeat_ms / 1000
                 self._events = EventStream(self._exchange, route.simple, heartbeat)
-                await self._events.run(first, each, [_server_timing(call.spent())])
+                await self._events.run(first, each, [_server_timing(context.spent())])
             return None
         if model.decoupled and route.action is Action.V2_INFER:
             raise InvalidRequest(
                 f'model "{model.name}" has a decoupled transaction policy, which this route cannot '
                 "serve; use generate_stream or POST /infer"
             )
-        return await self._package(await inference.answer(call, model, codec, self._claim))
+        return await self._package(await inference.answer(context, model, codec, self._claim))
 
     async def _receive(self) -> tuple[Model, Codec]:
-        call, exchange, route, worker = self._call, self._exchange, self._route, self._worker
+        context, exchange, route, worker = self._call, self._exchange, self._route, self._worker
         limits, inference = worker.settings.limits, worker.inference
-        exchange.read_into(call)
+        exchange.read_into(context)
         if worker.tracing:
-            self._span = worker.tracing.begin(call, route.template)
-        route.read_head(exchange, call)
-        model = await inference.find(call, route.model, route.version) if route.model else None
+            self._span = worker.tracing.begin(context, route.template)
+        route.read_head(exchange, context)
+        model = await inference.find(context, route.model, route.version) if route.model else None
         size = declared_length(exchange, limits)
         # Only the body of /infer can still lengthen a deadline.
-        settled = model if call.stated or not route.simple else None
+        settled = model if context.stated or not route.simple else None
         if settled:
-            inference.screen(call, settled, route.parse_work(size))
-        self._claim.assign(call.model, call.priority)
+            inference.screen(context, settled, route.parse_work(size))
+        self._claim.assign(context.model, context.priority)
         self._claim.grow(size)
         binary = route.parse_work(size) < size
-        chunks = await read_body(exchange, call, self._claim, limits, worker.cpu.parsing, binary)
+        chunks = await read_body(exchange, context, self._claim, limits, worker.cpu.parsing, binary)
         work = route.parse_work(self._claim.size)
         if settled and work >= AT_ONCE_BYTES:  # others may have got ahead during the upload
-            inference.screen(call, settled, work)
+            inference.screen(context, settled, work)
         codec = await worker.cpu.parsing.run(work, route.parse, exchange, chunks, limits)
         if codec.timeout:
-            call.state_timeout(codec.timeout)
+            context.state_timeout(codec.timeout)
         if model is None or codec.version != route.version:
-            model = await inference.find(call, codec.model, codec.version)
-            self._claim.assign(call.model, call.priority)
+            model = await inference.find(context, codec.model, codec.version)
+            self._claim.assign(context.model, context.priority)
         return model, codec
 
     def _hung_up(self) -> None:
@@ -161,10 +161,10 @@ class InferenceRequest:
         return headers, chunks
 
 
-def _cut_short(call: Call) -> GatewayError:
+def _cut_short(context: RequestContext) -> GatewayError:
     """The server cancels what is left when its time to shut down is over."""
     why = "the gateway shut down (shutdown.timeout_ms)"
-    if call.sent:
+    if context.sent:
         return ReplicaLost(
             f"{why} before Triton answered, so it may have run; retry if that is safe"
         )

@@ -3,10 +3,10 @@
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gateway.errors import GatewayError, WrongMethod
-from gateway.frontends.http.exchange import Exchange
+from gateway.frontends.http.exchange import HttpExchange
 from gateway.frontends.http.inference import InferenceRequest
 from gateway.frontends.http.routes import Route
-from gateway.tenants.keys import Keys
+from gateway.tenants.keys import ApiKeys
 
 _NEED_NO_KEY = frozenset(
     {f"/health/{check}" for check in ("live", "ready", "deep", "triton")}
@@ -14,8 +14,8 @@ _NEED_NO_KEY = frozenset(
 )
 
 
-class Front:
-    def __init__(self, app: ASGIApp, keys: Keys) -> None:
+class InferenceRouter:
+    def __init__(self, app: ASGIApp, keys: ApiKeys) -> None:
         self._app = app
         self._keys = keys
 
@@ -23,7 +23,7 @@ class Front:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        exchange = Exchange(scope, receive, send)
+        exchange = HttpExchange(scope, receive, send)
         path = scope["path"].removeprefix(scope.get("root_path", ""))
         route = Route.match(path)
         if route and scope["method"] == "POST":
@@ -37,7 +37,7 @@ class Front:
         else:
             await self._pass_on(exchange, path)
 
-    async def _pass_on(self, exchange: Exchange, path: str) -> None:
+    async def _pass_on(self, exchange: HttpExchange, path: str) -> None:
         scope = exchange.scope
         authorization = exchange.headers.get(b"authorization", b"")
         scope["state"] |= {"exchange": exchange, "trusted": self._keys.allow(authorization)}

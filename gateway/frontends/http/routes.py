@@ -5,12 +5,12 @@ import re
 from dataclasses import dataclass
 
 from gateway.config.settings import Limits
-from gateway.context import Call
+from gateway.context import RequestContext
 from gateway.errors import InvalidRequest, nearest, quoted
-from gateway.frontends.http.exchange import Exchange
+from gateway.frontends.http.exchange import HttpExchange
 from gateway.frontends.infer import codec as simple
 from gateway.frontends.infer import multipart
-from gateway.frontends.infer.codec import SimpleCodec
+from gateway.frontends.infer.codec import InferCodec
 from gateway.frontends.kserve.codec import V2Codec
 from gateway.frontends.kserve.generate import GenerateCodec
 from gateway.pipeline.codec import Codec
@@ -54,7 +54,7 @@ class Route:
     def template(self) -> str:
         return "/infer" if self.simple else f"/v2/models/{{name}}/{self.action}"
 
-    def read_head(self, exchange: Exchange, call: Call) -> None:
+    def read_head(self, exchange: HttpExchange, context: RequestContext) -> None:
         if not self.simple:
             self.json_length = exchange.count_header(b"inference-header-content-length")
             self.version = self.version and fields.read_version(self.version)
@@ -66,13 +66,13 @@ class Route:
                     f"unknown query parameter {quoted(key)}; {nearest(key, _QUERY)}"
                 )
             if key == "timeout_ms":
-                call.state_timeout(fields.read_timeout(value, "timeout_ms"))
+                context.state_timeout(fields.read_timeout(value, "timeout_ms"))
             elif given.setdefault(key, value) != value:
                 raise InvalidRequest(f"the URL gives {key} twice; keep one")
         self.model = given.get("model", "").strip()
         self.version = fields.read_version(given.get("version"))
 
-    def parse(self, exchange: Exchange, chunks: list[Buffer], limits: Limits) -> Codec:
+    def parse(self, exchange: HttpExchange, chunks: list[Buffer], limits: Limits) -> Codec:
         max_values = limits.max_json_values
         if self.action is Action.V2_INFER:
             return V2Codec(self.model, self.version, chunks, self.json_length, max_values)
@@ -92,7 +92,7 @@ class Route:
         else:
             document = json_body.parse(body or (b"{}" if self.model else b""), max_values)
         query = {"model": self.model, "version": self.version}
-        return SimpleCodec(document, query, len(body), max_values)
+        return InferCodec(document, query, len(body), max_values)
 
     def parse_work(self, size: int) -> int:
         if self.json_length is not None and self.action is Action.V2_INFER:

@@ -17,7 +17,7 @@ from gateway.tensors.tensor import BYTES, Buffer, Reply, Request, Shape, Tensor
 FIELDS = ("model", "inputs", "version", "outputs", "parameters", "timeout_ms", "id")
 
 
-class SimpleCodec(Codec):
+class InferCodec(Codec):
     def __init__(self, body: Any, query: Mapping[str, str], size: int, max_values: int) -> None:
         body = fields.read_object(body, "the body", FIELDS)
         named = body.get("model")

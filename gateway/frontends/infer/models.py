@@ -21,8 +21,8 @@ _MAX_EXAMPLE_VALUES = 2**20
 async def list_models(request: Request) -> Response:
     """Every loaded model, with its signature and health."""
     worker: Worker = request.state.worker
-    worker.fleet.any_live()
-    models = [worker.fleet.known(name) for name in sorted(worker.fleet.names())]
+    worker.cluster.any_live()
+    models = [worker.cluster.known(name) for name in sorted(worker.cluster.names())]
     return JSONResponse({"models": [_describe(worker, model) for model in models if model]})
 
 
@@ -30,15 +30,15 @@ async def list_models(request: Request) -> Response:
 async def show_model(request: Request, name: str) -> Response:
     """One model, with a body for POST /infer as `example`."""
     worker: Worker = request.state.worker
-    model = await worker.fleet.find(name)
+    model = await worker.cluster.find(name)
     return JSONResponse({**_describe(worker, model), "example": _example(model)})
 
 
 def _describe(worker: Worker, model: Model) -> dict[str, Any]:
-    health = worker.monitor.verdict.best(model.name)
+    health = worker.monitor.snapshot.best(model.name)
     return {
         "name": model.name,
-        "versions": worker.fleet.versions(model.name),
+        "versions": worker.cluster.versions(model.name),
         "health": health.state if health else State.ABSENT,
         "inputs": [{**s.describe(), "optional": s.optional} for s in model.inputs.values()],
         "outputs": [spec.describe() for spec in model.outputs.values()],

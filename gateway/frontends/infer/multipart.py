@@ -5,14 +5,14 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 
 from gateway.errors import InvalidRequest, TooLarge, quoted
 from gateway.tensors.files import Upload
-from gateway.tensors.offload import checkpoint, leave_the_loop
+from gateway.tensors.offload import require_thread, stop_if_abandoned
 
 _MAX_PART_HEADERS = 16 * 1024
 _FEED_BYTES = 64 * 1024
 
 
 def read_parts(body: bytes, content_type: str, max_parts: int) -> dict[str, Upload]:
-    leave_the_loop()
+    require_thread()
     parts: dict[str, Upload] = {}
     headers, pieces = bytearray(), list[bytes]()
 
@@ -45,7 +45,7 @@ def read_parts(body: bytes, content_type: str, max_parts: int) -> dict[str, Uplo
             },
         )
         for start in range(0, len(body), _FEED_BYTES):
-            checkpoint()
+            stop_if_abandoned()
             parser.write(body[start : start + _FEED_BYTES])
     except (KeyError, ValueError, FormParserError):
         ended.clear()

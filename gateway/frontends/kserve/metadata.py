@@ -32,8 +32,8 @@ _MAX_INDEX_BODY = 4096
 async def _find(request: Request) -> tuple[Model, Replica]:
     worker: Worker = request.state.worker
     version = fields.read_version(request.path_params.get("version"))
-    model = await worker.fleet.find(request.path_params["name"], version)
-    return model, worker.fleet.holders(model.name, model.version)[0]
+    model = await worker.cluster.find(request.path_params["name"], version)
+    return model, worker.cluster.holders(model.name, model.version)[0]
 
 
 def _model_route(suffix: str) -> Callable[[Handler], Handler]:
@@ -53,7 +53,7 @@ def _model_route(suffix: str) -> Callable[[Handler], Handler]:
 @router.get("")
 async def server_metadata(request: Request) -> Response:
     """Triton's name and version, and the extensions that work through the gateway."""
-    server = await request.state.worker.fleet.any_live().ask_json("ServerMetadata")
+    server = await request.state.worker.cluster.any_live().ask_json("ServerMetadata")
     offered = {*server["extensions"], "generate"}
     return JSONResponse({**server, "extensions": [x for x in _EXTENSIONS if x in offered]})
 
@@ -61,7 +61,7 @@ async def server_metadata(request: Request) -> Response:
 @router.get("/models/stats")
 async def all_statistics(request: Request) -> Response:
     """The statistics of one replica."""
-    return JSONResponse(await request.state.worker.fleet.any_live().ask_json("ModelStatistics"))
+    return JSONResponse(await request.state.worker.cluster.any_live().ask_json("ModelStatistics"))
 
 
 @_model_route("")
@@ -74,7 +74,7 @@ async def model_metadata(request: Request) -> Response:
 async def model_ready(request: Request) -> Response:
     """200 unless the model is hung or has failed on every replica."""
     model, _ = await _find(request)
-    health = request.state.worker.monitor.verdict.best(model.name)
+    health = request.state.worker.monitor.snapshot.best(model.name)
     if health and health.down:
         raise Unavailable(f'model "{model.name}" is {health.state}: {health.reason}')
     return JSONResponse({"name": model.name, "ready": True})
@@ -108,7 +108,7 @@ async def repository_index(request: Request) -> Response:
     ready = fields.read_object(json_body.loads(body or b"{}"), "the body", ["ready"]).get("ready")
     if not isinstance(ready, bool | None):
         raise InvalidRequest('"ready" must be true or false')
-    index = await worker.fleet.any_live().ask_json("RepositoryIndex", ready=bool(ready))
+    index = await worker.cluster.any_live().ask_json("RepositoryIndex", ready=bool(ready))
     return JSONResponse([{k: v for k, v in entry.items() if v} for entry in index["models"]])
 
 

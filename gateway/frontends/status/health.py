@@ -45,7 +45,7 @@ async def ready(request: Request) -> Response:
 @router.get("/health/triton")
 async def triton(request: Request) -> Response:
     """503 if Triton should be restarted, and for no other reason."""
-    return _answer(request, request.state.worker.monitor.verdict.needs_restart())
+    return _answer(request, request.state.worker.monitor.snapshot.needs_restart())
 
 
 @router.get("/health/deep")
@@ -55,33 +55,33 @@ async def deep(request: Request, model: str = "") -> Response:
     monitor = worker.monitor
     if not request.state.trusted:
         return _answer(request, monitor.why_not_ready())
-    if model and model not in monitor.verdict.names():
-        await worker.fleet.find(model)
+    if model and model not in monitor.snapshot.names():
+        await worker.cluster.find(model)
     if request.headers.get("x-timeout-ms"):
         timeout = request.state.exchange.stated_timeout()
     else:
-        replicas = monitor.verdict.replicas.values()
+        replicas = monitor.snapshot.replicas.values()
         costs = [health.probe_cost for r in replicas for health in r.models.values()]
         timeout = _DEEP_TIMEOUT + 6 * max(costs, default=0)
     failing = await monitor.probe_now(model, min(timeout, worker.settings.max_timeout_ms / 1000))
 
-    verdict = monitor.verdict
-    problems = [] if model else [a + " is down" for a, r in verdict.replicas.items() if not r.up]
+    snapshot = monitor.snapshot
+    problems = [] if model else [a + " is down" for a, r in snapshot.replicas.items() if not r.up]
     for address, name in sorted(failing):
-        health = verdict.replicas[address].models[name]
+        health = snapshot.replicas[address].models[name]
         why = f"is {health.state}: {health.reason}"
         if health.ready:
             why = "has not answered its probe" if health.last_probe_ok else "failed its probe"
         problems.append(f'model "{name}" on {address} {why}')
-    if not (model or problems) and verdict.not_ready:
-        problems.append(verdict.not_ready)
+    if not (model or problems) and snapshot.not_ready:
+        problems.append(snapshot.not_ready)
     details = {
         address: {
             "up": replica.up,
             "last_error": replica.problem or None,
             "models": {n: _describe(h) for n, h in replica.models.items() if model in ("", n)},
         }
-        for address, replica in verdict.replicas.items()
+        for address, replica in snapshot.replicas.items()
     }
     return _answer(request, "; ".join(problems[:5]), {"replicas": details})
 

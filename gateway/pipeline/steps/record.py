@@ -3,7 +3,7 @@
 import logging
 from time import monotonic
 
-from gateway.context import Call
+from gateway.context import RequestContext
 from gateway.errors import GatewayError, InvalidRequest, Overloaded
 from gateway.telemetry.logs import Throttle, fields, log
 from gateway.telemetry.metrics import Metrics
@@ -15,27 +15,29 @@ class Records:
         self._every_request = every_request
         self._throttle = Throttle()
 
-    def add(self, call: Call, spent: dict[str, float], error: GatewayError | None) -> None:
-        metrics, model, now = self._metrics, call.model, monotonic()
+    def add(
+        self, context: RequestContext, spent: dict[str, float], error: GatewayError | None
+    ) -> None:
+        metrics, model, now = self._metrics, context.model, monotonic()
         code = error.code if error else "ok"
         metrics.requests(model, code).inc()
         if isinstance(error, Overloaded):
             metrics.shed(model, error.reason).inc()
-        elif call.sent or code == "deadline_exceeded":  # quick refusals would flatter latency
+        elif context.sent or code == "deadline_exceeded":  # quick refusals would flatter latency
             metrics.timings.pending[model].append(spent)
         skipped = 0 if self._every_request else self._throttle.admit(code, now)
         if skipped is not None:
-            _log(call, error, now, skipped)
+            _log(context, error, now, skipped)
 
 
-def _log(call: Call, error: GatewayError | None, now: float, skipped: int) -> None:
+def _log(context: RequestContext, error: GatewayError | None, now: float, skipped: int) -> None:
     status = error.status if error else 200
     line: dict[str, object] = {
-        "request_id": call.id,
-        "model": call.model,
+        "request_id": context.id,
+        "model": context.model,
         "status": status,
         "code": error.code if error else "ok",
-        "ms": round((now - call.arrived) * 1000, 1),
+        "ms": round((now - context.arrived) * 1000, 1),
     }
     if error and not isinstance(error, InvalidRequest):  # that one quotes the caller's data
         line["error"] = (error.detail or error.message)[:4000]

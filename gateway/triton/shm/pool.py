@@ -17,7 +17,7 @@ _IDLE = 30.0
 _MAX_REGIONS = 64
 _PAUSE_WHEN_FULL = 0.25
 
-CURES = {
+FALLBACK_MESSAGES = {
     "not_shared": "Triton cannot open the gateway's files in /dev/shm; run both on one host, with "
     "one /dev/shm and as one user (or see shm.file_mode), or set shm.mode: off",
     "disabled": "Triton has client shared memory switched off; start it with "
@@ -31,7 +31,7 @@ CURES = {
 
 class CannotShare(Exception):
     def __init__(self, reason: str) -> None:
-        super().__init__(CURES[reason])
+        super().__init__(FALLBACK_MESSAGES[reason])
         self.reason = reason
 
 

@@ -9,15 +9,15 @@ from time import monotonic
 import grpc
 
 from gateway.config.settings import Shm
-from gateway.runtime.background import Background
-from gateway.runtime.state_dir import Runtime
+from gateway.runtime.background import BackgroundTasks
+from gateway.runtime.state_dir import SharedStateDir
 from gateway.telemetry.logs import fields, log
 from gateway.telemetry.metrics import Metrics
-from gateway.triton.cluster import Fleet
+from gateway.triton.cluster import Cluster
 from gateway.triton.failures import NotSent
 from gateway.triton.replica import Replica
 from gateway.triton.shm import files
-from gateway.triton.shm.pool import CURES, CannotShare, Pool, Slot
+from gateway.triton.shm.pool import FALLBACK_MESSAGES, CannotShare, Pool, Slot
 from gateway.triton.shm.region import Region
 
 _SWEEP_EVERY = 2.0
@@ -25,7 +25,7 @@ _TRY_AGAIN_AFTER = 60.0
 
 
 @dataclass
-class _Standing:
+class _Registrations:
     """With one run of one Triton."""
 
     epoch: int
@@ -36,16 +36,20 @@ class _Standing:
     problem: str = "not checked yet"  # for `required`; empty once sharing is shown to work
 
 
-class Sharing:
-    def __init__(self, settings: Shm, fleet: Fleet, runtime: Runtime, metrics: Metrics) -> None:
+class ShmRegistry:
+    def __init__(
+        self, settings: Shm, cluster: Cluster, state_dir: SharedStateDir, metrics: Metrics
+    ) -> None:
         self.settings = settings
         self.pool = Pool(settings)
-        self._fleet = fleet
-        self._runtime = runtime
+        self._cluster = cluster
+        self._state_dir = state_dir
         self._metrics = metrics
-        self._standings: weakref.WeakKeyDictionary[Replica, _Standing] = weakref.WeakKeyDictionary()
-        self._background = Background()
-        for reason in CURES:  # or a rate would miss the first ones
+        self._registrations: weakref.WeakKeyDictionary[Replica, _Registrations] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._background = BackgroundTasks()
+        for reason in FALLBACK_MESSAGES:  # or a rate would miss the first ones
             metrics.shm_fallbacks(reason)
 
     def start(self) -> None:
@@ -64,13 +68,13 @@ class Sharing:
             return await self._lease(replica, size)
         except CannotShare as refusal:
             self._metrics.shm_fallbacks(refusal.reason).inc()
-            if self._runtime.first_to_say("shm", refusal.reason):
+            if self._state_dir.first_time("shm", refusal.reason):
                 details = fields(reason=refusal.reason, replica=replica.address)
                 log.warning("not using shared memory for large tensors: %s", refusal, extra=details)
             return None
 
     def forget(self, replica: Replica, region: Region) -> None:
-        self._standing(replica).registered.discard(region)
+        self._registrations_at(replica).registered.discard(region)
 
     async def check(self, replica: Replica) -> str:
         """Why shared memory does not work with this replica; empty if it does."""
@@ -82,32 +86,34 @@ class Sharing:
 
     def problem(self, replica: Replica) -> str:
         """Why the replica must not count as ready."""
-        return self._standing(replica).problem if self.settings.mode == "required" else ""
+        return self._registrations_at(replica).problem if self.settings.mode == "required" else ""
 
-    def _standing(self, replica: Replica) -> _Standing:
-        standing = self._standings.get(replica)
-        if standing is None or standing.epoch != replica.epoch:
-            standing = self._standings[replica] = _Standing(replica.epoch)
-        return standing
+    def _registrations_at(self, replica: Replica) -> _Registrations:
+        registrations = self._registrations.get(replica)
+        if registrations is None or registrations.epoch != replica.epoch:
+            registrations = self._registrations[replica] = _Registrations(replica.epoch)
+        return registrations
 
     async def _lease(self, replica: Replica, size: int) -> Slot:
-        standing = self._standing(replica)
-        if standing.refusal and monotonic() - standing.refused_at < _TRY_AGAIN_AFTER:
-            raise CannotShare(standing.refusal)
+        registrations = self._registrations_at(replica)
+        if registrations.refusal and monotonic() - registrations.refused_at < _TRY_AGAIN_AFTER:
+            raise CannotShare(registrations.refusal)
         slot = await self.pool.lease(size)
         try:
-            if slot.region not in standing.registered:
-                async with standing.registering:
-                    await self._register(replica, standing, slot.region)
+            if slot.region not in registrations.registered:
+                async with registrations.registering:
+                    await self._register(replica, registrations, slot.region)
         except BaseException:
             self.pool.release(slot)
-            if not any(slot.region in known.registered for known in self._standings.values()):
+            if not any(slot.region in known.registered for known in self._registrations.values()):
                 self.pool.discard(slot.region)
             raise
         return slot
 
-    async def _register(self, replica: Replica, standing: _Standing, region: Region) -> None:
-        if region in standing.registered:
+    async def _register(
+        self, replica: Replica, registrations: _Registrations, region: Region
+    ) -> None:
+        if region in registrations.registered:
             return
         try:
             await replica.ask(
@@ -120,17 +126,19 @@ class Sharing:
             if error.code() is not grpc.StatusCode.ALREADY_EXISTS:
                 if not (reason := _refusal(error)):
                     raise NotSent("Triton did not answer; retry") from None
-                standing.refusal, standing.refused_at = reason, monotonic()
+                registrations.refusal, registrations.refused_at = reason, monotonic()
                 raise CannotShare(reason) from None
-        standing.registered.add(region)
+        registrations.registered.add(region)
 
     async def _check_required(self) -> None:
-        for replica in self._fleet.live():
-            standing = self._standing(replica)
-            if standing.problem:
-                standing.problem = await self.check(replica)
-                if standing.problem and self._runtime.first_to_say("required", standing.problem):
-                    log.error("not ready, as shm.mode is required: %s", standing.problem)
+        for replica in self._cluster.live():
+            registrations = self._registrations_at(replica)
+            if registrations.problem:
+                registrations.problem = await self.check(replica)
+                if registrations.problem and self._state_dir.first_time(
+                    "required", registrations.problem
+                ):
+                    log.error("not ready, as shm.mode is required: %s", registrations.problem)
 
     async def _sweep(self) -> None:
         """A region whose file is gone has no owner: whoever sees that may unregister it."""
@@ -139,7 +147,7 @@ class Sharing:
         self.pool.maintain()
         files.remove_orphans()
         prefix = files.local_prefix()
-        for replica in self._fleet.live():
+        for replica in self._cluster.live():
             with contextlib.suppress(grpc.aio.AioRpcError):
                 for name in (await replica.ask("SystemSharedMemoryStatus")).regions:
                     if name.startswith(prefix) and not (files.FOLDER / name).exists():
