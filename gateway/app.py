@@ -2,8 +2,9 @@
 
 from fastapi import FastAPI
 
+from gateway.config.live import LiveSettings
 from gateway.config.sources import load_settings
-from gateway.frontends.application import build_app
+from gateway.frontends.application import build_fastapi_app
 from gateway.telemetry.logs import configure_logs, log
 
 __all__ = ["create_app"]
@@ -15,4 +16,4 @@ def create_app() -> FastAPI:
     configure_logs(settings.log)
     for warning in warnings:
         log.warning(warning)
-    return build_app(settings)
+    return build_fastapi_app(LiveSettings(settings))

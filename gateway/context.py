@@ -1,73 +1,81 @@
-"""One caller's request: its id, its deadline, and where its time goes."""
+"""One caller's request: its settings, its deadline, its bytes, and where its time goes."""
 
 import asyncio
-import enum
 import math
 from time import monotonic
+from typing import Any
 
+from gateway.admission.budget import ByteBudget, ByteClaim
+from gateway.admission.entry import Priority
+from gateway.config.settings import Settings
 from gateway.errors import DeadlineExceeded, GatewayError, SlowBody
 
-_NEAR = 2.0  # a limit that is further off gets no timer yet: most calls end long before
-
-
-class Priority(enum.IntEnum):
-    """Lower is served first and shed last."""
-
-    URGENT = 0  # probes, and steps of a sequence that has begun
-    HIGH = 1
-    NORMAL = 2
-    LOW = 3
+_NEAR = 2.0  # seconds; a later deadline gets no timer yet, since most requests end long before it
+_STAGES = ("upload", "decode", "queue", "triton", "encode")
 
 
 class RequestContext:
-    _distant: set["RequestContext"]
+    """A front end makes one for each request. Every step of the pipeline reads and adds to it."""
 
-    def __init__(self, request_id: str, timeout: float, max_timeout: float = math.inf) -> None:
+    _far_deadlines: set["RequestContext"]
+
+    def __init__(self, request_id: str, settings: Settings, budget: ByteBudget) -> None:
         self.id = request_id
+        self.settings = settings  # the one snapshot that this request sees
+        self.claim = ByteClaim(budget, settings.limits)
         self.arrived = monotonic()
-        self.model = ""  # set only to a name that Triton has, as it becomes a label
+
+        # What the caller sent.
+        self.authorization = b""
         self.priority = Priority.NORMAL
         self.traceparent = ""
-        self.sent = False
-        self.stated = False
-        self.timeout = min(timeout, max_timeout)
+        self.timeout_is_stated = False
+
+        # What the pipeline has found out.
+        self.model_name = ""  # becomes a metric label, so it is only ever a name that Triton has
+        self.version = ""  # empty for the latest
+        self.sent = False  # some attempt has reached Triton
+        self.span: Any = None
+        self.stages: list[tuple[str, float]] = [("upload", self.arrived)]  # each with its start
+        self.seconds_by_stage: dict[str, float] = {}  # filled in by `stop`
+
+        self.timeout = min(settings.timeout_ms, settings.max_timeout_ms) / 1000
         self.deadline = self.arrived + self.timeout
-        self.stalls_at = math.inf  # when an upload that brings nothing more has stalled
+        self.stalls_at = math.inf  # the upload has stalled if it makes no progress by then
         self.interruption: GatewayError | None = None
-        self.stages: list[tuple[str, float]] = [("upload", self.arrived)]
-        self._max_timeout = max_timeout
         self._task: asyncio.Task[object] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
 
     def state_timeout(self, timeout: float) -> None:
-        """Of the timeouts that a caller states, the shortest wins; any beats a default."""
-        self._set_timeout(min(timeout, self.timeout) if self.stated else timeout)
-        self.stated = True
+        """A caller's timeout replaces any default. If it states several, the shortest counts."""
+        self._set_timeout(min(timeout, self.timeout) if self.timeout_is_stated else timeout)
+        self.timeout_is_stated = True
 
     def default_timeout(self, timeout: float) -> None:
-        if not self.stated:
+        if not self.timeout_is_stated:
             self._set_timeout(timeout)
 
     def _set_timeout(self, timeout: float) -> None:
-        self.timeout = min(timeout, self._max_timeout)
+        self.timeout = min(timeout, self.settings.max_timeout_ms / 1000)
         self.deadline = self.arrived + self.timeout
-        self.arm()
+        self.set_timer()
 
-    def suspend(self) -> None:
-        """A stream's deadline does not run while its caller is reading."""
+    def suspend_deadline(self) -> None:
+        """A stream's deadline does not run while its caller is reading a response."""
         self.deadline = math.inf
 
-    def renew(self) -> None:
+    def renew_deadline(self) -> None:
         self.deadline = monotonic() + self.timeout
-        self.arm()
+        self.set_timer()
 
     def enter(self, stage: str) -> None:
-        # A split batch passes through queue and triton for each of its pieces.
+        # The list needs a limit, because each piece of a split batch enters queue and triton.
         if len(self.stages) < 64 or stage == "encode":
             self.stages.append((stage, monotonic()))
 
     def spent(self) -> dict[str, float]:
+        """The seconds in each stage so far."""
         totals: dict[str, float] = {}
         end = monotonic()
         for stage, start in reversed(self.stages):
@@ -76,54 +84,59 @@ class RequestContext:
         return totals
 
     def check(self) -> None:
-        """Raises if nobody waits for the answer, even if the loop has yet to notice."""
+        """Raises if the caller has left or the deadline has passed, even before the timer fires."""
         if self.interruption:
             raise self.interruption
         if monotonic() >= self.deadline:
-            raise self.expired()
+            raise self._expired()
 
-    def expired(self) -> DeadlineExceeded:
+    def _expired(self) -> DeadlineExceeded:
         spent = self.spent()
-        stages = ("upload", "decode", "queue", "triton", "encode")
-        where = ", ".join(f"{name} {spent[name] * 1000:.0f} ms" for name in stages if name in spent)
-        cure = (
+        where = ", ".join(f"{s} {spent[s] * 1000:.0f} ms" for s in _STAGES if s in spent)
+        advice = (
             "that is the most that max_timeout_ms allows"
-            if self.timeout == self._max_timeout
+            if self.timeout == self.settings.max_timeout_ms / 1000
             else "allow more with the X-Timeout-Ms header or timeout_ms"
         )
         return DeadlineExceeded(
-            f"the deadline of {self.timeout * 1000:.10g} ms passed ({where}); {cure}"
+            f"the deadline of {self.timeout * 1000:.10g} ms passed ({where}); {advice}"
         )
 
-    def watch(self, distant: set["RequestContext"]) -> None:
-        """From now on, an interruption cancels the current task.
+    def start(self, far_deadlines: set["RequestContext"]) -> None:
+        """From now until `stop`, the deadline or a hang-up cancels the current task.
 
-        `distant` holds calls without a timer; `arm` must be called on each once a second or more.
+        A context that has no timer yet is kept in `far_deadlines`. The owner of that set must call
+        `set_timer` on each member at least once a second.
         """
-        self._task, self._distant = asyncio.current_task(), distant
-        self.arm()
+        self._task, self._far_deadlines = asyncio.current_task(), far_deadlines
+        self.set_timer()
 
-    def unwatch(self) -> None:
+    def stop(self) -> None:
+        self.seconds_by_stage = self.spent()
         self._task = None
-        self._distant.discard(self)
+        self._far_deadlines.discard(self)
         if self._timer:
             self._timer.cancel()
             self._timer = None
 
     def interrupt(self, error: GatewayError) -> None:
+        """Ends the request with this error. The request's own task sees it at its next `check`."""
         if self._task and not self.interruption:
             self.interruption = error
-            if self._task is not asyncio.current_task():  # which finds out through `check`
+            if self._task is not asyncio.current_task():
                 self._task.cancel()
 
-    def arm(self) -> None:
-        """One timer serves both limits. It is moved only earlier; if early, it sets itself anew."""
+    def set_timer(self) -> None:
+        """One timer serves both the deadline and `stalls_at`.
+
+        When either moves later, the timer stays as it is. It then fires early and is set again.
+        """
         when = min(self.deadline, self.stalls_at)
         if not self._task or when >= self._timer_at:
             return
         delay = when - monotonic()
         if delay > _NEAR:
-            self._distant.add(self)
+            self._far_deadlines.add(self)
             return
         if self._timer:
             self._timer.cancel()
@@ -134,9 +147,9 @@ class RequestContext:
         self._timer_at = math.inf
         now = monotonic()
         if now >= self.deadline:
-            self.interrupt(self.expired())
+            self.interrupt(self._expired())
         elif now >= self.stalls_at:
             message = "the upload stalled (limits.upload_timeout_ms); send the body without pauses"
             self.interrupt(SlowBody(message))
         else:
-            self.arm()
+            self.set_timer()

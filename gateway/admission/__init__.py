@@ -1,1 +1,1 @@
-"""Who may go to Triton now, who waits, and who is refused."""
+"""Decides which requests go to Triton now, which wait, and which are refused with 429."""

@@ -1,33 +1,23 @@
-"""One model's room on one replica."""
+"""How much of one model's work one replica has, and whether it can take more."""
 
 from dataclasses import dataclass
 
+from gateway.admission.entry import QueueEntry
 from gateway.admission.limit import GENEROUS, ConcurrencyLimit
 from gateway.admission.max_inflight import MaxInflight
-from gateway.admission.priority_queue import QueueEntry
-
-
-@dataclass(eq=False, slots=True)
-class Permit:
-    """Lives for as long as Triton has the request, which may be longer than its caller waits."""
-
-    capacity: "ReplicaCapacity"
-    entry: QueueEntry
-    granted_at: float
-    shared: int | None
 
 
 @dataclass(eq=False, slots=True)
 class ReplicaCapacity:
     address: str
     limit: ConcurrencyLimit
-    cap: MaxInflight | None = None
+    cap: MaxInflight | None = None  # where `max_inflight` is set
     present: bool = True  # the replica is up and has the model
     healthy: bool = True
     load: int = 0  # batch items that count against the limit
-    sequence_steps: int = 0  # later ones, which do not
+    sequence_steps: int = 0  # later steps of sequences, which do not count against it
     inflight: int = 0
-    was_reached: bool = False
+    was_reached: bool = False  # the limit has held something back since it was last adapted
     last_granted: float = 0.0
 
     def serves(self, entry: QueueEntry) -> bool:
@@ -43,22 +33,22 @@ class ReplicaCapacity:
         self.was_reached = True
         return False
 
-    def grant(self, entry: QueueEntry, now: float) -> Permit | None:
-        shared = None
+    def grant(self, entry: QueueEntry, now: float) -> bool:
+        """Gives the entry a permit, unless `max_inflight` has none left for it."""
         if self.cap:
             starts = self.limit.model.sequence_slots > 0 and not entry.next_step
-            keep_for_steps = starts and self.cap.size > 1
-            shared = self.cap.acquire(rank(entry), reserve=keep_for_steps)
-            if shared is None:
-                return None
+            keep_one_for_steps = starts and self.cap.size > 1
+            if not self.cap.acquire(entry, entry.rank, reserve=keep_one_for_steps):
+                return False
         self._count(entry, 1)
-        self.last_granted = now
-        return Permit(self, entry, now, shared)
+        self.last_granted = entry.granted_at = now
+        entry.address = self.address
+        return True
 
-    def release(self, permit: Permit) -> None:
-        self._count(permit.entry, -1)
-        if self.cap and permit.shared is not None:
-            self.cap.release(permit.shared)
+    def release(self, entry: QueueEntry) -> None:
+        self._count(entry, -1)
+        if self.cap:
+            self.cap.release(entry)
 
     def _count(self, entry: QueueEntry, sign: int) -> None:
         self.inflight += sign
@@ -66,8 +56,3 @@ class ReplicaCapacity:
             self.sequence_steps += sign
         else:
             self.load += sign * entry.cost
-
-
-def rank(entry: QueueEntry) -> float:
-    """A ticket's place among those of all workers: by priority, then by arrival."""
-    return entry.priority * 1e9 + entry.queued_at

@@ -1,4 +1,4 @@
-"""The gateway's own CPU, as one more thing that a request waits for."""
+"""Refuses requests that would miss their deadline while waiting for the gateway's own CPU."""
 
 from collections import deque
 
@@ -7,13 +7,14 @@ from gateway.errors import Overloaded
 
 _TIMER_NOISE = 0.005
 _MARGIN = 1.3
-_LOOP_TURNS = 4  # about how often a request waits for the event loop
+_LOOP_TURNS = 4  # about how many times a request waits for the event loop
 
 
 class CpuLoad:
     def __init__(self) -> None:
-        # Apart, so that finished answers do not queue behind new requests.
+        # Each stage has its own executor, so that finished answers do not wait behind new requests.
         self.parsing, self.decoding, self.encoding = CpuExecutor(), CpuExecutor(), CpuExecutor()
+        self.last_encode_work: dict[str, int] = {}  # of each model's last JSON reply
         self._lags: deque[float] = deque([0.0], maxlen=3)
         self._wait = 0.0
 
@@ -23,9 +24,11 @@ class CpuLoad:
         self._wait = _LOOP_TURNS * lasting if lasting > _TIMER_NOISE else 0.0
 
     def wait(self) -> float:
+        """The seconds that a request now loses to a late event loop."""
         return self._wait
 
-    def screen(self, left: float, decode_work: int = 0, encode_work: int = 0) -> None:
+    def refuse_if_hopeless(self, left: float, decode_work: int = 0, encode_work: int = 0) -> None:
+        """Raises if this much work would wait for longer than the `left` seconds."""
         wait = self._wait
         if decode_work + encode_work >= AT_ONCE_BYTES:
             backlog = self.parsing.backlog(decode_work) + self.decoding.backlog(decode_work)

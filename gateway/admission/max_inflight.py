@@ -1,89 +1,93 @@
-"""`max_inflight`: one count of permits for all of a gateway's workers.
+"""`max_inflight`: one count of permits, shared by all of a gateway's workers.
 
-A permit is a lock on one byte of a file, so the kernel frees those of a killed worker. Workers
-that are waiting say so in the same file, and the one whose request is first in line goes first.
+A permit is a lock on one byte of a file, so the kernel frees the permits of a killed worker.
+Workers that wait for a permit say so in the same file. The one with the lowest rank goes first.
 """
 
 import fcntl
 import mmap
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from pathlib import Path
 
 import numpy as np
 
+from gateway.config.settings import MAX_INFLIGHT
 from gateway.tensors.tensor import Array
 
-_SEATS = 256
-_SEAT = np.dtype([("seen", "f8"), ("rank", "f8"), ("queued", "i8")])
-_SEAT_LIFE = 0.5  # a worker that is frozen or dead must not hold up the line
+_MAX_WORKERS = 256
+_WAITER = np.dtype([("seen", "f8"), ("rank", "f8"), ("queued", "i8")])
+_WAITER_EXPIRES = 0.5  # so that a frozen or dead worker does not hold up the others
 _ORPHAN_WAIT = 2.0  # a killed worker's request may still be inside Triton
 _SEARCH_EVERY = 0.1
 
 
 class MaxInflight:
     def __init__(self, path: Path, size: int, clock: Callable[[], float]) -> None:
-        self.size = size
+        self.size = size  # may be changed: the file has room for the largest
         self._clock = clock
         self._fd = os.open(path, os.O_CREAT | os.O_RDWR, 0o600)
-        os.ftruncate(self._fd, _SEATS * _SEAT.itemsize + size)
+        os.ftruncate(self._fd, _MAX_WORKERS * _WAITER.itemsize + MAX_INFLIGHT)
         self._map = mmap.mmap(self._fd, 0)
-        self._seats: Array = np.frombuffer(self._map, _SEAT, _SEATS)
-        self._taken = np.frombuffer(self._map, np.uint8, size, self._seats.nbytes)
-        self._own = next(worker for worker in range(_SEATS) if self._lock(size + worker))
+        self._waiters: Array = np.frombuffer(self._map, _WAITER, _MAX_WORKERS)
+        self._taken = np.frombuffer(self._map, np.bool_, MAX_INFLIGHT, self._waiters.nbytes)
+        self._own_row = next(row for row in range(_MAX_WORKERS) if self._lock(MAX_INFLIGHT + row))
+        self._held: dict[Hashable, int] = {}  # this worker's permits, by holder
         self._mine: set[int] = set()
-        self._orphans: dict[int, float] = {}
-        self._searched = 0.0
+        self._orphans: dict[int, float] = {}  # permits of dead workers, and when each was found
+        self._searched_at = 0.0
 
-    def acquire(self, rank: float, reserve: int = 0) -> int | None:
-        """A permit, unless those that are free are due to lower ranks or held in `reserve`."""
+    def acquire(self, holder: Hashable, rank: float, reserve: int = 0) -> bool:
+        """Takes a permit, but leaves one for each worker of a lower rank, and `reserve` more."""
         now = self._clock()
-        free = np.flatnonzero(self._taken == 0)
-        ahead = int((self._others(now)["rank"] < rank).sum())
-        if len(free) > ahead + reserve:
-            for permit in free.tolist():
+        ahead = int((self._other_waiters(now)["rank"] < rank).sum())
+        if self.size - np.count_nonzero(self._taken) > ahead + reserve:
+            for permit in np.flatnonzero(~self._taken[: self.size]).tolist():
                 if permit not in self._mine and self._lock(permit):
-                    self._taken[permit] = 1
+                    self._taken[permit] = True
+                    self._held[holder] = permit
                     self._mine.add(permit)
-                    return int(permit)
-        if now - self._searched > _SEARCH_EVERY:
+                    return True
+        if now - self._searched_at > _SEARCH_EVERY:
             self._recover_orphans(now)
-        return None
+        return False
 
-    def release(self, permit: int) -> None:
-        self._taken[permit] = 0
-        self._mine.discard(permit)
-        self._unlock(permit)
+    def release(self, holder: Hashable) -> None:
+        """A holder that was admitted before `max_inflight` was set has nothing to give back."""
+        if (permit := self._held.pop(holder, None)) is not None:
+            self._taken[permit] = False
+            self._mine.discard(permit)
+            self._unlock(permit)
 
     def announce(self, rank: float, queued: int) -> None:
-        """To be repeated for as long as this worker waits."""
-        self._seats[self._own] = (self._clock() if queued else -np.inf, rank, queued)
+        """Tells the other workers that this one waits. It must be repeated while that lasts."""
+        self._waiters[self._own_row] = (self._clock() if queued else -np.inf, rank, queued)
 
     def queued_elsewhere(self) -> int:
-        return int(self._others(self._clock())["queued"].sum())
+        return int(self._other_waiters(self._clock())["queued"].sum())
 
     def close(self) -> None:
         self.announce(0, 0)
-        # Now, and not when it is collected: to close any copy of a descriptor drops all of this
-        # process's locks on the file, which may have been opened again by then.
-        del self._seats, self._taken
+        # Closing any copy of a descriptor drops all of this process's locks on the file. So the
+        # map is closed now: the garbage collector might do it after the file is opened again.
+        del self._waiters, self._taken
         self._map.close()
         os.close(self._fd)
 
-    def _others(self, now: float) -> Array:
-        waiting = self._seats["seen"] > now - _SEAT_LIFE
-        waiting[self._own] = False
-        return np.compress(waiting, self._seats)
+    def _other_waiters(self, now: float) -> Array:
+        waiting = self._waiters["seen"] > now - _WAITER_EXPIRES
+        waiting[self._own_row] = False
+        return np.compress(waiting, self._waiters)
 
     def _recover_orphans(self, now: float) -> None:
-        """A permit that is marked as taken, yet not locked, is a dead worker's."""
-        self._searched = now
+        """A permit that is marked as taken, but is not locked, belongs to a dead worker."""
+        self._searched_at = now
         for permit in np.flatnonzero(self._taken).tolist():
             if permit not in self._mine and self._lock(permit):
                 if not self._taken[permit]:
                     self._orphans.pop(permit, None)
                 elif now - self._orphans.setdefault(permit, now) >= _ORPHAN_WAIT:
-                    self._taken[permit] = 0
+                    self._taken[permit] = False
                     del self._orphans[permit]
                 self._unlock(permit)
             else:

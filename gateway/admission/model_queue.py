@@ -1,165 +1,174 @@
-"""One model's door: a request gets a permit, waits for one, or is refused at once."""
+"""One model's queue: an entry gets a permit, waits for one, or is refused at once. No I/O."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
-from gateway.admission.capacity import Permit, ReplicaCapacity, rank
+from gateway.admission.capacity import ReplicaCapacity
+from gateway.admission.entry import Outcome, Priority, QueueEntry
 from gateway.admission.latency import LatencyEstimate
-from gateway.admission.priority_queue import Outcome, Queue, QueueEntry
-from gateway.context import Priority
+from gateway.admission.priority_queue import PriorityQueue, group_of
 from gateway.errors import GatewayError, Overloaded
 
-# An answer that comes just too late has wasted the model's time.
-_MARGIN_ON_ARRIVAL = 1.15
-_MARGIN_ON_SENDING = 0.01
+# An answer that comes just too late wastes the model's time, so estimates get a margin.
+_MARGIN_ON_ARRIVAL = 1.15  # a factor
+_MARGIN_ON_SENDING = 0.01  # seconds
 
 
 class ModelQueue:
     def __init__(
-        self,
-        model: str,
-        clock: Callable[[], float],
-        max_queued: int,
-        max_wait: float = math.inf,
-        cpu_wait: Callable[[], float] = lambda: 0.0,
+        self, model: str, clock: Callable[[], float], cpu_wait: Callable[[], float] = lambda: 0.0
     ) -> None:
-        self.capacities: dict[str, ReplicaCapacity] = {}
-        self.queue = Queue()
-        self.max_wait = max_wait
-        # A stream needs only its first response in time, long before its permit comes back.
-        self._turnover, self._answer = LatencyEstimate(), LatencyEstimate()
+        self.capacities: dict[str, ReplicaCapacity] = {}  # by the replica's address
+        self.waiting = PriorityQueue()
+        # These differ for a stream, which answers long before it gives its permit back.
+        self._permit_time, self._answer_time = LatencyEstimate(), LatencyEstimate()
         self._model = model
         self._clock = clock
-        self._max_queued = max_queued
         self._cpu_wait = cpu_wait
 
     def serves(self, entry: QueueEntry) -> bool:
-        return bool([capacity for capacity in self.capacities.values() if capacity.serves(entry)])
+        """Whether any replica could take this entry, now or after a wait."""
+        return bool(self._candidates(entry))
 
-    def screen(self, entry: QueueEntry) -> None:
-        """Raises if the ticket would be refused, so that its body need not be read."""
-        if self.queue:
-            self._refuse_if_hopeless(entry)
-
-    def try_enter(self, entry: QueueEntry) -> Permit | None:
-        """A free permit is always given: one slow call must not lock everyone out."""
+    def try_enter(self, entry: QueueEntry) -> bool:
+        """Grants a free permit whatever the estimates say: one slow call must lock nobody out."""
         now = entry.queued_at = self._clock()
-        # Whoever waits has no room, or is bound to a replica that has none; but under a shared
-        # cap, room may have come unseen.
-        if self.queue and self.capped:
+        # A free permit is normally one that no waiting entry can use. Under `max_inflight`,
+        # though, another worker may have freed one unnoticed, and those who wait come first.
+        if self.waiting and self.capped:
             self.dispatch()
         return self._grant(entry, now, set())
 
     def wait(self, entry: QueueEntry, outcome: Outcome) -> None:
+        """Queues the entry, or raises if it is refused."""
         if not entry.committed:
-            self._refuse_if_hopeless(entry)
-        if len(self.queue) >= self._max_queued:
-            if victim := self.queue.first_to_shed(entry.priority):
-                self.refuse(victim, self._full())
-            elif len(self.queue) >= 2 * self._max_queued:
-                raise self._full()
+            self.refuse_if_hopeless(entry)
+        max_queued = entry.settings.limits.max_queued_requests
+        if len(self.waiting) >= max_queued:
+            if shed := self.waiting.first_to_shed(entry.priority):
+                self.refuse(shed, self._full(entry))
+            elif len(self.waiting) >= 2 * max_queued:  # only committed entries get this far
+                raise self._full(entry)
         entry.outcome = outcome
-        self.queue.add(entry)
+        self.waiting.add(entry)
         self._announce()
 
     def leave(self, entry: QueueEntry, hung_up: bool) -> None:
-        if entry in self.queue:
-            self.queue.remove(entry, gave_up=hung_up)
+        if entry in self.waiting:
+            self.waiting.remove(entry, gave_up=hung_up)
             self._announce()
 
     def refuse(self, entry: QueueEntry, error: GatewayError) -> None:
-        if entry in self.queue:
-            self.queue.remove(entry)
+        if entry in self.waiting:
+            self.waiting.remove(entry)
             if entry.outcome and not entry.outcome.done():
                 entry.outcome.set_exception(error)
 
-    def waited_too_long(self, entry: QueueEntry) -> None:
-        self.refuse(entry, self._over_max_wait(self._expected_wait(entry)))
+    def max_wait(self, entry: QueueEntry) -> float:
+        settings = entry.settings
+        limit_ms = settings.for_model(self._model).max_queue_ms or settings.max_queue_ms
+        return limit_ms / 1000 if limit_ms else math.inf
 
-    def release(self, permit: Permit, answered_after: float | None = None) -> None:
-        """`answered_after` is the time to the first response, if the model gave one."""
-        if answered_after is not None and self.queue and not permit.entry.probe:
+    def waited_too_long(self, entry: QueueEntry) -> None:
+        self.refuse(entry, self._over_max_wait(entry, self._expected_wait(entry)))
+
+    def release(self, entry: QueueEntry, answered_after: float | None = None) -> None:
+        """Takes a permit back. `answered_after` is the time to the first response, if any came."""
+        if answered_after is not None and self.waiting and not entry.probe:
             now = self._clock()
             concurrency = sum(capacity.inflight for capacity in self.capacities.values())
-            self._turnover.record(now - permit.granted_at, concurrency, now)
-            self._answer.record(answered_after, concurrency, now)
-        permit.capacity.release(permit)
-        if self.queue:
+            self._permit_time.record(now - entry.granted_at, concurrency, now)
+            self._answer_time.record(answered_after, concurrency, now)
+        self.capacities[entry.address].release(entry)
+        if self.waiting:
             self.dispatch()
 
     def dispatch(self) -> None:
-        """Hands out whatever permits are free."""
-        now = self._clock()
-        needed = self._answer.slow + _MARGIN_ON_SENDING if self._answer.known(now) else 0.0
-        granted, doomed, full = [], [], set[ReplicaCapacity]()
-        for entry in self.queue:
+        """Hands out the free permits, and refuses the entries whose turn has come too late."""
+        now, answer_time = self._clock(), self._answer_time
+        needed = answer_time.slow + _MARGIN_ON_SENDING if answer_time.known(now) else 0.0
+        granted, too_late = [], []
+        full, blocked = set[ReplicaCapacity](), set[Hashable]()
+        for entry in self.waiting.in_order(blocked):
             if not entry.outcome or entry.outcome.done():
                 continue
             if now + needed > entry.deadline > now and not entry.committed:
-                doomed.append(entry)
-            elif permit := self._grant(entry, now, full):
-                entry.outcome.set_result(permit)
+                too_late.append(entry)
+            elif self._grant(entry, now, full):
+                entry.outcome.set_result(None)
                 granted.append(entry)
-            elif entry.priority is not Priority.URGENT and (
-                entry.replicas is None or len(full) == len(self.capacities)
-            ):
-                break
+            elif entry.replicas is None and entry.priority is not Priority.URGENT:
+                break  # every replica is full
+            else:
+                blocked.add(group_of(entry))
         for entry in granted:
-            self.queue.remove(entry)
-        for entry in doomed:
+            self.waiting.remove(entry)
+        for entry in too_late:
             self.refuse(entry, self._too_late(entry, needed, self._expected_wait(entry)))
         self._announce()
 
     @property
     def capped(self) -> bool:
-        """Other workers free permits unseen, so `dispatch` must be called while any wait."""
+        """Under `max_inflight`, other workers free permits too, so `dispatch` must be polled."""
         return any(capacity.cap for capacity in self.capacities.values())
 
-    def _grant(self, entry: QueueEntry, now: float, full: set[ReplicaCapacity]) -> Permit | None:
-        """`full` gathers the lanes that need not be asked again in this pass."""
-        capacities = [capacity for capacity in self.capacities.values() if capacity.serves(entry)]
-        if len(capacities) > 1:
-            capacities.sort(
-                key=lambda capacity: (capacity.load / capacity.limit.value, capacity.last_granted)
-            )
-        for capacity in capacities:
+    def _candidates(self, entry: QueueEntry) -> list[ReplicaCapacity]:
+        return [capacity for capacity in self.capacities.values() if capacity.serves(entry)]
+
+    def _grant(self, entry: QueueEntry, now: float, full: set[ReplicaCapacity]) -> bool:
+        """Tries the least loaded replica first. `full` collects those that had no room."""
+        candidates = self._candidates(entry)
+        if len(candidates) > 1:
+            candidates.sort(key=lambda each: (each.load / each.limit.value, each.last_granted))
+        for capacity in candidates:
             if entry.next_step or capacity not in full:
-                if capacity.has_room(entry) and (permit := capacity.grant(entry, now)):
-                    return permit
+                if capacity.has_room(entry) and capacity.grant(entry, now):
+                    return True
                 full.add(capacity)
-        return None
+        return False
 
     def _announce(self) -> None:
+        """Tells the other workers what waits here for a permit of `max_inflight`."""
         for capacity in self.capacities.values():
             if capacity.cap:
-                first = next((entry for entry in self.queue if capacity.serves(entry)), None)
+                first = self._first_for(capacity)
                 if first and capacity.has_room(first):
-                    capacity.cap.announce(rank(first), len(self.queue))
+                    capacity.cap.announce(first.rank, len(self.waiting))
                 else:
                     capacity.cap.announce(0, 0)
 
+    def _first_for(self, capacity: ReplicaCapacity) -> QueueEntry | None:
+        elsewhere = set[Hashable]()
+        for entry in self.waiting.in_order(elsewhere):
+            if capacity.serves(entry):
+                return entry
+            elsewhere.add(group_of(entry))
+        return None
+
     def _expected_wait(self, entry: QueueEntry) -> float:
-        """Little's law: what is ahead leaves at the rate of permits over the time each is held."""
-        if not self._turnover.known(self._clock()):
+        """By Little's law: each permit serves one entry in the time for which a permit is held."""
+        if not self._permit_time.known(self._clock()):
             return 0.0
-        capacities = [capacity for capacity in self.capacities.values() if capacity.serves(entry)]
-        items = sum(max(capacity.limit.value, capacity.load) for capacity in capacities)
-        rounds = (self.queue.cost_ahead(entry.priority) + entry.cost) / max(items, 1)
-        if caps := [capacity.cap for capacity in capacities if capacity.cap]:
-            ahead = self.queue.count_ahead(entry.priority)
-            if entry.priority >= Priority.NORMAL and not self.queue.newest_first:
+        candidates = self._candidates(entry)
+        items = sum(max(capacity.limit.value, capacity.load) for capacity in candidates)
+        rounds = (self.waiting.cost_ahead(entry.priority) + entry.cost) / max(items, 1)
+        if caps := [capacity.cap for capacity in candidates if capacity.cap]:
+            ahead = self.waiting.count_ahead(entry.priority)
+            if entry.priority >= Priority.NORMAL and not self.waiting.newest_first:
                 ahead += max(cap.queued_elsewhere() for cap in caps)
             rounds = max(rounds, (ahead + 1) / sum(cap.size for cap in caps))
-        return rounds * self._turnover.usual
+        return rounds * self._permit_time.usual
 
-    def _refuse_if_hopeless(self, entry: QueueEntry) -> None:
-        if len(self.queue) >= self._max_queued and not self.queue.first_to_shed(entry.priority):
-            raise self._full()
+    def refuse_if_hopeless(self, entry: QueueEntry) -> None:
+        """Raises if the queue is full, or if waiting in it would take the entry too long."""
+        is_full = len(self.waiting) >= entry.settings.limits.max_queued_requests
+        if is_full and not self.waiting.first_to_shed(entry.priority):
+            raise self._full(entry)
         if wait := self._expected_wait(entry):
-            if wait > self.max_wait:
-                raise self._over_max_wait(wait)
-            certain = min(wait, self._turnover.horizon)
-            needed = (certain + self._answer.slow) * _MARGIN_ON_ARRIVAL + self._cpu_wait()
+            if wait > self.max_wait(entry):
+                raise self._over_max_wait(entry, wait)
+            certain = min(wait, self._permit_time.horizon)
+            needed = (certain + self._answer_time.slow) * _MARGIN_ON_ARRIVAL + self._cpu_wait()
             if self._clock() + needed > entry.deadline:
                 raise self._too_late(entry, needed, wait)
 
@@ -173,18 +182,18 @@ class ModelQueue:
             retry_after=wait,
         )
 
-    def _over_max_wait(self, wait: float) -> Overloaded:
+    def _over_max_wait(self, entry: QueueEntry, wait: float) -> Overloaded:
         return Overloaded(
             f'model "{self._model}" is overloaded: the wait is longer than '
-            f"{self.max_wait * 1000:.0f} ms (max_queue_ms); retry later",
+            f"{self.max_wait(entry) * 1000:.0f} ms (max_queue_ms); retry later",
             reason="queue_time",
             retry_after=wait,
         )
 
-    def _full(self) -> Overloaded:
+    def _full(self, entry: QueueEntry) -> Overloaded:
         return Overloaded(
-            f'model "{self._model}" is overloaded: {len(self.queue)} requests are waiting '
+            f'model "{self._model}" is overloaded: {len(self.waiting)} requests are waiting '
             "(limits.max_queued_requests); retry later",
             reason="queue_full",
-            retry_after=self._expected_wait(QueueEntry(math.inf)),
+            retry_after=self._expected_wait(QueueEntry(entry.settings, math.inf)),
         )

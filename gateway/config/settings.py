@@ -19,6 +19,7 @@ from pydantic import (
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 MIB = 2**20
+MAX_INFLIGHT = 4096
 
 
 def _word(value: object) -> object:
@@ -86,7 +87,7 @@ class Probe(Section):
 class ModelSettings(Section):
     timeout_ms: Millis | None = None
     max_queue_ms: Millis | None = None
-    max_inflight: Annotated[int, _Number, Field(gt=0, le=4096)] | None = None
+    max_inflight: Annotated[int, _Number, Field(gt=0, le=MAX_INFLIGHT)] | None = None
     hung_after_ms: Millis | None = None
     retry: bool = True
     cancel: bool = True

@@ -8,6 +8,7 @@ import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import NamedTuple
 
+from gateway.config.live import LiveSettings
 from gateway.config.settings import MetricsSettings, Settings, variable_spelling
 from gateway.config.sources import load_settings
 from gateway.errors import GatewayError, SetupError, nearest
@@ -17,6 +18,7 @@ from gateway.runtime.state_dir import private_name
 from gateway.server.preflight import check_files
 from gateway.supervisor.supervisor import Supervisor
 from gateway.telemetry.logs import log
+from gateway.tenants.keys import ApiKeys
 from gateway.triton.replica import Replica
 from gateway.worker import Worker, run_worker
 
@@ -60,15 +62,15 @@ def run_doctor(
 
 async def _examine(settings: Settings) -> list[Finding]:
     settings = settings.model_copy(update={"metrics": MetricsSettings()})
-    async with run_worker(settings, private_name()) as worker:
+    async with run_worker(LiveSettings(settings), private_name(), ApiKeys()) as worker:
         findings = [
             Finding(name, "FAULT", why, "check the host name")
             for name, why in worker.cluster.unresolved.items()
         ]
-        await worker.monitor.probe_now("", _PATIENCE)
+        await worker.health.probe_now("", _PATIENCE)
         await _let_busy_models_be_probed(worker)
         for replica in list(worker.cluster.replicas.values()):
-            findings += [finding async for finding in _examine_replica(worker, replica)]
+            findings += [finding async for finding in _examine_replica(worker, replica, settings)]
         if worker.cluster.live():
             findings += _examine_names(settings, worker.cluster.names())
         return findings
@@ -76,7 +78,7 @@ async def _examine(settings: Settings) -> list[Finding]:
 
 async def _let_busy_models_be_probed(worker: Worker) -> None:
     def waiting() -> bool:
-        replicas = worker.monitor.snapshot.replicas.values()
+        replicas = worker.health.snapshot.replicas.values()
         models = [health for replica in replicas for health in replica.models.values()]
         return any(health.ready and health.probe_status == ProbeStatus.UNTRIED for health in models)
 
@@ -85,7 +87,9 @@ async def _let_busy_models_be_probed(worker: Worker) -> None:
         await asyncio.sleep(0.1)
 
 
-async def _examine_replica(worker: Worker, replica: Replica) -> AsyncIterator[Finding]:
+async def _examine_replica(
+    worker: Worker, replica: Replica, settings: Settings
+) -> AsyncIterator[Finding]:
     address = replica.address
     try:
         version = (await replica.ask_json("ServerMetadata"))["version"]
@@ -104,7 +108,7 @@ async def _examine_replica(worker: Worker, replica: Replica) -> AsyncIterator[Fi
     else:
         yield Finding(address, "ok", f"Triton {version}")
 
-    models = worker.monitor.snapshot.replicas.get(address, ReplicaHealth()).models
+    models = worker.health.snapshot.replicas.get(address, ReplicaHealth()).models
     for name, health in models.items():
         yield _model_finding(name, health)
     for entry in index:
@@ -114,7 +118,7 @@ async def _examine_replica(worker: Worker, replica: Replica) -> AsyncIterator[Fi
     if not models:
         yield Finding("models", "FAULT", "none is loaded", "check Triton's --model-repository")
 
-    mode = worker.settings.shm.mode
+    mode = settings.shm.mode
     if mode == "off":
         yield Finding("shared memory", "ok", "off")
     elif problem := await worker.shm.check(replica):

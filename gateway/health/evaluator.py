@@ -7,6 +7,7 @@ logged once, and every worker gives the same answer.
 from dataclasses import dataclass
 from time import monotonic
 
+from gateway.config.live import LiveSettings
 from gateway.config.settings import Settings
 from gateway.health import changes, schedule
 from gateway.health.prober import Prober
@@ -32,7 +33,7 @@ class Reports:
 
 class HealthEvaluator:
     def __init__(
-        self, settings: Settings, cluster: Cluster, prober: Prober, snapshot: HealthSnapshot
+        self, settings: LiveSettings, cluster: Cluster, prober: Prober, snapshot: HealthSnapshot
     ) -> None:
         """`verdict` is the last one of the judge before, whose work this one continues."""
         self.snapshot = snapshot
@@ -40,6 +41,7 @@ class HealthEvaluator:
         self._cluster = cluster
         self._prober = prober
         self._trackers: dict[str, dict[str, ModelTracker]] = {}  # by replica and model
+        self._evaluated_with: Settings | None = None  # only to notice a change
         self._changes = changes.ChangeLog(snapshot)
         self._background = BackgroundTasks()
 
@@ -50,6 +52,7 @@ class HealthEvaluator:
         now, snapshot = monotonic(), self.snapshot
         replicas = [replica for replica in self._cluster.replicas.values() if replica.polled_at]
         self._trackers = {r.address: self._follow(r, now) for r in replicas if r.up}
+        self._evaluated_with = self._settings.current
         for trackers in self._trackers.values():
             self._update(trackers, reports, now)
             self._start_probes(trackers, reports, now)
@@ -59,7 +62,7 @@ class HealthEvaluator:
         snapshot.not_paused = schedule.not_paused(
             [w for r in self._trackers.values() for w in r.values()]
         )
-        required = self._settings.health.required_models
+        required = self._settings.current.health.required_models
         snapshot.not_ready = snapshot.why_not_ready(required) or reports.problem
         self._changes.note(snapshot)
 
@@ -75,12 +78,21 @@ class HealthEvaluator:
                 tracker = self._new_tracker(replica, model, now, inherited)
             elif not tracker.same_triton(replica):
                 tracker = self._new_tracker(replica, model, now)
-            elif tracker.reloaded(model):
+            elif tracker.reloaded(model) or self._probe_changed(name):
                 was_ready = tracker.health.ready
                 tracker = self._new_tracker(replica, model, now)
                 tracker.health.answers = was_ready  # a new version is no reason to turn unready
+            elif self._evaluated_with is not self._settings.current:
+                tracker.rules = self._rules(replica, model)
             trackers[name] = tracker
         return trackers
+
+    def _probe_changed(self, name: str) -> bool:
+        before, now = self._evaluated_with, self._settings.current
+        if before is None or before is now:
+            return False
+        # As text, because a probe may hold NaN, which is unequal to itself.
+        return repr(before.for_model(name).probe) != repr(now.for_model(name).probe)
 
     def _new_tracker(
         self, replica: Replica, model: Model, now: float, health: ModelHealth | None = None
@@ -88,7 +100,7 @@ class HealthEvaluator:
         rules = self._rules(replica, model)
         if health is None:
             health = ModelHealth(ProbeStatus.UNTRIED, now, late=not self.snapshot.not_ready)
-            if self._settings.for_model(model.name).probe == "off":
+            if self._settings.current.for_model(model.name).probe == "off":
                 health.probe_status = ProbeStatus.OFF
             elif rules.step and not rules.supplied:
                 health.probe_status = ProbeStatus.INDIRECT
@@ -99,8 +111,10 @@ class HealthEvaluator:
         return ModelTracker(replica, model, rules, health)
 
     def _rules(self, replica: Replica, model: Model) -> HealthRules:
-        health = self._settings.health
-        hung_after_ms = self._settings.for_model(model.name).hung_after_ms or health.hung_after_ms
+        health = self._settings.current.health
+        hung_after_ms = (
+            self._settings.current.for_model(model.name).hung_after_ms or health.hung_after_ms
+        )
         return HealthRules(
             interval=health.probe_interval_ms / 1000,
             hung_after=hung_after_ms / 1000 if hung_after_ms else None,
@@ -155,7 +169,7 @@ class HealthEvaluator:
     def _frozen_too_long(self, replica: Replica, reports: Reports, now: float) -> bool:
         if replica.frozen_since is None:
             return False
-        patience = self._settings.health.restart_after_ms / 1000
+        patience = self._settings.current.health.restart_after_ms / 1000
         deadlines = [
             observations.last_deadline
             for (address, _), observations in reports.observations.items()

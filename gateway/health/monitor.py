@@ -9,7 +9,7 @@ from typing import Any
 from prometheus_client.core import GaugeMetricFamily
 
 from gateway.admission.controller import AdmissionController
-from gateway.config.settings import Settings
+from gateway.config.live import LiveSettings
 from gateway.health.evaluator import HealthEvaluator, Reports
 from gateway.health.prober import Prober
 from gateway.health.snapshot import HealthSnapshot
@@ -27,7 +27,7 @@ _TICK = 0.1
 class HealthMonitor:
     def __init__(
         self,
-        settings: Settings,
+        settings: LiveSettings,
         state_dir: SharedStateDir,
         cluster: Cluster,
         admission: AdmissionController,
@@ -128,7 +128,7 @@ class HealthMonitor:
         self._ticked = asyncio.Event()
 
     def _reports(self) -> Reports:
-        reports = Reports({}, {}, self._settings.shm.mode == "required", "")
+        reports = Reports({}, {}, self._settings.current.shm.mode == "required", "")
         for note in self._state_dir.worker_reports().values():
             for address, name, fields in note["observations"]:
                 found = Observations(**fields)

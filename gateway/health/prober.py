@@ -4,33 +4,41 @@ import asyncio
 import contextlib
 from time import monotonic
 
-from gateway.admission.priority_queue import QueueEntry
+from gateway.admission.budget import ByteBudget
+from gateway.admission.entry import Priority
+from gateway.config.live import LiveSettings
 from gateway.config.settings import Settings, variable_spelling
-from gateway.context import Priority, RequestContext
+from gateway.context import RequestContext
 from gateway.errors import GatewayError, InvalidRequest, ModelError
 from gateway.health.samples import SuppliedProbe, generated_request, supplied_probes
 from gateway.health.state import HUNG_AFTER_AT_MOST, HealthRules, ModelHealth, ProbeStatus
 from gateway.health.tracker import ModelTracker
 from gateway.routing.inflight import InflightAttempts
-from gateway.routing.stream import StreamAttempt
+from gateway.routing.stream import StreamAttempt, new_attempt
 from gateway.telemetry.metrics import Metrics
 from gateway.tensors.model import Model
 from gateway.tensors.tensor import Reply
 from gateway.triton.failures import NeverAnswered, ProcessGone
-from gateway.triton.transport import Job
 
 _STREAM_READ_FOR = 1.0  # after its first response; generated input may make an endless stream
 
 
 class Prober:
-    def __init__(self, settings: Settings, inflight: InflightAttempts, metrics: Metrics) -> None:
+    def __init__(
+        self, settings: LiveSettings, inflight: InflightAttempts, metrics: Metrics
+    ) -> None:
         self.repository: str | None = None  # of a supervised Triton, for its warm-up files
         self._settings = settings
         self._inflight = inflight
         self._metrics = metrics
-        self._supplied = supplied_probes(settings)
+        self._supplied: dict[str, SuppliedProbe] = {}
+        self._loaded_for: Settings | None = None
+        self.supplied("")  # so that a missing file stops the start
 
     def supplied(self, name: str) -> SuppliedProbe | None:
+        """The probe that the settings give this model. Its files are read when they change."""
+        if (settings := self._settings.current) is not self._loaded_for:
+            self._supplied, self._loaded_for = supplied_probes(settings), settings
         return self._supplied.get(name) or self._supplied.get(variable_spelling(name))
 
     async def round(self, tracker: ModelTracker, share: bool) -> None:
@@ -76,12 +84,13 @@ class Prober:
             request.parameters |= supplied.settings.parameters if supplied else {}
         # A deadline ends no probe. It only delays a restart, while the probe's length is unknown.
         unknown = health.latency is None and not rules.hung_after
-        context = RequestContext("probe", HUNG_AFTER_AT_MOST if unknown else 0)
-        job = Job(context, model, "", request, probe=True, always_share=share)
-        entry = QueueEntry(
-            context.deadline, Priority.URGENT, 1, [address], committed=True, probe=True
-        )
-        attempt = await self._inflight.launch(job, entry)
+        context = RequestContext("probe", self._settings.current, ByteBudget())
+        context.timeout = HUNG_AFTER_AT_MOST if unknown else 0
+        context.deadline, context.priority = context.arrived + context.timeout, Priority.URGENT
+        attempt = new_attempt(context, model, request)
+        attempt.replicas, attempt.cost, attempt.force_shm = frozenset([address]), 1, share
+        attempt.committed = attempt.probe = True
+        await self._inflight.send(attempt)
         try:
             if isinstance(attempt, StreamAttempt):
                 with contextlib.suppress(TimeoutError):
@@ -90,6 +99,6 @@ class Prober:
                             pass
         finally:
             attempt.abandon()
-        if not self._settings.for_model(model.name).cancel:
+        if not context.settings.for_model(model.name).cancel:
             await asyncio.wait([attempt.task])
         return attempt.first.result()

@@ -11,11 +11,11 @@ import numpy as np
 
 from gateway.config.settings import MIB, Probe, Settings
 from gateway.errors import InvalidRequest, SetupError
-from gateway.frontends.infer.codec import InferCodec
 from gateway.tensors import json_body
 from gateway.tensors.array_text import decode_value
 from gateway.tensors.files import Upload, decode_file
 from gateway.tensors.model import Model, TensorSpec
+from gateway.tensors.named_inputs import decode_inputs
 from gateway.tensors.tensor import (
     BYTES,
     DTYPES,
@@ -40,10 +40,9 @@ class SuppliedProbe:
         self._outputs = {name: _load(model, value) for name, value in settings.outputs.items()}
 
     def request(self, model: Model) -> Request:
-        body = {"model": model.name, "inputs": self._inputs}
-        request = InferCodec(body, {}, 0, _MAX_VALUES).decode(model, "probe")
-        request.parameters = {**self.settings.parameters, **_sequence_of_one(model)}
-        return request
+        tensors, _ = decode_inputs(self._inputs, model, _MAX_VALUES)
+        parameters = {**self.settings.parameters, **_sequence_of_one(model)}
+        return Request(tensors, {}, parameters, "probe", model.check_inputs(tensors))
 
     def fault(self, model: Model, reply: Reply | None) -> str | None:
         model.check_outputs(self._outputs)

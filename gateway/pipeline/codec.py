@@ -1,27 +1,37 @@
-"""What the inference routes have in common."""
+"""How the pipeline decodes a request and encodes its reply without knowing their format."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from gateway.tensors.json_reply import json_size
 from gateway.tensors.model import Model
-from gateway.tensors.tensor import BYTES, Buffer, Reply, Request, Tensor
+from gateway.tensors.tensor import Buffer, Reply, Request
 
 
 @dataclass(slots=True)
 class Encoded:
+    """A reply in the caller's format."""
+
     chunks: list[Buffer]
-    json_length: int | None = None  # set where binary tensors follow the JSON
+    headers: list[tuple[bytes, bytes]] = field(default_factory=list)  # that describe the chunks
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.chunks))
 
 
 class Codec(ABC):
-    """One request, parsed as far as it can be without its model, and the way to answer it."""
+    """One request's body, parsed as far as is possible without knowing the model.
+
+    Its methods do no I/O, and may run in a thread. "Work" is the size of a job in bytes of JSON,
+    or the equal of that in time. It decides where the job runs: see admission/executor.py.
+    """
 
     model: str
     version: str
-    timeout: float | None = None
-    # Bytes that take a parser's time to decode, which decides where the job runs.
+    timeout: float | None = None  # in seconds, if the body states one
     decode_work = 0
-    binary_reply = False
+    binary_reply = False  # encoding will cost next to nothing
 
     @abstractmethod
     def decode(self, model: Model, request_id: str) -> Request: ...
@@ -30,9 +40,4 @@ class Codec(ABC):
     def encode(self, reply: Reply) -> Encoded: ...
 
     def encode_work(self, reply: Reply) -> int:
-        """Like decode_work: about how long the JSON will be."""
         return sum(map(json_size, reply.outputs))
-
-
-def json_size(tensor: Tensor) -> int:
-    return tensor.size if tensor.datatype == BYTES else 12 * tensor.count

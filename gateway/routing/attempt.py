@@ -1,61 +1,86 @@
-"""A request inside Triton. It holds its permit until Triton is done, whatever its caller does."""
+"""One attempt to run a request on a replica. A retry is a new attempt."""
 
 import asyncio
 from time import monotonic
 
-from gateway.admission.capacity import Permit
-from gateway.admission.model_queue import ModelQueue
-from gateway.errors import GatewayError
+from gateway.admission.entry import QueueEntry
+from gateway.context import RequestContext
+from gateway.errors import GatewayError, HungUp
 from gateway.routing.observations import Observations
-from gateway.tensors.tensor import Reply
+from gateway.tensors.model import Model
+from gateway.tensors.tensor import Reply, Request
 from gateway.triton.failures import NeverAnswered
 from gateway.triton.replica import Replica
-from gateway.triton.transport import Job, Transport
+from gateway.triton.transport import Transport
 
 
-class Attempt:
-    task: asyncio.Task[None]  # that runs `fly`
+class Attempt(QueueEntry):
+    """Waits in its model's queue, and then runs in a task of its own.
 
-    def __init__(self, job: Job, replica: Replica, gate: ModelQueue, permit: Permit) -> None:
-        self.job = job
-        self.replica = replica
+    It keeps its permit and its shared memory until Triton answers, even if its caller has left.
+    """
+
+    # These two are set once it has a permit.
+    replica: Replica
+    task: asyncio.Task[None]
+
+    def __init__(self, context: RequestContext, model: Model, request: Request) -> None:
+        cost = request.rows if model.mixes_requests and not model.decoupled else 1
+        super().__init__(context.settings, context.deadline, context.priority, cost)
+        self.context = context
+        self.model = model
+        self.version = context.version
+        self.request = request
+        self.may_run_twice = False
+        self.force_shm = False  # use shared memory however small the tensors are
         self.first: asyncio.Future[Reply | None] = asyncio.get_running_loop().create_future()
-        self.waiting_since: float | None = permit.granted_at
-        self.deadline = job.context.deadline
-        self._gate = gate
-        self._permit = permit
-        self._answered_after: float | None = None
+        self.waiting_since: float | None = None  # for a response from Triton
+        self.answered_after: float | None = None  # seconds from the permit to the first response
 
-    async def fly(self, transport: Transport, observations: Observations) -> None:
+    @property
+    def hung_up(self) -> bool:
+        return isinstance(self.context.interruption, HungUp)
+
+    def about_to_send(self) -> list[tuple[str, str]]:
+        """Raises if nobody wants the answer any more. Returns the gRPC metadata to send."""
+        context, metadata = self.context, []
+        if not self.probe:
+            context.check()
+        context.sent = True
+        if self.request.id != context.id:
+            metadata.append(("x-request-id", context.id))
+        if context.traceparent:
+            metadata.append(("traceparent", context.traceparent))
+        return metadata
+
+    async def run(self, transport: Transport, observations: Observations) -> None:
         try:
-            await self._exchange(transport, observations)
+            await self._call(transport, observations)
         except Exception as error:
             if isinstance(error, GatewayError):
                 observations.record_failure(error, monotonic())
             self.fail(error)
-        finally:
-            self._gate.release(self._permit, self._answered_after)
 
     def fail(self, error: Exception) -> None:
         if not self.first.done():
             self.first.set_exception(error)
 
-    def end_if_sent_before(self, limit: float) -> None:
-        """The backstop. A gRPC deadline on each call would cost 4% of a small request."""
-        if self._permit.granted_at < limit:
-            self.fail(NeverAnswered(f'model "{self.job.model.name}" never answered'))
+    def cancel_if_sent_before(self, limit: float) -> None:
+        """Stands in for a gRPC deadline, which would cost 4% of a small request."""
+        if self.granted_at < limit:
+            self.fail(NeverAnswered(f'model "{self.model.name}" never answered'))
             self.task.cancel()
 
     def abandon(self) -> None:
-        """Its caller wants no more."""
+        """Says that the caller wants no more responses."""
         if not self.first.cancel() and not self.first.cancelled():
-            self.first.exception()  # or asyncio would log that nobody looked
+            self.first.exception()  # otherwise asyncio logs that it was never retrieved
 
-    async def _exchange(self, transport: Transport, observations: Observations) -> None:
-        self._answer(await transport.infer(self.replica, self.job), observations)
+    async def _call(self, transport: Transport, observations: Observations) -> None:
+        self._answer(await transport.infer(self.replica, self), observations)
 
     def _answer(self, reply: Reply | None, observations: Observations) -> None:
         observations.succeeded_at = monotonic()
-        self._answered_after = observations.succeeded_at - self._permit.granted_at
+        self.answered_after = observations.succeeded_at - self.granted_at
         if not self.first.done():
             self.first.set_result(reply)

@@ -1,46 +1,82 @@
-"""Which replica a sequence lives on.
+"""Sends every step of a sequence to the replica that holds its state. No step runs twice."""
 
-Rendezvous hashing gives every worker and gateway the same order of replicas, with no shared
-state. It cannot tell a sequence from an unfinished older one with the same id on another
-replica, so the workers of one gateway also note where each sequence was last seen.
-"""
+from time import monotonic
 
-import hashlib
-import mmap
-import os
-import struct
-from collections.abc import Iterable
-from pathlib import Path
-
-_ENTRIES = 65536  # a newer sequence may take an older one's entry; hashing still finds that
-_ENTRY = struct.Struct("<QQd")  # sequence, replica, expiry
-
-
-def _hash(*parts: object) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest())
+from gateway.admission.controller import AdmissionController
+from gateway.admission.entry import Priority
+from gateway.context import RequestContext
+from gateway.errors import InvalidRequest, ReplicaLost
+from gateway.routing.attempt import Attempt
+from gateway.routing.inflight import InflightAttempts
+from gateway.routing.sequence_table import SequenceTable, ranked
+from gateway.routing.stream import new_attempt
+from gateway.runtime.state_dir import SharedStateDir
+from gateway.tensors.model import Model
+from gateway.tensors.tensor import Request
+from gateway.triton import failures
+from gateway.triton.cluster import Cluster
 
 
-def ranked(sequence_id: object, addresses: Iterable[str]) -> list[str]:
-    return sorted(addresses, key=lambda address: _hash(sequence_id, address))
+class SequenceRouter:
+    def __init__(
+        self,
+        cluster: Cluster,
+        admission: AdmissionController,
+        inflight: InflightAttempts,
+        state_dir: SharedStateDir,
+    ) -> None:
+        self._cluster = cluster
+        self._admission = admission
+        self._inflight = inflight
+        self._table = SequenceTable(state_dir.path("sequences"))
+
+    async def send(self, context: RequestContext, model: Model, request: Request) -> Attempt:
+        name, sequence = model.name, _sequence_id(model, request)
+        starts = request.parameters.get("sequence_start") is True
+        up = [replica.address for replica in self._cluster.holders(name, context.version)]
+        order = ranked(sequence, self._admission.available(name).intersection(up))
+        if not order:
+            raise self._admission.unavailable(name)
+        last_seen = None if starts else self._table.find(name, sequence, up, monotonic())
+        if last_seen is not None:
+            # Any other replica could only have an older sequence with the same id.
+            order = [last_seen] if last_seen else []
+        holders = [r for r in self._cluster.replicas.values() if r.model(name, context.version)]
+        may_be_lost = last_seen is not None or len(order) < len(holders)
+        for address in order:
+            attempt = new_attempt(context, model, request)
+            attempt.replicas = frozenset([address])
+            if not starts:
+                attempt.priority, attempt.next_step, attempt.committed = Priority.URGENT, True, True
+            try:
+                await self._inflight.send(attempt)
+            except failures.SequenceUnknown as error:  # it has not run, so the next may be asked
+                if address == order[-1] and not may_be_lost:
+                    raise InvalidRequest(
+                        f"{error.message}; it never began, has ended or idled out, or its state "
+                        "was lost with its replica: begin it with sequence_start"
+                    ) from None
+            except (failures.NotSent, failures.ModelGone):
+                if not starts or address == order[-1]:
+                    raise
+            else:
+                ended = request.parameters.get("sequence_end") is True
+                expiry = 0 if ended else monotonic() + model.sequence_idle
+                self._table.record(name, sequence, address, expiry)
+                return attempt
+        if last_seen is not None:  # a repeat of this step must fail too, until it is begun again
+            self._table.record(name, sequence, "", monotonic() + model.sequence_idle)
+        raise ReplicaLost(
+            "the replica that held this sequence was lost, and its state with it; this step did "
+            "not run: begin again with sequence_start"
+        )
 
 
-class SequenceTable:
-    def __init__(self, path: Path) -> None:
-        fd = os.open(path, os.O_CREAT | os.O_RDWR, 0o600)
-        os.ftruncate(fd, _ENTRIES * _ENTRY.size)
-        self._table = mmap.mmap(fd, 0)
-        os.close(fd)
-
-    def note(self, model: str, sequence_id: object, address: str, expiry: float) -> None:
-        key = _hash(model, sequence_id)
-        _ENTRY.pack_into(self._table, key % _ENTRIES * _ENTRY.size, key, _hash(address), expiry)
-
-    def find(
-        self, model: str, sequence_id: object, addresses: Iterable[str], now: float
-    ) -> str | None:
-        """None if it is not known; empty if its replica is not among `addresses`."""
-        key = _hash(model, sequence_id)
-        found, home, expiry = _ENTRY.unpack_from(self._table, key % _ENTRIES * _ENTRY.size)
-        if found != key or expiry < now:
-            return None
-        return next((address for address in addresses if _hash(address) == home), "")
+def _sequence_id(model: Model, request: Request) -> object:
+    sequence = request.parameters.get("sequence_id")
+    if not sequence or isinstance(sequence, bool | float):
+        raise InvalidRequest(
+            f'model "{model.name}" keeps state, so it needs the parameter sequence_id: a string, '
+            "or a whole number above 0"
+        )
+    return sequence

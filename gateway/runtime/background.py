@@ -2,10 +2,9 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import Awaitable, Callable, Collection, Coroutine
 from typing import Any, TypeVar
-
-from gateway.telemetry.logs import log
 
 T = TypeVar("T")
 
@@ -31,7 +30,7 @@ class BackgroundTasks:
                 try:
                     await step()
                 except Exception:
-                    log.exception("a background step failed")
+                    logging.getLogger("gateway").exception("a background step failed")
                     await asyncio.sleep(1)
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(period):

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
+from gateway.config.live import LiveSettings
 from gateway.config.settings import Settings
 from gateway.health.snapshot import HealthSnapshot
 from gateway.runtime.state_dir import SharedStateDir, private_name
@@ -28,7 +29,7 @@ class Master:
         check_files(settings)
         if settings.metrics.port:
             listen(settings.host, settings.metrics.port, 0, "metrics.port")
-        self._settings = settings
+        self._settings = LiveSettings(settings)
         self._listeners = listen(settings.host, settings.port, settings.workers)
         self._state_dir = SharedStateDir(private_name())
         self._signals = 0
@@ -68,13 +69,14 @@ class Master:
                 supervisor = Supervisor(repository, for_triton)
                 # After the workers' drain: an ensemble fails if Triton stops between its steps.
                 stack.callback(lambda: supervisor.stop(0 if self._signals > 1 else _TRITON_GRACE))
-                settings = settings.model_copy(update={"triton": [supervisor.address]})
+                own_triton = {"triton": [supervisor.address]}
+                settings.current = settings.current.model_copy(update=own_triton)
             listeners = self._listeners
             workers = [
                 WorkerProcess(own, listeners, settings, self._state_dir) for own in listeners
             ]
             stack.callback(self._stop_workers, workers)
-            log.info("listening on %s", self.url, extra=fields(workers=settings.workers))
+            log.info("listening on %s", self.url, extra=fields(workers=len(workers)))
             while not self._signals:
                 notes = self._state_dir.worker_reports()
                 for worker in workers:
@@ -99,7 +101,7 @@ class Master:
 
     def _stop_workers(self, workers: list[WorkerProcess]) -> None:
         """A second signal ends the wait."""
-        shutdown = self._settings.shutdown
+        shutdown = self._settings.current.shutdown
         patience = (shutdown.delay_ms + shutdown.timeout_ms) / 1000 + _WORKER_CLEAN_UP
         give_up_at = time.monotonic() + (patience if self._signals else 0)
         for worker in workers:

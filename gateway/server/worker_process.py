@@ -10,8 +10,9 @@ import sys
 from collections.abc import Sequence
 from time import monotonic
 
-from gateway.config.settings import Settings
+from gateway.config.live import LiveSettings
 from gateway.errors import SetupError
+from gateway.runtime.addresses import listen_address
 from gateway.runtime.state_dir import SharedStateDir
 from gateway.supervisor.local_triton import describe_exit
 from gateway.telemetry.logs import fields, log
@@ -30,12 +31,11 @@ _ALLOCATOR = {
 def listen(host: str, port: int, count: int, setting: str = "--port") -> list[socket.socket]:
     """One socket for each worker, which spreads connections more evenly than a shared one."""
     try:
-        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
-        family, *_, address = min(found, key=lambda info: info[0])
+        family, address = listen_address(host, port)
         # Without SO_REUSEPORT first, or this would silently share another gateway's port.
-        socket.create_server(address[:2], family=family).close()
+        socket.create_server(address, family=family).close()
         return [
-            socket.create_server(address[:2], family=family, backlog=4096, reuse_port=True)
+            socket.create_server(address, family=family, backlog=4096, reuse_port=True)
             for _ in range(count)
         ]
     except (OSError, UnicodeError) as error:
@@ -53,17 +53,14 @@ class WorkerProcess:
         self,
         listener: socket.socket,
         all_listeners: Sequence[socket.socket],
-        settings: Settings,
+        settings: LiveSettings,
         state_dir: SharedStateDir,
     ) -> None:
         self._listener = listener
         others = [other.fileno() for other in all_listeners if other is not listener]
         self._sockets = [listener.fileno(), *others]
-        self._orders = {
-            "settings": settings.model_dump(),
-            "runtime": state_dir.folder.name,
-            "sockets": self._sockets,
-        }
+        self._settings = settings
+        self._state_dir = state_dir
         self._has_worked = False
         self._start()
 
@@ -77,9 +74,14 @@ class WorkerProcess:
             start_new_session=True,
             bufsize=0,
         )
+        arguments = {
+            "settings": self._settings.current.model_dump(),
+            "state_name": self._state_dir.folder.name,
+            "sockets": self._sockets,
+        }
         assert self.process.stdin
         with contextlib.suppress(BrokenPipeError):
-            self.process.stdin.write(json.dumps(self._orders, default=str).encode() + b"\n")
+            self.process.stdin.write(json.dumps(arguments, default=str).encode() + b"\n")
 
     def supervise(self, alive_at: float | None) -> None:
         """`alive_at` is the time in the worker's last note."""

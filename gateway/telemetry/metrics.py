@@ -37,10 +37,10 @@ class Family:
             child = self._children[labels] = self._metric.labels(*labels)
         return child
 
-    def show(self, current: Mapping[tuple[str, ...], float]) -> None:
-        """Sets a gauge's children to these values, and all others to 0."""
-        for labels in {*self._children, *current}:
-            self(*labels).set(current.get(labels, 0))
+    def set_all(self, values: Mapping[str, float]) -> None:
+        """For a gauge with one label. A label that is missing from `values` is set to 0."""
+        for label in {*(labels[0] for labels in self._children), *values}:
+            self(label).set(values.get(label, 0))
 
 
 class Timings:

@@ -4,7 +4,6 @@ import os
 import time
 from typing import Any
 
-from gateway.context import RequestContext
 from gateway.telemetry.logs import log
 
 
@@ -25,34 +24,37 @@ class Tracing:
         self._tracer = self._provider.get_tracer("gateway")
         self._propagator = TraceContextTextMapPropagator()
 
-    def begin(self, context: RequestContext, route: str) -> Any:
-        """Makes the new span the parent of Triton's."""
+    def start_span(
+        self, route: str, request_id: str, traceparent: str, arrived: float
+    ) -> tuple[Any, str]:
+        """The request's span, and the `traceparent` that puts Triton's spans under it."""
         from opentelemetry import trace
 
-        carrier = {"traceparent": context.traceparent}
+        carrier = {"traceparent": traceparent}
         span = self._tracer.start_span(
             f"POST {route}",
             self._propagator.extract(carrier),
             trace.SpanKind.SERVER,
-            {"http.request.method": "POST", "http.route": route, "gateway.request_id": context.id},
-            start_time=_wall_ns(context.arrived),
+            {"http.request.method": "POST", "http.route": route, "gateway.request_id": request_id},
+            start_time=_wall_ns(arrived),
         )
         self._propagator.inject(carrier, trace.set_span_in_context(span))
-        context.traceparent = carrier["traceparent"]
-        return span
+        return span, carrier["traceparent"]
 
-    def end(self, span: Any, context: RequestContext, status: int, code: str) -> None:
+    def end_span(
+        self, span: Any, stages: list[tuple[str, float]], model: str, status: int, code: str
+    ) -> None:
+        """Gives it a child for each stage, from the times at which they began."""
         from opentelemetry import trace
 
         if span.is_recording():
-            ends = [*(start for _, start in context.stages[1:]), time.monotonic()]
+            ends = [*(start for _, start in stages[1:]), time.monotonic()]
             parent = trace.set_span_in_context(span)
-            for (stage, start), end in zip(context.stages, ends, strict=True):
-                self._tracer.start_span(stage, parent, start_time=_wall_ns(start)).end(
-                    _wall_ns(end)
-                )
+            for (stage, start), end in zip(stages, ends, strict=True):
+                child = self._tracer.start_span(stage, parent, start_time=_wall_ns(start))
+                child.end(_wall_ns(end))
             span.set_attribute("http.response.status_code", status)
-            span.set_attributes({"gateway.model": context.model, "gateway.code": code})
+            span.set_attributes({"gateway.model": model, "gateway.code": code})
             if status >= 500:
                 span.set_status(trace.StatusCode.ERROR)
         span.end()

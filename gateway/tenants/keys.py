@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from time import monotonic
 
+from gateway.config.settings import Auth
 from gateway.errors import SetupError, Unauthorized
 from gateway.telemetry.logs import log
 
@@ -26,30 +27,33 @@ def read_keys(path: Path) -> list[str]:
 
 
 class ApiKeys:
-    def __init__(self, path: Path | None, clock: Callable[[], float] = monotonic) -> None:
-        self._path = path
+    """Reads the keys file again when its copy is a second old, or the settings name another."""
+
+    def __init__(self, clock: Callable[[], float] = monotonic) -> None:
         self._clock = clock
         self._digests: list[bytes] = []
         self._problem = ""
-        self._read_at = -_REREAD_AFTER
+        self._read_from: Path | None = None
+        self._read_at = 0.0
 
-    def allow(self, authorization: bytes) -> bool:
-        if self._path is None:
+    def allow(self, auth: Auth, authorization: bytes) -> bool:
+        path = auth.api_keys_file
+        if path is None:
             return True
-        if self._clock() - self._read_at >= _REREAD_AFTER:
-            self._reread(self._path)
+        if path is not self._read_from or self._clock() - self._read_at >= _REREAD_AFTER:
+            self._reread(path)
         scheme, _, key = authorization.strip().partition(b" ")
-        # Digests, and every one of them, so that the time taken says nothing about any key.
+        # Every digest is compared, so that the time taken says nothing about any key.
         digest = hashlib.sha256(key.strip()).digest()
         matches = sum(hmac.compare_digest(digest, known) for known in self._digests)
         return matches > 0 and scheme.lower() == b"bearer"
 
-    def require(self, authorization: bytes) -> None:
-        if not self.allow(authorization):
+    def require(self, auth: Auth, authorization: bytes) -> None:
+        if not self.allow(auth, authorization):
             raise Unauthorized("this route needs a valid key; send Authorization: Bearer KEY")
 
     def _reread(self, path: Path) -> None:
-        self._read_at = self._clock()
+        self._read_from, self._read_at = path, self._clock()
         try:
             keys, self._problem = read_keys(path), ""
         except SetupError as error:

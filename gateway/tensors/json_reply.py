@@ -36,6 +36,11 @@ def tensor_json(tensor: Tensor, shape: Shape) -> orjson.Fragment:
     return orjson.Fragment(b"".join(_pieces(array.reshape(shape), floats)))
 
 
+def json_size(tensor: Tensor) -> int:
+    """About how long the tensor's JSON will be."""
+    return tensor.size if tensor.datatype == BYTES else 12 * tensor.count
+
+
 def parameters_json(parameters: Parameters) -> dict[str, Any]:
     return {
         key: _not_finite(value) if type(value) is float and not math.isfinite(value) else value

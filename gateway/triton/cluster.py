@@ -5,7 +5,7 @@ import contextlib
 import socket
 from collections.abc import Callable
 
-from gateway.config.settings import Settings
+from gateway.config.live import LiveSettings
 from gateway.errors import NotFound, Unavailable, nearest, quoted
 from gateway.runtime.background import BackgroundTasks
 from gateway.tensors.model import Model
@@ -16,13 +16,13 @@ _PATIENCE = 1.0  # with a replica or a name server that has gone silent
 
 
 class Cluster:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: LiveSettings) -> None:
         self.replicas: dict[str, Replica] = {}
         self.unresolved: dict[str, str] = {}  # names without an address, and why
         self.on_change: Callable[[], None] = lambda: None
         self.in_use: Callable[[Replica], bool] = lambda _: False
         self._settings = settings
-        self._addresses: dict[str, list[str]] = {target: [] for target in settings.triton}
+        self._addresses: dict[str, list[str]] = {}  # of each name in the settings
         self._leaving: list[Replica] = []
         self._resolved = asyncio.Event()
         self._background = BackgroundTasks()
@@ -93,12 +93,15 @@ class Cluster:
         return sorted(found, key=int)
 
     async def _resolve(self) -> None:
+        targets = self._settings.current.triton
+        self._addresses = {target: self._addresses.get(target, []) for target in targets}
+        self.unresolved = {name: why for name, why in self.unresolved.items() if name in targets}
         await asyncio.gather(*map(self._look_up, self._addresses))
         names = {a: target for target, found in self._addresses.items() for a in found}
         for address in names.keys() - self.replicas.keys():
             host = names[address].rpartition(":")[0].strip("[]")
             self.replicas[address] = Replica(
-                address, host, self._settings, lambda: self.on_change()
+                address, host, self._settings.current, lambda: self.on_change()
             )
         for address in self.replicas.keys() - names.keys():
             self._leaving.append(self.replicas.pop(address))

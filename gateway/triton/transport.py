@@ -2,13 +2,11 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import grpc
 
-from gateway.config.settings import MIB
-from gateway.context import RequestContext
+from gateway.config.settings import MIB, Settings
 from gateway.errors import GatewayError, ReplicaLost
 from gateway.telemetry.metrics import Metrics
 from gateway.tensors.model import Model
@@ -25,16 +23,17 @@ T = TypeVar("T")
 _COPY_ON_THE_LOOP = 32 * MIB
 
 
-@dataclass(slots=True)
-class Job:
-    context: RequestContext
+class InferenceCall(Protocol):
+    """What the transport needs to know of an attempt."""
+
+    settings: Settings
     model: Model
-    version: str  # as the caller asked: empty for the latest
+    version: str  # as the caller gave it: empty for the latest
     request: Request
-    may_run_twice: bool = False
-    probe: bool = False
-    always_share: bool = False
-    last_replica: str = ""
+    may_run_twice: bool
+    force_shm: bool
+
+    def about_to_send(self) -> list[tuple[str, str]]: ...
 
 
 class Transport:
@@ -43,111 +42,102 @@ class Transport:
         self._metrics = metrics
         self._planners: dict[str, Planner] = {}
 
-    async def infer(self, replica: Replica, job: Job) -> Reply:
+    async def infer(self, replica: Replica, call: InferenceCall) -> Reply:
         """Not for a caller to cancel: such a call never reports when Triton has finished."""
-        planner = self._planner(job.model)
-        layout = planner and planner.plan(job.request, job.may_run_twice, job.always_share)
-        reply = await self._shared(replica, job, layout) if layout else None
+        shm = call.settings.shm
+        planner = None if shm.mode == "off" else self._planner(call.model)
+        threshold = 1 if call.force_shm else shm.min_bytes
+        layout = planner and planner.plan(call.request, threshold, call.may_run_twice)
+        reply = await self._shared(replica, call, layout) if layout else None
         if reply is None:
-            message = wire.to_message(job.request, job.model, job.version)
-            reply = wire.from_message(await self._call(replica, job, message, job.request.size))
+            message = wire.to_message(call.request, call.model, call.version)
+            reply = wire.from_message(await self._call(replica, call, message, call.request.size))
         if planner:
-            planner.learn(job.request.size, reply)
+            planner.learn(call.request.size, reply, shm.min_bytes)
         return reply
 
-    def _planner(self, model: Model) -> Planner | None:
+    def _planner(self, model: Model) -> Planner:
         planner = self._planners.get(model.name)
-        if planner and (planner.model is model or planner.model.outputs == model.outputs):
-            return planner
-        if self._shm.settings.mode != "off":
-            self._planners[model.name] = Planner(model, self._shm.settings.min_bytes)
-        return self._planners.get(model.name)
+        if not planner or (planner.model is not model and planner.model.outputs != model.outputs):
+            planner = self._planners[model.name] = Planner(model)
+        return planner
 
-    async def _shared(self, replica: Replica, job: Job, layout: Layout) -> Reply | None:
+    async def _shared(self, replica: Replica, call: InferenceCall, layout: Layout) -> Reply | None:
         """None if the request is to be sent inline after all."""
         slot = await self._shm.lease(replica, layout.size)
         if slot is None:
             return None
         finished = True
         try:
-            await _copying(layout.size, lambda: _fill(slot, layout, job.request))
-            message = wire.to_message(job.request, job.model, job.version, layout, slot)
+            await _copying(layout.size, lambda: _fill(slot, layout, call.request))
+            message = wire.to_message(call.request, call.model, call.version, layout, slot)
             finished = False
-            response = await self._call(replica, job, message)
+            response = await self._call(replica, call, message)
             finished = True
-            self._metrics.shm_requests(job.model.name).inc()
+            self._metrics.shm_requests(call.model.name).inc()
             return await _copying(layout.size, lambda: wire.from_message(response, layout, slot))
         except GatewayError as error:
             finished = not isinstance(error, ReplicaLost | failures.MayStillRun)
             if "Unable to find" in error.detail and slot.region.name in error.detail:
                 self._shm.forget(replica, slot.region)  # Triton restarted; nothing ran
                 return None
-            if job.may_run_twice and layout.outputs and "should be at least" in error.detail:
-                self._metrics.retries(job.model.name, "output_size").inc()
+            if call.may_run_twice and layout.outputs and "should be at least" in error.detail:
+                self._metrics.retries(call.model.name, "output_size").inc()
                 return None
             raise
         finally:
             self._shm.pool.release(slot, reusable=finished)
 
-    async def _call(self, replica: Replica, job: Job, message: Any, inline_bytes: int = 0) -> Any:
-        channel = _channel(replica, job, inline_bytes)
+    async def _call(
+        self, replica: Replica, call: InferenceCall, message: Any, inline_bytes: int = 0
+    ) -> Any:
+        channel, metadata = _prepare(replica, call, inline_bytes)
         try:
-            return await channel.stub.ModelInfer(message, metadata=_metadata(job))
+            return await channel.stub.ModelInfer(message, metadata=metadata)
         except grpc.aio.AioRpcError as error:
-            raise _failure(error, replica, channel, job) from None
+            raise _failure(error, replica, channel, call) from None
 
     async def stream(
-        self, replica: Replica, job: Job
+        self, replica: Replica, call: InferenceCall
     ) -> AsyncGenerator[Reply | GatewayError | None, None]:
         """Responses, the model's errors, and None after the last. Closing it early cancels.
 
         Always inline, since a decoupled model's responses would overwrite each other in a slot.
         """
-        message = wire.to_message(job.request, job.model, job.version)
+        message = wire.to_message(call.request, call.model, call.version)
         message.parameters["triton_enable_empty_final_response"].bool_param = True
-        channel = _channel(replica, job, job.request.size)
+        channel, metadata = _prepare(replica, call, call.request.size)
         # The header triton_grpc_error would give errors a status, but crashes Triton until 2026.
-        rpc = channel.stub.ModelStreamInfer(iter([message]), metadata=_metadata(job))
+        rpc = channel.stub.ModelStreamInfer(iter([message]), metadata=metadata)
         try:
             async for item in rpc:
                 response = item.infer_response
                 final = response.parameters["triton_final_response"].bool_param
                 if item.error_message:
-                    yield failures.classify(None, item.error_message, job.model.name, True)
+                    yield failures.classify(None, item.error_message, call.model.name, True)
                 elif response.outputs or not final:
                     yield wire.from_message(response)
                 if final:
                     yield None
         except grpc.aio.AioRpcError as error:
-            raise _failure(error, replica, channel, job) from None
+            raise _failure(error, replica, channel, call) from None
         finally:
             rpc.cancel()
 
 
-def _channel(replica: Replica, job: Job, inline_bytes: int) -> Channel:
-    """The last stop before Triton."""
-    if not job.probe:
-        job.context.check()
+def _prepare(
+    replica: Replica, call: InferenceCall, inline_bytes: int
+) -> tuple[Channel, list[tuple[str, str]] | None]:
+    """The channel and the metadata of a call that is sent at once."""
     channel = replica.channels.take(inline_bytes)
     if channel is None:
         replica.mark_down("the connection was lost")
         raise failures.NotSent("the connection to Triton is down; retry")
-    job.context.sent = True
-    return channel
+    return channel, call.about_to_send() or None  # any metadata costs 7% of a small request
 
 
-def _metadata(job: Job) -> list[tuple[str, str]] | None:
-    """None for most requests: any at all costs 7% of a small one."""
-    metadata = []
-    if job.request.id != job.context.id:
-        metadata.append(("x-request-id", job.context.id))
-    if job.context.traceparent:
-        metadata.append(("traceparent", job.context.traceparent))
-    return metadata or None
-
-
-def _failure(error: Any, replica: Replica, channel: Channel, job: Job) -> GatewayError:
-    failure = failures.classify(error.code(), error.details() or "", job.model.name, channel.ready)
+def _failure(error: Any, replica: Replica, channel: Channel, call: InferenceCall) -> GatewayError:
+    failure = failures.classify(error.code(), error.details() or "", call.model.name, channel.ready)
     if isinstance(failure, ReplicaLost | failures.Stopping | failures.ModelGone):
         replica.recheck()
     return failure

@@ -1,4 +1,4 @@
-"""A gate in front of a simulated model, on a simulated clock."""
+"""A model's queue in front of a simulated model, on a simulated clock."""
 
 import heapq
 import itertools
@@ -7,20 +7,20 @@ from collections import deque
 from dataclasses import dataclass
 
 from gateway.admission.capacity import ReplicaCapacity
+from gateway.admission.entry import Priority, QueueEntry
 from gateway.admission.limit import ConcurrencyLimit
 from gateway.admission.model_queue import ModelQueue
-from gateway.admission.priority_queue import QueueEntry
-from gateway.context import Priority
+from gateway.config.settings import Settings
 from gateway.errors import Overloaded
 from gateway.tensors.model import Model, Timing
 
 
 @dataclass
 class Caller:
-    """Also the outcome that the gate completes."""
+    """Also the outcome that the queue completes."""
 
-    world: "World"
-    gate: ModelQueue
+    sim: "Simulation"
+    queue: ModelQueue
     entry: QueueEntry
     arrived: float
     then: object = None
@@ -30,32 +30,33 @@ class Caller:
     def done(self):
         return self.result is not None
 
-    def set_result(self, permit):
-        self.world.at(self.world.now, self.world.enqueue, self, permit)
+    def set_result(self, _):
+        self.sim.at(self.sim.now, self.sim.enqueue, self)
 
     def set_exception(self, _):
         self.end("shed")
 
     def end(self, result):
         if not self.done():
-            self.result, self.ended = result, self.world.now
+            self.result, self.ended = result, self.sim.now
             if self.then:
-                self.world.at(self.world.now, self.then)
+                self.sim.at(self.sim.now, self.then)
 
 
-class World:
-    def __init__(self, seconds, batch=1, workers=1, **gate_options):
+class Simulation:
+    def __init__(self, seconds, batch=1, workers=1, cpu_wait=lambda: 0.0, **settings):
+        self.settings = Settings(**settings)
         self.now, self.seconds, self.batch = 100.0, seconds, batch
         self.callers, self.rng = [], random.Random(1)
         self._events, self._order = [], itertools.count()
         self._waiting, self._busy, self._timings = deque(), False, []
-        self.gates = []
+        self.queues = []
         for _ in range(workers):
-            gate = ModelQueue("m", lambda: self.now, **{"max_queued": 4096, **gate_options})
-            gate.capacities["a"] = ReplicaCapacity(
+            queue = ModelQueue("m", lambda: self.now, cpu_wait)
+            queue.capacities["a"] = ReplicaCapacity(
                 "a", ConcurrencyLimit(Model("m", "1", {}, {}, capacity=batch))
             )
-            self.gates.append(gate)
+            self.queues.append(queue)
         self.at(self.now, self._report_statistics)
 
     def at(self, when, action, *arguments):
@@ -73,29 +74,32 @@ class World:
         while (when := when + self.rng.expovariate(rate)) < self.now + seconds:
             self.at(when, lambda: self.call(**options))
 
+    def entry(self, deadline, priority=Priority.NORMAL, **more):
+        return QueueEntry(self.settings, deadline, priority, **more)
+
     def keep_calling(self):
         self.call(timeout=60, then=self.keep_calling)
 
     def call(self, timeout=0.5, patience=None, priority=Priority.NORMAL, then=None):
-        gate = self.rng.choice(self.gates)
-        caller = Caller(self, gate, QueueEntry(self.now + timeout, priority), self.now, then)
+        queue = self.rng.choice(self.queues)
+        caller = Caller(self, queue, self.entry(self.now + timeout, priority), self.now, then)
         self.callers.append(caller)
         self.at(self.now + (patience or timeout), self._give_up, caller, bool(patience))
         try:
-            if permit := gate.try_enter(caller.entry):
-                self.enqueue(caller, permit)
+            if queue.try_enter(caller.entry):
+                self.enqueue(caller)
             else:
-                gate.wait(caller.entry, caller)
+                queue.wait(caller.entry, caller)
         except Overloaded:
             caller.end("shed")
         return caller
 
     def _give_up(self, caller, hung_up):
         caller.end("late")
-        caller.gate.leave(caller.entry, hung_up)
+        caller.queue.leave(caller.entry, hung_up)
 
-    def enqueue(self, caller, permit):
-        self._waiting.append((caller, permit))
+    def enqueue(self, caller):
+        self._waiting.append(caller)
         self._execute()
 
     def _execute(self):
@@ -107,19 +111,19 @@ class World:
     def _finish(self, batch, began):
         self._busy = False
         self._execute()
-        for caller, permit in batch:
-            self._timings.append((began - permit.granted_at, self.now - began))
+        for caller in batch:
+            self._timings.append((began - caller.entry.granted_at, self.now - began))
             caller.end("served")
-            caller.gate.release(permit, self.now - permit.granted_at)
+            caller.queue.release(caller.entry, self.now - caller.entry.granted_at)
 
     def _report_statistics(self):
         if self._timings:
             means = [sum(column) / len(column) for column in zip(*self._timings, strict=True)]
-            for gate in self.gates:
-                capacity = gate.capacities["a"]
+            for queue in self.queues:
+                capacity = queue.capacities["a"]
                 capacity.limit.adapt(Timing(*means), capacity.was_reached)
                 capacity.was_reached = False
-                gate.dispatch()
+                queue.dispatch()
         self._timings = []
         self.at(self.now + 0.5, self._report_statistics)
 

@@ -1,17 +1,19 @@
 import pytest
 
 from gateway.admission.budget import ByteBudget, ByteClaim
-from gateway.context import Priority
+from gateway.admission.entry import Priority
+from gateway.config.settings import Limits
 from gateway.errors import Overloaded
 
 MB = 10**6
+LIMITS = Limits(max_queued_bytes=100 * MB)
 
 
 def fill(budget, model, size, priority=Priority.NORMAL):
     claims = []
     with pytest.raises(Overloaded, match=r"limits\.max_queued_bytes"):
         while True:
-            claim = ByteClaim(budget)
+            claim = ByteClaim(budget, LIMITS)
             claim.assign(model, priority)
             claim.grow(size)
             claims.append(claim)
@@ -19,7 +21,7 @@ def fill(budget, model, size, priority=Priority.NORMAL):
 
 
 def test_a_flood_leaves_room_for_other_models_and_for_small_requests():
-    budget = ByteBudget(100 * MB)
+    budget = ByteBudget()
     groups = [
         fill(budget, "a", MB, Priority.LOW),
         fill(budget, "a", MB),
@@ -28,21 +30,21 @@ def test_a_flood_leaves_room_for_other_models_and_for_small_requests():
         fill(budget, "c", MB // 10),
     ]
     assert [len(claims) for claims in groups] == [50, 25, 12, 0, 130]
-    assert budget.held == budget.size
+    assert budget.held == 100 * MB
     for claims in groups:
         for claim in claims:
-            claim.settle(0)
+            claim.set(0)
     assert budget.held == sum(budget.by_model.values()) == 0
 
 
 def test_a_model_that_is_named_only_in_the_body_gets_no_larger_share():
-    budget = ByteBudget(100 * MB)
+    budget = ByteBudget()
     fill(budget, "a", MB)
-    claim = ByteClaim(budget)
+    claim = ByteClaim(budget, LIMITS)
     claim.grow(MB)
     with pytest.raises(Overloaded):
         claim.assign("a", Priority.NORMAL)
 
 
 def test_a_lone_request_may_exceed_the_budget():
-    assert len(fill(ByteBudget(MB), "a", 5 * MB)) == 1
+    assert len(fill(ByteBudget(), "a", 500 * MB)) == 1

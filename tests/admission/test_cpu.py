@@ -13,12 +13,12 @@ from gateway.tensors.offload import require_thread, stop_if_abandoned
 def test_lasting_lag_sheds_only_what_cannot_meet_its_deadline():
     cpu = CpuLoad()
     cpu.record_lag(5)
-    cpu.screen(left=0.1)  # one stall
+    cpu.refuse_if_hopeless(left=0.1)  # one stall
     for _ in range(3):
         cpu.record_lag(0.2)
-    cpu.screen(left=2)
+    cpu.refuse_if_hopeless(left=2)
     with pytest.raises(Overloaded, match="CPU"):
-        cpu.screen(left=0.1)
+        cpu.refuse_if_hopeless(left=0.1)
 
 
 @pytest.mark.parametrize("stage", ["parsing", "decoding", "encoding"])
@@ -35,9 +35,9 @@ async def test_a_backlog_counts_and_abandoned_jobs_give_their_threads_back(stage
         await executor.run(work, time.sleep, 0.01)
         jobs = [asyncio.create_task(executor.run(work, endless)) for _ in range(40)]
         await asyncio.sleep(0)
-        cpu.screen(0.1, 100, 100)  # small requests do not wait for it
+        cpu.refuse_if_hopeless(0.1, 100, 100)  # small requests do not wait for it
         with pytest.raises(Overloaded, match="CPU"):
-            cpu.screen(0.1, work, work)
+            cpu.refuse_if_hopeless(0.1, work, work)
         for job in jobs:
             job.cancel()
         assert await executor.run(work, str, 1) == "1"

@@ -13,7 +13,7 @@ import pytest
 from gateway.admission.executor import CpuExecutor
 from gateway.errors import InvalidRequest
 from gateway.frontends.http import compression
-from gateway.frontends.infer import codec as simple
+from gateway.frontends.infer.codec import InferCodec, file_body
 from gateway.frontends.kserve.codec import V2Codec
 from gateway.frontends.kserve.generate import GenerateCodec
 from gateway.tensors import json_body
@@ -22,7 +22,7 @@ from gateway.tensors.tensor import Reply, Tensor, pack_elements
 
 MEDIUM, COUNT = 10**6, 10_000
 CODECS = {
-    "infer": lambda x, _: simple.InferCodec(
+    "infer": lambda x, _: InferCodec(
         json_body.parse(dumps({"model": "m", "inputs": {"X": x}}), MEDIUM), {}, 0, MEDIUM
     ),
     "v2": lambda x, datatype: V2Codec(
@@ -46,8 +46,8 @@ def model(datatype):
 
 @pytest.fixture
 def executor():
-    with contextlib.closing(CpuExecutor()) as shop:
-        yield shop
+    with contextlib.closing(CpuExecutor()) as executor:
+        yield executor
 
 
 async def run(executor, job, *arguments, work=MEDIUM):
@@ -87,7 +87,7 @@ async def test_only_plain_numbers_stay_on_the_loop_and_a_job_that_moves_loses_no
 async def test_ragged_lists_files_and_compression_go_to_a_thread(executor):
     ragged = CODECS["infer"]([[1, 2]] * COUNT + [[1]], "INT8")
     np.save(file := io.BytesIO(), np.zeros(COUNT))
-    npy = simple.InferCodec(simple.file_body(file.getvalue()), {"model": "m"}, 0, MEDIUM)
+    npy = InferCodec(file_body(file.getvalue()), {"model": "m"}, 0, MEDIUM)
     for job in (
         (ragged.decode, model("INT8"), "id"),
         (npy.decode, model("INT8"), "id"),

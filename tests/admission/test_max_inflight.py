@@ -21,6 +21,10 @@ class Clock:
         return self.now
 
 
+def acquire(cap, times, rank=0):
+    return [cap.acquire(object(), rank) for _ in range(times)]
+
+
 @pytest.fixture
 def other(tmp_path):
     """Locks belong to a process, so the second worker has to be one."""
@@ -38,15 +42,15 @@ def other(tmp_path):
 def test_permits_are_shared_and_a_killed_workers_come_back(tmp_path, other):
     clock = Clock()
     cap = MaxInflight(tmp_path / "cap", 3, clock)
-    assert other("cap.acquire(0), cap.acquire(0)") == "(0, 1)"
-    assert [cap.acquire(0), cap.acquire(0)] == [2, None]
+    assert other("cap.acquire('a', 0), cap.acquire('b', 0)") == "(True, True)"
+    assert acquire(cap, 2) == [True, False]
     other.process.kill()
     other.process.wait()
     for clock.now in (11, 12):
-        assert cap.acquire(0) is None  # its requests may still be running
+        assert acquire(cap, 1) == [False]  # its requests may still be running
     clock.now = 14
-    cap.acquire(0)
-    assert [cap.acquire(0), cap.acquire(0), cap.acquire(0)] == [0, 1, None]
+    acquire(cap, 1)
+    assert acquire(cap, 3) == [True, True, False]
 
 
 def test_the_worker_with_the_older_request_goes_first_unless_it_has_frozen(tmp_path, other):
@@ -54,6 +58,16 @@ def test_the_worker_with_the_older_request_goes_first_unless_it_has_frozen(tmp_p
     cap = MaxInflight(tmp_path / "cap", 3, clock)
     other("cap.announce(rank=1, queued=7)")
     assert cap.queued_elsewhere() == 7
-    assert [cap.acquire(rank=2) for _ in range(3)] == [0, 1, None]
+    assert acquire(cap, 3, rank=2) == [True, True, False]
     clock.now += 1
-    assert cap.acquire(rank=2) == 2
+    assert acquire(cap, 2, rank=2) == [True, False]
+
+
+def test_permits_that_are_out_count_against_a_lowered_size(tmp_path):
+    cap = MaxInflight(tmp_path / "cap", 3, Clock())
+    assert all(cap.acquire(holder, 0) for holder in "abc")
+    cap.size = 2
+    cap.release("a")
+    assert acquire(cap, 1) == [False]
+    cap.release("b")
+    assert acquire(cap, 2) == [True, False]

@@ -12,8 +12,8 @@ import pytest
 
 from gateway.errors import GatewayError
 from gateway.frontends.http import compression
-from gateway.frontends.infer import codec as simple
 from gateway.frontends.infer import multipart
+from gateway.frontends.infer.codec import InferCodec, form_body
 from gateway.frontends.kserve.codec import V2Codec
 from gateway.frontends.kserve.generate import GenerateCodec
 from gateway.tensors import json_body
@@ -45,12 +45,12 @@ def form(**parts):
 
 
 def infer(body):
-    return simple.InferCodec(json_body.parse(body, 10_000), {}, 0, 10_000)
+    return InferCodec(json_body.parse(body, 10_000), {}, 0, 10_000)
 
 
 def in_a_form(body):
     parts = multipart.read_parts(body, "multipart/form-data; boundary=b", 8)
-    return simple.InferCodec(simple.form_body(parts, 100), {"model": "m"}, 0, 100)
+    return InferCodec(form_body(parts, 100), {"model": "m"}, 0, 100)
 
 
 def v2(body):

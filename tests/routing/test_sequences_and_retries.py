@@ -1,7 +1,7 @@
 from collections import Counter
 
 from gateway.routing.retry import RetryBudget
-from gateway.routing.sequences import SequenceTable, ranked
+from gateway.routing.sequence_table import SequenceTable, ranked
 
 
 def test_a_new_replica_takes_its_share_and_moves_nothing_else():
@@ -12,8 +12,8 @@ def test_a_new_replica_takes_its_share_and_moves_nothing_else():
 
 
 def test_workers_share_where_a_sequence_lives_until_it_idles_out(tmp_path):
-    one, other = SequenceTable(tmp_path / "homes"), SequenceTable(tmp_path / "homes")
-    one.note("m", 7, "b", expiry=10)
+    one, other = SequenceTable(tmp_path / "table"), SequenceTable(tmp_path / "table")
+    one.record("m", 7, "b", expiry=10)
     assert other.find("m", 7, "ab", now=5) == "b"
     assert other.find("m", 7, "a", now=5) == ""
     assert other.find("m", "7", "ab", now=5) is None

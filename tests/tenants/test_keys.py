@@ -1,34 +1,36 @@
 import pytest
 
+from gateway.config.settings import Auth
 from gateway.tenants.keys import ApiKeys
 
 
 @pytest.fixture
-def door(tmp_path):
+def allows(tmp_path):
     path, now = tmp_path / "keys.txt", iter(range(0, 10_000, 5))
-    keys = ApiKeys(path, lambda: next(now))
+    keys = ApiKeys(lambda: next(now))
+    auth = Auth(api_keys_file=path)
 
-    def allows(content, header):
+    def check(content, header):
         path.unlink(missing_ok=True) if content is None else path.write_bytes(content)
-        return keys.allow(header)
+        return keys.allow(auth, header)
 
-    return allows
+    return check
 
 
 @pytest.mark.parametrize("header", [b"Bearer one", b"bearer  two ", b"BEARER one"])
-def test_a_file_as_people_save_it(door, header):
-    assert door(b"\xef\xbb\xbfone \r\n\r\n# a note\r\n two", header)
+def test_a_file_as_people_save_it(allows, header):
+    assert allows(b"\xef\xbb\xbfone \r\n\r\n# a note\r\n two", header)
 
 
 @pytest.mark.parametrize(
     "header", [b"", b"Bearer", b"Bearer ", b"one", b"Basic one", b"Bearer # a"]
 )
-def test_what_is_no_key(door, header):
-    assert not door(b"one\n\n# a\n", header)
+def test_what_is_no_key(allows, header):
+    assert not allows(b"one\n\n# a\n", header)
 
 
 @pytest.mark.parametrize("content", [None, b"", b"\n", "one".encode("utf-16")])
-def test_a_file_that_goes_bad_shuts_the_door(door, content):
-    assert door(b"one", b"Bearer one")
-    assert not door(content, b"Bearer one")
-    assert not door(content, b"Bearer ")
+def test_a_file_that_goes_bad_admits_nobody(allows, content):
+    assert allows(b"one", b"Bearer one")
+    assert not allows(content, b"Bearer one")
+    assert not allows(content, b"Bearer ")

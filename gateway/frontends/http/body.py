@@ -7,7 +7,6 @@ from time import monotonic
 
 import numpy as np
 
-from gateway.admission.budget import ByteClaim
 from gateway.admission.executor import CpuExecutor
 from gateway.config.settings import Limits
 from gateway.context import RequestContext
@@ -20,9 +19,9 @@ _PROGRESS_BYTES = 64 * 1024  # less than this in upload_timeout_ms is a stall, t
 _CRUMB_BYTES = 4096
 
 
-def declared_length(exchange: HttpExchange, limits: Limits) -> int:
+def declared_length(exchange: HttpExchange) -> int:
     length = exchange.count_header(b"content-length") or 0
-    _check_size(length, limits)
+    _check_size(length, exchange.settings.limits)
     return length
 
 
@@ -35,14 +34,10 @@ def _check_size(size: int, limits: Limits) -> None:
 
 
 async def read_body(
-    exchange: HttpExchange,
-    context: RequestContext,
-    claim: ByteClaim,
-    limits: Limits,
-    executor: CpuExecutor,
-    binary: bool,
+    exchange: HttpExchange, context: RequestContext, executor: CpuExecutor, binary: bool
 ) -> list[Buffer]:
-    """`claim` covers the declared length. `binary`: most of it is not for a parser."""
+    """The context's claim covers the declared length. `binary`: most of it is not for a parser."""
+    claim, limits = context.claim, context.settings.limits
     coding = exchange.header(b"content-encoding")
     coding = coding and compression.request_coding(coding)
     size = size_at_progress = 0
@@ -71,7 +66,7 @@ async def read_body(
         # Measured first, so that a bomb is refused without ever being held.
         work, limit = claim.size * 20, int(limits.max_body_bytes)
         size = await executor.run(work, compression.inflated_size, chunks, coding, limit)
-        claim.grow(max(size, claim.size))
+        claim.grow(size)
         return await executor.run(size, lambda: list[Buffer](compression.inflate(chunks, coding)))
     return chunks
 

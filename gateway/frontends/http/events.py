@@ -20,10 +20,10 @@ _HEADERS = (
 class EventStream:
     """Triton's generate_stream names no event and marks no end; /infer does both."""
 
-    def __init__(self, exchange: HttpExchange, named: bool, heartbeat: float) -> None:
+    def __init__(self, exchange: HttpExchange, named: bool) -> None:
         self._exchange = exchange
         self._named = named
-        self._heartbeat = heartbeat
+        self._heartbeat = exchange.settings.heartbeat_ms / 1000
         self._written_at = 0.0
 
     async def run(self, first: Encoded | None, rest: AsyncIterator[Encoded], more: Headers) -> None:

@@ -11,9 +11,8 @@ from urllib.parse import parse_qsl
 
 from starlette.types import Receive, Scope, Send
 
-from gateway.context import Priority, RequestContext
+from gateway.config.settings import Settings
 from gateway.errors import GatewayError, InvalidRequest, quoted
-from gateway.tensors import fields
 from gateway.tensors.tensor import Buffer
 
 Headers = list[tuple[bytes, bytes]]
@@ -24,7 +23,6 @@ ZERO_COPY = "gateway.zero_copy"
 
 _TOKEN = re.compile(rb"[A-Za-z0-9][\w.:/+=@-]{0,127}")
 _TRACEPARENT = re.compile(rb"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
-_PRIORITIES = {b"high": Priority.HIGH, b"normal": Priority.NORMAL, b"low": Priority.LOW}
 _WRITE_BYTES = 1024 * 1024
 _LINGER = 5.0
 
@@ -49,7 +47,8 @@ class ZeroCopyExtension(Protocol):
 
 
 class HttpExchange:
-    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    def __init__(self, scope: Scope, receive: Receive, send: Send, settings: Settings) -> None:
+        self.settings = settings  # the one snapshot that this request sees
         self.scope = scope
         self.receive = receive
         self.send = send
@@ -75,23 +74,10 @@ class HttpExchange:
         text = self.scope["query_string"]
         return parse_qsl(text.decode(errors="replace"), keep_blank_values=True) if text else []
 
-    def stated_timeout(self) -> float:
-        """The shortest X-Timeout-Ms, in seconds: a proxy may have added its own."""
-        lines = [value for name, value in self.scope["headers"] if name == b"x-timeout-ms"]
-        stated = b", ".join(lines).decode("latin-1").split(", ")
-        return min(fields.read_timeout(each, "X-Timeout-Ms") for each in stated)
-
-    def read_into(self, context: RequestContext) -> None:
-        """The headers that shape a call."""
-        if b"x-timeout-ms" in self.headers:
-            context.state_timeout(self.stated_timeout())
-        if word := self.headers.get(b"x-priority", b"").strip().lower():
-            if word not in _PRIORITIES:
-                given = quoted(self.header(b"x-priority"))
-                raise InvalidRequest(f"X-Priority must be high, normal or low, not {given}")
-            context.priority = _PRIORITIES[word]
-        if (parent := self.headers.get(b"traceparent")) and _TRACEPARENT.fullmatch(parent):
-            context.traceparent = parent.decode()
+    def traceparent(self) -> str:
+        """Empty if there is none, or it is malformed."""
+        given = self.headers.get(b"traceparent")
+        return given.decode() if given and _TRACEPARENT.fullmatch(given) else ""
 
     def on_hang_up(self, notify: Callable[[], None] | None) -> None:
         """For once the body has been read. None stops the watch."""

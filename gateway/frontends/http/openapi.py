@@ -1,20 +1,14 @@
-"""The OpenAPI entries of the inference routes, which do not pass through FastAPI's own."""
+"""The pieces from which front ends describe their inference routes, and the whole document."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from gateway.tensors.tensor import BYTES, DTYPES, MAX_RANK
+from gateway.frontends.http.frontend import HttpFrontend
 
 Schema = dict[str, Any]
 
-_TEXT: Schema = {"type": "string"}
-_FILE: Schema = {"type": "string", "format": "binary"}
-_MILLIS: Schema = {"type": "number", "exclusiveMinimum": 0}
-_VALUE: Schema = {
-    "description": 'A number, boolean, string or {"b64": "..."}, or lists of them, nested to shape.'
-}
 
-
-def _object(required: list[str], closed: bool = True, **properties: Schema) -> Schema:
+def object_of(required: list[str], closed: bool = True, **properties: Schema) -> Schema:
     return {
         "type": "object",
         "required": required,
@@ -23,85 +17,41 @@ def _object(required: list[str], closed: bool = True, **properties: Schema) -> S
     }
 
 
-def _map(values: Schema) -> Schema:
+def map_of(values: Schema) -> Schema:
     return {"type": "object", "additionalProperties": values}
 
 
-def _list(items: Schema) -> Schema:
+def list_of(items: Schema) -> Schema:
     return {"type": "array", "items": items}
 
 
-def _ref(name: str) -> Schema:
+def ref(name: str) -> Schema:
     return {"$ref": f"#/components/schemas/{name}"}
 
 
-_PARAMETERS = _map({"type": ["string", "number", "boolean"]})
-
-_SCHEMAS = {
-    "Error": _object(
-        ["error", "code", "request_id"], False, error=_TEXT, code=_TEXT, request_id=_TEXT
-    ),
-    "InferRequest": _object(
-        [],
-        model={**_TEXT, "description": "Required, here or in the query."},
-        inputs=_map(_VALUE),
-        version={"type": ["string", "integer"]},
-        outputs=_list(_TEXT),
-        parameters=_PARAMETERS,
-        timeout_ms=_MILLIS,
-        id=_TEXT,
-    ),
-    "InferReply": _object(
-        ["id", "model", "version", "outputs"],
-        False,
-        id=_TEXT,
-        model=_TEXT,
-        version=_TEXT,
-        outputs=_map(_VALUE),
-        parameters=_PARAMETERS,
-    ),
-    "V2Tensor": _object(
-        ["name", "shape", "datatype"],
-        name=_TEXT,
-        shape={**_list({"type": "integer", "minimum": 0}), "maxItems": MAX_RANK},
-        datatype={"enum": [*DTYPES, BYTES]},
-        data=_VALUE,
-        parameters=_PARAMETERS,
-    ),
-    "V2Request": _object(
-        [],
-        id=_TEXT,
-        inputs=_list(_ref("V2Tensor")),
-        outputs=_list(_object(["name"], name=_TEXT, parameters=_PARAMETERS)),
-        parameters=_PARAMETERS,
-    ),
-    "V2Reply": _object(
-        ["model_name", "model_version", "outputs"],
-        False,
-        model_name=_TEXT,
-        model_version=_TEXT,
-        outputs=_list(_ref("V2Tensor")),
-    ),
-}
-
-_EXAMPLES = {
-    "sentences": {"model": "embed", "inputs": {"TEXT": ["a cat", "a kitten"]}},
-    "audio": {"model": "audio_segments", "inputs": {"AUDIO": [0, 0.5, 0], "SAMPLE_RATE": 50}},
-    "a decoupled model": {"model": "spell", "inputs": {"TEXT": "cat"}},
-}
-_ERROR = {"description": "An error", "content": {"application/json": {"schema": _ref("Error")}}}
-_EVENTS: Schema = {"text/event-stream": {}}
+def as_json(schema: Schema, **more: object) -> Schema:
+    return {"application/json": {"schema": schema, **more}}
 
 
-def _parameter(name: str, place: str, schema: Schema) -> Schema:
+def parameter(name: str, place: str, schema: Schema) -> Schema:
     return {"name": name, "in": place, "required": place == "path", "schema": schema}
 
 
-def _post(tag: str, summary: str, parameters: list[Schema], body: Schema, reply: Schema) -> Schema:
+TEXT: Schema = {"type": "string"}
+MILLIS: Schema = {"type": "number", "exclusiveMinimum": 0}
+VALUE: Schema = {
+    "description": 'A number, boolean, string or {"b64": "..."}, or lists of them, nested to shape.'
+}
+PARAMETERS = map_of({"type": ["string", "number", "boolean"]})
+EVENTS: Schema = {"text/event-stream": {}}
+
+
+def post(tag: str, summary: str, parameters: list[Schema], body: Schema, reply: Schema) -> Schema:
+    """One inference route, with the headers that they all take."""
     headers = [
-        _parameter("X-Timeout-Ms", "header", _MILLIS),
-        _parameter("X-Priority", "header", {"enum": ["high", "normal", "low"]}),
-        _parameter("X-Request-Id", "header", _TEXT),
+        parameter("X-Timeout-Ms", "header", MILLIS),
+        parameter("X-Priority", "header", {"enum": ["high", "normal", "low"]}),
+        parameter("X-Request-Id", "header", TEXT),
     ]
     operation = {
         "tags": [tag],
@@ -113,42 +63,21 @@ def _post(tag: str, summary: str, parameters: list[Schema], body: Schema, reply:
     return {"post": operation}
 
 
-def _json(schema: Schema, **more: object) -> Schema:
-    return {"application/json": {"schema": schema, **more}}
-
-
-def complete(document: Schema) -> Schema:
-    examples = {name: {"value": value} for name, value in _EXAMPLES.items()}
-    collected = _object(["responses"], responses=_list(_ref("InferReply")))
-    query = {"model": _TEXT, "version": _TEXT, "timeout_ms": _MILLIS}
-    paths = {
-        "/infer": _post(
-            "inference",
-            "Run a model; datatypes and shapes come from its metadata",
-            [_parameter(name, "query", schema) for name, schema in query.items()],
-            _json(_ref("InferRequest"), examples=examples)
-            | {"multipart/form-data": {"schema": _map(_FILE)}}
-            | {"application/octet-stream": {"schema": _FILE}},
-            _json({"anyOf": [_ref("InferReply"), collected]}) | _EVENTS,
-        )
-    }
-    anything = _json({"type": "object"})
-    binary: Schema = {"application/octet-stream": {}}
-    for action, summary, body, reply in (
-        ("infer", "Run a model", _json(_ref("V2Request")), _json(_ref("V2Reply")) | binary),
-        ("generate", "Run a model on named values", anything, anything),
-        ("generate_stream", "The same, as server-sent events", anything, _EVENTS),
-    ):
-        for middle, names in (("", ["name"]), ("/versions/{version}", ["name", "version"])):
-            parameters = [_parameter(name, "path", _TEXT) for name in names]
-            path = f"/v2/models/{{name}}{middle}/{action}"
-            paths[path] = _post("KServe v2", summary, parameters, body, reply)
+def complete(document: Schema, frontends: Sequence[HttpFrontend]) -> Schema:
+    """Adds the inference routes, the error body and the bearer key to FastAPI's own document."""
+    paths: Schema = {}
+    fields = {"error": TEXT, "code": TEXT, "request_id": TEXT}
+    schemas: Schema = {"Error": object_of(list(fields), False, **fields)}
+    for frontend in frontends:
+        paths |= frontend.openapi_paths
+        schemas |= frontend.openapi_schemas
     document["paths"] = paths | document["paths"]
+    error = {"description": "An error", "content": as_json(ref("Error"))}
     for operations in document["paths"].values():
         for operation in operations.values():
             operation["responses"].pop("422", None)
-            operation["responses"] |= {"4XX": _ERROR, "5XX": _ERROR}
+            operation["responses"] |= {"4XX": error, "5XX": error}
     bearer = {"bearer": {"type": "http", "scheme": "bearer"}}
-    document["components"] = {"schemas": _SCHEMAS, "securitySchemes": bearer}
+    document["components"] = {"schemas": schemas, "securitySchemes": bearer}
     document["security"] = [{}, {"bearer": []}]
     return document

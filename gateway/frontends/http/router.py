@@ -1,46 +1,55 @@
-"""What every request passes first. Inference is served from here, past FastAPI's routing."""
+"""The ASGI middleware that every request passes first."""
+
+from collections.abc import Sequence
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from gateway.config.live import LiveSettings
 from gateway.errors import GatewayError, WrongMethod
 from gateway.frontends.http.exchange import HttpExchange
-from gateway.frontends.http.inference import InferenceRequest
-from gateway.frontends.http.routes import Route
+from gateway.frontends.http.frontend import HttpFrontend
 from gateway.tenants.keys import ApiKeys
-
-_NEED_NO_KEY = frozenset(
-    {f"/health/{check}" for check in ("live", "ready", "deep", "triton")}
-    | {"/v2/health/live", "/v2/health/ready", "/metrics"}
-)
 
 
 class InferenceRouter:
-    def __init__(self, app: ASGIApp, keys: ApiKeys) -> None:
+    """Serves inference itself, since FastAPI's layers would slow small requests.
+
+    Any other request gets its key checked and a request id, and goes on to `app`.
+    """
+
+    def __init__(
+        self,
+        app: ASGIApp,
+        frontends: Sequence[HttpFrontend],
+        settings: LiveSettings,
+        keys: ApiKeys,
+    ) -> None:
         self._app = app
+        self._settings = settings
         self._keys = keys
+        self._routes = [route for frontend in frontends for route in frontend.inference]
+        self._without_key = {path for each in frontends for path in each.paths_without_key}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        exchange = HttpExchange(scope, receive, send)
+        exchange = HttpExchange(scope, receive, send, self._settings.current)
         path = scope["path"].removeprefix(scope.get("root_path", ""))
-        route = Route.match(path)
-        if route and scope["method"] == "POST":
-            state = scope["state"]
-            await InferenceRequest(state["worker"], exchange, route).serve(
-                self._keys, state["records"]
-            )
-        elif route:
-            error = WrongMethod(f"this route takes POST, not {scope['method']}")
-            await exchange.refuse(error, [(b"allow", b"POST")])
-        else:
-            await self._pass_on(exchange, path)
+        for route in self._routes:
+            if match := route.path.fullmatch(path):
+                if scope["method"] == "POST":
+                    await route(scope["state"]["worker"], exchange, match).serve()
+                else:
+                    error = WrongMethod(f"this route takes POST, not {scope['method']}")
+                    await exchange.refuse(error, [(b"allow", b"POST")])
+                return
+        await self._pass_on(exchange, path)
 
     async def _pass_on(self, exchange: HttpExchange, path: str) -> None:
-        scope = exchange.scope
+        scope, auth = exchange.scope, exchange.settings.auth
         authorization = exchange.headers.get(b"authorization", b"")
-        scope["state"] |= {"exchange": exchange, "trusted": self._keys.allow(authorization)}
+        scope["state"] |= {"exchange": exchange, "trusted": self._keys.allow(auth, authorization)}
         if scope["method"] == "HEAD":
             scope = {**scope, "method": "GET"}  # the server leaves the body out
         if len(path) > 1:
@@ -48,13 +57,15 @@ class InferenceRouter:
 
         async def send(message: Message) -> None:
             if message["type"] == "http.response.start":
-                await exchange.start(message["status"], list(message["headers"]))
+                request_id = b"x-request-id", exchange.request_id.encode()  # `start` adds it
+                headers = [header for header in message["headers"] if header != request_id]
+                await exchange.start(message["status"], headers)
             else:
                 await exchange.send(message)
 
         try:
-            if path.removesuffix("/") not in _NEED_NO_KEY:
-                self._keys.require(authorization)
+            if path.removesuffix("/") not in self._without_key:
+                self._keys.require(auth, authorization)
         except GatewayError as error:
             await exchange.refuse(error)
         else:

@@ -35,7 +35,7 @@ async def show_model(request: Request, name: str) -> Response:
 
 
 def _describe(worker: Worker, model: Model) -> dict[str, Any]:
-    health = worker.monitor.snapshot.best(model.name)
+    health = worker.health.snapshot.best(model.name)
     return {
         "name": model.name,
         "versions": worker.cluster.versions(model.name),

@@ -7,10 +7,10 @@ import numpy as np
 import orjson
 
 from gateway.errors import InvalidRequest, quoted
-from gateway.pipeline.codec import Codec, Encoded, json_size
+from gateway.pipeline.codec import Codec, Encoded
 from gateway.tensors import fields, json_body
 from gateway.tensors.array_text import decode_value
-from gateway.tensors.json_reply import parameters_json, tensor_json
+from gateway.tensors.json_reply import json_size, parameters_json, tensor_json
 from gateway.tensors.model import Model, TensorSpec, check_empty_shape, fits, wrong_shape
 from gateway.tensors.tensor import (
     BYTES,
@@ -31,6 +31,7 @@ from gateway.tensors.values import show
 # KServe's own client repeats the model in the body.
 _FIELDS = ("inputs", "outputs", "parameters", "id", "model_name", "model_version")
 _INPUT_FIELDS = ("name", "shape", "datatype", "data", "parameters")
+_OCTETS = (b"content-type", b"application/octet-stream")
 
 
 class V2Codec(Codec):
@@ -141,7 +142,10 @@ class V2Codec(Codec):
         if reply.parameters:
             body["parameters"] = parameters_json(reply.parameters)
         header = orjson.dumps({**body, "outputs": outputs})
-        return Encoded([header, *binary], len(header) if any_binary else None)
+        if not any_binary:
+            return Encoded([header])
+        json_length = b"inference-header-content-length", b"%d" % len(header)
+        return Encoded([header, *binary], [_OCTETS, json_length])
 
 
 def _declared_shape(entry: dict[str, Any], spec: TensorSpec) -> Shape:

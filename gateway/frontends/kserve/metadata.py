@@ -74,7 +74,7 @@ async def model_metadata(request: Request) -> Response:
 async def model_ready(request: Request) -> Response:
     """200 unless the model is hung or has failed on every replica."""
     model, _ = await _find(request)
-    health = request.state.worker.monitor.snapshot.best(model.name)
+    health = request.state.worker.health.snapshot.best(model.name)
     if health and health.down:
         raise Unavailable(f'model "{model.name}" is {health.state}: {health.reason}')
     return JSONResponse({"name": model.name, "ready": True})
@@ -104,7 +104,9 @@ def _named(request: Request, model: Model) -> dict[str, str]:
 async def repository_index(request: Request) -> Response:
     """The models in one replica's repository; with `{"ready": true}`, only the ready ones."""
     worker: Worker = request.state.worker
-    body = await _small_body(request, worker.settings.limits.upload_timeout_ms / 1000)
+    body = await _small_body(
+        request, request.state.exchange.settings.limits.upload_timeout_ms / 1000
+    )
     ready = fields.read_object(json_body.loads(body or b"{}"), "the body", ["ready"]).get("ready")
     if not isinstance(ready, bool | None):
         raise InvalidRequest('"ready" must be true or false')

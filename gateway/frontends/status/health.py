@@ -8,6 +8,7 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from gateway.errors import NotFound, Unavailable
+from gateway.frontends.http.headers import stated_timeout
 from gateway.health.state import ModelHealth
 from gateway.worker import Worker
 
@@ -38,32 +39,34 @@ async def live(request: Request) -> Response:
 @router.get("/v2/health/ready")
 async def ready(request: Request) -> Response:
     """200 if every required model answers on some replica, and the gateway is not draining."""
-    problem = request.state.worker.monitor.why_not_ready()
+    problem = request.state.worker.health.why_not_ready()
     return _answer(request, problem, {"ready": not problem})
 
 
 @router.get("/health/triton")
 async def triton(request: Request) -> Response:
     """503 if Triton should be restarted, and for no other reason."""
-    return _answer(request, request.state.worker.monitor.snapshot.needs_restart())
+    return _answer(request, request.state.worker.health.snapshot.needs_restart())
 
 
 @router.get("/health/deep")
 async def deep(request: Request, model: str = "") -> Response:
     """Runs each probe that works, now and on every replica. Concurrent calls share it."""
     worker: Worker = request.state.worker
-    monitor = worker.monitor
+    monitor = worker.health
     if not request.state.trusted:
         return _answer(request, monitor.why_not_ready())
     if model and model not in monitor.snapshot.names():
         await worker.cluster.find(model)
     if request.headers.get("x-timeout-ms"):
-        timeout = request.state.exchange.stated_timeout()
+        timeout = stated_timeout(request.state.exchange)
     else:
         replicas = monitor.snapshot.replicas.values()
         costs = [health.probe_cost for r in replicas for health in r.models.values()]
         timeout = _DEEP_TIMEOUT + 6 * max(costs, default=0)
-    failing = await monitor.probe_now(model, min(timeout, worker.settings.max_timeout_ms / 1000))
+    failing = await monitor.probe_now(
+        model, min(timeout, request.state.exchange.settings.max_timeout_ms / 1000)
+    )
 
     snapshot = monitor.snapshot
     problems = [] if model else [a + " is down" for a, r in snapshot.replicas.items() if not r.up]
@@ -100,7 +103,7 @@ def _describe(health: ModelHealth) -> dict[str, object]:
 async def metrics(request: Request) -> Response:
     """Prometheus metrics, summed over all workers."""
     worker: Worker = request.state.worker
-    if worker.settings.metrics.port:
+    if request.state.exchange.settings.metrics.port:
         raise NotFound("/metrics has been moved to a port of its own (metrics.port)")
     worker.update_gauges()
     text = await asyncio.to_thread(worker.metrics.render)

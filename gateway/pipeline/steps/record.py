@@ -1,40 +1,60 @@
-"""The metrics and the log line of a finished inference request."""
+"""Says how a request ended: in the metrics, the log and its span."""
 
+import asyncio
 import logging
 from time import monotonic
 
 from gateway.context import RequestContext
-from gateway.errors import GatewayError, InvalidRequest, Overloaded
-from gateway.telemetry.logs import Throttle, fields, log
-from gateway.telemetry.metrics import Metrics
+from gateway.errors import Bug, GatewayError, InvalidRequest, Overloaded, ReplicaLost, Unavailable
+from gateway.pipeline.services import Services
+from gateway.telemetry.logs import fields, log
 
 
-class Records:
-    def __init__(self, metrics: Metrics, every_request: bool) -> None:
-        self._metrics = metrics
-        self._every_request = every_request
-        self._throttle = Throttle()
+def as_gateway_error(
+    context: RequestContext, failure: Exception | asyncio.CancelledError
+) -> GatewayError:
+    if isinstance(failure, GatewayError):
+        return failure.with_traceback(None)  # its frames would keep the body in memory
+    if isinstance(failure, Exception):
+        return Bug(failure)
+    if context.interruption:
+        return context.interruption
+    # Nothing else cancels a request but the server, once its time to shut down is over.
+    why = "the gateway shut down (shutdown.timeout_ms)"
+    if context.sent:
+        return ReplicaLost(
+            f"{why} before Triton answered, so it may have run; retry if that is safe"
+        )
+    return Unavailable(f"{why} before the request could run; retry")
 
-    def add(
-        self, context: RequestContext, spent: dict[str, float], error: GatewayError | None
-    ) -> None:
-        metrics, model, now = self._metrics, context.model, monotonic()
-        code = error.code if error else "ok"
-        metrics.requests(model, code).inc()
-        if isinstance(error, Overloaded):
-            metrics.shed(model, error.reason).inc()
-        elif context.sent or code == "deadline_exceeded":  # quick refusals would flatter latency
-            metrics.timings.pending[model].append(spent)
-        skipped = 0 if self._every_request else self._throttle.admit(code, now)
-        if skipped is not None:
-            _log(context, error, now, skipped)
+
+def start_span(services: Services, context: RequestContext, route: str) -> None:
+    if services.tracing:
+        context.span, context.traceparent = services.tracing.start_span(
+            route, context.id, context.traceparent, context.arrived
+        )
+
+
+def record(services: Services, context: RequestContext, error: GatewayError | None) -> None:
+    metrics, model, now = services.metrics, context.model_name, monotonic()
+    status, code = (error.status, error.code) if error else (200, "ok")
+    metrics.requests(model, code).inc()
+    if isinstance(error, Overloaded):
+        metrics.shed(model, error.reason).inc()
+    elif context.sent or code == "deadline_exceeded":  # quick refusals would hide slow answers
+        metrics.timings.pending[model].append(context.seconds_by_stage)
+    skipped = 0 if context.settings.log.every_request else services.log_throttle.admit(code, now)
+    if skipped is not None:
+        _log(context, error, now, skipped)
+    if context.span and services.tracing:
+        services.tracing.end_span(context.span, context.stages, model, status, code)
 
 
 def _log(context: RequestContext, error: GatewayError | None, now: float, skipped: int) -> None:
     status = error.status if error else 200
     line: dict[str, object] = {
         "request_id": context.id,
-        "model": context.model,
+        "model": context.model_name,
         "status": status,
         "code": error.code if error else "ok",
         "ms": round((now - context.arrived) * 1000, 1),

@@ -27,15 +27,14 @@ class Layout:
 class Planner:
     """For one model. Learns the sizes of variable outputs, apart for each size of request."""
 
-    def __init__(self, model: Model, min_bytes: int) -> None:
+    def __init__(self, model: Model) -> None:
         self.model = model
-        self._min_bytes = min_bytes
         self._item_bytes = {name: _item_bytes(spec) for name, spec in model.outputs.items()}
         self._largest_item = max(self._item_bytes.values(), default=0)
         self._seen: dict[tuple[str, int], tuple[int, float]] = {}  # request and output bytes
 
-    def plan(self, request: Request, may_run_twice: bool, always: bool = False) -> Layout | None:
-        threshold = 1 if always else self._min_bytes
+    def plan(self, request: Request, threshold: int, may_run_twice: bool) -> Layout | None:
+        """Places each tensor of at least `threshold` bytes. None if there is none."""
         if max(request.size, self._largest_item * request.rows) < threshold and not self._seen:
             return None
         layout, outputs = Layout(), self.model.outputs
@@ -52,10 +51,10 @@ class Planner:
                     layout.outputs[name] = layout.place(size)
         return layout if layout.size else None
 
-    def learn(self, request_size: int, reply: Reply) -> None:
+    def learn(self, request_size: int, reply: Reply, min_bytes: int) -> None:
         for tensor in reply.outputs:
             key = tensor.name, request_size.bit_length()
-            if tensor.size >= self._min_bytes or key in self._seen:
+            if tensor.size >= min_bytes or key in self._seen:
                 _, expected = seen = self._seen.get(key, (request_size, 0.0))
                 if tensor.size >= expected * _DECAY:
                     self._seen[key] = request_size, tensor.size

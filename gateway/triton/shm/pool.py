@@ -7,7 +7,8 @@ import os
 from dataclasses import dataclass
 from time import monotonic
 
-from gateway.config.settings import MIB, Shm
+from gateway.config.live import LiveSettings
+from gateway.config.settings import MIB
 from gateway.triton.shm import files
 from gateway.triton.shm.region import Region
 
@@ -42,7 +43,7 @@ class Slot:
 
 
 class Pool:
-    def __init__(self, settings: Shm) -> None:
+    def __init__(self, settings: LiveSettings) -> None:
         self.regions: list[Region] = []
         self.shrank = asyncio.Event()
         self._settings = settings
@@ -112,7 +113,7 @@ class Pool:
         """What is left of the budget that all workers share."""
         held, disk = files.bytes_held(), os.statvfs(files.FOLDER)
         share = (held + disk.f_bavail * disk.f_frsize) * _SHARE
-        return min(share, self._settings.max_bytes) - held
+        return min(share, self._settings.current.shm.max_bytes) - held
 
     def _create(self, needed: int) -> Region:
         try:
@@ -121,10 +122,10 @@ class Pool:
                 raise CannotShare("no_room")
             # Space for more slots, unless that would leave other workers without.
             size = max(needed, int(min(max(4 * needed, 4 * MIB), 64 * MIB, room / 8)))
-            file = files.OwnedFile(self._settings.file_mode)
+            file = files.OwnedFile(self._settings.current.shm.file_mode)
             try:
                 os.ftruncate(file.fd, size)  # from here on, other workers count it
-                if files.bytes_held() > self._settings.max_bytes:
+                if files.bytes_held() > self._settings.current.shm.max_bytes:
                     raise CannotShare("no_room")
                 region = Region(file, size)
                 if self._room() < 0:

@@ -8,7 +8,7 @@ from time import monotonic
 
 import grpc
 
-from gateway.config.settings import Shm
+from gateway.config.live import LiveSettings
 from gateway.runtime.background import BackgroundTasks
 from gateway.runtime.state_dir import SharedStateDir
 from gateway.telemetry.logs import fields, log
@@ -38,9 +38,9 @@ class _Registrations:
 
 class ShmRegistry:
     def __init__(
-        self, settings: Shm, cluster: Cluster, state_dir: SharedStateDir, metrics: Metrics
+        self, settings: LiveSettings, cluster: Cluster, state_dir: SharedStateDir, metrics: Metrics
     ) -> None:
-        self.settings = settings
+        self._settings = settings
         self.pool = Pool(settings)
         self._cluster = cluster
         self._state_dir = state_dir
@@ -54,8 +54,7 @@ class ShmRegistry:
 
     def start(self) -> None:
         self._background.repeat(_SWEEP_EVERY, self._sweep, self.pool.shrank)
-        if self.settings.mode == "required":
-            self._background.repeat(0.25, self._check_required)
+        self._background.repeat(0.25, self._check_required)
 
     async def close(self) -> None:
         await self._background.close()
@@ -79,14 +78,17 @@ class ShmRegistry:
     async def check(self, replica: Replica) -> str:
         """Why shared memory does not work with this replica; empty if it does."""
         try:
-            self.pool.release(await self._lease(replica, self.settings.min_bytes))
+            self.pool.release(await self._lease(replica, self._settings.current.shm.min_bytes))
         except (CannotShare, NotSent) as error:
             return str(error)
         return ""
 
     def problem(self, replica: Replica) -> str:
         """Why the replica must not count as ready."""
-        return self._registrations_at(replica).problem if self.settings.mode == "required" else ""
+        return self._registrations_at(replica).problem if self._required() else ""
+
+    def _required(self) -> bool:
+        return self._settings.current.shm.mode == "required"
 
     def _registrations_at(self, replica: Replica) -> _Registrations:
         registrations = self._registrations.get(replica)
@@ -131,7 +133,7 @@ class ShmRegistry:
         registrations.registered.add(region)
 
     async def _check_required(self) -> None:
-        for replica in self._cluster.live():
+        for replica in self._cluster.live() if self._required() else ():
             registrations = self._registrations_at(replica)
             if registrations.problem:
                 registrations.problem = await self.check(replica)

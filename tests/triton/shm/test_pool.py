@@ -3,9 +3,12 @@ from pathlib import Path
 
 import pytest
 
-from gateway.config.settings import MIB, Shm
+from gateway.config.live import LiveSettings
+from gateway.config.settings import MIB, Settings
 from gateway.triton.shm import files
 from gateway.triton.shm.pool import CannotShare, Pool
+
+SETTINGS = LiveSettings(Settings(shm={"max_bytes": 64 * MIB}))
 
 
 @pytest.fixture(autouse=True)
@@ -16,7 +19,7 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def pool():
-    pool = Pool(Shm(max_bytes=64 * MIB))
+    pool = Pool(SETTINGS)
     yield pool
     pool.close()
 
@@ -44,7 +47,7 @@ async def test_a_removed_region_is_unmapped_though_something_still_refers_to_it(
 
 
 async def test_the_budget_is_for_all_workers_together(pool):
-    other = Pool(Shm(max_bytes=64 * MIB))
+    other = Pool(SETTINGS)
     await other.lease(40 * MIB)
     with pytest.raises(CannotShare, match=r"shm\.max_bytes"):
         await pool.lease(30 * MIB)

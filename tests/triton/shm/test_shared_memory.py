@@ -59,6 +59,8 @@ def test_ten_workers_never_mix_up_a_thousand_answers(triton, tmp_path, server):
     if server == "gunicorn":
         options = f"-w 10 -k uvicorn_worker.UvicornWorker -b 127.0.0.1:{gateway.port} --preload"
         gateway.command = [sys.executable, "-m", "gunicorn", *options.split()]
+        # After the default 2 s, gunicorn may close a connection just as a client reuses it.
+        gateway.command += ["--keep-alive=300"]
         gateway.command += ["--reuse-port", "--no-control-socket", "gateway.app:create_app()"]
     with gateway:
         wait_for(lambda: gateway.metric("workers") == 10, timeout=120)

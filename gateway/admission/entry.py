@@ -1,0 +1,56 @@
+"""What admission knows about one attempt to run a request."""
+
+import enum
+from dataclasses import dataclass
+from typing import Protocol
+
+from gateway.config.settings import Settings
+
+
+class Priority(enum.IntEnum):
+    """A lower number is served first and shed last."""
+
+    URGENT = 0  # probes, and steps of a sequence that has begun
+    HIGH = 1
+    NORMAL = 2
+    LOW = 3
+
+
+class Outcome(Protocol):
+    """The future on which an entry waits. It ends with a permit or with a refusal."""
+
+    def done(self) -> bool: ...
+    def set_result(self, result: None, /) -> None: ...
+    def set_exception(self, exception: BaseException, /) -> None: ...
+
+
+@dataclass(eq=False, slots=True)
+class QueueEntry:
+    """Waits for a permit, and then holds it for as long as Triton has the request."""
+
+    settings: Settings  # its request's snapshot, which holds the queue's limits
+    deadline: float
+    priority: Priority = Priority.NORMAL
+    cost: int = 1  # in batch items
+    replicas: frozenset[str] | None = None  # the addresses that it may go to; None for any
+    committed: bool = False  # part of its request has run, and a refusal would waste that work
+    next_step: bool = False  # it continues a sequence that has begun
+    probe: bool = False
+
+    # While it waits.
+    queued_at: float = 0.0
+    outcome: Outcome | None = None
+
+    # Once it has a permit.
+    address: str = ""  # of the replica that the permit is for
+    granted_at: float = 0.0
+
+    @property
+    def hung_up(self) -> bool:
+        """Whether its caller has closed the connection."""
+        return False
+
+    @property
+    def rank(self) -> float:
+        """Its place among the entries of all workers: by priority, then by arrival."""
+        return self.priority * 1e9 + self.queued_at

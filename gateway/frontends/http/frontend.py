@@ -1,0 +1,19 @@
+"""How an HTTP front end describes itself to the application."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from fastapi import APIRouter
+
+from gateway.frontends.http.inference import HttpInference
+
+
+@dataclass(frozen=True)
+class HttpFrontend:
+    router: APIRouter  # its routes that run no inference
+    inference: Sequence[type[HttpInference]] = ()
+    paths_without_key: Collection[str] = ()
+    # FastAPI never sees the inference routes, so their OpenAPI entries are written by hand.
+    openapi_paths: Mapping[str, Any] = field(default_factory=dict)
+    openapi_schemas: Mapping[str, Any] = field(default_factory=dict)

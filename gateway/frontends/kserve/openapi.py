@@ -1,0 +1,46 @@
+"""The KServe v2 inference routes in the OpenAPI document."""
+
+from gateway.frontends.http import openapi as api
+from gateway.frontends.http.openapi import PARAMETERS, TEXT, VALUE
+from gateway.tensors.tensor import BYTES, DTYPES, MAX_RANK
+
+SCHEMAS = {
+    "V2Tensor": api.object_of(
+        ["name", "shape", "datatype"],
+        name=TEXT,
+        shape={**api.list_of({"type": "integer", "minimum": 0}), "maxItems": MAX_RANK},
+        datatype={"enum": [*DTYPES, BYTES]},
+        data=VALUE,
+        parameters=PARAMETERS,
+    ),
+    "V2Request": api.object_of(
+        [],
+        id=TEXT,
+        inputs=api.list_of(api.ref("V2Tensor")),
+        outputs=api.list_of(api.object_of(["name"], name=TEXT, parameters=PARAMETERS)),
+        parameters=PARAMETERS,
+    ),
+    "V2Reply": api.object_of(
+        ["model_name", "model_version", "outputs"],
+        False,
+        model_name=TEXT,
+        model_version=TEXT,
+        outputs=api.list_of(api.ref("V2Tensor")),
+    ),
+}
+
+_ANY = api.as_json({"type": "object"})
+_V2_REPLY: api.Schema = api.as_json(api.ref("V2Reply")) | {"application/octet-stream": {}}
+_ACTIONS = (
+    ("infer", "Run a model", api.as_json(api.ref("V2Request")), _V2_REPLY),
+    ("generate", "Run a model on named values", _ANY, _ANY),
+    ("generate_stream", "The same, as server-sent events", _ANY, api.EVENTS),
+)
+
+PATHS = {
+    f"/v2/models/{{name}}{middle}/{action}": api.post(
+        "KServe v2", summary, [api.parameter(name, "path", TEXT) for name in names], body, reply
+    )
+    for action, summary, body, reply in _ACTIONS
+    for middle, names in (("", ["name"]), ("/versions/{version}", ["name", "version"]))
+}

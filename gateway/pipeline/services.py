@@ -1,0 +1,30 @@
+"""The long-lived objects that the steps use. Each worker builds one set."""
+
+from dataclasses import dataclass
+
+from gateway.admission.budget import ByteBudget
+from gateway.admission.controller import AdmissionController
+from gateway.admission.cpu import CpuLoad
+from gateway.context import RequestContext
+from gateway.routing.router import Router
+from gateway.telemetry.logs import Throttle
+from gateway.telemetry.metrics import Metrics
+from gateway.telemetry.tracing import Tracing
+from gateway.tenants.keys import ApiKeys
+from gateway.triton.cluster import Cluster
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Services:
+    """The settings are not here. A step reads them from its request's context."""
+
+    keys: ApiKeys
+    cluster: Cluster
+    budget: ByteBudget
+    cpu: CpuLoad
+    admission: AdmissionController
+    router: Router
+    metrics: Metrics
+    tracing: Tracing | None
+    log_throttle: Throttle
+    far_deadlines: set[RequestContext]

@@ -1,0 +1,61 @@
+"""Refuses a request that has no chance, before the work of reading or decoding it is done.
+
+The check is made before each costly stage, because other requests may get ahead meanwhile. The
+last word is the model's queue, which the request enters when it is sent.
+"""
+
+from time import monotonic
+
+from gateway.admission.entry import QueueEntry
+from gateway.admission.executor import AT_ONCE_BYTES
+from gateway.context import RequestContext
+from gateway.pipeline.codec import Codec
+from gateway.pipeline.downstream import Downstream
+from gateway.pipeline.services import Services
+from gateway.tensors.model import Model
+
+
+def admit_upload(
+    services: Services, context: RequestContext, model: Model | None, downstream: Downstream
+) -> None:
+    """Also claims the body's bytes. `model` is None if only the body names it."""
+    size = downstream.body_size()
+    if model and _deadline_is_final(context, downstream):
+        _refuse_if_hopeless(services, context, model, downstream.parse_work(size))
+    context.claim.assign(context.model_name, context.priority)
+    context.claim.grow(size)
+
+
+def admit_parsing(
+    services: Services, context: RequestContext, model: Model | None, downstream: Downstream
+) -> None:
+    work = downstream.parse_work(context.claim.size)
+    if work >= AT_ONCE_BYTES and model and _deadline_is_final(context, downstream):
+        _refuse_if_hopeless(services, context, model, work)
+
+
+def admit_decoding(services: Services, context: RequestContext, model: Model, codec: Codec) -> None:
+    context.claim.assign(context.model_name, context.priority)
+    encode_work = 0 if codec.binary_reply else services.cpu.last_encode_work.get(model.name, 0)
+    _refuse_if_hopeless(services, context, model, codec.decode_work, encode_work)
+
+
+def _deadline_is_final(context: RequestContext, downstream: Downstream) -> bool:
+    """A body can shorten a stated deadline, but it can lengthen a default one."""
+    return context.timeout_is_stated or not downstream.body_may_set_deadline
+
+
+def _refuse_if_hopeless(
+    services: Services,
+    context: RequestContext,
+    model: Model,
+    decode_work: int,
+    encode_work: int = 0,
+) -> None:
+    if model.sequence_slots:
+        return  # it may be a later step of a sequence, which must not be refused
+    services.cpu.refuse_if_hopeless(context.deadline - monotonic(), decode_work, encode_work)
+    queue = services.admission.queues.get(model.name)
+    if queue and queue.waiting:
+        entry = QueueEntry(context.settings, context.deadline, context.priority)
+        services.admission.queue_for(model.name, entry).refuse_if_hopeless(entry)

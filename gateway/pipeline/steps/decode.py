@@ -1,0 +1,33 @@
+"""Turns the caller's body into tensors. Large bodies wait their turn for the CPU."""
+
+from gateway.context import RequestContext
+from gateway.pipeline.codec import Codec
+from gateway.pipeline.downstream import Downstream
+from gateway.pipeline.services import Services
+from gateway.pipeline.steps.admit import admit_parsing
+from gateway.tensors.model import Model
+from gateway.tensors.tensor import Request
+
+
+async def read_and_parse(
+    services: Services, context: RequestContext, model: Model | None, downstream: Downstream
+) -> Codec:
+    """These are one function so that the raw body is freed when it returns."""
+    body = await downstream.read_body()
+    admit_parsing(services, context, model, downstream)
+    work = downstream.parse_work(context.claim.size)
+    codec = await services.cpu.parsing.run(work, downstream.parse, body)
+    if codec.timeout:
+        context.state_timeout(codec.timeout)
+    return codec
+
+
+async def decode(
+    services: Services, context: RequestContext, model: Model, codec: Codec
+) -> Request:
+    request = await services.cpu.decoding.run(codec.decode_work, codec.decode, model, context.id)
+    if model.decoupled or model.sequence_slots:
+        kind = "streams" if model.decoupled else "keeps state"
+        model.check_batch(request.rows, f"it {kind}, so its batches cannot be split")
+    context.claim.grow(request.size)
+    return request

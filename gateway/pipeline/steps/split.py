@@ -1,0 +1,40 @@
+"""Runs a batch that is too large for its model in pieces, and joins their replies."""
+
+import asyncio
+
+from gateway.context import RequestContext
+from gateway.errors import TooLarge
+from gateway.pipeline.services import Services
+from gateway.pipeline.steps.send import send
+from gateway.tensors import batches
+from gateway.tensors.model import Model
+from gateway.tensors.tensor import Reply, Request
+
+
+async def send_in_pieces(
+    services: Services, context: RequestContext, model: Model, whole: Request
+) -> Reply:
+    """Only a few pieces are queued at a time, so that other callers get their turn."""
+    pieces = enumerate(batches.split(whole, model))
+    replies: dict[int, Reply] = {}
+    limit = int(context.settings.limits.max_collected_bytes)
+
+    async def send_some() -> None:
+        for index, piece in pieces:
+            reply = await send(services, context, model, piece, committed=index > 0)
+            replies[index] = reply
+            context.claim.set(context.claim.size + reply.size)
+            if (expected := reply.size * whole.rows // piece.rows) > limit:
+                raise TooLarge(
+                    f"the outputs of this batch would take about {expected} bytes, and the "
+                    f"limit is {limit} (limits.max_collected_bytes); send fewer items"
+                )
+
+    at_once = 2 * model.instances * max(len(services.cluster.holders(model.name)), 1)
+    senders = [asyncio.create_task(send_some()) for _ in range(at_once)]
+    try:
+        await asyncio.gather(*senders)
+    finally:
+        for sender in senders:
+            sender.cancel()
+    return batches.join([replies[index] for index in sorted(replies)], model, whole.rows)
