@@ -31,11 +31,16 @@ def main() -> NoReturn:
 
 
 def _parser() -> argparse.ArgumentParser:
+    host_help = "the address to listen on (default: 127.0.0.1)"
     listening = argparse.ArgumentParser(add_help=False)
-    listening.add_argument("--host", help="address to listen on (127.0.0.1)")
-    listening.add_argument("--port", help="port to listen on (8080)")
-    listening.add_argument("--workers", help="worker processes (1)")
-    listening.add_argument("--config", metavar="FILE.yaml", help="settings file")
+    listening.add_argument("--host", help=host_help)
+    listening.add_argument("--port", help="the port to listen on (default: 8080)")
+    listening.add_argument("--workers", help="the number of worker processes (default: 1)")
+    listening.add_argument(
+        "--config",
+        metavar="FILE.yaml",
+        help="a file of settings; flags and GATEWAY_* variables override it",
+    )
 
     upstream = argparse.ArgumentParser(add_help=False)
     where = upstream.add_mutually_exclusive_group()
@@ -43,29 +48,88 @@ def _parser() -> argparse.ArgumentParser:
         "--triton",
         action="append",
         metavar="HOST:PORT",
-        help="Triton's gRPC address; repeat it for replicas (localhost:8001)",
+        help="the gRPC address of a running Triton; repeat the flag for replicas "
+        "(default: localhost:8001)",
     )
     where.add_argument(
-        "--model-repository", metavar="DIR", help="start and supervise a Triton on this folder"
+        "--model-repository",
+        metavar="DIR",
+        help="start a Triton on this folder, which has one subfolder for each model",
     )
 
     parser = argparse.ArgumentParser(
-        prog="triton-gateway", description="An async REST gateway for NVIDIA Triton."
+        prog="triton-gateway",
+        description="An async REST gateway for NVIDIA Triton.",
+        epilog="To try it, run `triton-gateway demo`.\n"
+        "For a command's flags and examples, run `triton-gateway COMMAND --help`.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=version("triton-gateway"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, run, parents, text in (
-        ("serve", _serve, [listening, upstream], "run the gateway"),
-        ("demo", _demo, [listening], "run the gateway and a Triton on the example models"),
-        ("doctor", _doctor, [listening, upstream], "check the set-up, and say how to mend it"),
-        ("triton", _triton, [], "run only Triton, in the foreground"),
+    for name, run, parents, summary, description, examples in (
+        (
+            "serve",
+            _serve,
+            [listening, upstream],
+            "run the gateway",
+            "Run the gateway in front of a Triton that is already running.\n\n"
+            "With --model-repository, the gateway starts Triton itself, and restarts it\n"
+            "if it dies or hangs. Arguments after -- then go to Triton.",
+            [
+                "--triton triton-host:8001",
+                "--model-repository models",
+                "--model-repository models -- --exit-on-error=false",
+            ],
+        ),
+        (
+            "demo",
+            _demo,
+            [listening],
+            "run the gateway and a Triton with the example models",
+            "Run the gateway and a Triton with the example models, and print a request\n"
+            "to try. The first run downloads a 90 MB model.\n\n"
+            "Arguments after -- go to Triton. The second example adds your own models.",
+            ["--port 9000", "-- --model-repository=models"],
+        ),
+        (
+            "doctor",
+            _doctor,
+            [listening, upstream],
+            "check the set-up, and say how to fix each problem",
+            "Check the settings, each Triton, each model and shared memory. Print a fix\n"
+            "for each fault, and exit with 1 if there is any.\n\n"
+            "Give the same flags as for `serve`. With --model-repository, a Triton runs\n"
+            "during the check, and arguments after -- go to it.",
+            ["--triton triton-host:8001 --config gateway.yaml", "--model-repository models"],
+        ),
+        (
+            "triton",
+            _triton,
+            [],
+            "run only Triton, in the foreground",
+            "Run only Triton, in the foreground. This is the `tritonserver` on PATH if\n"
+            "there is one, and otherwise the bundled Triton for CPUs. Its default ports\n"
+            "are 8000 (HTTP), 8001 (gRPC) and 8002 (metrics).\n\n"
+            "Arguments after -- go to Triton.",
+            ["models", "models -- --grpc-port=9001"],
+        ),
     ):
         command = commands.add_parser(
-            name, parents=parents, help=text, epilog="Arguments after -- go to Triton."
+            name,
+            parents=parents,
+            help=summary,
+            description=description,
+            epilog="examples:" + "".join(f"\n  triton-gateway {name} {rest}" for rest in examples),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         command.set_defaults(run=run)
-    command.add_argument("repository", nargs="?", metavar="DIR", help="default: the examples")
-    command.add_argument("--host", default="127.0.0.1", help="address to listen on (127.0.0.1)")
+    command.add_argument(
+        "repository",
+        nargs="?",
+        metavar="DIR",
+        help="a folder with one subfolder for each model (default: the example models)",
+    )
+    command.add_argument("--host", default="127.0.0.1", help=host_help)
     return parser
 
 
