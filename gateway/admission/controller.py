@@ -34,6 +34,7 @@ class AdmissionController:
         self._not_paused: set[str] = set()
         self._health_changed = asyncio.Event()
         self._polls_seen: dict[str, int] = {}  # by replica
+        self._followed: object = None  # the settings at the last `follow_cluster`
         self._polling: set[ModelQueue] = set()
 
     async def admit(self, model: Model, entry: QueueEntry) -> None:
@@ -43,6 +44,8 @@ class AdmissionController:
                 async with asyncio.timeout(_LONGEST_PAUSE):
                     while model.name not in self._not_paused:
                         await self._health_changed.wait()
+        if self._followed is not self._settings.current:
+            self.follow_cluster()  # `max_inflight` may have changed
         queue = self.queue_for(model.name, entry)
         if not queue.try_enter(entry):
             await self._wait(queue, entry)
@@ -105,6 +108,7 @@ class AdmissionController:
 
     def follow_cluster(self) -> None:
         """Adds and removes queues and replicas, and adapts the limits to new statistics."""
+        self._followed = self._settings.current
         for replica in self._cluster.live():
             new_statistics = self._polls_seen.get(replica.address) != replica.polls
             for versions in replica.catalog.models.values():
