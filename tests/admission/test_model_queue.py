@@ -3,7 +3,10 @@ from concurrent.futures import Future
 
 import pytest
 
+from gateway.admission.capacity import ReplicaCapacity
 from gateway.admission.entry import Priority
+from gateway.admission.limit import ConcurrencyLimit
+from gateway.admission.max_inflight import MaxInflight
 from gateway.errors import Overloaded
 from tests.admission.simulation import Simulation
 
@@ -148,3 +151,55 @@ def test_a_step_of_a_live_sequence_never_waits_behind_starts():
         pass
     queue.wait(sim.entry(200), Future())
     assert queue.try_enter(sim.entry(200, Priority.URGENT, next_step=True))
+
+
+def two_replicas():
+    sim = Simulation(10)
+    queue = sim.queues[0]
+    queue.capacities["b"] = ReplicaCapacity(
+        "b", ConcurrencyLimit(queue.capacities["a"].limit.model)
+    )
+    return sim, queue
+
+
+@pytest.mark.parametrize("capped", [False, True])
+@pytest.mark.parametrize("priority", [Priority.NORMAL, Priority.URGENT])
+def test_a_release_costs_no_more_for_a_long_wait_on_another_replica(
+    priority, capped, tmp_path, monkeypatch
+):
+    sim, queue = two_replicas()
+    if capped:
+        queue.capacities["b"].cap = MaxInflight(tmp_path / "cap", 2, lambda: sim.now)
+    pinned = {"priority": priority, "replicas": frozenset("a")}
+    while queue.try_enter(sim.entry(200, **pinned)):
+        pass
+    for _ in range(1000):
+        queue.wait(sim.entry(200, **pinned), Future())
+    running = [sim.entry(200), sim.entry(200)]
+    assert all(map(queue.try_enter, running))
+    queue.wait(behind := sim.entry(200), Future())
+
+    asked, serves = [], ReplicaCapacity.serves
+    monkeypatch.setattr(ReplicaCapacity, "serves", lambda *both: asked.append(1) or serves(*both))
+    queue.release(running[0])
+    assert behind.address == "b"
+    assert len(asked) < 10
+
+
+def test_pinned_and_free_entries_keep_their_order_of_arrival():
+    sim, queue = two_replicas()
+    while queue.try_enter(running := sim.entry(200, replicas=frozenset("a"))):
+        last = running
+    while queue.try_enter(sim.entry(200)):
+        pass
+    waiting = [
+        sim.entry(200, replicas=r and frozenset(r)) for r in ("b", "a", None, "ab", "a", None)
+    ]
+    for entry in waiting:
+        sim.now += 0.001
+        assert not queue.try_enter(entry)
+        queue.wait(entry, Future())
+    for entry in waiting[1:]:
+        queue.release(last)
+        assert (last := entry).address == "a"
+    assert list(queue.waiting.in_order()) == waiting[:1]
