@@ -14,6 +14,7 @@ threshold grows with the executions that Triton reports.
 from __future__ import annotations
 
 import enum
+import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -231,7 +232,8 @@ class ModelHealth:
         self, rules: HealthRules, now: float, busy: bool, asked_at: float = 0.0
     ) -> bool:
         """`busy`: callers' requests are inside Triton. `asked_at`: the last call for a probe."""
-        rest = now - self.probe_ended
+        # The clock starts when the machine does, so "never" must not be read as the time 0.
+        rest = now - self.probe_ended if self.probe_ended else math.inf
         if asked_at > self.probe_began and self.can_probe_now(rules):
             return rest >= max(_DEEP_GAP, 4 * self.probe_cost)
         retrying = 0 < self.failures < _FAILURES_RUNNING

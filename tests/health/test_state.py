@@ -208,3 +208,10 @@ def test_a_slow_probe_takes_a_small_share_of_the_models_time():
     assert model.wants_probe(asked_at=model.now) and not model.wants_probe()
     model.after(2)
     assert model.wants_probe()
+
+
+def test_the_first_probe_is_due_on_a_machine_that_has_just_booted():
+    model = Subject(interval=10 * START)
+    assert model.wants_probe()
+    model.probe()
+    assert not model.wants_probe()
