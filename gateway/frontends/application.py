@@ -22,7 +22,11 @@ from gateway.worker import run_worker
 FRONTENDS = (INFER, STATUS, KSERVE)
 
 
-class ExtensibleApp(FastAPI):
+class GatewayApp(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        """FastAPI makes the document anew when a route is added, so it is completed each time."""
+        return openapi.complete(super().openapi(), FRONTENDS)
+
     def add_middleware(self, middleware_class: Any, *args: Any, **kwargs: Any) -> None:
         """The gateway's own middleware stays outermost, so that no other runs without a key."""
         super().add_middleware(middleware_class, *args, **kwargs)
@@ -56,7 +60,7 @@ def _build(
     def middleware(app: ASGIApp) -> ASGIApp:
         return with_cors(InferenceRouter(app, FRONTENDS, settings, keys), settings)
 
-    app = ExtensibleApp(
+    app = GatewayApp(
         title="triton-gateway",
         version=version("triton-gateway"),
         lifespan=lifespan,
@@ -67,5 +71,4 @@ def _build(
     )
     for frontend in FRONTENDS:
         app.include_router(frontend.router)
-    app.openapi_schema = openapi.complete(app.openapi(), FRONTENDS)
     return app, middleware

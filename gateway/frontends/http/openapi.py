@@ -77,7 +77,10 @@ def complete(document: Schema, frontends: Sequence[HttpFrontend]) -> Schema:
         for operation in operations.values():
             operation["responses"].pop("422", None)
             operation["responses"] |= {"4XX": error, "5XX": error}
-    bearer = {"bearer": {"type": "http", "scheme": "bearer"}}
-    document["components"] = {"schemas": schemas, "securitySchemes": bearer}
+    components = document.setdefault("components", {})
+    components["schemas"] = schemas | components.get("schemas", {})
+    for unused in ("HTTPValidationError", "ValidationError"):  # the body of FastAPI's own 422
+        components["schemas"].pop(unused, None)
+    components.setdefault("securitySchemes", {})["bearer"] = {"type": "http", "scheme": "bearer"}
     document["security"] = [{}, {"bearer": []}]
     return document
