@@ -19,6 +19,7 @@ from gateway.server.preflight import check_files
 from gateway.supervisor.supervisor import Supervisor
 from gateway.telemetry.logs import log
 from gateway.tenants.keys import ApiKeys
+from gateway.triton import messages
 from gateway.triton.replica import Replica
 from gateway.worker import Worker, run_worker
 
@@ -112,7 +113,7 @@ async def _examine_replica(
     for name, health in models.items():
         yield _model_finding(name, health)
     for entry in index:
-        if entry["name"] not in models and entry["reason"] not in ("", "unloaded"):
+        if entry["name"] not in models and entry["reason"] not in messages.NO_LOAD_FAILURE:
             found = f"failed to load: {entry['reason']}"
             yield Finding(f"model {entry['name']}", "FAULT", found, "mend it, and load it again")
     if not models:

@@ -1,29 +1,20 @@
 """Starts the gateway's own Triton, and starts it again when it dies or hangs."""
 
-import logging
 import re
 import socket
-import threading
-from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack
 from time import monotonic
-from typing import IO
 
 from gateway.errors import SetupError
 from gateway.supervisor.local_triton import LocalTriton, describe_exit
+from gateway.supervisor.triton_log import TritonLog
 from gateway.telemetry.logs import fields, log
 
 _DRAIN = 10.0  # what other models' requests get before a restart
 _MAX_BACKOFF = 30.0
 _STABLE_AFTER = 60.0
 _PROGRESS_EVERY = 5.0
-_MAX_LINE = 4096
-
-_LOAD_FAILURE = re.compile(
-    r"(?:failed to load|Poll failed for model directory) '([^']+)'(?: version \d+)?: (.*?)\"?$"
-)
-_LOADING = re.compile(r"(loading: |successfully loaded ')([^':]+)")
 
 
 class Supervisor:
@@ -51,7 +42,7 @@ class Supervisor:
         self._triton = LocalTriton(self._repository, self._arguments, capture=True)
         self._started_at = self._reported_at = monotonic()
         assert self._triton.process.stdout
-        self._log = _TritonLog(self._triton.process.stdout)
+        self._log = TritonLog(self._triton.process.stdout)
         ports = {f"{kind}_port": port for kind, port in self._ports.items()}
         log.info("starting Triton", extra=fields(triton_pid=self._triton.process.pid, **ports))
 
@@ -61,11 +52,9 @@ class Supervisor:
             if now >= self._start_at:
                 self._start_again()
         elif (code := self._triton.process.poll()) is not None:
-            self._discard()
-            report = f"Triton {describe_exit(code)}{self._log.report()}"
-            if not self._has_run:
-                raise SetupError(report)
-            log.error("%s", report)
+            self._failed(describe_exit(code))
+        elif self._log.stuck and not self.listening:
+            self._failed("cannot finish its start")
         elif not self.listening:
             self._await_start(now)
         elif not needs_restart or now - self._started_at < 2:  # that verdict is on the last one
@@ -76,6 +65,14 @@ class Supervisor:
             if waited > _DRAIN or (waited > 0.3 and not others_busy):
                 log.error("restarting Triton: %s", needs_restart)
                 self._discard()
+
+    def _failed(self, how: str) -> None:
+        """A Triton that has never started ends the gateway. Any other is started again."""
+        self._discard()
+        report = f"Triton {how}{self._log.report()}"
+        if not self._has_run:
+            raise SetupError(report)
+        log.error("%s", report)
 
     def _start_again(self) -> None:
         try:
@@ -105,48 +102,6 @@ class Supervisor:
             self._triton.stop(grace if self.listening else 0)
             self._log.finish()
         self._triton, self.listening, self.draining_since = None, False, None
-
-
-class _TritonLog:
-    """Passes Triton's output on as log lines, and remembers what explains an exit."""
-
-    def __init__(self, output: IO[bytes]) -> None:
-        self.loading: set[str] = set()
-        self._failures: dict[str, str] = {}
-        self._tail: deque[str] = deque(maxlen=15)
-        self._thread = threading.Thread(target=self._read, args=[output], daemon=True)
-        self._thread.start()
-
-    def _read(self, output: IO[bytes]) -> None:
-        with output:
-            while data := output.readline(_MAX_LINE):
-                line = data.decode(errors="replace").rstrip()
-                if found := _LOADING.search(line):
-                    (self.loading.add if found[1] == "loading: " else self.loading.discard)(
-                        found[2]
-                    )
-                if found := _LOAD_FAILURE.search(line):
-                    self._failures[found[1]] = found[2].replace("\\n", " ")
-                    log.error('model "%s" failed to load: %s', found[1], self._failures[found[1]])
-                elif line:
-                    log.log(_level(line), "%s", line, extra=fields(source="triton"))
-                if line and not line.startswith(("+-", "| ")):
-                    self._tail.append(line[:300])
-
-    def finish(self) -> None:
-        self._thread.join(1)
-
-    def report(self) -> str:
-        failures = [f'model "{n}" failed to load: {why}' for n, why in self._failures.items()]
-        tail = ["The end of its log:", *(f"  {line}" for line in self._tail.copy())]
-        return "".join(f"\n{line}" for line in failures + (tail if self._tail else []))
-
-
-def _level(line: str) -> int:
-    """Triton's start-up talk, and its laments about a missing GPU, are for debugging."""
-    if re.search(r"CUDA|Cuda|NVML|DCGM|pinned", line) or re.match(r"I\d{4} .*\.cc:|\+-|\| ", line):
-        return logging.DEBUG
-    return logging.WARNING if re.match(r"[EWF]\d{4} ", line) else logging.INFO
 
 
 def _free_ports(count: int) -> list[int]:

@@ -12,6 +12,7 @@ from gateway.config.settings import Settings
 from gateway.errors import GatewayError, NotFound, Unavailable
 from gateway.runtime.background import BackgroundTasks
 from gateway.tensors.model import Model
+from gateway.triton import messages
 from gateway.triton.catalog import Catalog
 from gateway.triton.channels import Channels
 from gateway.triton.failures import public_message
@@ -103,7 +104,7 @@ class Replica:
         if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED and self.channels.next_ready():
             self.frozen_since = self.frozen_since or began
             self.mark_down(f"connected, but no answer for {_SILENCE:.0f} s")
-        elif self.up and "model" in text:  # one was unloaded while Triton listed them
+        elif self.up and messages.ABOUT_A_MODEL.search(text):
             self._wake.set()
         else:
             self.frozen_since = None
@@ -122,6 +123,6 @@ class Replica:
 
 def _control_failure(error: Any) -> GatewayError:
     text = error.details() or ""
-    if "unknown model" in text or "is not available" in text:
+    if messages.MODEL_NOT_LOADED.search(text):
         return NotFound(public_message(text))
     return Unavailable("Triton did not answer; retry", detail=text)

@@ -128,3 +128,17 @@ def test_a_model_that_fails_to_load_is_named_with_the_reason(loading):
     report = gateway.log().partition("triton-gateway: ")[2]
     assert report.startswith("Triton exited with code 1")
     assert re.search(r'model "slow" failed to load: .*the weights are missing', report)
+
+
+@pytest.mark.parametrize(
+    ("misplaced", "cause"), [("1/model.py", "model file not found"), ("1", "at least one version")]
+)
+def test_a_misplaced_model_file_ends_the_start_and_is_named(tmp_path, misplaced, cause):
+    gateway = supervised(tmp_path, {"m": models.puppet()})
+    (gateway.repository / "m" / misplaced).rename(tmp_path / "elsewhere")
+    try:
+        assert gateway.launch().process.wait(60) == 1
+    finally:
+        gateway.__exit__()
+    summary = gateway.log().partition("triton-gateway: ")[2].splitlines()[1]
+    assert summary.startswith('model "m" failed to load') and cause in summary

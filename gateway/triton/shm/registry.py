@@ -13,6 +13,7 @@ from gateway.runtime.background import BackgroundTasks
 from gateway.runtime.state_dir import SharedStateDir
 from gateway.telemetry.logs import fields, log
 from gateway.telemetry.metrics import Metrics
+from gateway.triton import messages
 from gateway.triton.cluster import Cluster
 from gateway.triton.failures import NotSent
 from gateway.triton.replica import Replica
@@ -160,8 +161,7 @@ class ShmRegistry:
 
 def _refusal(error: grpc.aio.AioRpcError) -> str:
     """Empty if the failure says nothing about shared memory."""
-    text = (error.details() or "").lower()
-    if any(word in text for word in ("allow-client-shm", "disabled", "restricted")):
+    if messages.SHM_DISABLED.search(error.details() or ""):
         return "disabled"
     if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
         return ""

@@ -1,0 +1,57 @@
+"""Passes a supervised Triton's output on as log lines, and remembers what explains an exit."""
+
+import logging
+import threading
+from collections import deque
+from typing import IO
+
+from gateway.telemetry.logs import fields, log
+from gateway.triton import messages
+
+_MAX_LINE = 4096
+
+
+class TritonLog:
+    def __init__(self, output: IO[bytes]) -> None:
+        self.loading: set[str] = set()  # models
+        self.stuck = False  # it waits for a load that will never end
+        self._failures: dict[str, str] = {}  # the reason, by model
+        self._tail: deque[str] = deque(maxlen=15)
+        self._thread = threading.Thread(target=self._read, args=[output], daemon=True)
+        self._thread.start()
+
+    def _read(self, output: IO[bytes]) -> None:
+        with output:
+            while data := output.readline(_MAX_LINE):
+                if line := data.decode(errors="replace").rstrip():
+                    self._take(line)
+
+    def _take(self, line: str) -> None:
+        if not line.startswith(("+-", "| ")):  # its tables would push out everything else
+            self._tail.append(line[:300])
+        if found := messages.LOG_LOADING.search(line):
+            self.loading.add(found["model"])
+        elif found := messages.LOG_LOADED.search(line):
+            self.loading.discard(found["model"])
+        no_file = messages.LOG_NO_MODEL_FILE.search(line)
+        if found := no_file or messages.LOG_LOAD_FAILURE.search(line):
+            why = self._failures[found["model"]] = found["why"].replace("\\n", " ")
+            log.error('model "%s" failed to load: %s', found["model"], why)
+            self.stuck |= bool(no_file)
+        else:
+            log.log(_level(line), "%s", line, extra=fields(source="triton"))
+
+    def finish(self) -> None:
+        self._thread.join(1)
+
+    def report(self) -> str:
+        failures = [f'model "{n}" failed to load: {why}' for n, why in self._failures.items()]
+        tail = ["The end of its log:", *(f"  {line}" for line in self._tail.copy())]
+        return "".join(f"\n{line}" for line in failures + (tail if self._tail else []))
+
+
+def _level(line: str) -> int:
+    """Triton's start-up notes, and its warnings about a missing GPU, only help in debugging."""
+    if messages.LOG_CHATTER.search(line):
+        return logging.DEBUG
+    return logging.WARNING if messages.LOG_WARNING.search(line) else logging.INFO
