@@ -19,6 +19,7 @@ from gateway.runtime.background import BackgroundTasks
 from gateway.runtime.state_dir import SharedStateDir
 from gateway.telemetry.logs import Throttle
 from gateway.telemetry.metrics import Metrics
+from gateway.telemetry.metrics_server import metrics_server
 from gateway.telemetry.tracing import tracing_from_environment
 from gateway.tenants.keys import ApiKeys
 from gateway.triton.cluster import Cluster
@@ -52,6 +53,7 @@ class Worker(Services):
         metrics.queued.set_all(queued)
         metrics.inflight.set_all(inflight)
         metrics.limit.set_all(limit)
+        metrics.health = self.health.gauges()
         metrics.timings.flush()
         metrics.held_bytes.set(self.budget.held)
         metrics.shm_reserved.set(sum(region.size for region in regions))
@@ -72,7 +74,7 @@ async def run_worker(
         cluster = Cluster(settings)
         shm = ShmRegistry(settings, cluster, state_dir, metrics)
         admission = AdmissionController(settings, cluster, state_dir, cpu)
-        inflight = InflightAttempts(cluster, admission, Transport(shm, metrics))
+        inflight = InflightAttempts(cluster, admission, Transport(shm, metrics, cpu.encoding))
         prober = Prober(settings, inflight, metrics)
         health = HealthMonitor(settings, state_dir, cluster, admission, inflight, shm, prober)
         worker = Worker(
@@ -93,9 +95,8 @@ async def run_worker(
         for part in (cluster, shm, inflight, health, background):
             stack.push_async_callback(part.close)
 
-        metrics.add_collector(health)
         if port := settings.current.metrics.port:
-            metrics.listen(settings.current.host, port)
+            stack.enter_context(metrics_server(metrics, settings.current.host, port))
         await cluster.start()
         shm.start()
         health.start()

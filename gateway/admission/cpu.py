@@ -2,8 +2,8 @@
 
 from collections import deque
 
-from gateway.admission.executor import AT_ONCE_BYTES, CpuExecutor
 from gateway.errors import Overloaded
+from gateway.runtime.executor import AT_ONCE_BYTES, CpuExecutor
 
 _TIMER_NOISE = 0.005
 _MARGIN = 1.3

@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from time import monotonic
 from typing import Any
 
-from prometheus_client.core import GaugeMetricFamily
-
 from gateway.admission.controller import AdmissionController
 from gateway.config.live import LiveSettings
 from gateway.health.evaluator import HealthEvaluator, Reports
@@ -18,10 +16,12 @@ from gateway.routing.inflight import InflightAttempts
 from gateway.routing.observations import Observations
 from gateway.runtime.background import BackgroundTasks
 from gateway.runtime.state_dir import SharedStateDir
+from gateway.telemetry.health_gauges import HealthGauges
 from gateway.triton.cluster import Cluster
 from gateway.triton.shm.registry import ShmRegistry
 
 _TICK = 0.1
+_STATES = [state.value for state in State]
 
 
 class HealthMonitor:
@@ -152,19 +152,11 @@ class HealthMonitor:
         }
         self._admission.set_health(unhealthy, set(self.snapshot.not_paused))
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
-        """The metrics that are the same in every worker."""
-        ready = GaugeMetricFamily("gateway_ready", "1 if the readiness probe passes.")
-        ready.add_metric([], not self.why_not_ready())
-        up = GaugeMetricFamily("gateway_replica_up", "1 if Triton answers.", labels=["replica"])
-        states = GaugeMetricFamily(
-            "gateway_model_health",
-            "1 for the state that a model is in on a replica.",
-            labels=["model", "replica", "state"],
+    def gauges(self) -> HealthGauges:
+        replicas = self.snapshot.replicas.items()
+        return HealthGauges(
+            not self.why_not_ready(),
+            [(address, replica.up) for address, replica in replicas],
+            [(name, a, health.state) for a, r in replicas for name, health in r.models.items()],
+            _STATES,
         )
-        for address, replica in self.snapshot.replicas.items():
-            up.add_metric([address], replica.up)
-            for name, health in replica.models.items():
-                for state in State:
-                    states.add_metric([name, address, state.value], health.state == state)
-        yield from (ready, up, states)

@@ -24,7 +24,7 @@ class Codec(ABC):
     """One request's body, parsed as far as is possible without knowing the model.
 
     Its methods do no I/O, and may run in a thread. "Work" is the size of a job in bytes of JSON,
-    or the equal of that in time. It decides where the job runs: see admission/executor.py.
+    or the equal of that in time. It decides where the job runs: see runtime/executor.py.
     """
 
     model: str

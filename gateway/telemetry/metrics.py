@@ -3,22 +3,18 @@
 import functools
 import itertools
 import os
-import socket
-import threading
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from importlib.metadata import version
 from typing import Any
-from wsgiref.simple_server import WSGIRequestHandler
 
 import prometheus_client as prometheus
 import psutil
 from prometheus_client import multiprocess, values
-from prometheus_client.exposition import ThreadingWSGIServer
 
-from gateway.errors import SetupError
 from gateway.runtime.state_dir import SharedStateDir
+from gateway.telemetry.health_gauges import HealthGauges
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _bucket = functools.partial(bisect_left, _SECONDS)
@@ -73,8 +69,7 @@ class Metrics:
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(self._folder)
         self._forget_the_dead()
         values.ValueClass = _values_in_files(state_dir)
-        self._live_collectors: list[Any] = []
-        self._server: ThreadingWSGIServer | None = None
+        self.health = HealthGauges()  # replaced as a whole, since scrapes read it in a thread
 
         self.requests = _counter("requests", "Callers' inference requests.", "model", "code")
         self.timings = Timings()
@@ -96,15 +91,12 @@ class Metrics:
         build = _gauge("build_info", "The gateway's version.", "version", mode="livemax")
         build(version("triton-gateway")).set(1)
 
-    def add_collector(self, collector: Any) -> None:
-        """For series that must vanish with their replica, which those in files cannot."""
-        self._live_collectors.append(collector)
-
     def collect(self) -> Iterable[prometheus.Metric]:
+        """Runs in a thread, so it must read nothing that the event loop changes in place."""
         self._forget_the_dead()
         reader = multiprocess.MultiProcessCollector(None, self._folder)  # type: ignore[no-untyped-call]
-        for collector in (reader, *self._live_collectors):
-            yield from collector.collect()
+        yield from reader.collect()
+        yield from self.health.collect()
 
     def _forget_the_dead(self) -> None:
         for pid in {int(path.stem.rsplit("_", 1)[1]) for path in self._folder.glob("gauge_*")}:
@@ -119,36 +111,8 @@ class Metrics:
     def render(self) -> bytes:
         return prometheus.generate_latest(self)
 
-    def listen(self, host: str, port: int) -> None:
-        """Serves /metrics on a port of its own, which all workers share."""
-
-        class Server(ThreadingWSGIServer):
-            allow_reuse_port = True
-            address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
-
-            def handle_error(self, *_: object) -> None:
-                """A scraper that stalls or hangs up is not worth a traceback."""
-
-        class Handler(WSGIRequestHandler):
-            timeout = 10
-
-            def log_message(self, *_: object) -> None:
-                pass
-
-        try:
-            self._server = Server((host, port), Handler)
-        except OSError as error:
-            raise SetupError(f"cannot listen on metrics.port {port}: {error.strerror}") from None
-        registry = prometheus.CollectorRegistry()
-        registry.register(self)
-        self._server.set_app(prometheus.make_wsgi_app(registry))
-        threading.Thread(target=self._server.serve_forever, daemon=True).start()
-
     def close(self) -> None:
         self.timings.flush()
-        if self._server:
-            self._server.shutdown()
-            self._server.server_close()
         self._forget(os.getpid())
 
 

@@ -1,39 +1,57 @@
 """Splits a batch that is too large for its model, and joins the pieces' replies."""
 
 import dataclasses
-from collections.abc import Iterator
+import math
+from array import array
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 
 from gateway.errors import InvalidRequest
 from gateway.tensors.model import Model
 from gateway.tensors.tensor import BYTES, Reply, Request, Tensor, element_spans
 
 
+def split_work(request: Request) -> int:
+    """Only BYTES tensors take time to split: their rows must be found element by element."""
+    return sum(tensor.size for tensor in request.inputs if tensor.datatype == BYTES)
+
+
 def split(request: Request, model: Model) -> Iterator[Request]:
-    columns = [
-        _split_tensor(tensor, model.max_batch) if model.inputs[tensor.name].batched else None
+    """Finds all the cuts before it returns. The pieces are then made as they are asked for."""
+    cuts = {
+        tensor.name: _cuts(tensor, model.max_batch)
         for tensor in request.inputs
-    ]
-    for start in range(0, request.rows, model.max_batch):
+        if model.inputs[tensor.name].batched
+    }
+
+    def piece(index: int) -> Request:
+        rows = min(model.max_batch, request.rows - index * model.max_batch)
         inputs = [
-            whole if pieces is None else next(pieces)
-            for pieces, whole in zip(columns, request.inputs, strict=True)
+            _rows(whole, rows, *cuts[whole.name][index : index + 2])
+            if whole.name in cuts
+            else whole
+            for whole in request.inputs
         ]
-        rows = min(model.max_batch, request.rows - start)
-        yield dataclasses.replace(request, inputs=inputs, rows=rows)
+        return dataclasses.replace(request, inputs=inputs, rows=rows)
+
+    return map(piece, range(math.ceil(request.rows / model.max_batch)))
 
 
-def _split_tensor(tensor: Tensor, max_rows: int) -> Iterator[Tensor]:
-    data, (total, *dims) = memoryview(tensor.data()), tensor.shape
-    offset = 0
-    for start in range(0, total, max_rows):
-        rows = min(max_rows, total - start)
-        if tensor.datatype == BYTES:
-            spans = element_spans(data[offset:], tensor.count // total * rows)
-            size = max((end for _, end in spans), default=0)
-        else:
-            size = len(data) // total * rows
-        yield Tensor(tensor.name, tensor.datatype, (rows, *dims), [data[offset : offset + size]])
-        offset += size
+def _cuts(tensor: Tensor, max_rows: int) -> Sequence[int]:
+    """The offset of each piece, and an end for the last. Empty if the tensor has no bytes."""
+    if not tensor.size:
+        return ()
+    if tensor.datatype != BYTES:
+        step = tensor.size // tensor.shape[0] * max_rows
+        return range(0, tensor.size + step, step)
+    step = tensor.count // tensor.shape[0] * max_rows
+    last_of_each = islice(element_spans(tensor.data(), tensor.count), step - 1, None, step)
+    return array("q", chain([0], (end for _, end in last_of_each), [tensor.size]))
+
+
+def _rows(tensor: Tensor, rows: int, start: int = 0, end: int = 0) -> Tensor:
+    data = memoryview(tensor.data())[start:end]
+    return Tensor(tensor.name, tensor.datatype, (rows, *tensor.shape[1:]), [data])
 
 
 def join(replies: list[Reply], model: Model, rows: int) -> Reply:

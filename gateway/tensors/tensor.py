@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from gateway.tensors.offload import MANY, require_thread
+from gateway.tensors.offload import MANY, require_thread, stop_if_abandoned
 
 Buffer = bytes | memoryview
 Shape = tuple[int, ...]
@@ -102,12 +102,14 @@ def element_spans(data: Buffer, count: int) -> Iterator[tuple[int, int]]:
     if count > MANY:
         require_thread()
     end = 0
-    for index in range(count):
-        start = end + _LENGTH.size
-        end = start + (_LENGTH.unpack_from(data, end)[0] if start <= len(data) else 0)
-        if end > len(data):
-            raise ValueError(f"the data ends inside element {index}")
-        yield start, end
+    for first in range(0, count, MANY):
+        stop_if_abandoned()
+        for index in range(first, min(first + MANY, count)):
+            start = end + _LENGTH.size
+            end = start + (_LENGTH.unpack_from(data, end)[0] if start <= len(data) else 0)
+            if end > len(data):
+                raise ValueError(f"the data ends inside element {index}")
+            yield start, end
 
 
 def byte_size(datatype: str, shape: Shape, data: Buffer) -> int:

@@ -1,6 +1,7 @@
 """Runs one inference on one replica, inline or through shared memory."""
 
 import asyncio
+import functools
 from collections.abc import AsyncGenerator, Callable
 from typing import Any, Protocol, TypeVar
 
@@ -8,10 +9,12 @@ import grpc
 
 from gateway.config.settings import MIB, Settings
 from gateway.errors import GatewayError, ReplicaLost
+from gateway.runtime.executor import CpuExecutor
 from gateway.telemetry.metrics import Metrics
 from gateway.tensors.model import Model
+from gateway.tensors.offload import MANY
 from gateway.tensors.tensor import Reply, Request
-from gateway.triton import failures, wire
+from gateway.triton import failures, messages, wire
 from gateway.triton.channels import Channel
 from gateway.triton.replica import Replica
 from gateway.triton.shm.layout import Layout, Planner
@@ -21,6 +24,7 @@ from gateway.triton.shm.registry import ShmRegistry
 T = TypeVar("T")
 
 _COPY_ON_THE_LOOP = 32 * MIB
+_WORK_OF_A_STRING = 100  # finding one takes as long as parsing this many bytes of JSON
 
 
 class InferenceCall(Protocol):
@@ -37,7 +41,8 @@ class InferenceCall(Protocol):
 
 
 class Transport:
-    def __init__(self, shm: ShmRegistry, metrics: Metrics) -> None:
+    def __init__(self, shm: ShmRegistry, metrics: Metrics, executor: CpuExecutor) -> None:
+        self._executor = executor
         self._shm = shm
         self._metrics = metrics
         self._planners: dict[str, Planner] = {}
@@ -75,13 +80,17 @@ class Transport:
             response = await self._call(replica, call, message)
             finished = True
             self._metrics.shm_requests(call.model.name).inc()
-            return await _copying(layout.size, lambda: wire.from_message(response, layout, slot))
+            read = functools.partial(wire.from_message, response, layout, slot)
+            if (strings := wire.shared_strings(response, layout)) > MANY:
+                return await self._executor.run(strings * _WORK_OF_A_STRING, read)
+            return await _copying(layout.size, read)
         except GatewayError as error:
             finished = not isinstance(error, ReplicaLost | failures.MayStillRun)
-            if "Unable to find" in error.detail and slot.region.name in error.detail:
+            if messages.names_unknown_region(error.detail, slot.region.name):
                 self._shm.forget(replica, slot.region)  # Triton restarted; nothing ran
                 return None
-            if call.may_run_twice and layout.outputs and "should be at least" in error.detail:
+            outgrown = layout.outputs and messages.OUTPUT_TOO_LARGE.search(error.detail)
+            if outgrown and call.may_run_twice:
                 self._metrics.retries(call.model.name, "output_size").inc()
                 return None
             raise

@@ -1,5 +1,6 @@
 """Requests and replies to and from Triton's protobuf messages."""
 
+import math
 from typing import Any
 
 from google.protobuf.descriptor import FieldDescriptor
@@ -67,6 +68,12 @@ def _point(parameters: Any, slot: Slot, offset: int, size: int) -> None:
     parameters["shared_memory_region"].string_param = slot.region.name
     parameters["shared_memory_offset"].int64_param = slot.offset + offset
     parameters["shared_memory_byte_size"].int64_param = size
+
+
+def shared_strings(message: Any, layout: Layout) -> int:
+    """How many BYTES elements `from_message` must step through, as Triton gives no size for them."""
+    shared = [entry for entry in message.outputs[:] if entry.name in layout.outputs]
+    return sum([math.prod(entry.shape[:]) for entry in shared if entry.datatype == BYTES])
 
 
 def from_message(message: Any, layout: Layout = _INLINE, slot: Slot | None = None) -> Reply:

@@ -7,12 +7,12 @@ from time import monotonic
 
 import numpy as np
 
-from gateway.admission.executor import CpuExecutor
 from gateway.config.settings import Limits
 from gateway.context import RequestContext
 from gateway.errors import HungUp, TooLarge
 from gateway.frontends.http import compression
 from gateway.frontends.http.exchange import HttpExchange, ZeroCopyExtension
+from gateway.runtime.executor import CpuExecutor
 from gateway.tensors.tensor import Buffer
 
 _PROGRESS_BYTES = 64 * 1024  # less than this in upload_timeout_ms is a stall, too

@@ -7,11 +7,11 @@ last word is the model's queue, which the request enters when it is sent.
 from time import monotonic
 
 from gateway.admission.entry import QueueEntry
-from gateway.admission.executor import AT_ONCE_BYTES
 from gateway.context import RequestContext
 from gateway.pipeline.codec import Codec
 from gateway.pipeline.downstream import Downstream
 from gateway.pipeline.services import Services
+from gateway.runtime.executor import AT_ONCE_BYTES
 from gateway.tensors.model import Model
 
 

@@ -15,7 +15,8 @@ async def send_in_pieces(
     services: Services, context: RequestContext, model: Model, whole: Request
 ) -> Reply:
     """Only a few pieces are queued at a time, so that other callers get their turn."""
-    pieces = enumerate(batches.split(whole, model))
+    work = batches.split_work(whole)
+    pieces = enumerate(await services.cpu.decoding.run(work, batches.split, whole, model))
     replies: dict[int, Reply] = {}
     limit = int(context.settings.limits.max_collected_bytes)
 

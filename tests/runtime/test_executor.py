@@ -10,12 +10,12 @@ import threading
 import numpy as np
 import pytest
 
-from gateway.admission.executor import CpuExecutor
 from gateway.errors import InvalidRequest
 from gateway.frontends.http import compression
 from gateway.frontends.infer.codec import InferCodec, file_body
 from gateway.frontends.kserve.codec import V2Codec
 from gateway.frontends.kserve.generate import GenerateCodec
+from gateway.runtime.executor import CpuExecutor
 from gateway.tensors import json_body
 from gateway.tensors.model import Model, TensorSpec
 from gateway.tensors.tensor import Reply, Tensor, pack_elements
