@@ -95,8 +95,9 @@ class Metrics:
         """Runs in a thread, so it must read nothing that the event loop changes in place."""
         self._forget_the_dead()
         reader = multiprocess.MultiProcessCollector(None, self._folder)  # type: ignore[no-untyped-call]
-        yield from reader.collect()
-        yield from self.health.collect()
+        collectors: list[Any] = [reader, self.health]
+        for collector in collectors:
+            yield from collector.collect()
 
     def _forget_the_dead(self) -> None:
         for pid in {int(path.stem.rsplit("_", 1)[1]) for path in self._folder.glob("gauge_*")}:

@@ -71,7 +71,7 @@ def _point(parameters: Any, slot: Slot, offset: int, size: int) -> None:
 
 
 def shared_strings(message: Any, layout: Layout) -> int:
-    """How many BYTES elements `from_message` must step through, as Triton gives no size for them."""
+    """How many BYTES elements `from_message` must step through to find the outputs' sizes."""
     shared = [entry for entry in message.outputs[:] if entry.name in layout.outputs]
     return sum([math.prod(entry.shape[:]) for entry in shared if entry.datatype == BYTES])
 

@@ -201,5 +201,6 @@ def test_pinned_and_free_entries_keep_their_order_of_arrival():
         queue.wait(entry, Future())
     for entry in waiting[1:]:
         queue.release(last)
-        assert (last := entry).address == "a"
+        assert entry.address == "a"
+        last = entry
     assert list(queue.waiting.in_order()) == waiting[:1]
