@@ -162,8 +162,8 @@ def _demo(options: argparse.Namespace, for_triton: Sequence[str]) -> int:
     from gateway.server.master import Master
 
     with Master(_settings(options)) as master, demo_repository() as demo:
-        invitation = f"\nReady. Try:\n\n  curl {master.url}/infer -d '{demo.example}'\n"
-        master.run(demo.repository, for_triton, lambda: print(invitation, flush=True))
+        banner = f"\nReady. Try:\n\n  curl {master.url}/infer -d '{demo.example}'\n"
+        master.run(demo.repository, for_triton, lambda: print(banner, flush=True))
     return 0
 
 

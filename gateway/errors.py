@@ -1,4 +1,4 @@
-"""Every way in which the gateway says no."""
+"""The gateway's errors, each with its HTTP status and code, and helpers for their messages."""
 
 import difflib
 import json
@@ -70,7 +70,7 @@ class Overloaded(GatewayError):
 
 
 class HungUp(GatewayError):
-    """The caller left. Nobody reads this one; it exists to be counted."""
+    """The caller disconnected. This error is never sent; it exists for the metrics and the log."""
 
     status, code = 499, "cancelled"
 
@@ -95,13 +95,13 @@ class DeadlineExceeded(GatewayError):
 
 
 def quoted(text: str, limit: int = 80) -> str:
-    """Users' text, made short and inert for a message."""
+    """Truncates and escapes text from a user, so that it is safe to put in a message."""
     short = text if len(text) <= limit else text[:limit] + "..."
     return json.dumps(short.encode(errors="replace").decode(), ensure_ascii=False)
 
 
 def nearest(name: str, choices: Iterable[str]) -> str:
-    """The end of a message about an unknown name: what was probably meant."""
+    """A hint for an unknown name: the closest of `choices`, or else a list of them."""
     by_folded = {choice.casefold(): choice for choice in choices}
     close = difflib.get_close_matches(name[:100].strip().casefold(), by_folded, n=1)
     if close:

@@ -29,7 +29,7 @@ def _word(value: object) -> object:
 
 
 def _items(value: object) -> object:
-    """A list, or the `a, b` or `["a", "b"]` that a variable holds."""
+    """Accepts a list, or an environment variable's text: `a, b` or `["a", "b"]`."""
     if isinstance(value, str):
         return [item for item in re.split(r"""[\s,"']+""", _unbracket(value.strip())) if item]
     return value
@@ -215,7 +215,7 @@ class SettingsFromEnvironment(BaseSettings, Settings):
 
 
 def variable_spelling(model: str) -> str:
-    """A model's name as a variable's name can hold it."""
+    """A model's name as an environment variable spells it: `My-Model` becomes `my_model`."""
     return model.lower().replace("-", "_").replace(".", "_")
 
 

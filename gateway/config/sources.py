@@ -1,4 +1,4 @@
-"""Loads the settings: flags over variables over the YAML file over defaults."""
+"""Loads the settings. Flags override environment variables, which override the YAML file."""
 
 import os
 import re
@@ -35,7 +35,7 @@ def load_settings(
 
 
 class _Loader(yaml.SafeLoader):
-    """Keys are text (a model may be named `1` or `on`), and none may come twice."""
+    """Reads every key as text, since a model may be named `1` or `on`. Rejects duplicate keys."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -66,7 +66,7 @@ def _read_file(path: Path) -> Tree:
 
 
 def _tidy(tree: Tree, folder: Path, above: tuple[str, ...] = ()) -> Tree:
-    """Leaves out empty sections, and anchors file names to the config file's folder."""
+    """Drops empty sections, and resolves file names relative to the config file's folder."""
     tidy = {}
     for key, value in tree.items():
         if isinstance(value, dict):
@@ -106,7 +106,7 @@ def _read_variables() -> tuple[Tree, list[str]]:
 
 def _merge(base: Tree, over: Mapping[str, Any]) -> None:
     for key, value in over.items():
-        # A variable cannot spell `My-Model`, but means the file's entry of that name.
+        # A variable cannot spell `My-Model`, so its `my_model` overrides that entry of the file.
         key = next((known for known in base if variable_spelling(known) == key), key)
         if isinstance(value, dict) and isinstance(base.get(key), dict):
             _merge(base[key], value)
@@ -126,7 +126,7 @@ def _unknown_key(path: list[str]) -> str | None:
         if get_origin(annotation) is dict:
             if get_args(annotation)[1] is Any:
                 return None
-            next(keys, None)  # the user's own name
+            next(keys, None)  # skip the key that the user chose, such as a model's name
         section = _section_in(annotation)
     return None
 
@@ -158,7 +158,7 @@ def walk_settings(
 
 def _explain(error: ValidationError) -> str:
     first = error.errors()[0]
-    # pydantic names the member of a union in the path, too.
+    # pydantic's path also holds the type names of union members, which are not settings.
     path = [key for key in first["loc"] if isinstance(key, str) and not _is_type_name(key)]
     if first["type"] == "extra_forbidden":
         return f"bad setting {'.'.join(path)}: {_unknown_key(path)}"

@@ -33,7 +33,7 @@ class Demo:
 def demo_repository() -> Iterator[Demo]:
     with scratch_folder() as scratch:
         repository = Path(shutil.copytree(Path(__file__).parent / "models", f"{scratch}/models"))
-        (repository / "image_summary/1").mkdir()  # Triton wants it, though it stays empty
+        (repository / "image_summary/1").mkdir()  # Triton requires a version folder, even empty
         example: object = _EMBED_EXAMPLE
         try:
             for file in fetch_weights():
@@ -60,12 +60,12 @@ def fetch_weights() -> list[Path]:
         if not isinstance(path, str):
             print(f"Fetching {name} of {_WEIGHTS}, once.", file=sys.stderr)
             try:
-                # Fails at once without a network, where a download would retry for half a minute.
+                # Without a network this call fails at once. A download would retry for 30 s.
                 hub.get_hf_file_metadata(
                     hub.hf_hub_url(_WEIGHTS, name, revision=_REVISION), timeout=15
                 )
                 path = hub.hf_hub_download(_WEIGHTS, name, revision=_REVISION)
-            except Exception as error:  # the hub's client has no one base class
+            except Exception as error:  # the hub client's errors share no base class
                 reason = f"its weights could not be fetched ({type(error).__name__})"
                 raise ConnectionError(f"{reason}. Start again with a network to get it.") from None
         paths.append(Path(os.path.abspath(path)))

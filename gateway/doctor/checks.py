@@ -6,11 +6,11 @@ import http.client
 import logging
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
-from typing import NamedTuple
 
 from gateway.config.live import LiveSettings
 from gateway.config.settings import MetricsSettings, Settings, variable_spelling
 from gateway.config.sources import load_settings
+from gateway.doctor.report import Finding, print_findings
 from gateway.errors import GatewayError, SetupError, nearest
 from gateway.health.snapshot import ReplicaHealth
 from gateway.health.state import ModelHealth, ProbeStatus, State
@@ -23,16 +23,9 @@ from gateway.triton import messages
 from gateway.triton.replica import Replica
 from gateway.worker import Worker, run_worker
 
-_OLDEST_TRITON = (2, 50)  # before it, unregistering a region in use could crash the server
-_PATIENCE = 15.0
-_WAIT_FOR_A_LULL = 5.0
-
-
-class Finding(NamedTuple):
-    check: str
-    result: str  # ok, note or FAULT
-    found: str
-    cure: str = ""
+_OLDEST_TRITON = (2, 50)  # older ones can crash when a region in use is unregistered
+_PROBE_TIMEOUT = 15.0
+_IDLE_WAIT = 5.0
 
 
 def run_doctor(
@@ -56,8 +49,8 @@ def run_doctor(
             findings += asyncio.run(_examine(settings))
     except SetupError as error:
         check = "Triton" if findings else "config"
-        findings.append(Finding(check, "FAULT", str(error), "mend that, and run doctor again"))
-    _print(findings)
+        findings.append(Finding(check, "FAULT", str(error), "fix that, and run doctor again"))
+    print_findings(findings)
     return int(any(finding.result == "FAULT" for finding in findings))
 
 
@@ -68,7 +61,7 @@ async def _examine(settings: Settings) -> list[Finding]:
             Finding(name, "FAULT", why, "check the host name")
             for name, why in worker.cluster.unresolved.items()
         ]
-        await worker.health.probe_now("", _PATIENCE)
+        await worker.health.probe_now("", _PROBE_TIMEOUT)
         await _let_busy_models_be_probed(worker)
         for replica in list(worker.cluster.replicas.values()):
             findings += [finding async for finding in _examine_replica(worker, replica, settings)]
@@ -83,7 +76,7 @@ async def _let_busy_models_be_probed(worker: Worker) -> None:
         models = [health for replica in replicas for health in replica.models.values()]
         return any(health.ready and health.probe_status == ProbeStatus.UNTRIED for health in models)
 
-    give_up_at = time.monotonic() + _WAIT_FOR_A_LULL
+    give_up_at = time.monotonic() + _IDLE_WAIT
     while waiting() and time.monotonic() < give_up_at:
         await asyncio.sleep(0.1)
 
@@ -97,11 +90,11 @@ async def _examine_replica(
         index = (await replica.ask_json("RepositoryIndex"))["models"]
     except GatewayError as error:
         if await asyncio.to_thread(_speaks_http, address):
-            cure = "give Triton's gRPC port, which is usually 8001"
-            yield Finding(address, "FAULT", "this is an HTTP port, not a gRPC one", cure)
+            fix = "give Triton's gRPC port, which is usually 8001"
+            yield Finding(address, "FAULT", "this is an HTTP port, not a gRPC one", fix)
         else:
-            cure = "start Triton, or check the address, the firewall and triton_tls"
-            yield Finding(address, "FAULT", replica.problem or error.detail, cure)
+            fix = "start Triton, or check the address, the firewall and triton_tls"
+            yield Finding(address, "FAULT", replica.problem or error.detail, fix)
         return
     numbers = tuple(int(part) for part in version.split(".")[:2] if part.isdigit())
     if numbers < _OLDEST_TRITON:
@@ -115,7 +108,7 @@ async def _examine_replica(
     for entry in index:
         if entry["name"] not in models and entry["reason"] not in messages.NO_LOAD_FAILURE:
             found = f"failed to load: {entry['reason']}"
-            yield Finding(f"model {entry['name']}", "FAULT", found, "mend it, and load it again")
+            yield Finding(f"model {entry['name']}", "FAULT", found, "fix it, and load it again")
     if not models:
         yield Finding("models", "FAULT", "none is loaded", "check Triton's --model-repository")
 
@@ -123,8 +116,8 @@ async def _examine_replica(
     if mode == "off":
         yield Finding("shared memory", "ok", "off")
     elif problem := await worker.shm.check(replica):
-        found, _, cure = problem.partition("; ")
-        yield Finding("shared memory", "FAULT" if mode == "required" else "note", found, cure)
+        found, _, fix = problem.partition("; ")
+        yield Finding("shared memory", "FAULT" if mode == "required" else "note", found, fix)
     else:
         yield Finding("shared memory", "ok", "Triton opens the gateway's regions")
 
@@ -140,10 +133,10 @@ def _model_finding(name: str, health: ModelHealth) -> Finding:
     if health.ready and health.last_probe_ok:
         return Finding(check, "ok", found)
     if health.state == State.HUNG or health.process_gone or not health.last_error:
-        cure = f"restart Triton; if the model is only slow, set models.{name}.hung_after_ms"
-        return Finding(check, "FAULT", found, cure)
+        fix = f"restart Triton; if the model is only slow, set models.{name}.hung_after_ms"
+        return Finding(check, "FAULT", found, fix)
     found = f"its probe fails: {health.last_error}"
-    return Finding(check, "FAULT", found, f"mend the model, or models.{name}.probe")
+    return Finding(check, "FAULT", found, f"fix the model, or models.{name}.probe")
 
 
 def _examine_names(settings: Settings, loaded: set[str]) -> list[Finding]:
@@ -166,11 +159,3 @@ def _speaks_http(address: str) -> bool:
         except (OSError, http.client.HTTPException):
             return False
     return True
-
-
-def _print(findings: list[Finding]) -> None:
-    width = max(len(finding.check) for finding in findings)
-    for check, result, found, cure in [Finding("CHECK", "RESULT", "FOUND"), *findings]:
-        indent = "\n" + " " * (width + 10)
-        text = found + (f"\ncure: {cure}" if cure else "")
-        print(f"{check:{width}}  {result:6}  {indent.join(text.splitlines())}")

@@ -1,1 +1,1 @@
-"""Probes, and what they and callers' traffic say about each model."""
+"""Decides each model's health, from probes and from callers' traffic."""

@@ -1,4 +1,4 @@
-"""Logs each change in the verdict once, with its cause."""
+"""Logs each change of health once, with its cause."""
 
 import logging
 
@@ -8,9 +8,9 @@ from gateway.telemetry.logs import fields, log
 
 
 class ChangeLog:
-    def __init__(self, told: HealthSnapshot) -> None:
-        """`told` has been logged already, perhaps by another worker."""
-        self._remember(told)
+    def __init__(self, already_logged: HealthSnapshot) -> None:
+        """`already_logged` is the baseline. Another worker may have logged it."""
+        self._remember(already_logged)
 
     def _remember(self, snapshot: HealthSnapshot) -> None:
         self._ready = not snapshot.not_ready
@@ -20,7 +20,7 @@ class ChangeLog:
             for address, replica in snapshot.replicas.items()
         }
 
-    def note(self, snapshot: HealthSnapshot) -> None:
+    def log_changes(self, snapshot: HealthSnapshot) -> None:
         for address, replica in snapshot.replicas.items():
             if replica.up and not self._up.get(address):
                 log.info("Triton is up", extra=fields(replica=address))

@@ -1,6 +1,6 @@
-"""Makes the verdict from all workers' evidence and Triton's counters, and starts the probes.
+"""Builds the HealthSnapshot from all workers' reports and Triton's counters, and starts probes.
 
-One worker at a time does this, so that a model gets one probe at a time, each change is
+Only one worker at a time runs the evaluator. So a model gets one probe at a time, each change is
 logged once, and every worker gives the same answer.
 """
 
@@ -23,19 +23,19 @@ from gateway.triton.replica import Replica
 
 @dataclass(slots=True)
 class Reports:
-    """What the workers say, put together."""
+    """The reports of all workers, merged."""
 
     observations: dict[tuple[str, str], Observations]
-    asked_at: dict[str, float]  # the last /health/deep for each model; "" for all
-    shm: bool
-    problem: str
+    asked_at: dict[str, float]  # when /health/deep last asked for each model; "" means all
+    shm: bool  # probes for /health/deep must use shared memory
+    problem: str  # why some worker is not ready
 
 
 class HealthEvaluator:
     def __init__(
         self, settings: LiveSettings, cluster: Cluster, prober: Prober, snapshot: HealthSnapshot
     ) -> None:
-        """`verdict` is the last one of the judge before, whose work this one continues."""
+        """`snapshot` is the previous evaluator's last result. This one continues from it."""
         self.snapshot = snapshot
         self._settings = settings
         self._cluster = cluster
@@ -51,23 +51,23 @@ class HealthEvaluator:
     def step(self, reports: Reports) -> None:
         now, snapshot = monotonic(), self.snapshot
         replicas = [replica for replica in self._cluster.replicas.values() if replica.polled_at]
-        self._trackers = {r.address: self._follow(r, now) for r in replicas if r.up}
+        self._trackers = {r.address: self._trackers_for(r, now) for r in replicas if r.up}
         self._evaluated_with = self._settings.current
         for trackers in self._trackers.values():
             self._update(trackers, reports, now)
             self._start_probes(trackers, reports, now)
-        snapshot.replicas = {r.address: self._sum_up(r, reports, now) for r in replicas}
+        snapshot.replicas = {r.address: self._replica_health(r, reports, now) for r in replicas}
         for name, why in self._cluster.unresolved.items():
             snapshot.replicas[name] = ReplicaHealth(problem=why)
         snapshot.not_paused = schedule.not_paused(
-            [w for r in self._trackers.values() for w in r.values()]
+            [t for r in self._trackers.values() for t in r.values()]
         )
         required = self._settings.current.health.required_models
         snapshot.not_ready = snapshot.why_not_ready(required) or reports.problem
-        self._changes.note(snapshot)
+        self._changes.log_changes(snapshot)
 
-    def _follow(self, replica: Replica, now: float) -> dict[str, ModelTracker]:
-        """A watch for each model that the replica has now."""
+    def _trackers_for(self, replica: Replica, now: float) -> dict[str, ModelTracker]:
+        """Returns a tracker for each model that the replica has now, reusing the valid ones."""
         known = self._trackers.get(replica.address, {})
         last = self.snapshot.replicas.get(replica.address, ReplicaHealth())
         trackers = {}
@@ -81,7 +81,7 @@ class HealthEvaluator:
             elif tracker.reloaded(model) or self._probe_changed(name):
                 was_ready = tracker.health.ready
                 tracker = self._new_tracker(replica, model, now)
-                tracker.health.answers = was_ready  # a new version is no reason to turn unready
+                tracker.health.answers = was_ready  # a reload must not make the gateway unready
             elif self._evaluated_with is not self._settings.current:
                 tracker.rules = self._rules(replica, model)
             trackers[name] = tracker
@@ -91,7 +91,7 @@ class HealthEvaluator:
         before, now = self._evaluated_with, self._settings.current
         if before is None or before is now:
             return False
-        # As text, because a probe may hold NaN, which is unequal to itself.
+        # Compare as text, because a probe may hold NaN, which is unequal to itself.
         return repr(before.for_model(name).probe) != repr(now.for_model(name).probe)
 
     def _new_tracker(
@@ -107,7 +107,7 @@ class HealthEvaluator:
             elif model.mixes_requests:
                 health.isolated_since = now
             if replica.catalog.counters[model.name].executions:
-                health.progress_at = now  # others may be using it: look before probing
+                health.progress_at = now  # other clients may be using it, so wait before probing
         return ModelTracker(replica, model, rules, health)
 
     def _rules(self, replica: Replica, model: Model) -> HealthRules:
@@ -127,11 +127,12 @@ class HealthEvaluator:
         )
 
     def _update(self, trackers: dict[str, ModelTracker], reports: Reports, now: float) -> None:
-        served = {step for w in trackers.values() if w.health.serves for step in w.model.steps}
+        served = {step for t in trackers.values() if t.health.serves for step in t.model.steps}
         for name, tracker in trackers.items():
             observations = reports.observations.get((tracker.replica.address, name), Observations())
             tracker.update(observations, name in served, now)
-        # An ensemble may be waiting only for a slow request that went straight to its step.
+        # An ensemble may look hung only because a slow request went straight to one of its steps.
+        # So a restart also waits for the deadlines of requests to its batch peers.
         for tracker in trackers.values():
             batch_peers = (
                 schedule.batch_peers_of(tracker, trackers.values()) if tracker.health.down else ()
@@ -146,11 +147,11 @@ class HealthEvaluator:
         for tracker in trackers.values():
             asked_at = max(reports.asked_at.get(name, 0.0) for name in ("", *tracker.batch_group))
             if schedule.may_probe(tracker, trackers.values(), asked_at, now):
-                share = reports.shm and asked_at > tracker.health.probe_began
+                force_shm = reports.shm and asked_at > tracker.health.probe_began
                 tracker.probe_sent = now
-                tracker.probe = self._background.start(self._prober.round(tracker, share))
+                tracker.probe = self._background.start(self._prober.round(tracker, force_shm))
 
-    def _sum_up(self, replica: Replica, reports: Reports, now: float) -> ReplicaHealth:
+    def _replica_health(self, replica: Replica, reports: Reports, now: float) -> ReplicaHealth:
         result = ReplicaHealth(replica.up, replica.problem)
         if not replica.up:
             for name in replica.catalog.models:
@@ -169,10 +170,10 @@ class HealthEvaluator:
     def _frozen_too_long(self, replica: Replica, reports: Reports, now: float) -> bool:
         if replica.frozen_since is None:
             return False
-        patience = self._settings.current.health.restart_after_ms / 1000
+        restart_after = self._settings.current.health.restart_after_ms / 1000
         deadlines = [
             observations.last_deadline
             for (address, _), observations in reports.observations.items()
             if address == replica.address
         ]
-        return now >= max([replica.frozen_since + patience, *deadlines])
+        return now >= max([replica.frozen_since + restart_after, *deadlines])

@@ -1,4 +1,4 @@
-"""Each worker's part in health: it reports its evidence, and acts on the judge's verdict."""
+"""Runs in every worker: reports its observations, and applies the evaluator's HealthSnapshot."""
 
 import asyncio
 import contextlib
@@ -45,7 +45,7 @@ class HealthMonitor:
         self._shm = shm
         self._prober = prober
         self._evaluator: HealthEvaluator | None = None
-        self._note: Any = None
+        self._published: Any = None
         self._asked_at: dict[str, float] = {}
         self._ticked = asyncio.Event()
         self._background = BackgroundTasks()
@@ -62,9 +62,9 @@ class HealthMonitor:
         return "shutting down" if self.draining else self.snapshot.not_ready or self._own_problem()
 
     async def probe_now(self, name: str, timeout: float) -> set[tuple[str, str]]:
-        """Probes one model, or all for ""; a step through its ensembles.
+        """Probes the model `name`, or all if it is "". A step is probed through its ensembles.
 
-        Returns the replicas and models that did not pass.
+        Returns the (replica, model) pairs that did not pass.
         """
         asked_at = self._asked_at[name] = monotonic()
 
@@ -76,7 +76,7 @@ class HealthMonitor:
                 yield from (((a, model), health) for a, health in self.snapshot.of(model).items())
 
         def not_evaluated_yet() -> bool:
-            """Loaded a moment ago."""
+            """The model was loaded a moment ago, and is not in the snapshot yet."""
             return bool(name and self._cluster.holders(name) and not self.snapshot.of(name))
 
         def pending(address: str, health: ModelHealth) -> bool:
@@ -114,31 +114,31 @@ class HealthMonitor:
         supervisor = self._state_dir.read("supervisor") or {}
         self._prober.repository = supervisor.get("repository")
         if not self._evaluator:
-            if (note := self._state_dir.read("health")) is not self._note:
-                self._note, self.snapshot = note, HealthSnapshot.from_json(note)
+            if (published := self._state_dir.read("health")) is not self._published:
+                self._published, self.snapshot = published, HealthSnapshot.from_json(published)
             if self._state_dir.try_lock("health-evaluator"):
                 self._evaluator = HealthEvaluator(
                     self._settings, self._cluster, self._prober, self.snapshot
                 )
         if self._evaluator:
             self._evaluator.step(self._reports())
-            self._state_dir.post("health", self.snapshot)
+            self._state_dir.write("health", self.snapshot)
         self._apply(restarting=supervisor.get("restarting", False))
         self._ticked.set()
         self._ticked = asyncio.Event()
 
     def _reports(self) -> Reports:
         reports = Reports({}, {}, self._settings.current.shm.mode == "required", "")
-        for note in self._state_dir.worker_reports().values():
-            for address, name, fields in note["observations"]:
+        for report in self._state_dir.worker_reports().values():
+            for address, name, fields in report["observations"]:
                 found = Observations(**fields)
                 reports.observations[address, name] = found.merged(
                     reports.observations.get((address, name), found)
                 )
-            for name, at in note["asked_at"].items():
+            for name, at in report["asked_at"].items():
                 reports.asked_at[name] = max(at, reports.asked_at.get(name, 0.0))
-            reports.shm |= note["shm"]
-            reports.problem = reports.problem or note["problem"]
+            reports.shm |= report["shm"]
+            reports.problem = reports.problem or report["problem"]
         return reports
 
     def _apply(self, restarting: bool) -> None:

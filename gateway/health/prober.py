@@ -1,4 +1,4 @@
-"""Runs probes, through the same gates, channels and code as callers' requests."""
+"""Sends probes through the same queues, channels and code as callers' requests."""
 
 import asyncio
 import contextlib
@@ -20,7 +20,8 @@ from gateway.tensors.model import Model
 from gateway.tensors.tensor import Reply
 from gateway.triton.failures import NeverAnswered, ProcessGone
 
-_STREAM_READ_FOR = 1.0  # after its first response; generated input may make an endless stream
+# How long a probe reads a stream after its first response. Generated input may make it endless.
+_STREAM_READ_FOR = 1.0
 
 
 class Prober:
@@ -33,33 +34,33 @@ class Prober:
         self._metrics = metrics
         self._supplied: dict[str, SuppliedProbe] = {}
         self._loaded_for: Settings | None = None
-        self.supplied("")  # so that a missing file stops the start
+        self.supplied("")  # reads the probe files now, so that a missing one fails start-up
 
     def supplied(self, name: str) -> SuppliedProbe | None:
-        """The probe that the settings give this model. Its files are read when they change."""
+        """This model's probe from the settings. Files are reread when the settings change."""
         if (settings := self._settings.current) is not self._loaded_for:
             self._supplied, self._loaded_for = supplied_probes(settings), settings
         return self._supplied.get(name) or self._supplied.get(variable_spelling(name))
 
-    async def round(self, tracker: ModelTracker, share: bool) -> None:
-        """Probes until every instance has had its turn, or one does not pass."""
+    async def round(self, tracker: ModelTracker, force_shm: bool) -> None:
+        """Sends one probe for each instance, or more after a crash. Stops at the first failure."""
         health, rules = tracker.health, tracker.rules
         began = monotonic()
         for _ in range(rules.probes_to_clear if health.process_gone else rules.probes_in_a_round):
-            good_before = health.good_probes
-            await self._probe(tracker.replica.address, tracker.model, health, rules, share)
+            passes_before = health.consecutive_passes
+            await self._probe(tracker.replica.address, tracker.model, health, rules, force_shm)
             worth_repeating = health.probe_status == ProbeStatus.ACCEPTED or health.process_gone
-            if health.good_probes <= good_before or not worth_repeating:
+            if health.consecutive_passes <= passes_before or not worth_repeating:
                 break
         health.probe_began, health.probe_ended, health.isolated_since = began, monotonic(), None
 
     async def _probe(
-        self, address: str, model: Model, health: ModelHealth, rules: HealthRules, share: bool
+        self, address: str, model: Model, health: ModelHealth, rules: HealthRules, force_shm: bool
     ) -> None:
         supplied = self.supplied(model.name)
         began = monotonic()
         try:
-            reply = await self._send(address, model, health, rules, share)
+            reply = await self._send(address, model, health, rules, force_shm)
             health.transport = "shm" if reply and reply.shared_memory else "grpc"
             if fault := supplied and supplied.fault(model, reply):
                 raise ModelError(fault)
@@ -74,7 +75,7 @@ class Prober:
         self._metrics.probes(model.name).observe(monotonic() - began)
 
     async def _send(
-        self, address: str, model: Model, health: ModelHealth, rules: HealthRules, share: bool
+        self, address: str, model: Model, health: ModelHealth, rules: HealthRules, force_shm: bool
     ) -> Reply | None:
         supplied = self.supplied(model.name)
         if supplied and supplied.settings.inputs:
@@ -82,13 +83,14 @@ class Prober:
         else:
             request = generated_request(model, self.repository)
             request.parameters |= supplied.settings.parameters if supplied else {}
-        # A deadline ends no probe. It only delays a restart, while the probe's length is unknown.
+        # A probe is not cancelled at its deadline. The deadline only delays a restart of Triton,
+        # and is set only while we do not know how long a probe takes.
         unknown = health.latency is None and not rules.hung_after
         context = RequestContext("probe", self._settings.current, ByteBudget())
         context.timeout = HUNG_AFTER_AT_MOST if unknown else 0
         context.deadline, context.priority = context.arrived + context.timeout, Priority.URGENT
         attempt = new_attempt(context, model, request)
-        attempt.replicas, attempt.cost, attempt.force_shm = frozenset([address]), 1, share
+        attempt.replicas, attempt.cost, attempt.force_shm = frozenset([address]), 1, force_shm
         attempt.committed = attempt.probe = True
         await self._inflight.send(attempt)
         try:

@@ -99,7 +99,7 @@ def generated_request(model: Model, repository: str | None = None) -> Request:
         if repository and os.path.isfile(file) and os.access(file, os.R_OK):
             data: Buffer = file.read_bytes()
         else:
-            # A response cache would answer a repeated probe for a model that hangs.
+            # Vary a cached model's input, or the response cache would answer while it hangs.
             data = _fill(spec, math.prod(dims), model.cached or bool(sample and sample.random))
         tensors.append(Tensor(spec.name, spec.datatype, (1,) * spec.batched + dims, [data]))
     return Request(tensors, parameters=_sequence_of_one(model), id="probe")
@@ -116,7 +116,7 @@ def _fill(spec: TensorSpec, count: int, random: bool) -> Buffer:
 def _sequence_of_one(model: Model) -> dict[str, Any]:
     if not model.sequence_slots:
         return {}
-    # Far from the ids that callers count up from, and within a 32-bit control input.
+    # The id is far above those that callers count up to, and fits a 32-bit control input.
     number = 2**30 + secrets.randbelow(2**30)
     sequence = f"probe-{number}" if model.string_sequence_ids else number
     return {"sequence_id": sequence, "sequence_start": True, "sequence_end": True}

@@ -1,7 +1,7 @@
-"""When a probe that is due may go, without hurting a caller. No I/O; the time is passed in.
+"""Decides when a due probe can be sent without hurting a caller. No I/O; the time is passed in.
 
-An exception in a model fails its whole batch. So a probe that may be refused gets a trial: new
-callers are held, those inside Triton finish, and the probe goes in alone.
+An exception in a model fails its whole batch. So a probe that the model may refuse is isolated:
+new requests are paused, those inside Triton finish, and then the probe is sent alone.
 """
 
 from collections.abc import Collection
@@ -9,19 +9,19 @@ from collections.abc import Collection
 from gateway.health.state import ProbeStatus, State
 from gateway.health.tracker import ModelTracker
 
-_NOTICE = 0.25  # for every worker to see that callers are to be held
+_PAUSE_PROPAGATION = 0.25  # the time that every worker needs to see that a model is paused
 _LONGEST_ISOLATION = 1.5
 
 
 def may_probe(
     tracker: ModelTracker, on_replica: Collection[ModelTracker], asked_at: float, now: float
 ) -> bool:
-    """Also begins and ends trials. `neighbours` are all the watches of its replica."""
+    """Also begins and ends isolation. `on_replica` holds all the trackers of the same replica."""
     health = tracker.health
     if health.isolated_since is not None and now - health.isolated_since > _LONGEST_ISOLATION:
         health.isolated_since = None
         if not tracker.probe_running:
-            health.probe_ended = now  # callers get their turn before the next attempt
+            health.probe_ended = now  # let the paused requests run before the next try
     if tracker.probe_running:
         return False
     batch_peers = batch_peers_of(tracker, on_replica)
@@ -38,24 +38,26 @@ def may_probe(
     may_be_refused = health.probe_status != ProbeStatus.ACCEPTED or health.failures > 0
     if tracker.model.mixes_requests and may_be_refused and not health.down:
         health.isolated_since = health.isolated_since or now
-        if busy or now - health.isolated_since < _NOTICE:
+        if busy or now - health.isolated_since < _PAUSE_PROPAGATION:
             return False
         health.isolated_since = now + tracker.model.batch_delay
     return True
 
 
 def not_paused(trackers: Collection[ModelTracker]) -> list[str]:
-    """The models whose callers cannot meet a probe that is on trial."""
-    held = {name for w in trackers if w.health.isolated_since is not None for name in w.batch_group}
+    """The models whose requests cannot share a batch with an isolated probe."""
+    paused = {
+        name for t in trackers if t.health.isolated_since is not None for name in t.batch_group
+    }
     return sorted(
-        {tracker.model.name for tracker in trackers if held.isdisjoint(tracker.batch_group)}
+        {tracker.model.name for tracker in trackers if paused.isdisjoint(tracker.batch_group)}
     )
 
 
 def batch_peers_of(
     tracker: ModelTracker, on_replica: Collection[ModelTracker]
 ) -> list[ModelTracker]:
-    """Those whose requests can share a batch with its own, itself included."""
+    """The trackers whose requests can share a batch with `tracker`'s, including itself."""
     if not tracker.model.steps and not tracker.rules.step:
         return [tracker]
     batch_group = tracker.batch_group

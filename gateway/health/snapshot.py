@@ -1,4 +1,4 @@
-"""The gateway's one opinion of its replicas and models, and what follows from it."""
+"""The health of all replicas and models, which every worker shares, and readiness from it."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -12,31 +12,32 @@ _BEST_FIRST = (State.HEALTHY, State.UNVERIFIED, State.HUNG, State.FAILED, State.
 class ReplicaHealth:
     up: bool = False
     problem: str = ""
-    needs_restart: str = ""  # why
+    needs_restart: str = ""  # the reason; empty if no restart is needed
     models: dict[str, ModelHealth] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
 class HealthSnapshot:
-    not_ready: str = "starting"  # why; empty when ready
+    not_ready: str = "starting"  # the reason; empty when ready
     replicas: dict[str, ReplicaHealth] = field(default_factory=dict)
-    # Those that may be served, so that a model not judged yet is held for its first probe too.
+    # The models that may be served. It is an allow-list so that a new model, which has not been
+    # evaluated yet, is also paused for its first probe.
     not_paused: list[str] = field(default_factory=list)
 
     @classmethod
-    def from_json(cls, note: dict[str, Any] | None) -> "HealthSnapshot":
-        if note is None:
+    def from_json(cls, data: dict[str, Any] | None) -> "HealthSnapshot":
+        if data is None:
             return cls()
         replicas = {
             address: ReplicaHealth(
                 **{**entry, "models": {n: ModelHealth(**m) for n, m in entry["models"].items()}}
             )
-            for address, entry in note["replicas"].items()
+            for address, entry in data["replicas"].items()
         }
-        return cls(note["not_ready"], replicas, note["not_paused"])
+        return cls(data["not_ready"], replicas, data["not_paused"])
 
     def of(self, name: str) -> dict[str, ModelHealth]:
-        """By replica."""
+        """The model's health on each replica that has it, by address."""
         return {a: r.models[name] for a, r in self.replicas.items() if name in r.models}
 
     def best(self, name: str) -> ModelHealth | None:
@@ -63,7 +64,7 @@ class HealthSnapshot:
                 return f'model "{name}" is absent: it is not loaded'
             if not health.ready:
                 return f'model "{name}" is {health.state}: {health.reason}'
-        # An ensemble speaks for its steps.
+        # A step does not count as a ready model. Only its ensemble does.
         if not any(h and h.ready and h.probe_status != ProbeStatus.INDIRECT for h in best.values()):
             return "no model is healthy" if best else "Triton has no model loaded"
         return ""

@@ -2,13 +2,13 @@
 
 The state follows from a few facts, in this order:
 
-    a process of its is gone, or a probe that should pass failed three times running    failed
-    work has waited and nothing has completed, for anyone, past the threshold           hung
-    it passes its probe, or serves callers before it could be probed                    healthy
-    it answers, but has no probe input that it is known to accept                       unverified
+    failed      one of its processes died, or a probe that should pass failed three times in a row
+    hung        work is waiting, and no client's request has completed within the threshold
+    healthy     it passes its probe, or it served callers before it could be probed
+    unverified  it answers, but there is no probe input that it is known to accept
 
-Busy is not hung, since any completion is progress. Slow is not hung for long, since the
-threshold grows with the executions that Triton reports.
+A busy model is not hung, because any completion counts as progress. A slow model does not stay
+hung for long, because the threshold grows with the execution times that Triton reports.
 """
 
 from __future__ import annotations
@@ -18,19 +18,20 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:  # the master reads verdicts, and should not load gRPC for that
+if TYPE_CHECKING:  # the master reads snapshots, and should not have to import gRPC
     from gateway.routing.observations import Observations
 
 HUNG_AFTER = 10.0
 HUNG_AFTER_AT_MOST = 300.0
 _SLOW_HALF_LIFE = 300.0
-_FAILURES_RUNNING = 3
-_QUIET = 0.7  # longer than the gap between two readings of Triton's counters
+_MAX_CONSECUTIVE_FAILURES = 3
+_QUIET = 0.7  # no progress for this long means idle; it exceeds the gap between counter polls
 _REJECTION_LASTS = 5.0
-_DEEP_GAP = 0.5
+_MIN_DEEP_PROBE_GAP = 0.5
 _MOST_PROBES_IN_A_ROUND = 8
-# A dead process takes a second to fail a request, and meanwhile the others take all the probes.
-_GOOD_RUN_LASTS = 2.0
+# After a process dies, probes must pass for this long. The dead instance takes a second to fail a
+# request, and meanwhile the live instances answer every probe.
+_MIN_PASSING_TIME = 2.0
 
 
 class State(enum.StrEnum):
@@ -55,14 +56,14 @@ class HealthRules:
     hung_after: float | None = None
     restart_after: float = 15.0
     instances: int = 1
-    may_wait_idle: float = 0.0  # a new sequence, for an idle one to give up its slot
-    supplied: bool = False  # the probe is the user's
+    may_wait_idle: float = 0.0  # how long a request may wait for a sequence slot or a batch to fill
+    supplied: bool = False  # the settings give this model a probe
     ensemble: bool = False
-    step: bool = False  # of some ensemble
+    step: bool = False  # the model is a step of some ensemble
 
     @property
     def probes_in_a_round(self) -> int:
-        """One for each instance, as they take requests in turn."""
+        """One probe for each instance, since instances take requests in turn."""
         return min(self.instances, _MOST_PROBES_IN_A_ROUND)
 
     @property
@@ -79,33 +80,33 @@ class ModelHealth:
     reason: str = "waiting for its first probe"
     down_since: float | None = None
 
-    # What its work shows, whoever's that is.
+    # What the model's traffic shows, including that of Triton's other clients.
     progress_at: float = 0.0
-    answers: bool = False  # Triton has finished some execution of it
+    answers: bool = False  # Triton has completed at least one execution
     serves: bool = False  # one of this gateway's requests has succeeded
-    suspect_at: float = 0.0  # a request failed, which makes a probe due
+    suspect_at: float = 0.0  # when a request last failed, which makes a probe due
     stuck: bool = False  # requests fail while nothing runs, and no probe has said why
     unproven: bool = False  # it hung, and has answered nothing since
     rejected_since: float | None = None
-    slowest: float = 0.0  # of its recent executions
+    slowest: float = 0.0  # the longest recent execution, in seconds
     slowest_at: float = 0.0
     process_gone: bool = False
     process_gone_at: float = 0.0
-    last_deadline: float = 0.0  # of the requests inside it
+    last_deadline: float = 0.0  # the latest deadline of its requests inside Triton
 
     # What its probes show.
-    failures: int = 0  # running
-    good_probes: int = 0
-    good_since: float = 0.0  # when that run of them began
-    last_probe_ok: bool = True  # a refusal of generated input is no fault
+    failures: int = 0  # consecutive
+    consecutive_passes: int = 0
+    passing_since: float = 0.0  # when the current run of passes began
+    last_probe_ok: bool = True  # stays true if the model only refuses generated input
     probe_began: float = 0.0
     probe_ended: float = 0.0
-    probe_cost: float = 0.0  # smoothed; it sets the rest between two
-    latency: float | None = None  # of the last
+    probe_cost: float = 0.0  # the smoothed duration of a probe; it sets the gap between probes
+    latency: float | None = None  # of the last probe
     quickest: float = 0.0
     transport: str | None = None
     last_error: str | None = None
-    isolated_since: float | None = None  # callers are held, as the next probe may be refused
+    isolated_since: float | None = None  # set while requests are paused for an isolated probe
 
     @property
     def ready(self) -> bool:
@@ -122,21 +123,21 @@ class ModelHealth:
             self.slowest, self.slowest_at = execution, now
 
     def saw_failures(self, now: float, unexplained: bool = False) -> None:
-        """Triton counted some, whoever's they were. `unexplained`: and nothing ran."""
+        """Triton counted failed requests, from any client. `unexplained` means that nothing ran."""
         self.suspect_at = now
         self.stuck |= unexplained
-        if self.probe_status == ProbeStatus.ACCEPTED:  # or they may be the probe's own
-            self.good_probes = 0
+        if self.probe_status == ProbeStatus.ACCEPTED:  # otherwise they may be refused probes
+            self.consecutive_passes = 0
 
     def probe_passed(self) -> None:
         self.probe_status = (
             self.probe_status if self.probe_status == ProbeStatus.INDIRECT else ProbeStatus.ACCEPTED
         )
         self.failures, self.last_probe_ok = 0, True
-        self.good_probes += 1
+        self.consecutive_passes += 1
 
     def probe_unanswered(self, error: str) -> None:
-        self.last_error, self.good_probes = error, 0
+        self.last_error, self.consecutive_passes = error, 0
         self.last_probe_ok = self.probe_status != ProbeStatus.ACCEPTED
 
     def probe_refused(self, error: str, rules: HealthRules) -> None:
@@ -146,12 +147,12 @@ class ModelHealth:
             return
         if self.probe_status == ProbeStatus.UNTRIED:
             self.probe_status = ProbeStatus.REFUSED
-        # A refusal takes a live process, but an ensemble's says nothing of its later steps.
-        self.good_probes += not rules.ensemble
+        # A refusal proves that the process is alive. An ensemble's proves nothing of later steps.
+        self.consecutive_passes += not rules.ensemble
 
     def probe_took(self, seconds: float) -> None:
-        """It was answered, with outputs or with a refusal."""
-        # It rises only step by step, since a probe may have stood in a queue, or hung.
+        """Records the duration of a probe that was answered, with outputs or with a refusal."""
+        # The cost rises gradually, because one slow probe may only have been queued, or hung.
         ceiling = seconds / 5 if self.latency is None else max(5 * self.probe_cost, 0.2)
         self.probe_cost = min(seconds, ceiling)
         self.latency, self.quickest = seconds, min(seconds, self.quickest or seconds)
@@ -162,7 +163,8 @@ class ModelHealth:
         waits = [at for at in (observations.waiting_since, self.rejected_since) if at is not None]
         stalled = now - max(min(waits, default=now), self.progress_at)
         threshold = self.hung_after(rules, now)
-        # The waiting work may be cancelled, or die with its worker; that is no recovery.
+        # A hung model stays hung until it answers. The waiting work may vanish because it was
+        # cancelled or its worker died, and that is not a recovery.
         hung = stalled > threshold or self.unproven
         self.unproven = hung and self.probe_status != ProbeStatus.OFF
         if self.process_gone:
@@ -171,7 +173,7 @@ class ModelHealth:
             if self.state != State.HUNG:
                 self.reason = f"work is waiting, and none has completed for {threshold:.3g} s"
             self.state = State.HUNG
-        elif self.failures >= _FAILURES_RUNNING:
+        elif self.failures >= _MAX_CONSECUTIVE_FAILURES:
             self.state, self.reason = State.FAILED, f"its probe fails: {self.last_error}"
         else:
             self.state, self.reason = self._while_working(rules)
@@ -188,18 +190,18 @@ class ModelHealth:
                 self.saw_progress(observations.succeeded_at)
         if observations.errored_at > observations.succeeded_at:
             self.suspect_at = max(self.suspect_at, observations.errored_at)
-        # A deadlocked model's queue goes on rejecting: that is waiting work, not progress.
+        # A deadlocked model's queue keeps rejecting requests. Count those as waiting work.
         if observations.rejected_at > max(self.progress_at, self.created, now - _REJECTION_LASTS):
             self.rejected_since = self.rejected_since or observations.rejected_at
         elif observations.waiting_since is None:
             self.rejected_since = None
         if observations.process_gone_at > max(self.process_gone_at, self.created):
             self.process_gone, self.process_gone_at = True, observations.process_gone_at
-            self.good_probes = 0
-        if not self.good_probes:
-            self.good_since = now
-        elif self.good_probes >= rules.probes_to_clear:
-            self.process_gone &= self.probe_began - self.good_since < _GOOD_RUN_LASTS
+            self.consecutive_passes = 0
+        if not self.consecutive_passes:
+            self.passing_since = now
+        elif self.consecutive_passes >= rules.probes_to_clear:
+            self.process_gone &= self.probe_began - self.passing_since < _MIN_PASSING_TIME
 
     def _while_working(self, rules: HealthRules) -> tuple[State, str]:
         if self.probe_status == ProbeStatus.ACCEPTED:
@@ -231,12 +233,16 @@ class ModelHealth:
     def wants_probe(
         self, rules: HealthRules, now: float, busy: bool, asked_at: float = 0.0
     ) -> bool:
-        """`busy`: callers' requests are inside Triton. `asked_at`: the last call for a probe."""
-        # The clock starts when the machine does, so "never" must not be read as the time 0.
+        """Whether a probe is due.
+
+        `busy` says that callers' requests are inside Triton. `asked_at` is when /health/deep last
+        asked for a probe.
+        """
+        # 0 means "never". The monotonic clock starts at boot, so the time 0 may be recent.
         rest = now - self.probe_ended if self.probe_ended else math.inf
         if asked_at > self.probe_began and self.can_probe_now(rules):
-            return rest >= max(_DEEP_GAP, 4 * self.probe_cost)
-        retrying = 0 < self.failures < _FAILURES_RUNNING
+            return rest >= max(_MIN_DEEP_PROBE_GAP, 4 * self.probe_cost)
+        retrying = 0 < self.failures < _MAX_CONSECUTIVE_FAILURES
         interval = rules.interval / 4 if retrying else rules.interval
         if self.probe_status == ProbeStatus.OFF or rest < max(interval, 10 * self.probe_cost):
             return False
@@ -245,14 +251,14 @@ class ModelHealth:
         quiet = now - self.progress_at >= _QUIET
         if self.probe_status == ProbeStatus.ACCEPTED:
             return quiet or retrying or self.suspect_at > self.probe_ended
-        # Refused input is sent again only to learn whether a queue that runs nothing is deadlocked.
+        # A refused probe is repeated only if requests fail while nothing runs, to find a deadlock.
         due = self.probe_status == ProbeStatus.UNTRIED or (
             self.probe_status == ProbeStatus.REFUSED and self.stuck
         )
         return due and quiet and not busy
 
     def needs_restart(self, rules: HealthRules, now: float) -> bool:
-        """A restart cannot be undone, so it waits out every caller who may yet be answered."""
+        """A restart kills every request inside Triton, so it waits until their deadlines pass."""
         if self.down_since is None:
             return False
         return now >= max(self.down_since + rules.restart_after, self.last_deadline)

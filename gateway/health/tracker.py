@@ -9,14 +9,16 @@ from gateway.tensors.model import Model, Timing
 from gateway.triton.catalog import Counters
 from gateway.triton.replica import Replica
 
-_BACKLOG = 1.0  # seconds of queue at a step that explain its ensemble's wait
-_COUNTED_WITHIN = 1.0  # how long after a probe the counters may first show it
-_HAND_OVER = 0.1  # a decoupled model that is done with a request this soon has only accepted it
+_BACKLOG = 1.0  # a step's queue time above this explains why its ensemble is waiting
+_COUNTED_WITHIN = 1.0  # Triton's counters may show a probe this long after it ended
+# A decoupled model that finishes a request faster than this has only accepted it. The
+# responses come later.
+_ACCEPT_ONLY_TIME = 0.1
 
 
 @dataclass(slots=True)
 class ModelTracker:
-    """Lasts for one load of the model, in one run of Triton."""
+    """A tracker is replaced when its model is reloaded or Triton restarts."""
 
     replica: Replica
     model: Model
@@ -70,9 +72,9 @@ class ModelTracker:
 
     def _count(self, executions: int, timing: Timing, now: float) -> None:
         only_probes = self._probed(now) and executions <= self.rules.probes_in_a_round
-        only_accepted = self.model.decoupled and timing.queue + timing.execution < _HAND_OVER
+        only_accepted = self.model.decoupled and timing.queue + timing.execution < _ACCEPT_ONLY_TIME
         if only_accepted and (self.observations.busy or only_probes):
-            return  # the requests are ours, so their responses will tell
-        # A probe that used to be quick and was not has hung; that is nothing to get used to.
-        hung_probe = only_probes and self.health.good_probes > self.rules.probes_in_a_round
+            return  # these are the gateway's requests, so their responses will show progress
+        # If probes have been passing, a slow one has hung. It must not raise the hang threshold.
+        hung_probe = only_probes and self.health.consecutive_passes > self.rules.probes_in_a_round
         self.health.saw_progress(now, 0.0 if hung_probe else timing.execution)

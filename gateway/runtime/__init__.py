@@ -1,1 +1,1 @@
-"""What every part of a worker builds on: background tasks, shared files and addresses."""
+"""What a worker's parts build on: background tasks, the CPU executor and shared state files."""

@@ -5,7 +5,7 @@ from typing import Any
 
 
 def listen_address(host: str, port: int) -> tuple[socket.AddressFamily, Any]:
-    """An IPv6 address may have brackets. Of a name's addresses, an IPv4 one is preferred."""
+    """`host` may be an IPv6 address in brackets. If a name has several addresses, IPv4 wins."""
     found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
     family, *_, address = min(found, key=lambda info: info[0])
     return family, address[:2]

@@ -22,7 +22,10 @@ class BackgroundTasks:
     def repeat(
         self, period: float, step: Callable[[], Awaitable[None]], wake: asyncio.Event | None = None
     ) -> None:
-        """Runs `step` for ever, sooner if woken. One that fails must not end health checking."""
+        """Runs `step` every `period` seconds, or sooner when `wake` is set.
+
+        An exception is logged and the loop goes on, so that one failure cannot end health checks.
+        """
 
         async def loop(wake: asyncio.Event) -> None:
             while True:

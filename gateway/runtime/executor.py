@@ -1,7 +1,8 @@
-"""Where decoding and encoding run: at once, in turn on the event loop, or in a thread.
+"""Runs decoding and encoding: inline, queued on the event loop, or in a thread, by size.
 
-simdjson and orjson hold the interpreter, so a thread spares the loop nothing while they run, and
-costs a seventh of the rate. Threads are for work that is long, or that Python does value by value.
+simdjson and orjson hold the GIL, so running them in a thread does not free the event loop. It
+also costs a seventh of the throughput. So threads get only the jobs that are long, or that Python
+does value by value.
 """
 
 import asyncio
@@ -20,23 +21,27 @@ T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
 AT_ONCE_BYTES = 128 * 1024
-_IN_TURN_BYTES = 4 * 1024 * 1024
-_THREADS = 2  # they share one interpreter; the second is so that a huge job blocks nobody
+_MAX_LOOP_BYTES = 4 * 1024 * 1024
+# The threads share the GIL. The second exists only so that one huge job does not block the rest.
+_THREADS = 2
 
 
 class _JobQueue:
-    """Jobs that wait for one of a few places."""
+    """Limits how many jobs run at once, and estimates how long the waiting ones will take."""
 
-    def __init__(self, places: int) -> None:
-        self._places = places
-        self._free = asyncio.Semaphore(places)
+    def __init__(self, slots: int) -> None:
+        self._slots = slots
+        self._free = asyncio.Semaphore(slots)
         self._bytes = 0
         self._seconds_per_byte: deque[float] = deque(maxlen=5)
         self._freed_at = 0.0
 
     @contextlib.asynccontextmanager
-    async def place(self, work: int) -> AsyncIterator[Callable[[], None]]:
-        """Gives the way to free the place, which a job may hold for longer than anyone waits."""
+    async def slot(self, work: int) -> AsyncIterator[Callable[[], None]]:
+        """Waits for a slot, and yields the function that releases it.
+
+        Leaving the block does not release the slot: a thread may outlast a cancelled request.
+        """
         self._bytes += work
         try:
             asked = monotonic()
@@ -54,7 +59,7 @@ class _JobQueue:
         if not (self._bytes and self._free.locked() and self._seconds_per_byte):
             return 0.0
         rates = sorted(self._seconds_per_byte)
-        return (self._bytes / self._places + work) * rates[len(rates) // 2]
+        return (self._bytes / self._slots + work) * rates[len(rates) // 2]
 
 
 class CpuExecutor:
@@ -62,32 +67,33 @@ class CpuExecutor:
 
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(_THREADS)
-        # Jobs wait here and not in the executor, which would keep a cancelled one's body.
-        self._for_the_loop, self._for_a_thread = _JobQueue(1), _JobQueue(_THREADS)
+        # Jobs wait in these queues, because the thread pool's would keep a cancelled job's body.
+        self._loop_queue, self._thread_queue = _JobQueue(1), _JobQueue(_THREADS)
 
     async def run(self, work: int, job: Callable[[*Args], T], *arguments: *Args) -> T:
         """`work` is the size of the job, in bytes of JSON."""
         if work < AT_ONCE_BYTES:
             return job(*arguments)
         whole = functools.partial(job, *arguments)
-        if work <= _IN_TURN_BYTES:
+        if work <= _MAX_LOOP_BYTES:
             with contextlib.suppress(ThreadRequired):
-                return await self._in_turn(work, whole)
-        return await self._in_a_thread(work, whole)
+                return await self._run_on_loop(work, whole)
+        return await self._run_in_thread(work, whole)
 
-    async def _in_turn(self, work: int, job: Callable[[], T]) -> T:
-        async with self._for_the_loop.place(work) as free:
-            asyncio.get_running_loop().call_soon(free)  # so all other work gets a turn between two
+    async def _run_on_loop(self, work: int, job: Callable[[], T]) -> T:
+        async with self._loop_queue.slot(work) as free:
+            # Release on the next turn of the loop, so that other work runs between two jobs.
+            asyncio.get_running_loop().call_soon(free)
             token = on_the_loop.set(True)
             try:
                 return job()
             finally:
                 on_the_loop.reset(token)
 
-    async def _in_a_thread(self, work: int, job: Callable[[], T]) -> T:
-        async with self._for_a_thread.place(work) as free:
+    async def _run_in_thread(self, work: int, job: Callable[[], T]) -> T:
+        async with self._thread_queue.slot(work) as free:
             loop, flag = asyncio.get_running_loop(), threading.Event()
-            running = self._threads.submit(_flagged, flag, job)
+            running = self._threads.submit(_run_abandonable, flag, job)
             running.add_done_callback(lambda _: loop.call_soon_threadsafe(free))
             try:
                 return await asyncio.wrap_future(running)
@@ -97,12 +103,12 @@ class CpuExecutor:
     def backlog(self, work: int) -> float:
         if work < AT_ONCE_BYTES:
             return 0.0
-        return self._for_the_loop.backlog(work) + self._for_a_thread.backlog(work)
+        return self._loop_queue.backlog(work) + self._thread_queue.backlog(work)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False)
 
 
-def _flagged(flag: threading.Event, job: Callable[[], T]) -> T:
+def _run_abandonable(flag: threading.Event, job: Callable[[], T]) -> T:
     abandoned.set(flag)
     return job()

@@ -19,42 +19,42 @@ from gateway.errors import SetupError
 
 
 class SharedStateDir:
-    """Each member holds a shared lock on the folder, so one without locks is left over."""
+    """Every process that uses the folder holds a shared lock on it. An unlocked one is stale."""
 
     def __init__(self, name: str | None = None) -> None:
-        """Without a name, finds the one for all workers of this gunicorn or uvicorn."""
+        """With no `name`, all workers of one gunicorn or uvicorn server get the same folder."""
         base = Path(tempfile.gettempdir(), f"triton-gateway-{os.getuid()}")
-        self.folder = base / (name or _family_name())
+        self.folder = base / (name or _name_shared_by_workers())
         self._files: dict[str, int] = {}
-        self._posted: dict[str, bytes] = {}
+        self._written: dict[str, bytes] = {}
         self._seen: dict[str, tuple[bytes, Any]] = {}
         try:
             base.mkdir(mode=0o700, exist_ok=True)
             if base.lstat().st_uid != os.getuid():
                 raise PermissionError(0, "another user owns it")
-            self._door = os.open(base, os.O_RDONLY)
-            fcntl.flock(self._door, fcntl.LOCK_EX)
+            self._base_lock = os.open(base, os.O_RDONLY)
+            fcntl.flock(self._base_lock, fcntl.LOCK_EX)
             _remove_unused(base)
             self.folder.mkdir(exist_ok=True)
-            self._membership = os.open(self.folder, os.O_RDONLY)
-            fcntl.flock(self._membership, fcntl.LOCK_SH)
-            fcntl.flock(self._door, fcntl.LOCK_UN)
+            self._in_use_lock = os.open(self.folder, os.O_RDONLY)
+            fcntl.flock(self._in_use_lock, fcntl.LOCK_SH)
+            fcntl.flock(self._base_lock, fcntl.LOCK_UN)
         except OSError as error:
             raise SetupError(f"cannot use {base}: {error.strerror}; set TMPDIR") from None
 
     def close(self) -> None:
-        for fd in (*self._files.values(), self._membership):
+        for fd in (*self._files.values(), self._in_use_lock):
             os.close(fd)
-        fcntl.flock(self._door, fcntl.LOCK_EX)
+        fcntl.flock(self._base_lock, fcntl.LOCK_EX)
         _remove_unused(self.folder.parent)
-        os.close(self._door)
+        os.close(self._base_lock)
 
     def path(self, kind: str, *key: str) -> Path:
-        """A file for a key that may hold any text."""
+        """The file for `key`. The key is hashed, so it may hold any text."""
         return self.folder / f"{kind}-{hashlib.sha256(repr(key).encode()).hexdigest()[:24]}"
 
     def first_time(self, *key: str) -> bool:
-        """True for one worker, once."""
+        """True only for the first call with this key, across all workers."""
         try:
             self.path("said", *key).touch(exist_ok=False)
         except FileExistsError:
@@ -69,15 +69,18 @@ class SharedStateDir:
             return False
         return True
 
-    def post(self, name: str, note: object) -> None:
-        """Written in place, as a rename can wait for the disk; a checksum shows torn reads."""
-        text = orjson.dumps(note)
-        if self._posted.get(name) != text:
+    def write(self, name: str, value: object) -> None:
+        """Overwrites the file in place, because a rename can block on the disk.
+
+        A checksum lets readers detect a half-written value.
+        """
+        text = orjson.dumps(value)
+        if self._written.get(name) != text:
             os.pwrite(self._open(name), b"%08x%b\n" % (zlib.crc32(text), text), 0)
-            self._posted[name] = text
+            self._written[name] = text
 
     def read(self, name: str) -> Any:
-        """The latest whole note of that name: the same object for as long as it is unchanged."""
+        """The last complete value written, or None. An unchanged value is the same object."""
         with contextlib.suppress(FileNotFoundError), open(self.folder / name, "rb") as file:
             line = file.readline()[:-1]
             known = self._seen.get(name, (b"", None))[0]
@@ -85,20 +88,20 @@ class SharedStateDir:
                 self._seen[name] = line, orjson.loads(line[8:])
         return self._seen.get(name, (b"", None))[1]
 
-    def write_worker_report(self, note: object) -> None:
-        self.post(f"worker-{os.getpid()}", note)
+    def write_worker_report(self, report: object) -> None:
+        self.write(f"worker-{os.getpid()}", report)
 
     def worker_reports(self) -> dict[int, Any]:
-        notes = {}
+        reports = {}
         for name in os.listdir(self.folder):
             if name.startswith("worker-"):
                 pid = int(name.removeprefix("worker-"))
                 if not psutil.pid_exists(pid):
                     (self.folder / name).unlink(missing_ok=True)
                     self._seen.pop(name, None)
-                elif (note := self.read(name)) is not None:
-                    notes[pid] = note
-        return notes
+                elif (report := self.read(name)) is not None:
+                    reports[pid] = report
+        return reports
 
     def _open(self, name: str) -> int:
         if name not in self._files:
@@ -112,12 +115,12 @@ def private_name() -> str:
 
 @contextlib.contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """If its owner is killed, the next gateway or Triton to start removes it."""
+    """A temporary folder. If this process is killed, the next gateway or Triton removes it."""
     with contextlib.closing(SharedStateDir(private_name())) as state_dir:
         yield state_dir.folder
 
 
-def _family_name() -> str:
+def _name_shared_by_workers() -> str:
     """Workers of one server have the same parent, command line and settings."""
     variables = sorted(item for item in os.environ.items() if item[0].startswith("GATEWAY_"))
     return hashlib.sha256(repr((os.getppid(), sys.argv, variables)).encode()).hexdigest()[:16]

@@ -1,10 +1,10 @@
-"""Accepts every connection that is waiting, each time the event loop looks.
+"""Accepts all waiting connections on each turn of the event loop.
 
-uvloop takes one for each turn of the loop. Under a flood, when turns are long, the rest would
-wait in the kernel, where admission cannot see them and health checks queue behind them.
+uvloop accepts only one a turn. Under a flood, turns are long, so the rest would wait in the
+kernel. Admission cannot see them there, and health checks would queue behind them.
 
-It also takes what waits at other workers' sockets. The callers of one that is dead or stuck would
-otherwise miss their deadlines, and then fall on its successor all at once.
+A worker also steals connections that wait at other workers' sockets. Otherwise the callers of a
+dead or stuck worker would miss their deadlines, and then hit its replacement all at once.
 """
 
 import asyncio
@@ -18,10 +18,10 @@ from gateway.runtime.background import BackgroundTasks
 from gateway.server.socket_reader import SocketReader
 from gateway.telemetry.logs import log
 
-_AT_ONCE = 1024
-_STAND_IN_EVERY = 0.05
-_WAIT_FOR_A_FIRST_START = 5.0
-_TLS_HANDSHAKE = 10.0
+_MAX_ACCEPTS_PER_TURN = 1024
+_STEAL_EVERY = 0.05
+_FIRST_START_GRACE = 5.0
+_TLS_HANDSHAKE_TIMEOUT = 10.0
 
 
 class Acceptor:
@@ -41,13 +41,13 @@ class Acceptor:
         self._began, self._closed = self._loop.time(), False
         listener.setblocking(False)
         self._listen()
-        self._timer = self._loop.call_later(_STAND_IN_EVERY, self._keep_standing_in)
+        self._timer = self._loop.call_later(_STEAL_EVERY, self._steal_periodically)
 
     def close(self) -> None:
         self._closed = True
         self._timer.cancel()
-        self._accept()  # closing would reset whoever has already connected
-        self._stand_in()
+        self._accept()  # closing the socket would reset the connections in its backlog
+        self._steal_connections()
         self._loop.remove_reader(self._listener.fileno())
 
     async def wait_closed(self) -> None:
@@ -59,30 +59,30 @@ class Acceptor:
 
     def _accept(self) -> None:
         try:
-            self._take_from(self._listener)
+            self._accept_from(self._listener)
         except OSError as error:  # out of descriptors
             log.error("accepting no connections for a second: %s", error.strerror)
             self._loop.remove_reader(self._listener.fileno())
             self._loop.call_later(1, self._listen)
 
-    def _keep_standing_in(self) -> None:
+    def _steal_periodically(self) -> None:
         if self._others:
-            self._timer = self._loop.call_later(_STAND_IN_EVERY, self._keep_standing_in)
-            self._stand_in()
+            self._timer = self._loop.call_later(_STEAL_EVERY, self._steal_periodically)
+            self._steal_connections()
 
-    def _stand_in(self) -> None:
+    def _steal_connections(self) -> None:
         for listener in self._others:
-            # It blocks, for all processes, until its first worker is up. That one is given some
-            # time, or the quickest to start would keep every early connection.
+            # A socket is in blocking mode, in every process, until its first worker has started.
+            # Give that worker time, or the first worker up would keep all the early connections.
             if os.get_blocking(listener.fileno()):
-                if self._loop.time() < self._began + _WAIT_FOR_A_FIRST_START:
+                if self._loop.time() < self._began + _FIRST_START_GRACE:
                     continue
                 listener.setblocking(False)
             with contextlib.suppress(OSError):  # `_accept` reports a lack of descriptors
-                self._take_from(listener)
+                self._accept_from(listener)
 
-    def _take_from(self, listener: socket.socket) -> None:
-        for _ in range(_AT_ONCE):
+    def _accept_from(self, listener: socket.socket) -> None:
+        for _ in range(_MAX_ACCEPTS_PER_TURN):
             try:
                 connection, _ = listener.accept()
             except (BlockingIOError, ConnectionError):
@@ -96,7 +96,7 @@ class Acceptor:
                 self._protocol,
                 connection,
                 ssl=self._tls,
-                ssl_handshake_timeout=_TLS_HANDSHAKE if self._tls else None,
+                ssl_handshake_timeout=_TLS_HANDSHAKE_TIMEOUT if self._tls else None,
             )
-            if self._closed:  # too late for the server, which has told all that it knew of
+            if self._closed:  # the server's shutdown began before it knew of this connection
                 reader.connection.shutdown()

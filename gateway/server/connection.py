@@ -20,7 +20,7 @@ from gateway.frontends.http.exchange import ZERO_COPY, new_request_id
 from gateway.server.zero_copy import LongBody, UvicornZeroCopy
 from gateway.tensors.tensor import Buffer
 
-_LAST_CHANCE = 0.5  # at shutdown, for a caller who has only just connected
+_SHUTDOWN_GRACE = 0.5  # at shutdown, the time that a new connection gets to send its request
 _LONG_UPLOAD_BYTES = 32 * 1024
 _MAX_HEAD_BYTES = 64 * 1024
 _REFUSAL_HEAD = (
@@ -34,9 +34,11 @@ class Connection(HttpToolsProtocol):
         super().__init__(config, server, state)
         self.zero_copy = UvicornZeroCopy()
         self._extensions: Any = {ZERO_COPY: self.zero_copy}
-        self._unparsed = 0  # the parser reports a header or trailer only once it is whole
-        self._head_since = math.inf  # while the request line and headers are arriving
-        self._body_bytes: int | None = None  # of a body that began in this read, and goes on
+        # Bytes of headers or trailers so far. The parser reports each only once it is complete.
+        self._unparsed = 0
+        self._head_since = math.inf  # when the request line began; inf once the headers are in
+        # Bytes so far of a body that began in the current read. None once the body is complete.
+        self._body_bytes: int | None = None
         self._idle_since = 0.0
         self._unsent = (0, math.inf)  # bytes that the caller has yet to read, and since when
 
@@ -88,10 +90,10 @@ class Connection(HttpToolsProtocol):
             self._body_bytes, self.cycle.more_body = None, False
             self.cycle.message_event.set()
             if not self.pipeline:
-                self.flow.resume_reading()  # or the end of the connection would go unseen
+                self.flow.resume_reading()  # a paused connection would not notice a hang-up
 
     def on_response_complete(self) -> None:
-        """Without uvicorn's timer for each reply: `enforce` closes idle connections."""
+        """Skips uvicorn's keep-alive timer, since `enforce_timeouts` closes idle connections."""
         if self.pipeline:
             super().on_response_complete()
         elif self.flow.read_paused and not self.transport.is_closing():
@@ -99,34 +101,38 @@ class Connection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        if self.pipeline:  # uvicorn tells only the last request that it has read
+        if self.pipeline:  # uvicorn marks only the newest request, not the running one
             self.zero_copy.cycle.disconnected = True
         if self.zero_copy.on_hang_up:
             self.zero_copy.on_hang_up()
 
     def shutdown(self) -> None:
-        """uvicorn would close on a request that is on its way."""
+        """Waits briefly for a request that is still arriving, which uvicorn would cut off."""
         if self.cycle is None or self._head_since < math.inf:
             self.retire(within=0)
-            self.loop.call_later(_LAST_CHANCE, super().shutdown)
+            self.loop.call_later(_SHUTDOWN_GRACE, super().shutdown)
         else:
             super().shutdown()
 
     def _bypass_the_parser(self, arrived: int) -> None:
+        """Lets the rest of a long body be read straight into the request's own buffer."""
         self._body_bytes = None
         declared = dict(self.headers).get(b"content-length", b"")
         left = int(declared.lstrip(b"0") or 0) - arrived  # the parser has checked it
         if left >= _LONG_UPLOAD_BYTES:
             self._new_parser()  # for the next request
             self.zero_copy.upload = LongBody(self.cycle, left)
-            self.flow.pause_reading()  # until the request has made room, or been refused
+            self.flow.pause_reading()  # until the request has a buffer for the body, or is refused
 
     def _new_parser(self) -> None:
         self.parser = httptools.HttpRequestParser(self)
-        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn's has
+        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn does
 
     def _decline_upgrade(self, rest: Buffer) -> None:
-        """Java's client offers HTTP/2 by default, and the parser would skip the body for it."""
+        """Parses the request again without its Upgrade header, which makes the parser skip a body.
+
+        Java's client sends that header by default, to offer HTTP/2.
+        """
         method = self.parser.get_method()
         if method == b"CONNECT" or self.pipeline:
             self._refuse(InvalidRequest("the gateway speaks plain HTTP/1.1"))
@@ -137,8 +143,8 @@ class Connection(HttpToolsProtocol):
             b"\r\n".join([b"%b %b HTTP/1.1" % (method, self.url), *lines, b"", rest])
         )
 
-    def enforce(self, limits: Limits, now: float) -> None:
-        """Called a few times a second."""
+    def enforce_timeouts(self, limits: Limits, now: float) -> None:
+        """Applies the header, download and idle timeouts. The server calls it twice a second."""
         if self._head_since < now - limits.upload_timeout_ms / 1000:
             self._refuse(SlowBody("the headers did not arrive in time (limits.upload_timeout_ms)"))
         elif unsent := self.transport.get_write_buffer_size():

@@ -1,4 +1,4 @@
-"""The process behind `serve` and `demo`: it keeps the workers, and perhaps a Triton, running."""
+"""The master process of `serve` and `demo`. It supervises the workers and any local Triton."""
 
 import contextlib
 import ipaddress
@@ -25,7 +25,7 @@ _TRITON_GRACE = 5.0
 
 class Master:
     def __init__(self, settings: Settings) -> None:
-        """Takes the port at once, so that one in use is reported before any download or load."""
+        """Binds the port now, so that a conflict is reported before any download or model load."""
         check_files(settings)
         if settings.metrics.port:
             listen(settings.host, settings.metrics.port, 0, "metrics.port")
@@ -67,7 +67,8 @@ class Master:
         with contextlib.ExitStack() as stack:
             if repository is not None:
                 supervisor = Supervisor(repository, for_triton)
-                # After the workers' drain: an ensemble fails if Triton stops between its steps.
+                # Triton stops after the workers have drained. Stopping it between the steps of an
+                # ensemble would fail that request.
                 stack.callback(lambda: supervisor.stop(0 if self._signals > 1 else _TRITON_GRACE))
                 own_triton = {"triton": [supervisor.address]}
                 settings.current = settings.current.model_copy(update=own_triton)
@@ -78,13 +79,13 @@ class Master:
             stack.callback(self._stop_workers, workers)
             log.info("listening on %s", self.url, extra=fields(workers=len(workers)))
             while not self._signals:
-                notes = self._state_dir.worker_reports()
+                reports = self._state_dir.worker_reports()
                 for worker in workers:
-                    worker.supervise(notes.get(worker.process.pid, {}).get("alive_at"))
+                    worker.supervise(reports.get(worker.process.pid, {}).get("alive_at"))
                 if supervisor:
-                    supervisor.supervise(*_restart_advice(self._snapshot(), notes))
+                    supervisor.supervise(*_restart_advice(self._snapshot(), reports))
                     restarting = supervisor.draining_since is not None
-                    self._state_dir.post(
+                    self._state_dir.write(
                         "supervisor", {"repository": repository, "restarting": restarting}
                     )
                 if on_ready and not self._snapshot().not_ready:
@@ -100,10 +101,10 @@ class Master:
         self._signals += 1
 
     def _stop_workers(self, workers: list[WorkerProcess]) -> None:
-        """A second signal ends the wait."""
+        """Waits for the workers to drain, then kills them. A second signal ends the wait."""
         shutdown = self._settings.current.shutdown
-        patience = (shutdown.delay_ms + shutdown.timeout_ms) / 1000 + _WORKER_CLEAN_UP
-        give_up_at = time.monotonic() + (patience if self._signals else 0)
+        drain_timeout = (shutdown.delay_ms + shutdown.timeout_ms) / 1000 + _WORKER_CLEAN_UP
+        give_up_at = time.monotonic() + (drain_timeout if self._signals else 0)
         for worker in workers:
             worker.ask_to_stop()
         while self._signals < 2 and time.monotonic() < give_up_at:
@@ -115,11 +116,13 @@ class Master:
         files.remove_orphans()
 
 
-def _restart_advice(snapshot: HealthSnapshot, notes: dict[int, Any]) -> tuple[str, bool]:
-    """Why Triton needs a restart, and whether models that still work have requests inside."""
+def _restart_advice(snapshot: HealthSnapshot, reports: dict[int, Any]) -> tuple[str, bool]:
+    """Returns why Triton needs a restart, and whether working models have requests in flight."""
     replicas = snapshot.replicas.values()
     working = {n for r in replicas if r.up for n, m in r.models.items() if m.down_since is None}
-    busy = {name for note in notes.values() for _, name, e in note["observations"] if e["busy"]}
+    busy = {
+        name for report in reports.values() for _, name, e in report["observations"] if e["busy"]
+    }
     return snapshot.needs_restart(), bool(working & busy)
 
 

@@ -1,4 +1,4 @@
-"""Reads the files that the settings name, so that a fault is one line before any worker starts."""
+"""Checks the files named in the settings, so that a bad one is reported before workers start."""
 
 import ssl
 

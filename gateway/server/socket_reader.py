@@ -1,16 +1,17 @@
-"""Where the bytes from a caller's socket land."""
+"""Reads from a caller's socket into a scratch buffer, or straight into a request's buffer."""
 
 import asyncio
 
 from gateway.server.connection import Connection
 
-# One for all connections: what lands here has been parsed or copied before the next read.
+# All connections share this buffer. That is safe: each read is parsed or copied before the next.
 _SCRATCH = memoryview(bytearray(256 * 1024))
-_FOR_THE_PARSER = _SCRATCH[: 64 * 1024]  # short, as it copies the start of a long body too
+# Reads for the parser are short, because it copies the part of a long body that it is given.
+_PARSER_BUFFER = _SCRATCH[: 64 * 1024]
 
 
 class SocketReader(asyncio.BufferedProtocol):
-    """Stands before uvicorn's protocol, for which uvloop would copy each read into new bytes."""
+    """Wraps uvicorn's protocol. Without it, uvloop would copy each read into a new `bytes`."""
 
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
@@ -19,7 +20,7 @@ class SocketReader(asyncio.BufferedProtocol):
     def get_buffer(self, sizehint: int) -> memoryview:
         if upload := self._zero_copy.upload:
             return upload.space or _SCRATCH[: upload.left]
-        return _FOR_THE_PARSER
+        return _PARSER_BUFFER
 
     def buffer_updated(self, nbytes: int) -> None:
         upload = self._zero_copy.upload

@@ -47,9 +47,9 @@ class Server(uvicorn.Server):
         assert sockets
         own, *others = sockets
         self.servers.append(Acceptor(own, others, self._connect, self.config.ssl))  # type: ignore[arg-type]
-        gc.freeze()  # what start-up made stays, and need not be walked again
-        gc.set_threshold(10_000)  # requests in flight alone would pass the usual 700
-        asyncio.get_running_loop().add_reader(sys.stdin, self._master_is_gone)
+        gc.freeze()  # objects made at start-up live for ever, so the collector can skip them
+        gc.set_threshold(10_000)  # the requests in flight alone would exceed the default of 700
+        asyncio.get_running_loop().add_reader(sys.stdin, self._on_master_exit)
 
     def _connect(self) -> SocketReader:
         return SocketReader(Connection(self.config, self.server_state, self.lifespan.state))
@@ -59,38 +59,40 @@ class Server(uvicorn.Server):
             now = monotonic()
             for connection in list(self.server_state.connections):
                 if isinstance(connection, Connection):
-                    connection.enforce(self._settings.current.limits, now)
+                    connection.enforce_timeouts(self._settings.current.limits, now)
         return await super().on_tick(counter)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """Unlike uvicorn's, does not raise the signal again: a clean shutdown exits with 0."""
+        """uvicorn would raise the signal again. This does not, so a clean shutdown exits with 0."""
         shutdown = self._settings.current.shutdown
         self._shut_down(shutdown.delay_ms / 1000, shutdown.timeout_ms / 1000)
 
     def _shut_down(self, delay: Any, timeout: Any) -> None:
-        """Both are seconds. uvicorn declares whole ones, but fractions work."""
+        """Both arguments are in seconds. uvicorn types them as integers, but fractions work."""
         self.config.timeout_lame_duck, self.config.timeout_graceful_shutdown = delay, timeout
         self.should_exit = True
         if self.started:
             self.lifespan.state["worker"].health.draining = True
 
-    def _master_is_gone(self) -> None:
+    def _on_master_exit(self) -> None:
         asyncio.get_running_loop().remove_reader(sys.stdin)
         self._shut_down(0, 0)
-        signal.alarm(3)  # a shutdown that had already begun keeps its long timeout
+        # Forces the exit, since a shutdown already under way keeps its long timeout.
+        signal.alarm(3)
 
 
 def main() -> None:
     arguments = json.loads(sys.stdin.readline())
     settings = Settings.model_validate(arguments["settings"])
     configure_logs(settings.log)
-    sys.set_int_max_str_digits(640)  # no datatype holds more, and the time to parse is quadratic
+    # Parsing an integer takes quadratic time, and no datatype holds more digits than this.
+    sys.set_int_max_str_digits(640)
     uvicorn_log = logging.getLogger("uvicorn.error")
     uvicorn_log.handlers, uvicorn_log.propagate = log.handlers, False
     uvicorn_log.setLevel(logging.ERROR)
     sockets = [socket.socket(fileno=fd) for fd in arguments["sockets"]]
     Server(LiveSettings(settings), arguments["state_name"]).run(sockets)
-    os._exit(0)  # without waiting for a thread that still decodes for a caller who has left
+    os._exit(0)  # do not wait for a thread that is still decoding an abandoned request
 
 
 if __name__ == "__main__":

@@ -17,14 +17,14 @@ from gateway.runtime.state_dir import SharedStateDir
 from gateway.supervisor.local_triton import describe_exit
 from gateway.telemetry.logs import fields, log
 
-_SILENT_FOR = 60.0  # a worker whose loop has not turned for this long is replaced
-_STARTING_FOR = 300.0  # and one that is not up by then; many on few cores start slowly
+_HEARTBEAT_TIMEOUT = 60.0  # a worker whose event loop is blocked for this long is replaced
+_START_TIMEOUT = 300.0  # long, because many workers on few cores start slowly
 _RESTART_GAP = 1.0
-# glibc would hand each large buffer back to the kernel, and fault its pages in again for the next.
+# By default, glibc returns each large buffer to the kernel, so the next one page-faults again.
 _ALLOCATOR = {
     "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
     "MALLOC_TRIM_THRESHOLD_": str(64 * 2**20),
-    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # larger ones still, it faults in 2 MB at a time
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # buffers above the thresholds fault in 2 MB pages
 }
 
 
@@ -32,7 +32,7 @@ def listen(host: str, port: int, count: int, setting: str = "--port") -> list[so
     """One socket for each worker, which spreads connections more evenly than a shared one."""
     try:
         family, address = listen_address(host, port)
-        # Without SO_REUSEPORT first, or this would silently share another gateway's port.
+        # Try without SO_REUSEPORT first. With it, we would silently share another gateway's port.
         socket.create_server(address, family=family).close()
         return [
             socket.create_server(address, family=family, backlog=4096, reuse_port=True)
@@ -47,7 +47,10 @@ def listen(host: str, port: int, count: int, setting: str = "--port") -> list[so
 
 
 class WorkerProcess:
-    """The master keeps the socket, so that it outlives its worker. All workers can reach it."""
+    """One worker, which is restarted if it exits or hangs.
+
+    The master keeps the worker's socket open across restarts. Every worker inherits every socket.
+    """
 
     def __init__(
         self,
@@ -61,14 +64,14 @@ class WorkerProcess:
         self._sockets = [listener.fileno(), *others]
         self._settings = settings
         self._state_dir = state_dir
-        self._has_worked = False
+        self._has_reported = False
         self._start()
 
     def _start(self) -> None:
-        self._started_at, self._silent_ticks = monotonic(), 0
+        self._started_at, self._overdue_ticks = monotonic(), 0
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", "gateway.server.worker_main"],
-            stdin=subprocess.PIPE,  # stays open: its end tells the worker that we have died
+            stdin=subprocess.PIPE,  # stays open: EOF tells the worker that the master has died
             pass_fds=self._sockets,
             env={**_ALLOCATOR, **os.environ},
             start_new_session=True,
@@ -84,16 +87,18 @@ class WorkerProcess:
             self.process.stdin.write(json.dumps(arguments, default=str).encode() + b"\n")
 
     def supervise(self, alive_at: float | None) -> None:
-        """`alive_at` is the time in the worker's last note."""
-        self._has_worked |= alive_at is not None
+        """`alive_at` is the heartbeat in the worker's last report, or None if it has sent none."""
+        self._has_reported |= alive_at is not None
         code = self.process.poll()
         if code is None:
-            overdue_at = alive_at + _SILENT_FOR if alive_at else self._started_at + _STARTING_FOR
-            # For a while longer, in case it was the whole machine that stood still.
-            self._silent_ticks = self._silent_ticks + 1 if monotonic() > overdue_at else 0
-            if self._silent_ticks > 40:
+            overdue_at = (
+                alive_at + _HEARTBEAT_TIMEOUT if alive_at else self._started_at + _START_TIMEOUT
+            )
+            # Wait some more ticks before the kill, in case the whole machine was suspended.
+            self._overdue_ticks = self._overdue_ticks + 1 if monotonic() > overdue_at else 0
+            if self._overdue_ticks > 40:
                 self.process.kill()
-        elif code >= 0 and not self._has_worked:
+        elif code >= 0 and not self._has_reported:
             raise SetupError(f"a worker {describe_exit(code)} as it started; see the log above")
         elif monotonic() - self._started_at > _RESTART_GAP:
             details = fields(worker=self.process.pid)

@@ -11,7 +11,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
-_ELSEWHERE = (
+_ALTERNATIVES = (
     "run `docker compose up`, or install the gateway alone (`pip install .`) and point it at "
     "a Triton elsewhere: `triton-gateway serve --triton HOST:8001`"
 )
@@ -23,20 +23,22 @@ def libpython_folder() -> Path | None:
     return next((folder for folder in folders if (folder / name).exists()), None)
 
 
-def obstacle(
+def why_unsupported(
     system: str, libc: tuple[str, str], python: tuple[int, int], has_libpython: bool
 ) -> str | None:
-    """Why the embedded Triton cannot run on such a machine, and what to do."""
+    """Why the embedded Triton cannot run on such a machine, with the fix. None if it can."""
     version = ".".join(map(str, python))
     if system != "Linux":
-        return f"the embedded Triton runs only on Linux, and this is {system}: {_ELSEWHERE}"
+        return f"the embedded Triton runs only on Linux, and this is {system}: {_ALTERNATIVES}"
     if libc[0] != "glibc" or tuple(map(int, libc[1].split(".")[:2])) < (2, 35):
         found = " ".join(libc).strip() or "another C library"
-        return f"the embedded Triton needs glibc 2.35 or later, and this has {found}: {_ELSEWHERE}"
+        return (
+            f"the embedded Triton needs glibc 2.35 or later, and this has {found}: {_ALTERNATIVES}"
+        )
     if not (3, 11) <= python <= (3, 13):
         return (
             f"the embedded Triton needs Python 3.11 to 3.13, and this is {version}: "
-            f"install 3.12 and run `make run PYTHON=python3.12`, or {_ELSEWHERE}"
+            f"install 3.12 and run `make run PYTHON=python3.12`, or {_ALTERNATIVES}"
         )
     if not has_libpython:
         return (
@@ -47,13 +49,15 @@ def obstacle(
     return None
 
 
-def obstacle_here() -> str | None:
+def why_unsupported_here() -> str | None:
     python = sys.version_info[:2]
-    return obstacle(platform.system(), platform.libc_ver(), python, libpython_folder() is not None)
+    return why_unsupported(
+        platform.system(), platform.libc_ver(), python, libpython_folder() is not None
+    )
 
 
 if __name__ == "__main__":
-    problem = obstacle_here()
+    problem = why_unsupported_here()
     if not problem and sys.version_info >= (3, 13) and not shutil.which("c++"):
         problem = (
             "the embedded Triton needs numpy 1.26, which Python 3.13 must compile: run "

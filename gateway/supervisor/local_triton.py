@@ -16,8 +16,9 @@ from gateway.runtime.state_dir import scratch_folder
 from gateway.supervisor import host
 from gateway.triton.shm import files
 
-# Waits for its input to close, which happens even when we are killed, and then cleans up.
-_KEEPER = 'read _; kill -9 "-$1"; sleep 0.2; rm -rf "$2" "$3" "$3"_*'
+# Kills Triton's process group and removes its files once the script's stdin closes. The kernel
+# closes that pipe even if this process is killed.
+_CLEANUP_SCRIPT = 'read _; kill -9 "-$1"; sleep 0.2; rm -rf "$2" "$3" "$3"_*'
 
 
 def check_repository(repository: str) -> None:
@@ -51,8 +52,9 @@ class LocalTriton:
                 stderr=subprocess.STDOUT if capture else None,
                 start_new_session=True,
             )
-            self._keeper = subprocess.Popen(
-                ["/bin/sh", "-c", _KEEPER, "keeper", str(self.process.pid), scratch, owner.path],
+            to_remove = (str(self.process.pid), scratch, str(owner.path))
+            self._cleanup = subprocess.Popen(
+                ["/bin/sh", "-c", _CLEANUP_SCRIPT, "cleanup", *to_remove],
                 stdin=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
                 start_new_session=True,
@@ -68,7 +70,7 @@ class LocalTriton:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
-        self._keeper.communicate()
+        self._cleanup.communicate()
         self._undo.close()
 
 
@@ -84,7 +86,7 @@ def _find_triton(scratch: Path) -> tuple[list[str], dict[str, str]]:
     environment = dict(os.environ)
     if installed := shutil.which("tritonserver"):
         return [installed], environment
-    if problem := host.obstacle_here():
+    if problem := host.why_unsupported_here():
         raise SetupError(problem)
     package = importlib.util.find_spec("pytriton")
     if package is None or package.origin is None:
@@ -101,7 +103,7 @@ def _find_triton(scratch: Path) -> tuple[list[str], dict[str, str]]:
         environment[name] = ":".join(str(f) for f in (*folders, environment.get(name)) if f)
 
     prepend("LD_LIBRARY_PATH", server.parents[1] / "nvidia_pytriton.libs", host.libpython_folder())
-    prepend("PATH", Path(sys.executable).parent)  # a model's process takes the first python3
+    prepend("PATH", Path(sys.executable).parent)  # Python models run the first python3 on PATH
     return [str(server / "bin/tritonserver"), f"--backend-directory={scratch}"], environment
 
 

@@ -11,7 +11,7 @@ from gateway.supervisor.local_triton import LocalTriton, describe_exit
 from gateway.supervisor.triton_log import TritonLog
 from gateway.telemetry.logs import fields, log
 
-_DRAIN = 10.0  # what other models' requests get before a restart
+_DRAIN_TIMEOUT = 10.0  # how long a restart waits for the requests of models that still work
 _MAX_BACKOFF = 30.0
 _STABLE_AFTER = 60.0
 _PROGRESS_EVERY = 5.0
@@ -57,17 +57,18 @@ class Supervisor:
             self._failed("cannot finish its start")
         elif not self.listening:
             self._await_start(now)
-        elif not needs_restart or now - self._started_at < 2:  # that verdict is on the last one
+        elif not needs_restart or now - self._started_at < 2:
+            # Just after a start, `needs_restart` may still describe the previous Triton.
             self.draining_since = None
         else:
             self.draining_since = self.draining_since or now
             waited = now - self.draining_since
-            if waited > _DRAIN or (waited > 0.3 and not others_busy):
+            if waited > _DRAIN_TIMEOUT or (waited > 0.3 and not others_busy):
                 log.error("restarting Triton: %s", needs_restart)
                 self._discard()
 
     def _failed(self, how: str) -> None:
-        """A Triton that has never started ends the gateway. Any other is started again."""
+        """Schedules a restart. If Triton has never come up, the gateway exits instead."""
         self._discard()
         report = f"Triton {how}{self._log.report()}"
         if not self._has_run:
@@ -82,8 +83,8 @@ class Supervisor:
             self._start_at = monotonic() + _MAX_BACKOFF
 
     def _await_start(self, now: float) -> None:
-        with socket.socket() as knock:
-            self.listening = knock.connect_ex(("127.0.0.1", self._ports["grpc"])) == 0
+        with socket.socket() as sock:
+            self.listening = sock.connect_ex(("127.0.0.1", self._ports["grpc"])) == 0
         self._has_run |= self.listening
         if not self.listening and now - self._reported_at > _PROGRESS_EVERY:
             self._reported_at = now

@@ -1,4 +1,4 @@
-"""Passes a supervised Triton's output on as log lines, and remembers what explains an exit."""
+"""Forwards a supervised Triton's output to the log, and keeps the lines that explain an exit."""
 
 import logging
 import threading
@@ -13,8 +13,8 @@ _MAX_LINE = 4096
 
 class TritonLog:
     def __init__(self, output: IO[bytes]) -> None:
-        self.loading: set[str] = set()  # models
-        self.stuck = False  # it waits for a load that will never end
+        self.loading: set[str] = set()  # the models that are being loaded
+        self.stuck = False  # Triton is waiting for a load that will never end
         self._failures: dict[str, str] = {}  # the reason, by model
         self._tail: deque[str] = deque(maxlen=15)
         self._thread = threading.Thread(target=self._read, args=[output], daemon=True)
@@ -24,10 +24,10 @@ class TritonLog:
         with output:
             while data := output.readline(_MAX_LINE):
                 if line := data.decode(errors="replace").rstrip():
-                    self._take(line)
+                    self._handle_line(line)
 
-    def _take(self, line: str) -> None:
-        if not line.startswith(("+-", "| ")):  # its tables would push out everything else
+    def _handle_line(self, line: str) -> None:
+        if not line.startswith(("+-", "| ")):  # Triton's tables would fill the whole tail
             self._tail.append(line[:300])
         if found := messages.LOG_LOADING.search(line):
             self.loading.add(found["model"])

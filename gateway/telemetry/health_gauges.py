@@ -1,6 +1,6 @@
-"""The metrics of health, which are the same in every worker.
+"""The health gauges, which are the same in every worker.
 
-They are not kept in files like the others, because their series must vanish with their replica.
+Other metrics are kept in files. These are not, because a replica's series must vanish with it.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ class HealthGauges:
     ready: bool = False
     replicas: Sequence[tuple[str, bool]] = ()  # each address, and whether it is up
     models: Sequence[tuple[str, str, str]] = ()  # each model, replica and current state
-    states: Sequence[str] = ()  # all that there are
+    states: Sequence[str] = ()  # every possible state
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         yield GaugeMetricFamily("gateway_ready", "1 if the readiness probe passes.", self.ready)

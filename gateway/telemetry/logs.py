@@ -34,9 +34,9 @@ class TextLines(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         pairs = [f"{key}={value}" for key, value in getattr(record, "fields", {}).items()]
         text = " ".join([record.getMessage(), *pairs])
-        # Users' text must not start a line of its own, or drive the terminal.
-        inert = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-        line = f"{self.formatTime(record, '%H:%M:%S')} {record.levelname.lower():7} {inert}"
+        # Escape control characters, so that users' text cannot forge a line or drive the terminal.
+        escaped = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+        line = f"{self.formatTime(record, '%H:%M:%S')} {record.levelname.lower():7} {escaped}"
         return f"{line}\n{self.formatException(record.exc_info)}" if record.exc_info else line
 
 
@@ -57,13 +57,13 @@ class Throttle:
 
     def __init__(self) -> None:
         self._next_at: dict[str, float] = {}
-        self._held_back: dict[str, int] = {}
+        self._dropped: dict[str, int] = {}
 
     def admit(self, kind: str, now: float) -> int | None:
-        """None to drop this line; else how many were dropped since the last one."""
+        """Returns None if this line must be dropped, or else the number dropped since the last."""
         next_at = max(self._next_at.get(kind, 0.0), now - self.BURST + 1)
         if next_at > now:
-            self._held_back[kind] = self._held_back.get(kind, 0) + 1
+            self._dropped[kind] = self._dropped.get(kind, 0) + 1
             return None
         self._next_at[kind] = next_at + 1
-        return self._held_back.pop(kind, 0)
+        return self._dropped.pop(kind, 0)

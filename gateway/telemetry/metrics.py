@@ -1,4 +1,4 @@
-"""Prometheus metrics, summed over all workers through files in the runtime folder."""
+"""Prometheus metrics, summed over all workers through files in the shared state folder."""
 
 import functools
 import itertools
@@ -20,7 +20,7 @@ _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 
 _bucket = functools.partial(bisect_left, _SECONDS)
 
 
-class Family:
+class LabelledMetric:
     """A labelled metric. Its children are cached, as `labels()` costs more than `inc()`."""
 
     def __init__(self, metric: Any) -> None:
@@ -40,7 +40,7 @@ class Family:
 
 
 class Timings:
-    """The histograms of requests' times, written in bulk: one by one, they cost 7% of a request."""
+    """The latency histograms. They are written in bulk: single writes cost 7% of a request."""
 
     def __init__(self) -> None:
         self._whole = _histogram("request_duration", "From arrival to the reply.", "model")
@@ -48,10 +48,10 @@ class Timings:
         self.pending: defaultdict[str, list[dict[str, float]]] = defaultdict(list)  # by model
 
     def flush(self) -> None:
-        for model, calls in self.pending.items():
-            _observe(self._whole(model), [sum(spent.values()) for spent in calls])
-            for stage in set[str]().union(*calls):
-                _observe(self._stages(model, stage), [s[stage] for s in calls if stage in s])
+        for model, requests in self.pending.items():
+            _observe(self._whole(model), [sum(spent.values()) for spent in requests])
+            for stage in set[str]().union(*requests):
+                _observe(self._stages(model, stage), [s[stage] for s in requests if stage in s])
         self.pending.clear()
 
 
@@ -65,9 +65,10 @@ class Metrics:
     def __init__(self, state_dir: SharedStateDir) -> None:
         self._folder = state_dir.folder / "metrics"
         self._folder.mkdir(exist_ok=True)
-        # prometheus-client makes this choice on import, before the folder can be known.
+        # prometheus-client chooses multiprocess mode on import, before the folder is known. So the
+        # variable and the value class are both set here.
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(self._folder)
-        self._forget_the_dead()
+        self._remove_dead_workers_gauges()
         values.ValueClass = _values_in_files(state_dir)
         self.health = HealthGauges()  # replaced as a whole, since scrapes read it in a thread
 
@@ -93,19 +94,19 @@ class Metrics:
 
     def collect(self) -> Iterable[prometheus.Metric]:
         """Runs in a thread, so it must read nothing that the event loop changes in place."""
-        self._forget_the_dead()
+        self._remove_dead_workers_gauges()
         reader = multiprocess.MultiProcessCollector(None, self._folder)  # type: ignore[no-untyped-call]
         collectors: list[Any] = [reader, self.health]
         for collector in collectors:
             yield from collector.collect()
 
-    def _forget_the_dead(self) -> None:
+    def _remove_dead_workers_gauges(self) -> None:
         for pid in {int(path.stem.rsplit("_", 1)[1]) for path in self._folder.glob("gauge_*")}:
             if not psutil.pid_exists(pid):
-                self._forget(pid)
+                self._remove_gauges(pid)
 
-    def _forget(self, pid: int) -> None:
-        # Not mark_process_dead: it fails when two workers are scraped at once.
+    def _remove_gauges(self, pid: int) -> None:
+        # prometheus-client's mark_process_dead fails when two workers are scraped at once.
         for path in self._folder.glob(f"gauge_*_{pid}.db"):
             path.unlink(missing_ok=True)
 
@@ -114,33 +115,34 @@ class Metrics:
 
     def close(self) -> None:
         self.timings.flush()
-        self._forget(os.getpid())
+        self._remove_gauges(os.getpid())
 
 
 def _values_in_files(state_dir: SharedStateDir) -> Any:
-    """Gauges end with their worker. Counts go on in the files of one that has gone, if any.
+    """Returns a value class that keeps gauges in files by pid, and counts in files by slot.
 
-    With new files for each worker, every replacement would make all later scrapes slower.
+    A worker's gauges end with it. Its counters and histograms do not: its replacement takes the
+    free slot and adds to the same files. New files for each worker would slow every later scrape.
     """
-    pid = os.getpid()  # or each write would ask the kernel
-    place = next(n for n in itertools.count() if state_dir.try_lock(f"counts-{n}"))
+    pid = os.getpid()  # cached, to save a system call on each write
+    slot = next(n for n in itertools.count() if state_dir.try_lock(f"counts-{n}"))
     gauge = values.MultiProcessValue(lambda: pid)  # type: ignore[no-untyped-call]
-    count = values.MultiProcessValue(lambda: place)  # type: ignore[no-untyped-call]
+    count = values.MultiProcessValue(lambda: slot)  # type: ignore[no-untyped-call]
     return lambda kind, *rest, **named: (gauge if kind == "gauge" else count)(kind, *rest, **named)
 
 
-def _family(kind: Any, name: str, text: str, labels: tuple[str, ...], **options: object) -> Any:
+def _metric(kind: Any, name: str, text: str, labels: tuple[str, ...], **options: object) -> Any:
     metric = kind(f"gateway_{name}", text, labels, registry=None, **options)
-    return Family(metric) if labels else metric
+    return LabelledMetric(metric) if labels else metric
 
 
 def _counter(name: str, text: str, *labels: str) -> Any:
-    return _family(prometheus.Counter, f"{name}_total", text, labels)
+    return _metric(prometheus.Counter, f"{name}_total", text, labels)
 
 
 def _histogram(name: str, text: str, *labels: str) -> Any:
-    return _family(prometheus.Histogram, f"{name}_seconds", text, labels, buckets=_SECONDS)
+    return _metric(prometheus.Histogram, f"{name}_seconds", text, labels, buckets=_SECONDS)
 
 
 def _gauge(name: str, text: str, *labels: str, mode: str = "livesum") -> Any:
-    return _family(prometheus.Gauge, name, text, labels, multiprocess_mode=mode)
+    return _metric(prometheus.Gauge, name, text, labels, multiprocess_mode=mode)

@@ -1,4 +1,4 @@
-"""OpenTelemetry spans. Those of the stages are made afterwards, from times kept anyway."""
+"""OpenTelemetry spans. Stage spans are built when a request ends, from its recorded times."""
 
 import os
 import time
@@ -44,7 +44,7 @@ class Tracing:
     def end_span(
         self, span: Any, stages: list[tuple[str, float]], model: str, status: int, code: str
     ) -> None:
-        """Gives it a child for each stage, from the times at which they began."""
+        """Adds a child span for each stage, and ends `span`. `stages` holds their start times."""
         from opentelemetry import trace
 
         if span.is_recording():

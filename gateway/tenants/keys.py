@@ -27,7 +27,7 @@ def read_keys(path: Path) -> list[str]:
 
 
 class ApiKeys:
-    """Reads the keys file again when its copy is a second old, or the settings name another."""
+    """Checks keys. It rereads the keys file after a second, or when the settings name another."""
 
     def __init__(self, clock: Callable[[], float] = monotonic) -> None:
         self._clock = clock

@@ -1,4 +1,4 @@
-"""`doctor` finds each fault, and says how to mend it."""
+"""`doctor` finds each fault, and says how to fix it."""
 
 import re
 
@@ -19,7 +19,7 @@ def triton(tmp_path_factory):
 
 
 def examine(folder, *tritons, arguments=(), **settings):
-    """The exit code, and {check: the rest of its row, cure included}."""
+    """The exit code, and {check: the rest of its row, fix included}."""
     doctor = Gateway(folder, *tritons, arguments=("doctor", *arguments), **settings).launch()
     try:
         code = doctor.process.wait(90)
@@ -36,7 +36,7 @@ def test_a_sound_set_up_passes_with_a_note_on_the_unverified_model(triton, tmp_p
     assert list(rows)[:3] == ["CHECK", "config", triton.address]
     assert rows[triton.address].startswith("ok Triton 2.")
     assert rows["model plain"].startswith("ok healthy")
-    assert re.match("note .*X is all zeros.*cure: .*models.picky.probe", rows["model picky"])
+    assert re.match("note .*X is all zeros.*fix: .*models.picky.probe", rows["model picky"])
     assert rows["shared memory"].startswith("ok Triton opens")
 
 
@@ -46,10 +46,10 @@ def test_each_fault_comes_with_a_cure(triton, tmp_path):
     health = {"required_models": ["plane"]}
     code, rows = examine(tmp_path, triton, http, nobody, models=settings, health=health)
     assert code == 1
-    assert re.match("FAULT this is an HTTP port.*cure: .*gRPC port", rows[http])
-    assert re.match("FAULT .*cure: start Triton", rows[nobody])
-    assert re.match('FAULT .*output "Y".*cure: ', rows["model plain"])
-    assert re.match("FAULT .*absent cure: .*plain", rows["model plane"])
+    assert re.match("FAULT this is an HTTP port.*fix: .*gRPC port", rows[http])
+    assert re.match("FAULT .*fix: start Triton", rows[nobody])
+    assert re.match('FAULT .*output "Y".*fix: ', rows["model plain"])
+    assert re.match("FAULT .*absent fix: .*plain", rows["model plane"])
 
 
 def test_a_bad_config_is_a_fault(tmp_path):

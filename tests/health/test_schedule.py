@@ -1,4 +1,4 @@
-"""Trials of probes that may be refused, on a simulated clock."""
+"""Isolation of probes that may be refused, on a simulated clock."""
 
 from types import SimpleNamespace
 

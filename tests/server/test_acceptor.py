@@ -35,7 +35,7 @@ async def what_a_last_caller_reads(request, at_anothers_socket):
 
 @pytest.mark.parametrize("at_anothers_socket", [False, True])
 def test_a_last_caller_is_answered_and_then_let_go(at_anothers_socket, monkeypatch):
-    monkeypatch.setattr("gateway.server.connection._LAST_CHANCE", 60)
+    monkeypatch.setattr("gateway.server.connection._SHUTDOWN_GRACE", 60)
     request = b"GET / HTTP/1.1\r\nHost: t\r\n\r\n"
     reply = uvloop.run(what_a_last_caller_reads(request, at_anothers_socket))
     assert reply.endswith(b"served")

@@ -1,10 +1,10 @@
 import pytest
 
-from gateway.supervisor.host import obstacle, obstacle_here
+from gateway.supervisor.host import why_unsupported, why_unsupported_here
 
 
 @pytest.mark.parametrize(
-    ("machine", "cause", "cure"),
+    ("machine", "cause", "fix"),
     [
         (("Darwin", ("", ""), (3, 12), True), "only on Linux", "docker compose up"),
         (("Linux", ("glibc", "2.31"), (3, 12), True), "glibc 2.31", "--triton HOST"),
@@ -13,10 +13,10 @@ from gateway.supervisor.host import obstacle, obstacle_here
         (("Linux", ("glibc", "2.36"), (3, 11), False), "shared libpython", "libpython3.11"),
     ],
 )
-def test_a_machine_that_cannot_run_triton_is_told_why_and_what_to_do(machine, cause, cure):
-    assert cause in obstacle(*machine)
-    assert cure in obstacle(*machine)
+def test_a_machine_that_cannot_run_triton_is_told_why_and_what_to_do(machine, cause, fix):
+    assert cause in why_unsupported(*machine)
+    assert fix in why_unsupported(*machine)
 
 
 def test_this_machine_can():
-    assert obstacle_here() is None
+    assert why_unsupported_here() is None

@@ -23,7 +23,7 @@ def decode(request: Any) -> Any:
             if image.width * image.height > MAX_PIXELS:
                 raise ValueError
             pixels = np.array(image.convert("RGB").resize((64, 64), Image.Resampling.BOX))
-    except Exception:  # one that escaped would fail every request in the batch
+    except Exception:  # an uncaught exception would fail every request in the batch
         message = "IMAGE is not a whole JPEG or PNG file of up to 50 megapixels"
         return triton.InferenceResponse(
             error=triton.TritonError(message, triton.TritonError.INVALID_ARG)
