@@ -6,11 +6,11 @@ x-confined: &confined
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
   logging:
-    driver: local # rotates
+    driver: local # rotates the logs
 
 x-ours: &ours
   <<: *confined
-  user: "10001:10001" # the same in both, as files in shared memory are private to their owner
+  user: "10001:10001" # one user for Triton and the gateway: shared-memory files are private
   init: true
   read_only: true
   stop_grace_period: 35s
@@ -35,7 +35,7 @@ services:
         - import urllib.request as r; r.urlopen("http://127.0.0.1:8000/v2/health/ready")
       interval: 5s
       timeout: 5s
-      start_period: 10m # a download, or large models
+      start_period: 10m # time to download or load large models
 
   gateway:
     <<: *ours
@@ -70,7 +70,7 @@ services:
     volumes:
       - ./deploy/prometheus:/etc/prometheus:ro
       - metrics:/prometheus
-    # Not on the gateway's health: a gateway that never turns ready is worth a graph.
+    # Does not wait for the gateway to be healthy: its metrics matter most when it is not.
     depends_on: [gateway]
     healthcheck:
       test: [CMD, promtool, query, instant, "http://127.0.0.1:9090", up]
@@ -95,7 +95,7 @@ services:
       prometheus: {condition: service_healthy}
 
 volumes:
-  # A volume, since `ipc: service:triton` would tie the memory to one run of that container.
+  # A volume, because `ipc: service:triton` would stop sharing when Triton's container restarts.
   shm:
     driver_opts: {type: tmpfs, device: tmpfs, o: "size=${SHM_SIZE:-2g},mode=1777"}
   weights:

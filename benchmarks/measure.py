@@ -16,7 +16,7 @@ def cpu_seconds(processes):
 
 
 def reset_peak(processes):
-    """Returns the resident bytes from which the peak starts again."""
+    """Resets the peak memory to the current resident size, and returns that size."""
     for process in processes:
         Path(f"/proc/{process.pid}/clear_refs").write_text("5")
     return peak_bytes(processes)

@@ -16,8 +16,8 @@ import urllib.error
 import urllib.request
 
 INTERVAL = 2.0
-# Two in a row, as the first may be a verdict on the Triton that ran before this one.
-STRIKES = 2
+# Two 503s in a row are needed, because the first may be about the Triton that ran before this one.
+FAILURE_THRESHOLD = 2
 
 
 def wants_restart(url: str) -> bool:
@@ -33,12 +33,12 @@ def wants_restart(url: str) -> bool:
 
 
 def watch(triton: "subprocess.Popen[bytes]", url: str) -> int:
-    strikes = 0
-    while strikes < STRIKES:
+    failures = 0
+    while failures < FAILURE_THRESHOLD:
         with contextlib.suppress(subprocess.TimeoutExpired):
             code = triton.wait(INTERVAL)
             return code if code >= 0 else 128 - code
-        strikes = strikes + 1 if wants_restart(url) else 0
+        failures = failures + 1 if wants_restart(url) else 0
     print(f"watchdog: {url} answers 503; killing Triton", file=sys.stderr)
     return 1
 

@@ -1,4 +1,4 @@
-"""Returns the first value of X, after sleeping the seconds in its file `pace` for each batch."""
+"""Returns the first value of X. Each batch sleeps for the seconds given in the file `pace`."""
 
 import time
 from pathlib import Path

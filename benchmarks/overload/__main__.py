@@ -5,10 +5,10 @@ import resource
 from pathlib import Path
 
 from benchmarks.measure import met, print_machine, print_table
-from benchmarks.overload.rig import Rig
 from benchmarks.overload.rows import ROWS
 from benchmarks.overload.score import WARM_UP
 from benchmarks.overload.sweep import sweep
+from benchmarks.overload.testbed import Testbed
 from benchmarks.servers import scratch
 
 PLOT = Path(__file__).parents[2] / "docs/goodput.svg"
@@ -32,13 +32,13 @@ def main():
     print("Goodput is answers inside the deadline, over a closed loop on Triton's own port.")
     summary = []
     with scratch() as folder:
-        rig = Rig(folder, options.seconds, options.seed)
-        with rig.triton:
+        testbed = Testbed(folder, options.seconds, options.seed)
+        with testbed.triton:
             for row in (rows[name] for name in options.rows if name in rows):
-                for *cells, passed in row(rig, row.__doc__):
+                for *cells, passed in row(testbed, row.__doc__):
                     summary.append([row.__doc__, *cells, "" if passed is None else met(passed)])
             if "sweep" in options.rows:
-                sweep(rig, options.plot)
+                sweep(testbed, options.plot)
     if summary:
         print_table(["Load", "Gateway", "Measured", "Target", "Met"], summary, "Targets")
 

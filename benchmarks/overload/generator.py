@@ -1,4 +1,4 @@
-"""A load generator on bare protocols, light enough to share cores with what it measures."""
+"""A load generator on raw asyncio protocols, light enough to share cores with what it measures."""
 
 import asyncio
 import random
@@ -8,13 +8,13 @@ from time import monotonic
 import httptools
 
 MARK = 7.5  # the first value of every request, which the model returns
-_RIGHT = b'"data":[%.1f]' % MARK
+_EXPECTED = b'"data":[%.1f]' % MARK
 _SHED = (429, 503)  # HAProxy refuses with 503
 
 
 @dataclass(slots=True)
-class Shot:
-    due: float  # latency counts from here, however late the generator was
+class Sample:
+    due: float  # the scheduled start; latency counts from here even if the generator was late
     late: float = 0.0
     ended: float = 0.0
     outcome: str = ""  # ok, shed, abandoned, broken or a status
@@ -39,10 +39,10 @@ class _Connection(asyncio.Protocol):
     def connection_made(self, transport):
         self.transport = transport
 
-    def send(self, request, patience):
+    def send(self, request, timeout):
         loop = asyncio.get_running_loop()
         self._answer, self._body = loop.create_future(), b""
-        self._timer = loop.call_later(patience, self._give_up)
+        self._timer = loop.call_later(timeout, self._give_up)
         self.transport.write(request)
         return self._answer
 
@@ -54,7 +54,7 @@ class _Connection(asyncio.Protocol):
 
     def on_message_complete(self):
         self._end(self._parser.get_status_code())
-        # A refusal can come before the body is out; like curl, stop sending it then.
+        # A refusal can arrive before the whole body is sent. Then stop sending, as curl does.
         if self._parser.should_keep_alive() and not self.transport.get_write_buffer_size():
             self._idle.append(self)
         else:
@@ -74,12 +74,12 @@ class _Connection(asyncio.Protocol):
 
 
 class Load:
-    """Callers who all send the same request, and hang up after `patience` seconds."""
+    """Callers who all send the same request, and hang up after `timeout` seconds."""
 
-    def __init__(self, port, request, patience, right=_RIGHT):
-        self._port, self._request, self._patience, self._right = port, request, patience, right
+    def __init__(self, port, request, timeout, expected=_EXPECTED):
+        self._port, self._request, self._timeout, self._expected = port, request, timeout, expected
         self._idle = []
-        self.shots = []
+        self.samples = []
 
     async def poisson(self, rate, seconds, seed):
         """Open loop: no arrival waits for an answer."""
@@ -90,34 +90,34 @@ class Load:
                 # uvloop's timers count whole milliseconds, and may be early.
                 while (wait := due - monotonic()) > 0:
                     await asyncio.sleep(max(wait, 0.001))
-                group.create_task(self._shoot(due))
+                group.create_task(self._send_one(due))
         return self._finish()
 
     async def closed_loop(self, clients, seconds):
         async def client():
             while monotonic() < self.began + seconds:
-                if await self._shoot(monotonic()) != "ok":
-                    await asyncio.sleep(1)  # the least that Retry-After can say
+                if await self._send_one(monotonic()) != "ok":
+                    await asyncio.sleep(1)  # the shortest wait that Retry-After asks for
 
         self.began = monotonic()
         await asyncio.gather(*(client() for _ in range(clients)))
         return self._finish()
 
-    async def _shoot(self, due):
-        shot = Shot(due, late=monotonic() - due)
+    async def _send_one(self, due):
+        sample = Sample(due, late=monotonic() - due)
         try:
-            connection = await self._connection(due + self._patience)
-            status, body = await connection.send(self._request, due + self._patience - monotonic())
+            connection = await self._connection(due + self._timeout)
+            status, body = await connection.send(self._request, due + self._timeout - monotonic())
         except TimeoutError:
             status = "abandoned"
         except OSError:
             status = "broken"
-        if status == 200 and self._right not in body:
+        if status == 200 and self._expected not in body:
             raise RuntimeError(f"a wrong answer: {body[:300]!r}")
-        shot.ended = monotonic()
-        shot.outcome = "ok" if status == 200 else "shed" if status in _SHED else str(status)
-        self.shots.append(shot)
-        return shot.outcome
+        sample.ended = monotonic()
+        sample.outcome = "ok" if status == 200 else "shed" if status in _SHED else str(status)
+        self.samples.append(sample)
+        return sample.outcome
 
     async def _connection(self, give_up_at):
         while self._idle:

@@ -8,7 +8,8 @@ import uvloop
 
 from benchmarks.measure import MIB, cpu_seconds, peak_bytes, print_table, reset_peak
 from benchmarks.overload.generator import MARK, Load, post
-from benchmarks.overload.rig import (
+from benchmarks.overload.score import WARM_UP, Score
+from benchmarks.overload.testbed import (
     BATCHING,
     DEADLINE,
     GATEWAY,
@@ -19,7 +20,6 @@ from benchmarks.overload.rig import (
     callers,
     patient_callers,
 )
-from benchmarks.overload.score import WARM_UP, Score
 from gateway.config.settings import Limits
 from tests.support.client import fp32_request
 
@@ -68,69 +68,69 @@ def _together(*coroutines):
     uvloop.run(run())
 
 
-def serial(rig, title):
+def serial(testbed, title):
     """10x on a model that runs one at a time; 2 workers"""
-    scores = {side: rig.offer(side, SERIAL, 10, workers=2) for side in SIDES}
-    _show(title, scores, rig.capacity(SERIAL))
+    scores = {side: testbed.offer(side, SERIAL, 10, workers=2) for side in SIDES}
+    _show(title, scores, testbed.capacity(SERIAL))
     ours = scores[GATEWAY]
-    yield _goodput(ours, rig.capacity(SERIAL), 0.95)
+    yield _goodput(ours, testbed.capacity(SERIAL), 0.95)
     yield _lost(ours)
     yield "median refusal", f"{ours.refusal_ms:.1f} ms", "≤ 10 ms", ours.refusal_ms <= 10
 
 
-def batching(rig, title):
+def batching(testbed, title):
     """2x on a model that takes 40 ms for any batch up to 16"""
-    scores = {side: rig.offer(side, BATCHING, 2) for side in SIDES}
-    _show(title, scores, rig.capacity(BATCHING))
-    yield _goodput(scores[GATEWAY], rig.capacity(BATCHING), 0.95)
+    scores = {side: testbed.offer(side, BATCHING, 2) for side in SIDES}
+    _show(title, scores, testbed.capacity(BATCHING))
+    yield _goodput(scores[GATEWAY], testbed.capacity(BATCHING), 0.95)
     yield _lost(scores[GATEWAY])
 
 
-def hangup(rig, title):
+def hangup(testbed, title):
     """4x from callers that name no deadline and hang up after 500 ms"""
-    scores = {side: rig.offer(side, SERIAL, 4, named=False) for side in SIDES}
-    _show(title, scores, rig.capacity(SERIAL))
-    yield _goodput(scores[GATEWAY], rig.capacity(SERIAL), 0.9)
+    scores = {side: testbed.offer(side, SERIAL, 4, named=False) for side in SIDES}
+    _show(title, scores, testbed.capacity(SERIAL))
+    yield _goodput(scores[GATEWAY], testbed.capacity(SERIAL), 0.9)
 
 
-def light(rig, title):
+def light(testbed, title):
     """60% load with a 1 s deadline"""
-    score = rig.offer(GATEWAY, SERIAL, 0.6, deadline=1)
-    _show(title, {GATEWAY: score}, rig.capacity(SERIAL))
+    score = testbed.offer(GATEWAY, SERIAL, 0.6, deadline=1)
+    _show(title, {GATEWAY: score}, testbed.capacity(SERIAL))
     yield _no_refusal(score)
 
 
-def patient(rig, title):
+def patient(testbed, title):
     """64 patient clients in a closed loop"""
-    scores = {side: rig.saturate(side, SERIAL, 64) for side in (GATEWAY, HAPROXY)}
-    _show(title, scores, rig.capacity(SERIAL))
+    scores = {side: testbed.saturate(side, SERIAL, 64) for side in (GATEWAY, HAPROXY)}
+    _show(title, scores, testbed.capacity(SERIAL))
     yield _no_refusal(scores[GATEWAY])
 
 
-def batches(rig, title):
+def batches(testbed, title):
     """64 clients on the batching model"""
-    scores = {side: rig.saturate(side, BATCHING, 64) for side in SIDES}
-    _show(title, scores, rig.capacity(BATCHING))
+    scores = {side: testbed.saturate(side, BATCHING, 64) for side in SIDES}
+    _show(title, scores, testbed.capacity(BATCHING))
     ratio = scores[GATEWAY].rate / scores[TRITON].rate
     yield f"throughput over {TRITON}", f"{ratio:.2f}x", "≥ 0.93x", ratio >= 0.93
 
 
-def slowdown(rig, title):
+def slowdown(testbed, title):
     """2x on a model that turns 5x slower, then recovers"""
-    phase = max(rig.seconds * 0.75, 5)
-    fast, slow = rig.capacity(SERIAL), rig.capacity(SERIAL, SLOWER)
+    phase = max(testbed.seconds * 0.75, 5)
+    fast, slow = testbed.capacity(SERIAL), testbed.capacity(SERIAL, SLOWER)
     changes = {"slowing": (4, slow), "recovering": (4 + phase, fast)}
     seconds, found = 4 + 2 * phase, {}
 
     async def change_pace():
         for pause, pace in (4, SERIAL.pace * SLOWER), (phase, SERIAL.pace):
             await asyncio.sleep(pause)
-            rig.set_pace(SERIAL, pace)
+            testbed.set_pace(SERIAL, pace)
 
     for side in GATEWAY, HAPROXY:
-        with rig.port(side, SERIAL) as port:
+        with testbed.port(side, SERIAL) as port:
             load = callers(port, SERIAL)
-            _together(load.poisson(2 * fast, seconds, rig.seed), change_pace())
+            _together(load.poisson(2 * fast, seconds, testbed.seed), change_pace())
         score = Score([load], seconds, DEADLINE)
         found[side] = [score.recovery(at, at + phase, 0.85 * rate) for at, rate in changes.values()]
 
@@ -143,55 +143,55 @@ def slowdown(rig, title):
         yield figure, text(wait), "≤ 3 s", wait <= 3
 
 
-def uploads(rig, title):
+def uploads(testbed, title):
     """200 clients uploading 10 MB each to a slow model"""
     body = fp32_request(np.full((1, 2_500_000), MARK), parameters={"binary_data_output": False})
     request = post(SERIAL.name, body["content"], body["headers"])
-    capacity = rig.capacity(SERIAL, SLOWER)
-    with rig.gateway(SERIAL) as gateway:
-        rig.set_pace(SERIAL, SERIAL.pace * SLOWER)
+    capacity = testbed.capacity(SERIAL, SLOWER)
+    with testbed.gateway(SERIAL) as gateway:
+        testbed.set_pace(SERIAL, SERIAL.pace * SLOWER)
         idle = reset_peak(gateway.workers())
-        load = uvloop.run(Load(gateway.port, request, 60).closed_loop(200, rig.seconds))
+        load = uvloop.run(Load(gateway.port, request, 60).closed_loop(200, testbed.seconds))
         grown = (peak_bytes(gateway.workers()) - idle) / MIB
-    score, budget = Score([load], rig.seconds), Limits().max_queued_bytes // MIB
+    score, budget = Score([load], testbed.seconds), Limits().max_queued_bytes // MIB
     _show(title, {GATEWAY: score}, capacity)
     passed = score.outcomes["ok"] > 0 and grown <= budget + MEMORY_CONSTANT_MIB
     target = f"≤ {budget} + {MEMORY_CONSTANT_MIB} MiB"
     yield "peak memory above idle", f"{grown:.0f} MiB", target, passed
 
 
-def cpu(rig, title):
+def cpu(testbed, title):
     """3x what the gateway's own CPU can decode"""
-    with rig.gateway(INSTANT) as gateway:
+    with testbed.gateway(INSTANT) as gateway:
         load = patient_callers(gateway.port, INSTANT, HEAVY_FLOATS)
         capacity = Score([uvloop.run(load.closed_loop(8, WARM_UP + 3))], WARM_UP + 3).rate
-    with rig.gateway(INSTANT) as gateway:
+    with testbed.gateway(INSTANT) as gateway:
         load = callers(gateway.port, INSTANT, count=HEAVY_FLOATS)
         health = Load(gateway.port, b"GET /health/ready HTTP/1.1\r\nHost: b\r\n\r\n", 10, b"")
         before = cpu_seconds(gateway.workers())
         _together(
-            load.poisson(3 * capacity, rig.seconds, rig.seed),
-            health.poisson(20, rig.seconds, rig.seed),
+            load.poisson(3 * capacity, testbed.seconds, testbed.seed),
+            health.poisson(20, testbed.seconds, testbed.seed),
         )
-        busy = (cpu_seconds(gateway.workers()) - before) / rig.seconds
-    score = Score([load], rig.seconds, DEADLINE)
+        busy = (cpu_seconds(gateway.workers()) - before) / testbed.seconds
+    score = Score([load], testbed.seconds, DEADLINE)
     _show(title, {GATEWAY: score}, capacity)
     yield "goodput, of its own closed loop", f"{score.rate / capacity:.1%}", "", None
     yield "the worker's use of a core", f"{busy:.0%}", "", None
-    slowest = max(shot.latency for shot in health.shots)
-    passed = slowest <= 1 and all(shot.outcome == "ok" for shot in health.shots)
+    slowest = max(sample.latency for sample in health.samples)
+    passed = slowest <= 1 and all(sample.outcome == "ok" for sample in health.samples)
     yield "slowest readiness check", f"{slowest * 1000:.0f} ms", "all 200 within 1 s", passed
 
 
-def two_gateways(rig, title):
+def two_gateways(testbed, title):
     """10x through two gateways before one Triton"""
-    capacity = rig.capacity(SERIAL)
-    with rig.gateway(SERIAL, "first") as first, rig.gateway(SERIAL, "second") as second:
+    capacity = testbed.capacity(SERIAL)
+    with testbed.gateway(SERIAL, "first") as first, testbed.gateway(SERIAL, "second") as second:
         loads = {"first": callers(first.port, SERIAL), "second": callers(second.port, SERIAL)}
-        seeded = enumerate(loads.values(), rig.seed)
-        _together(*(load.poisson(5 * capacity, rig.seconds, seed) for seed, load in seeded))
-    scores = {name: Score([load], rig.seconds, DEADLINE) for name, load in loads.items()}
-    scores["both"] = Score(list(loads.values()), rig.seconds, DEADLINE)
+        seeded = enumerate(loads.values(), testbed.seed)
+        _together(*(load.poisson(5 * capacity, testbed.seconds, seed) for seed, load in seeded))
+    scores = {name: Score([load], testbed.seconds, DEADLINE) for name, load in loads.items()}
+    scores["both"] = Score(list(loads.values()), testbed.seconds, DEADLINE)
     _show(title, scores, capacity)
     yield _goodput(scores["both"], capacity, 0.95)
     yield _lost(scores["both"])

@@ -15,28 +15,31 @@ def percentile_ms(seconds, percent):
 class Score:
     def __init__(self, loads, seconds, deadline=math.inf):
         self._began, self._seconds = loads[0].began, seconds
-        shots = [shot for load in loads for shot in load.shots]
-        self._good = [s for s in shots if s.outcome == "ok" and s.latency <= deadline]
-        self.outcomes = Counter(shot.outcome for shot in shots)
+        samples = [sample for load in loads for sample in load.samples]
+        self._good = [s for s in samples if s.outcome == "ok" and s.latency <= deadline]
+        self.outcomes = Counter(sample.outcome for sample in samples)
         self.rate = self.rate_between(WARM_UP, seconds)
 
         def latencies(among):
-            return [shot.latency for shot in among if shot.due >= self._began + WARM_UP]
+            return [sample.latency for sample in among if sample.due >= self._began + WARM_UP]
 
-        served, shed = latencies(self._good), latencies(s for s in shots if s.outcome == "shed")
-        count = max(len(latencies(shots)), 1)
+        served, shed = latencies(self._good), latencies(s for s in samples if s.outcome == "shed")
+        count = max(len(latencies(samples)), 1)
         self.shed = len(shed) / count
         self.lost = 1 - (len(served) + len(shed)) / count
         self.served_ms = percentile_ms(served, 50)
         self.refusal_ms = percentile_ms(shed, 50)
-        self.lateness_ms = percentile_ms([shot.late for shot in shots], 99)
+        self.lateness_ms = percentile_ms([sample.late for sample in samples], 99)
 
     def rate_between(self, start, end):
-        """Answers a second that came inside their deadline."""
+        """Answers per second, counting only those that met their deadline."""
         return sum(start <= s.ended - self._began < end for s in self._good) / (end - start)
 
     def recovery(self, start, end, wanted):
-        """Seconds until the next second, and all that remains up to `end`, reach this rate."""
+        """Seconds from `start` until goodput is back above `wanted`.
+
+        It must be above that both over the next second and over all the time left until `end`.
+        """
         for at in np.arange(start, end - 1, 0.1):
             if min(self.rate_between(at, at + 1), self.rate_between(at, end)) > wanted:
                 return at - start

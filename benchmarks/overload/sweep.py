@@ -4,10 +4,10 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from benchmarks.measure import print_table
-from benchmarks.overload.rig import DEADLINE, GATEWAY, SERIAL, TRITON
+from benchmarks.overload.testbed import DEADLINE, GATEWAY, SERIAL, TRITON
 
 LOADS = (0.5, 0.9, 1.2, 2, 4, 10)
-# Middle tones on no background read on light and dark pages alike.
+# Mid-tones on a transparent background are legible on both light and dark pages.
 _INK = "#7a828c"
 _LINES = {GATEWAY: ("#2f81f7", "o-"), TRITON: ("#d9660b", "s--")}
 _STYLE = {
@@ -20,10 +20,10 @@ _STYLE = {
 }
 
 
-def sweep(rig, path):
-    capacity = rig.capacity(SERIAL)
+def sweep(testbed, path):
+    capacity = testbed.capacity(SERIAL)
     goodput = {
-        side: [100 * rig.offer(side, SERIAL, times).rate / capacity for times in LOADS]
+        side: [100 * testbed.offer(side, SERIAL, times).rate / capacity for times in LOADS]
         for side in _LINES
     }
     rows = [[side, *(f"{share:.0f}%" for share in goodput[side])] for side in goodput]

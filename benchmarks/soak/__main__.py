@@ -16,7 +16,7 @@ import uvloop
 
 from benchmarks.measure import print_table
 from benchmarks.soak import resources
-from benchmarks.soak.callers import PATIENT_MS, Caller, Ledger
+from benchmarks.soak.callers import PATIENT_MS, Caller, Results
 from benchmarks.soak.faults import Faults
 from benchmarks.soak.traffic import KINDS, MODELS, hang_up
 from tests.support.servers import Gateway, Triton
@@ -24,7 +24,7 @@ from tests.support.servers import Gateway, Triton
 WORKERS = 3
 MAX_INFLIGHT = 3
 WARM_UP_SHARE = 0.2
-SETTLE_SECONDS = 75  # idle regions go after 30
+SETTLE_SECONDS = 75  # the gateway removes idle shared-memory regions after 30 s
 
 
 async def traffic(callers, seconds, faults=None):
@@ -34,14 +34,14 @@ async def traffic(callers, seconds, faults=None):
             group.create_task(actor.run(until))
 
 
-async def check_recovery(caller, ledger):
+async def check_recovery(caller, results):
     for kind in [kind for kind in KINDS if kind is not hang_up] * 2 * WORKERS:
         if (outcome := await caller.call(kind, PATIENT_MS)) != "ok":
-            ledger.violate("no recovery", f"{kind.__name__}: {outcome}, after the faults ended")
+            results.violate("no recovery", f"{kind.__name__}: {outcome}, after the faults ended")
         caller.hang_up()
 
 
-def check_flat(read, warm, ledger):
+def check_leaks(read, warm, results):
     allowed = {name: resources.allowance(name, value) for name, value in warm.items()}
 
     def excess(found):
@@ -49,21 +49,23 @@ def check_flat(read, warm, ledger):
 
     end = resources.lowest(read, SETTLE_SECONDS, lambda found: not excess(found))
     for name in excess(end):
-        ledger.violate("not flat", f"{name}: {end[name]:.0f}, where {allowed[name]:.0f} is allowed")
+        results.violate(
+            "not flat", f"{name}: {end[name]:.0f}, where {allowed[name]:.0f} is allowed"
+        )
     rows = [[name, *(f"{at[name]:.0f}" for at in (warm, end, allowed))] for name in warm]
     print_table(["Held while idle", "After warm-up", "At the end", "Allowed"], rows)
 
 
-def check_log(gateway, faults, ledger):
+def check_log(gateway, faults, results):
     deaths = gateway.log().count("; starting another")
     if deaths != faults.done["kill_worker"]:
-        ledger.violate("workers", f"{deaths} were replaced, {faults.done['kill_worker']} killed")
+        results.violate("workers", f"{deaths} were replaced, {faults.done['kill_worker']} killed")
     for line in gateway.log().splitlines():
         if '"level": "error"' in line or "Traceback" in line:
-            ledger.violate("error in the log", line[:3000])
+            results.violate("error in the log", line[:3000])
 
 
-def soak(options, folder, ledger):
+def soak(options, folder, results):
     with contextlib.ExitStack() as stack:
         tritons = [stack.enter_context(Triton(folder / name, MODELS)) for name in "ab"]
         settings = {"workers": WORKERS, "models": {"capped": {"max_inflight": MAX_INFLIGHT}}}
@@ -72,34 +74,34 @@ def soak(options, folder, ledger):
         first, *others = np.random.default_rng(options.seed).spawn(options.callers + 1)
         faults = Faults(gateway, tritons, first)
         callers = [
-            Caller(f"soak{index}", rng, faults, ledger, options.grace_ms / 1000)
+            Caller(f"soak{index}", rng, faults, results, options.grace_ms / 1000)
             for index, rng in enumerate(others)
         ]
-        read = partial(resources.holdings, gateway, tritons, faults)
+        read = partial(resources.idle_usage, gateway, tritons, faults)
 
         uvloop.run(traffic(callers, options.seconds * WARM_UP_SHARE))
         warm = resources.lowest(read, 4)
         uvloop.run(traffic(callers, options.seconds * (1 - WARM_UP_SHARE), faults))
-        check_flat(read, warm, ledger)
-        uvloop.run(check_recovery(callers[0], ledger))
+        check_leaks(read, warm, results)
+        uvloop.run(check_recovery(callers[0], results))
         expected = MAX_INFLIGHT * len(tritons)
         permits = resources.usable_permits(gateway, tritons, "capped", expected)
         print(f"Permits that can be used: {permits:.0f} of {expected}. Faults: {dict(faults.done)}")
         if permits != expected:
-            ledger.violate("permits", f"{permits:.0f} can be used, not {expected}")
-        check_log(gateway, faults, ledger)
+            results.violate("permits", f"{permits:.0f} can be used, not {expected}")
+        check_log(gateway, faults, results)
 
 
-def report(ledger):
+def report(results):
     for kind in KINDS:
-        counts = ledger.outcomes[kind.__name__]
+        counts = results.outcomes[kind.__name__]
         if counts["ok"] + counts["hung up"] <= counts.total() / 2:
-            ledger.violate("too few served to prove anything", f"{kind.__name__}: {dict(counts)}")
-    names = sorted({name for counts in ledger.outcomes.values() for name in counts})
-    rows = [[kind, *(counts[name] for name in names)] for kind, counts in ledger.outcomes.items()]
+            results.violate("too few served to prove anything", f"{kind.__name__}: {dict(counts)}")
+    names = sorted({name for counts in results.outcomes.values() for name in counts})
+    rows = [[kind, *(counts[name] for name in names)] for kind, counts in results.outcomes.items()]
     print_table(["Requests", *names], sorted(rows))
-    print(f"The latest answer came {ledger.latest * 1000:.0f} ms after its deadline.")
-    for rule, details in ledger.violations.items():
+    print(f"The latest answer came {results.latest * 1000:.0f} ms after its deadline.")
+    for rule, details in results.violations.items():
         print(f"\nVIOLATION, {rule} ({len(details)}):", *details[:5], sep="\n- ")
 
 
@@ -112,14 +114,14 @@ def main():
         "--grace-ms", type=int, default=250, help="how late an answer may come (250)"
     )
     options = parser.parse_args()
-    folder, ledger = Path(tempfile.mkdtemp(prefix="gateway-soak-")), Ledger()
+    folder, results = Path(tempfile.mkdtemp(prefix="gateway-soak-")), Results()
     print(f"Soak of {options.seconds:.0f} s, seed {options.seed}. Logs: {folder}\n", flush=True)
     try:
-        soak(options, folder, ledger)
+        soak(options, folder, results)
     except Exception:  # what was found up to here still needs reporting
-        ledger.violate("the soak could not finish", traceback.format_exc())
-    report(ledger)
-    if ledger.violations:
+        results.violate("the soak could not finish", traceback.format_exc())
+    report(results)
+    if results.violations:
         sys.exit(f"\nFAILED with seed {options.seed}. The logs are in {folder}")
     shutil.rmtree(folder)
     print("\nPassed.")

@@ -1,4 +1,4 @@
-"""Callers that send the traffic, and the judgement of what comes back."""
+"""Callers that send the traffic and check every answer."""
 
 import asyncio
 import json
@@ -25,16 +25,16 @@ STATUSES = {
 DEADLINES_MS = (50, 500, 2_000, 2_000, 5_000)
 AMPLE_MS = 2_000  # a deadline that only a fault can make the gateway miss
 PATIENT_MS = 30_000
-GIVE_UP_SECONDS = 10  # past the deadline; a late answer says where its time went
-LIVENESS_SECONDS = 1  # to answer a new connection, even while a worker is being replaced
-RECOVERY_SECONDS = 5  # for which a mended Triton may still be out of use
+GIVE_UP_SECONDS = 10  # wait this long past the deadline: a late answer shows where its time went
+LIVENESS_SECONDS = 1  # the limit for answering a new connection, even while a worker is replaced
+RECOVERY_SECONDS = 5  # how long the gateway may go on avoiding a Triton after its fault has ended
 
 
-class Ledger:
+class Results:
     def __init__(self):
         self.outcomes = defaultdict(Counter)
         self.violations = defaultdict(list)
-        self.latest = 0.0  # the most that an answer was past its deadline
+        self.latest = 0.0  # the most seconds by which any answer missed its deadline
 
     def violate(self, rule, detail):
         self.violations[rule].append(f"{time.strftime('%H:%M:%S', time.gmtime())} UTC {detail}")
@@ -42,9 +42,9 @@ class Ledger:
 
 
 class Caller:
-    def __init__(self, name, rng, faults, ledger, grace):
+    def __init__(self, name, rng, faults, results, grace):
         self._name, self._rng, self._faults = name, rng, faults
-        self._ledger, self._grace = ledger, grace
+        self._results, self._grace = results, grace
         self._connection = None
         self._sent = 0
         self._due = math.inf  # until the request has been sent
@@ -53,7 +53,7 @@ class Caller:
         while monotonic() < until:
             kind, deadline_ms = self._rng.choice(KINDS), int(self._rng.choice(DEADLINES_MS))
             await self.call(kind, deadline_ms)
-            if self._rng.random() < 0.05:  # so that new workers get their share
+            if self._rng.random() < 0.05:  # reconnect at times, so that new workers get traffic
                 self.hang_up()
             await asyncio.sleep(self._rng.exponential(0.05))
         self.hang_up()
@@ -76,26 +76,28 @@ class Caller:
         except TimeoutError:
             outcome = "hung up"
             if case.hang_up_after is None or self._due == math.inf:
-                outcome = self._ledger.violate("no answer", label)
+                outcome = self._results.violate("no answer", label)
         except OSError as error:
             outcome = "worker killed"
             if not self._connection.worker_was_killed:
-                outcome = self._ledger.violate("a live worker broke off", f"{label}: {error!r}")
+                outcome = self._results.violate("a live worker broke off", f"{label}: {error!r}")
             elif self._faults.worker_killed_at > self._due + self._grace:
-                outcome = self._ledger.violate("no answer", f"{label}: overdue before the kill")
+                outcome = self._results.violate("no answer", f"{label}: overdue before the kill")
         except httptools.HttpParserError as error:
-            outcome = self._ledger.violate("not HTTP", f"{label}: {error!r}")
+            outcome = self._results.violate("not HTTP", f"{label}: {error!r}")
         if answer.complete or (_is_stream(answer) and stream_events(answer)):
-            excused = _excused(case, deadline_ms, self._faults.troubled(began - RECOVERY_SECONDS))
-            verdict = self._judge(case, answer, request_id, label, excused)
-            outcome = outcome or verdict
+            allowed = _allowed_errors(
+                case, deadline_ms, self._faults.faulted(began - RECOVERY_SECONDS)
+            )
+            checked = self._check_answer(case, answer, request_id, label, allowed)
+            outcome = outcome or checked
         if not answer.complete or case.withhold or answer.headers.get("Connection") == "close":
             self.hang_up()
-        self._ledger.outcomes[kind.__name__][outcome] += 1
+        self._results.outcomes[kind.__name__][outcome] += 1
         return outcome
 
     async def _connect(self, label):
-        """Ends once a worker has the connection, so that a kill can tell whose it is."""
+        """Returns once a worker has accepted the connection, so that a kill can be traced to it."""
         self._connection = Connection(self._faults.connections)
         answer = Answer()
         async with asyncio.timeout(GIVE_UP_SECONDS):
@@ -105,7 +107,7 @@ class Caller:
             await self._connection.receive(answer)
         waited = answer.began - asked
         if answer.status != 200 or waited > LIVENESS_SECONDS:
-            self._ledger.violate("liveness", f"{label}: {answer.status} after {waited:.1f} s")
+            self._results.violate("liveness", f"{label}: {answer.status} after {waited:.1f} s")
 
     async def _exchange(self, case, answer, request_id, deadline_ms):
         headers = {**case.headers, "X-Request-Id": request_id, "X-Timeout-Ms": deadline_ms}
@@ -115,22 +117,22 @@ class Caller:
             await self._connection.receive(answer)
         # The deadline does not cover the download of a finished answer.
         late = answer.began - self._due
-        # A decoupled model has the whole deadline again for each response, and for its end.
+        # For a decoupled model, the deadline starts again for each response and for the end.
         if _is_stream(answer):
             late = max(late, answer.longest_gap - deadline_ms / 1000)
         else:
             late -= case.responses * deadline_ms / 1000
-        self._ledger.latest = max(self._ledger.latest, late)
+        self._results.latest = max(self._results.latest, late)
         if late > self._grace:
-            self._ledger.violate(
+            self._results.violate(
                 "answered after the deadline",
                 f"{request_id}: {answer.status}, {late * 1000:.0f} ms after {deadline_ms} ms; "
                 f"{len(case.body)} bytes in, {len(answer.body)} out; "
                 f"{answer.headers.get('Server-Timing')}; load {os.getloadavg()[0]:.1f}",
             )
 
-    def _judge(self, case, answer, request_id, label, excused):
-        violate = self._ledger.violate
+    def _check_answer(self, case, answer, request_id, label, allowed):
+        violate = self._results.violate
         detail = f"{label}: {answer.status} {bytes(answer.body[:300])!r}"
         if answer.headers.get("X-Request-Id") != request_id:
             return violate("another request's answer", detail)
@@ -152,19 +154,19 @@ class Caller:
             return violate("unreadable answer", f"{detail}: {error!r}")
         if code == case.refusal:
             return "ok"
-        return code if code in excused else violate(f"{code} without cause", f"{label}: {error}")
+        return code if code in allowed else violate(f"{code} without cause", f"{label}: {error}")
 
 
-def _excused(case, deadline_ms, troubled):
-    """The errors that the faults explain. While one replica is well, it must take the work."""
-    excused = set()
-    if any(troubled) or deadline_ms < AMPLE_MS:
-        excused |= {"overloaded", "deadline_exceeded"}
-    if any(troubled) and case.responses:  # a stream that has begun cannot be moved
-        excused.add("replica_lost")
-    if all(troubled):
-        excused |= {"unavailable", "replica_lost"}
-    return excused
+def _allowed_errors(case, deadline_ms, faulted):
+    """The error codes that faults can explain. While one replica is healthy, it must serve."""
+    allowed = set()
+    if any(faulted) or deadline_ms < AMPLE_MS:
+        allowed |= {"overloaded", "deadline_exceeded"}
+    if any(faulted) and case.responses:  # a stream that has begun cannot be moved
+        allowed.add("replica_lost")
+    if all(faulted):
+        allowed |= {"unavailable", "replica_lost"}
+    return allowed
 
 
 def _is_stream(answer):

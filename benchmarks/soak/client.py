@@ -1,4 +1,4 @@
-"""An HTTP client that knows each of its connections by port, to tell whose worker was killed."""
+"""An HTTP client that tracks its connections by port, to tell which ones a killed worker held."""
 
 import asyncio
 import socket
@@ -18,13 +18,13 @@ class Answer:
     headers: dict[str, str] = field(default_factory=dict)
     body: bytearray = field(default_factory=bytearray)
     complete: bool = False
-    heard_at: float = 0.0  # when the bytes now being parsed reached the socket
+    received_at: float = 0.0  # when the bytes now being parsed reached the socket
     began: float = 0.0
     last_event_at: float = 0.0
     longest_gap: float = 0.0  # between two events of a stream
 
     def on_headers_complete(self):
-        self.began = self.heard_at
+        self.began = self.received_at
 
     def on_header(self, name, value):
         self.headers[name.decode().title()] = value.decode()
@@ -32,8 +32,8 @@ class Answer:
     def on_body(self, data):
         self.body += data
         if b"data: " in data:
-            gap = self.heard_at - (self.last_event_at or self.began)
-            self.longest_gap, self.last_event_at = max(self.longest_gap, gap), self.heard_at
+            gap = self.received_at - (self.last_event_at or self.began)
+            self.longest_gap, self.last_event_at = max(self.longest_gap, gap), self.received_at
 
     def on_message_complete(self):
         self.complete = True
@@ -47,7 +47,7 @@ class Connection(asyncio.BufferedProtocol):
         self._port = self._socket.getsockname()[1]
         self._by_port = by_port
         self._transport = None
-        self._heard, self._heard_at = asyncio.Queue(), 0.0
+        self._received, self._received_at = asyncio.Queue(), 0.0
         self.worker_was_killed = False
         by_port[self._port] = self
 
@@ -57,19 +57,20 @@ class Connection(asyncio.BufferedProtocol):
         self._transport, _ = await loop.create_connection(lambda: self, sock=self._socket)
 
     def get_buffer(self, _):
-        """Asks the kernel when data came: this loop checks other answers, and may be 100 ms late.
+        """Asks the kernel when the data arrived.
 
-        It must be asked before the read, which lets the rest of a long answer in.
+        This loop also checks other answers, so it may get here 100 ms late. The kernel must be
+        asked before the read, because reading lets more of a long answer arrive.
         """
         info = self._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _MS_SINCE_DATA.size)
-        self._heard_at = monotonic() - _MS_SINCE_DATA.unpack(info)[0] / 1000
+        self._received_at = monotonic() - _MS_SINCE_DATA.unpack(info)[0] / 1000
         return _SCRATCH
 
     def buffer_updated(self, nbytes):
-        self._heard.put_nowait((self._heard_at, bytes(_SCRATCH[:nbytes])))
+        self._received.put_nowait((self._received_at, bytes(_SCRATCH[:nbytes])))
 
     def connection_lost(self, _):
-        self._heard.put_nowait((monotonic(), b""))
+        self._received.put_nowait((monotonic(), b""))
 
     def send(self, method, path, headers, body=b"", withhold=0):
         """`withhold` bytes at the end of the body are declared and never sent."""
@@ -80,10 +81,10 @@ class Connection(asyncio.BufferedProtocol):
         self._transport.write("\r\n".join(lines).encode() + body[: len(body) - withhold])
 
     async def receive(self, answer):
-        """Fills `answer` as it comes, so that what preceded a break can still be checked."""
+        """Fills `answer` as data arrives, so that a partial answer can still be checked."""
         parser = httptools.HttpResponseParser(answer)
         while not answer.complete:
-            answer.heard_at, data = await self._heard.get()
+            answer.received_at, data = await self._received.get()
             if not data:
                 raise ConnectionResetError("closed before the answer was complete")
             parser.feed_data(data)

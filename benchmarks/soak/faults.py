@@ -17,24 +17,24 @@ from tests.support.servers import wait_for
 class Faults:
     def __init__(self, gateway, tritons, rng):
         self.gateway, self._tritons, self._rng = gateway, tritons, rng
-        self.connections = {}  # the callers' open ones, by port
+        self.connections = {}  # the callers' open connections, by port
         self.done = Counter()
         self.regions_of_killed = set()
         self.worker_killed_at = -math.inf
-        self._troubled_until = dict.fromkeys(tritons, -math.inf)
+        self._faulted_until = dict.fromkeys(tritons, -math.inf)
         # One worker is never killed, as a kill would wipe out the evidence of a leak.
-        self.spared = gateway.workers()[0]
+        self.never_killed = gateway.workers()[0]
 
-    def troubled(self, since):
+    def faulted(self, since):
         """For each Triton, whether a fault has been on it at any time since then."""
-        return [until > since for until in self._troubled_until.values()]
+        return [until > since for until in self._faulted_until.values()]
 
     async def run(self, until):
         kinds = [self.kill_worker, self.kill_triton, self.freeze_triton, self.hang_model]
         while True:
             for index in self._rng.permutation(len(kinds)):
                 pause, pick = self._rng.uniform(1, 6), int(self._rng.integers(1000))
-                # The long ones pass the threshold at which a model counts as hung.
+                # The longest faults last until the gateway counts a model as hung.
                 seconds = float(self._rng.choice([1, 3, 6, 14]))
                 if monotonic() + pause >= until:
                     return
@@ -47,7 +47,7 @@ class Faults:
     async def kill_worker(self, pick, _):
         others = await asyncio.to_thread(wait_for, self._other_workers)
         victim = others[pick % len(others)]
-        # Stopped first, so that the list of its connections is exact. Only those may break.
+        # Suspend the worker first, so that its list of connections is exact. Only those may break.
         victim.suspend()
         while victim.status() != psutil.STATUS_STOPPED:
             await asyncio.sleep(0.001)
@@ -61,16 +61,16 @@ class Faults:
         _say(f"killed worker {victim.pid}")
 
     def _other_workers(self):
-        return [worker for worker in self.gateway.workers() if worker != self.spared]
+        return [worker for worker in self.gateway.workers() if worker != self.never_killed]
 
     async def kill_triton(self, pick, seconds):
-        with self._trouble(pick, f"killed for {seconds:.0f} s") as triton:
+        with self._fault(pick, f"killed for {seconds:.0f} s") as triton:
             await asyncio.to_thread(triton.stop)
             await asyncio.sleep(seconds)
             await asyncio.to_thread(triton.start)
 
     async def freeze_triton(self, pick, seconds):
-        with self._trouble(pick, f"frozen for {seconds:.0f} s") as triton:
+        with self._fault(pick, f"frozen for {seconds:.0f} s") as triton:
             server = triton.server()
             server.suspend()
             try:
@@ -80,18 +80,18 @@ class Faults:
 
     async def hang_model(self, pick, seconds):
         model = PUPPETS[pick // 2 % len(PUPPETS)]
-        with self._trouble(pick, f"{model} hung for {seconds:.0f} s") as triton:
+        with self._fault(pick, f"{model} hung for {seconds:.0f} s") as triton:
             triton.control(model).set("hang")
             await asyncio.sleep(seconds)
             triton.control(model).clear("hang")
 
     @contextlib.contextmanager
-    def _trouble(self, pick, what):
+    def _fault(self, pick, what):
         triton = self._tritons[pick % len(self._tritons)]
-        self._troubled_until[triton] = math.inf
+        self._faulted_until[triton] = math.inf
         _say(f"Triton {triton.address}: {what}")
         yield triton
-        self._troubled_until[triton] = monotonic()
+        self._faulted_until[triton] = monotonic()
 
 
 def _say(what):

@@ -17,8 +17,8 @@ _EMPTY_WHEN_IDLE = (
     "shm_used_bytes",
     "shm_reserved_bytes",
 )
-_SPARE_DESCRIPTORS = 4  # scrapes and reconnections in progress
-_SPARE_MIB = 64  # what the allocator keeps of a burst
+_SPARE_DESCRIPTORS = 4  # for scrapes and reconnections in progress
+_SPARE_MIB = 64  # the allocator keeps some memory after a burst
 
 
 def mapped_regions(process):
@@ -26,7 +26,7 @@ def mapped_regions(process):
     return set(re.findall(r"/dev/shm/triton-gateway-\S+", maps))
 
 
-def holdings(gateway, tritons, faults):
+def idle_usage(gateway, tritons, faults):
     workers = gateway.workers()
     found = {f"gateway_{name}": gateway.metric(name) for name in _EMPTY_WHEN_IDLE}
     found["regions registered in Triton"] = sum(len(triton.regions()) for triton in tritons)
@@ -35,7 +35,10 @@ def holdings(gateway, tritons, faults):
         Path(name).exists() for name in faults.regions_of_killed
     )
     found["gateway_event_loop_tasks"] = gateway.metric("event_loop_tasks")
-    for name, process in ("master", psutil.Process(gateway.process.pid)), ("worker", faults.spared):
+    for name, process in (
+        ("master", psutil.Process(gateway.process.pid)),
+        ("worker", faults.never_killed),
+    ):
         memory = process.memory_info()
         found[f"descriptors, {name}"] = process.num_fds()
         found[f"private MiB, {name}"] = round((memory.rss - memory.shared) / MIB)
@@ -51,7 +54,7 @@ def allowance(name, warm):
 
 
 def lowest(read, seconds, enough=lambda _: False):
-    """Each figure's least value over a while, since probes and scrapes come and go."""
+    """Each figure's minimum over `seconds`, because probes and scrapes raise it briefly."""
     give_up_at, least = time.monotonic() + seconds, read()
     while not enough(least) and time.monotonic() < give_up_at:
         time.sleep(0.3)
@@ -60,7 +63,7 @@ def lowest(read, seconds, enough=lambda _: False):
 
 
 def usable_permits(gateway, tritons, model, expected):
-    """How many requests reach a stopped model at once. A leaked permit makes it fewer."""
+    """How many requests reach a hung model at once. A leaked permit lowers the number."""
     body = {"model": model, "inputs": {"X": [1]}}
     with contextlib.ExitStack() as undo:
         for triton in tritons:
@@ -68,5 +71,5 @@ def usable_permits(gateway, tritons, model, expected):
             undo.callback(triton.control(model).clear, "hang")
         for _ in range(8 * expected):
             undo.enter_context(open_request(gateway.port, body))
-        time.sleep(3)  # long enough for one too many to show as well
+        time.sleep(3)  # long enough to also notice if too many get through
         return gateway.metric("inflight_requests", model=model)

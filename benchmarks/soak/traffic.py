@@ -1,4 +1,4 @@
-"""The kinds of request. Each is made from random data, with the check of its own answer."""
+"""The kinds of request. Each is built from random data, and comes with a check for its answer."""
 
 import gzip
 import io
@@ -29,9 +29,9 @@ class Case:
     body: bytes
     is_right: Callable[[Answer], bool] | None = None  # None where it must not succeed
     headers: dict = field(default_factory=dict)
-    refusal: str | None = None  # the code that it must get instead
+    refusal: str | None = None  # the error code that the request must get
     hang_up_after: float | None = None
-    responses: int = 0  # of a decoupled model
+    responses: int = 0  # how many a decoupled model will send
     withhold: int = 0
 
 
@@ -122,7 +122,7 @@ def form_file(rng):
 
 
 def stream_events(answer):
-    """The whole events so far."""
+    """The complete events received so far."""
     return list(events(answer.body.rpartition(b"\n\n")[0].decode().splitlines()))
 
 
@@ -145,7 +145,7 @@ def stream(rng, pause_ms=5):
 
 
 def slow_stream(rng):
-    """Most outlast the time for which the gateway reads on, so it has to cancel them."""
+    """After a hang-up the gateway reads on briefly. Most of these last longer, forcing a cancel."""
     return stream(rng, pause_ms=100)
 
 

@@ -34,9 +34,9 @@ class Row:
     form: Callable | None  # None for a sentence
     count: int
     connections: int
-    at_least: dict[str, float]  # the gateway's rate over that of another side
+    at_least: dict[str, float]  # targets for the gateway's rate divided by each other side's
     added_ms: float | None = None
-    longer: int = 1  # where a short round would hold too few answers
+    longer: int = 1  # multiplies a round's length, for rows that would get too few answers
 
 
 ROWS = {
@@ -56,7 +56,7 @@ STUDIES = {
 
 
 def measure(row, options):
-    """On new servers, so that no row inherits the memory of another."""
+    """Starts new servers, so that one row's memory use does not carry over to the next."""
     with scratch() as folder, contextlib.ExitStack() as stack:
         start = stack.enter_context
         triton = start(triton_for(folder, row.model))
@@ -82,8 +82,8 @@ def _added_ms(ours, theirs):
 def comparisons(row, found):
     if row.added_ms:
         added, least = (_added_ms(found[name], found[TRITON]) for name in (GATEWAY, BARE))
-        verdict = met(median(added) <= row.added_ms)
-        yield f"p50 added to {TRITON}", spread(added, " ms"), f"≤ {row.added_ms} ms", verdict
+        passed = met(median(added) <= row.added_ms)
+        yield f"p50 added to {TRITON}", spread(added, " ms"), f"≤ {row.added_ms} ms", passed
         yield f"({BARE}: the same)", spread(least, " ms"), "", ""
     elif BARE in found:
         yield f"({BARE} over {PROXY})", spread(ratios(found[BARE], found[PROXY])), "", ""

@@ -1,4 +1,4 @@
-"""The least that a Python front can do for one FP32 tensor as JSON: no framework and no check.
+"""The smallest Python proxy for one FP32 tensor as JSON, with no framework and no checks.
 
 It shows what uvicorn and gRPC cost, and so how much is left for all that the gateway adds.
 """

@@ -29,7 +29,7 @@ class Round:
 
 
 def alternate(triton, sides, connections, rounds, seconds):
-    """{name: its rounds}. The order turns round each time, so that drift favours no side."""
+    """Returns each side's rounds. The order is reversed every round, so drift favours no side."""
     results, order = {name: [] for name in sides}, list(sides)
     for side in sides.values():
         _round(triton, side, connections, seconds=1)  # to warm up
@@ -68,7 +68,7 @@ def _round(triton, side, connections, seconds):
     work.check(*under_load)
     work.check(*work.ask(port))  # this also waits out what wrk abandoned
     count = result["requests"]
-    # With batching, the digits of an inexact answer vary.
+    # Batching changes a model's rounding, so the length of an inexact answer varies.
     least_bytes = count * len(under_load[1]) * (0.9 if work.tolerance else 1)
     if result["errors"] or result["bytes"] < least_bytes:
         raise RuntimeError(f"failed or short answers from {side.front or triton}: {result}")

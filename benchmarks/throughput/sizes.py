@@ -1,4 +1,4 @@
-"""What size does: to the health routes, to time and memory, and to the gain from shared memory."""
+"""How request size affects the health routes, time, memory, and the gain from shared memory."""
 
 import statistics
 import time
@@ -11,7 +11,7 @@ from benchmarks.throughput.work import IMAGE, LARGE, as_binary, as_json, as_list
 from tests.support.servers import Gateway
 
 SWEEP_KIB = (4, 16, 32, 64, 128, 256, 512, 2048)
-PROPORTION = 12  # ten times, and a fifth for noise
+PROPORTION = 12  # ten times the size may cost ten times as much, plus 20% for noise
 
 
 def _timed(action, *arguments):

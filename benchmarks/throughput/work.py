@@ -49,7 +49,7 @@ class Work:
 
 
 def triton_for(folder, model):
-    """Not yet started."""
+    """A Triton that has this model. It is not started yet."""
     triton = Triton(folder / "triton", {})
     if model == "embed":
         with demo_repository() as demo:
@@ -89,7 +89,7 @@ def as_binary(model, count):
 
 
 def as_sentence(triton):
-    """The right answer is what Triton's own port gives, to the rounding that batches change."""
+    """Expects what Triton's own port answers, with a tolerance: batching changes the rounding."""
     text = ["A small cat sleeps on the warm roof of the garden shed."]
     body = _compact(
         {"inputs": [{"name": "TEXT", "datatype": "BYTES", "shape": [1, 1], "data": text}]}

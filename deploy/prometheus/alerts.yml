@@ -40,7 +40,7 @@ groups:
         annotations:
           summary: "Large tensors bypass shared memory: {{ $labels.reason }}."
       - alert: GatewayNoReplica
-        # Not `== 0`, as a gateway that has yet to look has no gateway_replica_up series.
+        # Not `== 0`: a gateway that has not polled yet has no gateway_replica_up series.
         expr: >-
           max by (namespace, instance) (gateway_ready)
           unless on (namespace, instance) gateway_replica_up == 1

@@ -1,10 +1,12 @@
-"""How much of a model's work belongs inside one Triton at a time.
+"""The adaptive limit on how much of a model's work is inside one Triton at a time.
 
-Enough to keep its batches full, and no more: whatever waits in Triton can be neither reordered
-nor dropped. The signal is Triton's own queue time, measured in executions. About one means that
-the next batch is ready as this one ends. Latency would mislead, since with dynamic batching it
-rises together with throughput. Queue time also shows other clients' load, which is how
-separate workers and gateways come to share a model without talking to each other.
+The limit should keep the model's batches full, and no more. A request that waits inside Triton
+can be neither reordered nor dropped.
+
+The signal is Triton's own queue time, divided by the time of one execution. A ratio of about 1
+means that the next batch is ready just as this one ends. Latency would be a misleading signal,
+because with dynamic batching it rises together with throughput. Queue time also includes other
+clients' load, so separate workers and gateways share a model without talking to each other.
 """
 
 import math
@@ -12,22 +14,24 @@ import math
 from gateway.tensors.model import Model, Timing
 
 GENEROUS = 256
-_GROW_BELOW, _SHRINK_ABOVE = 1.25, 2.5  # executions
-_SLACK = 0.005  # a fast model needs more inside than one batch, to cover the trip there and back
+_GROW_BELOW, _SHRINK_ABOVE = 1.25, 2.5  # queue time, as a multiple of the execution time
+# Extra seconds of queue time. A fast model needs more than one batch queued in Triton, to stay busy
+# during the round trip to the gateway.
+_ROUND_TRIP = 0.005
 
 
 class ConcurrencyLimit:
     def __init__(self, model: Model) -> None:
         self.model = model
-        # Decoupled models batch inside themselves, and new sequences wait for a slot to end:
-        # in neither case does the queue time say how busy the model is.
+        # For two kinds of model, queue time does not show how busy they are. A decoupled model does
+        # its own batching. In a stateful model, a new sequence queues until another one ends.
         self._fixed = model.decoupled or model.sequence_slots > 0
         if model.sequence_slots:
             self.value = 2 * model.sequence_slots
         else:
             self.value = GENEROUS if model.decoupled else 2 * model.capacity
         self._ceiling = max(GENEROUS, 4 * self.value)
-        self._delay = model.batch_delay + _SLACK
+        self._delay = model.batch_delay + _ROUND_TRIP
 
     def adapt(self, timing: Timing, was_reached: bool) -> None:
         if self._fixed:

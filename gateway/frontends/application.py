@@ -24,11 +24,11 @@ FRONTENDS = (INFER, STATUS, KSERVE)
 
 class GatewayApp(FastAPI):
     def openapi(self) -> dict[str, Any]:
-        """FastAPI makes the document anew when a route is added, so it is completed each time."""
+        """FastAPI rebuilds the document when a route is added, so every call completes it again."""
         return openapi.complete(super().openapi(), FRONTENDS)
 
     def add_middleware(self, middleware_class: Any, *args: Any, **kwargs: Any) -> None:
-        """The gateway's own middleware stays outermost, so that no other runs without a key."""
+        """Keeps the gateway's middleware outermost, so that the key is checked before any other."""
         super().add_middleware(middleware_class, *args, **kwargs)
         self.user_middleware[:2] = reversed(self.user_middleware[:2])
 

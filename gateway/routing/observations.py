@@ -10,12 +10,12 @@ from gateway.triton.failures import ProcessGone
 class Observations:
     """Times are those of the monotonic clock, which all workers share."""
 
-    waiting_since: float | None = None  # of the oldest request that waits for Triton
+    waiting_since: float | None = None  # when the oldest request began to wait for Triton
     busy: bool = False  # callers' requests are inside Triton
-    last_deadline: float = 0.0  # of those requests
+    last_deadline: float = 0.0  # the latest deadline among those requests
     succeeded_at: float = 0.0
     errored_at: float = 0.0
-    rejected_at: float = 0.0  # by Triton's queue, or cancelled unanswered
+    rejected_at: float = 0.0  # Triton's queue refused a request, or one was cancelled unanswered
     process_gone_at: float = 0.0
 
     def record_failure(self, error: GatewayError, now: float) -> None:

@@ -1,6 +1,6 @@
 """Keeps retries to a fraction of the traffic, so that they cannot feed an overload."""
 
-_RESERVE = 512  # enough for everything that a lost replica was running
+_RESERVE = 512  # enough to retry every request that was running on a lost replica
 _PER_REQUEST = 0.1
 
 

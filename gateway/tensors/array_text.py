@@ -1,9 +1,11 @@
 """The fast decoder for long JSON arrays of numbers.
 
-simdjson parses the text a piece at a time, so that memory stays small and other threads get
-their turn. It flattens whatever it is given, so the shape is checked apart, on the outline:
-the brackets and commas alone. Any piece that it refuses or leaves in doubt goes to the reference
-decoder, which has the last word and writes the message.
+simdjson parses the text a piece at a time, so that memory stays small and other threads can run.
+It flattens nested lists, so the shape is checked separately, on the outline. The outline is the
+text with only its brackets and commas: that of `[[1,2],[3,4]]` is `[[,],[,]]`.
+
+If simdjson refuses a piece, or may have got a value wrong, the piece goes to the reference decoder
+in values.py. That decoder decides, and writes the error message.
 """
 
 import math
@@ -19,19 +21,22 @@ from gateway.tensors.json_body import ArrayText
 from gateway.tensors.offload import require_thread, stop_if_abandoned
 from gateway.tensors.tensor import BYTES, DTYPES, FLOATS, MAX_RANK, Buffer, Shape, raw
 
-WHOLE_BYTES = 4 * 1024 * 1024  # to cut a shorter text would cost a tenth of the rate
+WHOLE_BYTES = 4 * 1024 * 1024  # text up to this size is one piece: splitting it is 10% slower
 PIECE_BYTES = 512 * 1024
-SLOW_PIECE_BYTES = 64 * 1024  # from the first doubt on, as the reference is a hundred times slower
-LONG_ROW_BYTES = 512  # for shorter rows, to filter the text is quicker than to walk them
+# The piece size once the reference decoder has been needed, because it is 100 times slower.
+SLOW_PIECE_BYTES = 64 * 1024
+# From this row length on, the outline is built from the parsed rows. For shorter rows it is faster
+# to strip the numbers from the text.
+LONG_ROW_BYTES = 512
 
-_HOP_BYTES = 2048  # where marks lie further apart, to hop between them is quicker still
+_SPARSE_GAP_BYTES = 2048  # brackets further apart than this are counted faster by find than numpy
 _OPENING = re.compile(rb"(?:\[\s*+){1,64}")
 _WIDE = {"d": np.float64, "i": np.int64, "u": np.uint64}
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b"[],"))
 
 
 class _Irregular(Exception):
-    """Ragged, empty or not JSON."""
+    """The array is ragged, empty or not valid JSON."""
 
 
 def decode_value(value: Any, datatype: str, label: str) -> tuple[Shape, list[Buffer]]:
@@ -74,7 +79,7 @@ def _decode_text(text: ArrayText, datatype: str, label: str) -> tuple[Shape, lis
         after = 0 if comma < 0 else depth + opens - _count(text.body, b"]", start, end)
         if comma >= 0 and not 0 < after <= rank:
             raise _Irregular
-        # Closed at both ends, the piece is a document of its own.
+        # Adding the missing brackets at both ends makes the piece a JSON document of its own.
         whole = b"".join([b"[" * depth, piece, b"]" * after]) if depth or after else piece
         decoded, outline = _decode_fast(whole, datatype, rank, depth + opens)
         if decoded is None and piece_bytes > SLOW_PIECE_BYTES:
@@ -88,7 +93,7 @@ def _decode_text(text: ArrayText, datatype: str, label: str) -> tuple[Shape, lis
             try:
                 chunk, length = decoded or _decode_slowly(bytes(whole), datatype)
             except values.BadValue as bad:
-                fault = bad  # where it lies can be told once the shape is known
+                fault = bad  # raised below, because its position depends on the shape
             else:
                 chunks.append(chunk)
                 count += length
@@ -101,9 +106,9 @@ def _decode_text(text: ArrayText, datatype: str, label: str) -> tuple[Shape, lis
 
 
 def _count(body: bytes, mark: bytes, start: int, end: int) -> int:
-    """Several times faster than bytes.count."""
+    """Does the same as bytes.count, several times faster."""
     at = body.find(mark, start, end)
-    for count in range(MAX_RANK + (end - start) // _HOP_BYTES):
+    for count in range(MAX_RANK + (end - start) // _SPARSE_GAP_BYTES):
         if at < 0:
             return count
         at = body.find(mark, at + 1, end)
@@ -111,7 +116,7 @@ def _count(body: bytes, mark: bytes, start: int, end: int) -> int:
 
 
 def _shape(outline: bytes, rank: int) -> Shape:
-    """The first list at each depth gives that axis's length; the rest must agree."""
+    """The first list at each depth gives that axis's length. All others must have the same."""
     shape: Shape = ()
     expected = b""
     for depth in range(1, rank + 1):
@@ -127,7 +132,10 @@ def _shape(outline: bytes, rank: int) -> Shape:
 def _decode_fast(
     piece: Buffer, datatype: str, rank: int, lists: int
 ) -> tuple[tuple[Buffer, int] | None, bytes | None]:
-    """The values unless any is in doubt, and the outline if the parsed piece gives it cheaply."""
+    """Returns the values with their count, and the outline.
+
+    The values are None if any may be wrong. The outline is None unless it is cheap to build.
+    """
     if datatype in ("BOOL", BYTES):
         return None, None
     kind = "d" if datatype in FLOATS else "u" if datatype == "UINT64" else "i"
@@ -137,7 +145,7 @@ def _decode_fast(
         outline = _outline(document, rank) if lists * LONG_ROW_BYTES <= len(piece) else None
     except (ValueError, TypeError, RuntimeError):
         return None, None
-    if outline and outline.count(b"[") != lists:  # some lie deeper than the first row
+    if outline and outline.count(b"[") != lists:  # some lists are nested deeper than the first row
         outline = None
     if datatype in FLOATS:
         narrow, doubtful = values.round_floats(wide, datatype)

@@ -17,9 +17,9 @@ def split_work(request: Request) -> int:
 
 
 def split(request: Request, model: Model) -> Iterator[Request]:
-    """Finds all the cuts before it returns. The pieces are then made as they are asked for."""
-    cuts = {
-        tensor.name: _cuts(tensor, model.max_batch)
+    """Finds all the offsets before it returns. The iterator then builds each piece on demand."""
+    offsets = {
+        tensor.name: _piece_offsets(tensor, model.max_batch)
         for tensor in request.inputs
         if model.inputs[tensor.name].batched
     }
@@ -27,8 +27,8 @@ def split(request: Request, model: Model) -> Iterator[Request]:
     def piece(index: int) -> Request:
         rows = min(model.max_batch, request.rows - index * model.max_batch)
         inputs = [
-            _rows(whole, rows, *cuts[whole.name][index : index + 2])
-            if whole.name in cuts
+            _rows(whole, rows, *offsets[whole.name][index : index + 2])
+            if whole.name in offsets
             else whole
             for whole in request.inputs
         ]
@@ -37,8 +37,8 @@ def split(request: Request, model: Model) -> Iterator[Request]:
     return map(piece, range(math.ceil(request.rows / model.max_batch)))
 
 
-def _cuts(tensor: Tensor, max_rows: int) -> Sequence[int]:
-    """The offset of each piece, and an end for the last. Empty if the tensor has no bytes."""
+def _piece_offsets(tensor: Tensor, max_rows: int) -> Sequence[int]:
+    """The offset of each piece, then the end of the last. Empty if the tensor has no bytes."""
     if not tensor.size:
         return ()
     if tensor.datatype != BYTES:

@@ -12,7 +12,7 @@ _FURTHER, _NEARER = (1 + 2**-52).__mul__, (1 - 2**-52).__mul__
 
 
 def pack(flat: list[Any], datatype: str) -> bytes | None:
-    """None if any value is in doubt, or is one for the reference decoder to refuse."""
+    """None if the reference decoder must decide: a value is invalid, or may round wrongly here."""
     if not _NUMBERS.issuperset(map(type, flat)):
         return None
     layout = f"<{len(flat)}{CODES[datatype]}"
@@ -22,7 +22,8 @@ def pack(flat: list[Any], datatype: str) -> bytes | None:
             return None
         if datatype == "FP64":
             return struct.pack(layout, *wide)
-        # A decimal lies between the neighbours of its nearest double, so it rounds as both do.
+        # Rounding twice, to a double and then to the datatype, can be wrong. But the exact decimal
+        # lies between its double's two neighbours. If both round to one value, so does the decimal.
         packed = struct.pack(layout, *map(_FURTHER, wide))
         return packed if packed == struct.pack(layout, *map(_NEARER, wide)) else None
     except OverflowError:

@@ -60,7 +60,7 @@ def read_version(value: Any) -> str:
 
 
 def read_timeout(value: Any, what: str) -> float:
-    """Seconds, from milliseconds given as a number or as text."""
+    """Takes milliseconds, as a number or as text. Returns seconds."""
     try:
         number = float(Decimal(value)) if type(value) in (int, str, Decimal) else math.nan
     except (InvalidOperation, ValueError):

@@ -31,7 +31,7 @@ _CAST_AT_ONCE = 65536
 @dataclass(frozen=True, slots=True)
 class Upload:
     data: bytes
-    is_file: bool = True  # else a text field of a form
+    is_file: bool = True  # False for a text field of a form
 
 
 def takes_file(spec: TensorSpec) -> bool:
@@ -43,7 +43,7 @@ def decode_file(data: bytes, spec: TensorSpec) -> tuple[Shape, list[Buffer]]:
         require_thread()
         array = _read_npy(data, spec)
         flat, chunks = array.ravel(), []
-        # In slices, since the checks take many times the memory of the values.
+        # Cast in slices, because the range checks need many times the memory of the values.
         for start in range(0, len(flat) or 1, _CAST_AT_ONCE):
             stop_if_abandoned()
             try:
@@ -62,7 +62,7 @@ def decode_file(data: bytes, spec: TensorSpec) -> tuple[Shape, list[Buffer]]:
 
 
 def _read_npy(data: bytes, spec: TensorSpec) -> Array:
-    """Not np.load, which allocates the declared shape before it reads."""
+    """Avoids np.load, which allocates the declared shape before it reads any data."""
     file = io.BytesIO(data)
     try:
         npy: Any = np.lib.format

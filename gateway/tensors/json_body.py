@@ -20,15 +20,17 @@ LONG_ARRAY_BYTES = 1024
 
 _ARRAY_VALUE = re.compile(rb"\s*+:\s*+\[")
 _END_OF_VALUE = re.compile(rb'\s*+(?:}|,\s*+"(?:[^"\\]|\\.){0,4096}+"\s*+:)')
-# Bounded repeats, here and below: one match must not hold the interpreter for long.
+# The repeats in these patterns are bounded, so that no single match holds the GIL for long.
 _NOT_FINITE_RUN = re.compile(rb'(?:"(?:NaN|-?Infinity)"(?!\s*+:)[^"}]{0,256}+){1,4096}+')
 _STRING_RUN = re.compile(rb'(?:[^"\\]{1,256}+|\\.){0,4096}+', re.DOTALL)
 _STRINGS_IN_A_RUN = 16
 _SHORT_STRINGS = re.compile(
     rb'"[^"\\]{0,256}+"(?:, ?"[^"\\]{0,256}+"){%d}+' % (_STRINGS_IN_A_RUN - 1)
 )
-_MARKER = secrets.token_hex(8)  # no caller can guess it, so none can forge a lifted array
-_LIFTED = re.compile(rf'\{{"{_MARKER}":\d+}}')
+# Before parsing, each long array is replaced by a placeholder: {"<marker>": index}. The marker is
+# random, so that no caller can forge a placeholder.
+_MARKER = secrets.token_hex(8)
+_PLACEHOLDER = re.compile(rf'\{{"{_MARKER}":\d+}}')
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,8 +81,8 @@ def loads(text: bytes, decoder: json.JSONDecoder = _PLAIN) -> Any:
     try:
         return decoder.decode(_text(text))
     except json.JSONDecodeError as error:
-        before = _LIFTED.sub("[...]", error.doc[max(error.pos - 200, 0) : error.pos])
-        near = before[-20:] + _LIFTED.sub("[...]", error.doc[error.pos : error.pos + 200])[:20]
+        before = _PLACEHOLDER.sub("[...]", error.doc[max(error.pos - 200, 0) : error.pos])
+        near = before[-20:] + _PLACEHOLDER.sub("[...]", error.doc[error.pos : error.pos + 200])[:20]
         where = f"near {quoted(near)}" if near.strip() else "(it is empty)"
         raise InvalidRequest(f"the body is not valid JSON: {error.msg} {where}") from None
     except RecursionError:
@@ -104,7 +106,7 @@ def too_deep(what: str) -> InvalidRequest:
 
 
 def _find_long_arrays(body: bytes, max_values: int) -> list[ArrayText]:
-    """Hops from string to string, which takes next to no time per byte of a number array."""
+    """Searches from one quote to the next, which skips an array of numbers almost for free."""
     arrays, values, position = [], 0, 0
     while position < len(body):
         quote = _find(body, b'"', position)
@@ -129,7 +131,7 @@ def _find_long_arrays(body: bytes, max_values: int) -> list[ArrayText]:
 
 
 def count_values(body: bytes, start: int, end: int, enough: int) -> int:
-    """About how many there are in text without strings. It stops soon after `enough`."""
+    """Estimates the JSON values in text that has no strings. Stops soon after `enough`."""
     count = 0
     while start < end and count <= enough:
         stop = min(start + 2**20, end)
@@ -145,7 +147,8 @@ def _long_array_end(body: bytes, start: int, quote: int) -> int | None:
         quote = _find(body, b'"', run.end())
         brace = body.find(b"}", run.end(), quote)
     end = body.rfind(b"]", start, quote if brace < 0 else brace) + 1
-    # What follows shows that the array is whole, and did not go on with a string or an object.
+    # The next key or a closing brace must follow. Otherwise the array goes on with a string or an
+    # object, and is not an array of numbers.
     return end if end - start >= LONG_ARRAY_BYTES and _END_OF_VALUE.match(body, end) else None
 
 

@@ -14,11 +14,11 @@ from gateway.tensors.offload import require_thread, stop_if_abandoned
 from gateway.tensors.tensor import BYTES, DTYPES, FLOATS, Array, Parameters, Shape, Tensor
 from gateway.tensors.values import round_floats
 
-_VALUES_AT_ONCE = 2**20  # one call of orjson holds the interpreter for as long as it takes
+_VALUES_AT_ONCE = 2**20  # limits how long one call of orjson holds the GIL
 
 
 def tensor_json(tensor: Tensor, shape: Shape) -> orjson.Fragment:
-    """The values as lists nested to `shape`; a bare value if that is ()."""
+    """The values as lists nested to `shape`, or a bare value if `shape` is ()."""
     if tensor.datatype == BYTES:
         array = np.empty(tensor.count, object)
         array[:] = list(map(_text_or_base64, tensor.elements()))

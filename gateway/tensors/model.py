@@ -55,16 +55,16 @@ class Model:
     mixes_requests: bool = False  # one batch may hold several callers' requests
     batch_delay: float = 0.0  # how long Triton may hold a request to fill a batch
     decoupled: bool = False
-    sequence_slots: int = 0  # 0 for a model without state
+    sequence_slots: int = 0  # 0 for a stateless model
     sequence_idle: float = 0.0
     string_sequence_ids: bool = False
     cached: bool = False
-    steps: tuple[str, ...] = ()  # of an ensemble, at every depth
+    steps: tuple[str, ...] = ()  # the models inside an ensemble, nested ensembles included
     warmup: dict[str, WarmupInput] = field(default_factory=dict)
 
     @property
     def usual_inputs(self) -> list[TensorSpec]:
-        """The required ones, or all where none is."""
+        """The required inputs, or all inputs if every one is optional."""
         specs = list(self.inputs.values())
         return [spec for spec in specs if not spec.optional] or specs
 
@@ -124,7 +124,11 @@ def wrong_shape(spec: TensorSpec, shape: Shape, more: str = "") -> InvalidReques
 
 
 def check_empty_shape(spec: TensorSpec, shape: Shape) -> None:
-    """No bytes vouch for an empty tensor's other lengths, yet models and JSON loop over them."""
+    """Refuses a shape such as [1000000000, 0].
+
+    An empty tensor has no data, so the body's size does not limit its other axes. Models and the
+    JSON encoder still loop over them.
+    """
     if 0 in shape and (
         math.prod(shape[: shape.index(0)]) > 2**16 or math.prod(filter(None, shape)) > 2**26
     ):

@@ -1,4 +1,4 @@
-"""How a long job of decoding or encoding learns that it is to stop, or to move."""
+"""Lets a decoding or encoding job stop early, or ask CpuExecutor to move it to a thread."""
 
 import threading
 from contextvars import ContextVar
@@ -6,7 +6,7 @@ from contextvars import ContextVar
 abandoned: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)
 on_the_loop: ContextVar[bool] = ContextVar("on_the_loop", default=False)
 
-MANY = 4096  # values that take Python a few milliseconds
+MANY = 4096  # Python takes a few milliseconds to loop over this many values
 
 
 class Abandoned(Exception):
@@ -24,9 +24,9 @@ def stop_if_abandoned() -> None:
 
 
 def require_thread() -> None:
-    """To be called before slow work. A job that is too short to matter carries on.
+    """Call this before slow work. It does nothing in a thread, or in a job too small to matter.
 
-    Any other begins again in a thread, so it must have changed nothing so far.
+    Any other job is aborted and run again in a thread, so it must have had no side effects yet.
     """
     if on_the_loop.get():
         raise ThreadRequired

@@ -63,7 +63,7 @@ class Tensor:
 @dataclass(slots=True)
 class Request:
     inputs: list[Tensor]
-    outputs: dict[str, Parameters] = field(default_factory=dict)  # empty: all of them
+    outputs: dict[str, Parameters] = field(default_factory=dict)  # empty means all outputs
     parameters: Parameters = field(default_factory=dict)
     id: str | None = None
     rows: int = 1  # the length of the batch axis

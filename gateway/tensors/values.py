@@ -1,4 +1,4 @@
-"""Parsed JSON values to tensor bytes, exactly or not at all. This is the reference decoder."""
+"""The reference decoder: parsed JSON values to tensor bytes. It refuses what does not fit."""
 
 import base64
 import math
@@ -108,9 +108,9 @@ def _floats(flat: list[Any], datatype: str) -> Array:
     if set(map(type, flat)) != {Decimal}:
         for index, value in enumerate(flat):
             if type(value) not in (int, Decimal) and value not in NOT_FINITE:
-                _floats(flat[:index], datatype)  # an earlier fault is to be named first
+                _floats(flat[:index], datatype)  # raises if an earlier value is bad too
                 raise BadValue(index, f"{show(value)} is not a number, as {datatype} needs")
-        flat = [Decimal(value) for value in flat]  # `map` would let no other thread run
+        flat = [Decimal(value) for value in flat]  # `map` would hold the GIL throughout
     wide = np.fromiter(map(float, flat), np.float64, len(flat))
     narrow, doubtful = round_floats(wide, datatype)
     if not len(doubtful):
@@ -119,7 +119,8 @@ def _floats(flat: list[Any], datatype: str) -> Array:
         if flat[index].is_finite():
             if math.isinf(narrow[index]):
                 raise BadValue(index, too_big(show(flat[index]), datatype))
-            # The first rounding, to 64 bits, may have made a tie that the text does not have.
+            # Rounding to 64 bits may have put the value exactly halfway between two values of the
+            # datatype. Move it one step towards the exact decimal, so that it rounds the right way.
             if side := flat[index].compare(Decimal(wide[index])):
                 wide[index] = math.nextafter(wide[index], float(side) * math.inf)
     return round_floats(wide, datatype)[0]
@@ -144,7 +145,8 @@ def round_floats(wide: Array, datatype: str) -> tuple[Array, Array]:
 def _nearest(wide: Array, datatype: str) -> Array:
     if datatype != "BF16":
         return wide.astype(DTYPES[datatype], copy=False)
-    # ml_dtypes rounds twice, by way of FP32. An odd last bit there makes the result exact.
+    # ml_dtypes rounds to FP32 and then to BF16, which can give the wrong neighbour. Rounding to odd
+    # in the first step makes the second one correct.
     single = wide.astype(np.float32)
     nudge = (single != wide) & (single.view(np.uint32) & 1 == 0)
     towards = np.where(wide > single, np.inf, -np.inf).astype(np.float32)

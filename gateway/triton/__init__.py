@@ -1,1 +1,1 @@
-"""The way to Triton. The only code that knows gRPC."""
+"""The Triton client. This is the only package that uses gRPC."""

@@ -1,4 +1,4 @@
-"""One replica's models and their counters, kept current without a request having to ask."""
+"""One replica's models and their counters. Each poll updates them, so requests need not ask."""
 
 import dataclasses
 from collections.abc import Awaitable, Callable
@@ -10,8 +10,9 @@ from tritonclient.grpc import model_config_pb2
 
 from gateway.tensors.model import Model, TensorSpec, Timing, WarmupInput
 
-_REREAD_WHEN_USED = 1.0
-_REREAD_EACH_TIME = 2  # models, in turn, so that the cost does not grow with their number
+_CONFIG_MAX_AGE = 1.0  # seconds; a model that is in use has its config read again after this
+# Each poll also reads this many of the oldest configs, so its cost does not grow with idle models.
+_REREADS_PER_POLL = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +54,7 @@ class Catalog:
     def __init__(self, read_config: Callable[[str, str], Awaitable[Any | None]]) -> None:
         self.models: dict[str, dict[str, Model]] = {}  # by name and version; "" is the latest
         self.counters: dict[str, Counters] = {}
-        self.timings: dict[str, Timing] = {}  # since the update before
+        self.timings: dict[str, Timing] = {}  # between the last two updates
         self.used: set[str] = set()
         self._read_config = read_config
         self._configs: dict[tuple[str, str], tuple[float, Any]] = {}
@@ -71,8 +72,8 @@ class Catalog:
         configs = {key: self._configs[key] for key in listed if key in self._configs}
         now = monotonic()
         by_age = sorted(configs, key=lambda key: configs[key][0])
-        stale = [key for key in by_age if now - configs[key][0] > _REREAD_WHEN_USED]
-        due = {*stale[:_REREAD_EACH_TIME], *(key for key in stale if key[0] in self.used)}
+        stale = [key for key in by_age if now - configs[key][0] > _CONFIG_MAX_AGE]
+        due = {*stale[:_REREADS_PER_POLL], *(key for key in stale if key[0] in self.used)}
         due |= {key for key in configs if key[0] in reloaded}
         self.used -= {name for name, _ in due}
         changed = False

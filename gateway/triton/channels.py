@@ -15,19 +15,19 @@ _OPTIONS = (
     ("grpc.max_receive_message_length", -1),
     # Triton's error messages travel as metadata, and may hold a long traceback.
     ("grpc.max_metadata_size", 2**20),
-    ("grpc.use_local_subchannel_pool", 1),  # or equal channels would share one connection
+    ("grpc.use_local_subchannel_pool", 1),  # otherwise all channels would share one connection
     ("grpc.enable_retries", 0),
     ("grpc.enable_channelz", 0),
     ("grpc.enable_http_proxy", 0),
-    # Triton allows a ping every 300 s, and none without a call.
+    # Triton allows one ping every 300 s, and only while a call is in progress.
     ("grpc.keepalive_time_ms", 360_000),
     ("grpc.keepalive_timeout_ms", 20_000),
     ("grpc.keepalive_permit_without_calls", 0),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 400),
 )
-_TURN_BYTES = 64 * 1024
-_CALL_BYTES = 1024  # what a call counts for, besides its tensors
+_ROTATE_AFTER_BYTES = 64 * 1024
+_CALL_BYTES = 1024  # each call counts as this many bytes on top of its tensors
 
 
 class Channel(NamedTuple):
@@ -40,26 +40,26 @@ class Channel(NamedTuple):
 
 
 class Channels:
-    """To be made after the fork, on the loop that uses them."""
+    """Create this after the fork, on the event loop that will use it."""
 
     def __init__(self, address: str, name: str, count: int, tls: TritonTls) -> None:
         def connect() -> Any:
             if not tls.in_use:
                 return grpc.aio.insecure_channel(address, _OPTIONS)
-            # The address is an IP, and the certificate is for the name that it came from.
+            # The address is an IP, but the certificate names the host that resolved to it.
             server_name = ("grpc.ssl_target_name_override", tls.server_name or name)
             return grpc.aio.secure_channel(address, credentials(tls), (*_OPTIONS, server_name))
 
         connections = [connect() for _ in range(count)]
         self._channels = deque(Channel(c, GRPCInferenceServiceStub(c)) for c in connections)
-        self._sent_this_turn = 0
+        self._bytes_since_rotation = 0
 
     def take(self, size: int) -> Channel | None:
-        """Channels take turns by bytes: small calls in a row can then share reads and writes."""
-        self._sent_this_turn += size + _CALL_BYTES
-        if self._sent_this_turn < _TURN_BYTES and self._channels[0].ready:
+        """Round-robin by bytes, not by call, so that consecutive small calls share system calls."""
+        self._bytes_since_rotation += size + _CALL_BYTES
+        if self._bytes_since_rotation < _ROTATE_AFTER_BYTES and self._channels[0].ready:
             return self._channels[0]
-        self._sent_this_turn = size  # so that a large call has its turn to itself
+        self._bytes_since_rotation = size  # after a large call, the next call rotates again
         return self.next_ready()
 
     def next_ready(self) -> Channel | None:
@@ -70,7 +70,7 @@ class Channels:
         return None
 
     def next_for_control(self) -> Channel:
-        """Also makes every idle channel connect."""
+        """A channel for a call other than inference. Also makes every idle channel connect."""
         ready = [channel.ready for channel in self._channels]
         return (self.next_ready() if any(ready) else None) or self._channels[0]
 

@@ -12,7 +12,7 @@ from gateway.tensors.model import Model
 from gateway.triton.replica import Replica
 
 _RESOLVE_EVERY = 2.0
-_PATIENCE = 1.0  # with a replica or a name server that has gone silent
+_REFRESH_TIMEOUT = 1.0  # so that a silent replica or name server does not hold up a lookup
 
 
 class Cluster:
@@ -22,22 +22,22 @@ class Cluster:
         self.on_change: Callable[[], None] = lambda: None
         self.in_use: Callable[[Replica], bool] = lambda _: False
         self._settings = settings
-        self._addresses: dict[str, list[str]] = {}  # of each name in the settings
-        self._leaving: list[Replica] = []
+        self._addresses: dict[str, list[str]] = {}  # what each configured name resolves to
+        self._draining: list[Replica] = []
         self._resolved = asyncio.Event()
         self._background = BackgroundTasks()
 
     async def start(self) -> None:
-        """Waits a moment for a first look, so that a new worker refuses nobody for want of it."""
+        """Waits briefly for the first polls. A worker that knows no models would refuse callers."""
         self._background.repeat(_RESOLVE_EVERY, self._resolve)
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(4 * _PATIENCE):
+            async with asyncio.timeout(4 * _REFRESH_TIMEOUT):
                 await self._resolved.wait()
                 await asyncio.gather(*(r.refresh() for r in self.replicas.values()))
 
     async def close(self) -> None:
         await self._background.close()
-        for replica in (*self.replicas.values(), *self._leaving):
+        for replica in (*self.replicas.values(), *self._draining):
             await replica.close()
 
     def live(self) -> list[Replica]:
@@ -53,7 +53,7 @@ class Cluster:
         )
 
     def names(self) -> set[str]:
-        """Includes those last seen on a replica that is down."""
+        """The names of all models, including those last seen on a replica that is now down."""
         return {name for replica in self.replicas.values() for name in replica.catalog.models}
 
     def holders(self, name: str, version: str = "") -> list[Replica]:
@@ -70,11 +70,11 @@ class Cluster:
     async def find(self, name: str, version: str = "") -> Model:
         if model := self.known(name, version):
             return model
-        # It may have been loaded, or Triton may have come up, a moment ago.
-        if looking := [r for r in self.replicas.values() if r.up or r.channels.next_ready()]:
+        # Poll again: the model may have been loaded, or Triton may have started, a moment ago.
+        if reachable := [r for r in self.replicas.values() if r.up or r.channels.next_ready()]:
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_PATIENCE):
-                    await asyncio.gather(*(r.refresh() for r in looking if not r.frozen_since))
+                async with asyncio.timeout(_REFRESH_TIMEOUT):
+                    await asyncio.gather(*(r.refresh() for r in reachable if not r.frozen_since))
         if model := self.known(name, version):
             return model
         self.any_live()
@@ -104,11 +104,11 @@ class Cluster:
                 address, host, self._settings.current, lambda: self.on_change()
             )
         for address in self.replicas.keys() - names.keys():
-            self._leaving.append(self.replicas.pop(address))
+            self._draining.append(self.replicas.pop(address))
             self.on_change()
         self._resolved.set()
-        for replica in [r for r in self._leaving if not (r.up and self.in_use(r))]:
-            self._leaving.remove(replica)
+        for replica in [r for r in self._draining if not (r.up and self.in_use(r))]:
+            self._draining.remove(replica)
             await replica.close()
 
     async def _look_up(self, target: str) -> None:
@@ -117,13 +117,14 @@ class Cluster:
         try:
             found = await loop.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
         except (OSError, UnicodeError) as error:
-            # Those that still answer are kept: the fault may be the name server's.
+            # The name server may be at fault, so keep the addresses that still answer.
             kept = [a for a in self._addresses[target] if self.replicas[a].up]
             self._addresses[target] = kept
             if not kept:
                 self.unresolved[target] = f"the name does not resolve ({error})"
             return
-        # A name with both kinds of address, such as localhost, is not twice as many Tritons.
+        # Prefer IPv4. Otherwise a name with both kinds of address, such as localhost, would count
+        # each Triton twice.
         ipv4 = {f"{info[4][0]}:{port}" for info in found if info[0] == socket.AF_INET}
         self._addresses[target] = sorted(ipv4 or {f"[{info[4][0]}]:{port}" for info in found})
         self.unresolved.pop(target, None)

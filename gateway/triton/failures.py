@@ -17,7 +17,7 @@ from gateway.triton import messages
 
 
 class NotSent(Unavailable):
-    """There was no connection to send it on."""
+    """There was no connection to send the request on."""
 
 
 class Stopping(Unavailable):
@@ -41,7 +41,7 @@ class MayStillRun(ModelError):
 
 
 class NeverAnswered(MayStillRun):
-    """The gateway gave up on it."""
+    """The gateway stopped waiting for Triton's answer."""
 
 
 _INCONCLUSIVE = (StatusCode.UNAVAILABLE, StatusCode.CANCELLED, StatusCode.DEADLINE_EXCEEDED)
@@ -85,6 +85,6 @@ def classify(status: StatusCode | None, text: str, model: str, connected: bool) 
 
 
 def public_message(text: str) -> str:
-    """Without traceback or file paths."""
+    """Triton's error text as a caller may see it: without tracebacks or file paths."""
     text = messages.TRACEBACK.sub("", messages.WRAPPING.sub("", text[:8000]))
     return " ".join(_PATH.sub("<path>", text).split())[:1000]

@@ -16,7 +16,7 @@ PROCESS_GONE = re.compile(r"Stub process '.*?' is not healthy")
 QUEUE_REFUSED = re.compile("Exceeds maximum queue size|Request timeout expired")
 STOPPING = re.compile("Server (is stopping|not ready|exiting)")
 IN_A_STEP = re.compile("in ensemble")
-OUTPUT_TOO_LARGE = re.compile("should be at least")  # for its place in shared memory
+OUTPUT_TOO_LARGE = re.compile("should be at least")  # an output did not fit in shared memory
 
 
 def names_unknown_model(text: str, model: str) -> bool:
@@ -27,7 +27,7 @@ def names_unknown_region(text: str, region: str) -> bool:
     return "Unable to find" in text and region in text
 
 
-# What surrounds the cause in a model's error, and is not for the caller.
+# Text that Triton adds around a model's error. Callers do not see it.
 WRAPPING = re.compile(
     r"\[request id: .*?\] "
     r"|Failed to process the request\(s\) for model (instance )?'.*?', message: "
@@ -36,9 +36,10 @@ TRACEBACK = re.compile(r"\n+At:\n.*|Traceback \(most recent call last\):(\n [^\n
 
 # Errors of other calls.
 MODEL_NOT_LOADED = re.compile("unknown model|is not available")
-ABOUT_A_MODEL = re.compile("model")  # statistics fail if one is unloaded while they are listed
+# ModelStatistics fails with this if a model is unloaded during the call.
+ABOUT_A_MODEL = re.compile("model")
 SHM_DISABLED = re.compile("allow-client-shm|disabled|restricted", re.IGNORECASE)
-NO_LOAD_FAILURE = ("", "unloaded")  # as the reason in the repository's index
+NO_LOAD_FAILURE = ("", "unloaded")  # the reasons in the repository index that are not errors
 
 # gRPC's own words for a connection that broke.
 BROKEN_CONNECTION = re.compile(
@@ -46,7 +47,7 @@ BROKEN_CONNECTION = re.compile(
     r"|failed to connect|Cancelling all calls|End of TCP stream|ping timeout|keepalive"
     r"|[Ee]ndpoint (closing|shutdown)|Channel is closed|transport closed|^CANCELLED$"
 )
-# The last of these can come in place of a status when Triton is killed during a stream.
+# "Internal error from Core" can come in place of a status when Triton is killed during a stream.
 BROKEN_STREAM = re.compile(r"^(Stream removed|Received RST_STREAM|Internal error from Core)")
 
 # Lines in the log of a supervised Triton.

@@ -1,4 +1,4 @@
-"""One Triton: whether it is there, and what it has."""
+"""One Triton server, polled to learn whether it is up and which models it has."""
 
 import asyncio
 from collections.abc import Callable
@@ -19,8 +19,8 @@ from gateway.triton.failures import public_message
 from gateway.triton.wire import as_json
 
 _POLL_EVERY = 0.5
-_MIN_GAP = 0.1  # however many unknown names ask for a fresh look
-_SILENCE = 3.0  # statistics take a few ms, however busy or hung the models are
+_MIN_POLL_GAP = 0.1  # each request for an unknown model asks for a poll, so polls need a limit
+_CONTROL_TIMEOUT = 3.0  # Triton returns statistics in a few ms, even if its models are busy or hung
 
 
 class Replica:
@@ -32,9 +32,9 @@ class Replica:
         self.catalog = Catalog(self._read_config)
         self.up = False
         self.problem = "not connected yet"
-        self.frozen_since: float | None = None  # connected, but silent
-        self.epoch = 0  # counts its returns; each may be a new Triton
-        self.polled_at = 0.0  # when the last finished heartbeat began
+        self.frozen_since: float | None = None  # set while Triton is connected but does not answer
+        self.epoch = 0  # how often the replica has come up; each time it may be a new process
+        self.polled_at = 0.0  # when the last finished poll began
         self.polls = 0
         self._on_change = on_change
         self._wake = asyncio.Event()
@@ -62,13 +62,13 @@ class Replica:
         self._wake.set()
 
     async def ask(self, method: str, **fields: object) -> Any:
-        """Any call but an inference. Raises grpc's errors."""
+        """Makes a gRPC call other than inference. Raises grpc's own errors."""
         message = getattr(service_pb2, f"{method}Request")(**fields)
         stub = self.channels.next_for_control().stub
-        return await getattr(stub, method)(message, timeout=_SILENCE)
+        return await getattr(stub, method)(message, timeout=_CONTROL_TIMEOUT)
 
     async def ask_json(self, method: str, **fields: object) -> dict[str, Any]:
-        """The same, on behalf of a caller."""
+        """Like `ask`, but for a caller: it returns JSON and raises a GatewayError."""
         try:
             return as_json(await self.ask(method, **fields))
         except grpc.aio.AioRpcError as error:
@@ -79,7 +79,7 @@ class Replica:
         await self.channels.close()
 
     async def _poll(self) -> None:
-        await asyncio.sleep(max(self.polled_at + _MIN_GAP - monotonic(), 0))
+        await asyncio.sleep(max(self.polled_at + _MIN_POLL_GAP - monotonic(), 0))
         began = monotonic()
         try:
             # One call lists the ready models, shows their progress and proves the connection.
@@ -88,7 +88,7 @@ class Replica:
                 self.catalog.forget_configs()
             await self.catalog.update(stats.model_stats)
         except grpc.aio.AioRpcError as error:
-            self._missed(error, began)
+            self._poll_failed(error, began)
         else:
             self.epoch += not self.up
             self.up, self.problem, self.frozen_since = True, "", None
@@ -99,18 +99,19 @@ class Replica:
             self._poll_ended = asyncio.Event()
         self._on_change()
 
-    def _missed(self, error: Any, began: float) -> None:
+    def _poll_failed(self, error: Any, began: float) -> None:
         text = error.details() or error.code().name
         if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED and self.channels.next_ready():
             self.frozen_since = self.frozen_since or began
-            self.mark_down(f"connected, but no answer for {_SILENCE:.0f} s")
+            self.mark_down(f"connected, but no answer for {_CONTROL_TIMEOUT:.0f} s")
         elif self.up and messages.ABOUT_A_MODEL.search(text):
             self._wake.set()
         else:
             self.frozen_since = None
             self.mark_down(text)
             if not self.channels.next_ready():
-                self._wake.set()  # costs Triton nothing, and finds its return sooner
+                # With no connection, a poll costs Triton nothing. Poll early to see it come back.
+                self._wake.set()
 
     async def _read_config(self, name: str, version: str) -> Any | None:
         try:

@@ -23,8 +23,8 @@ from gateway.triton.shm.registry import ShmRegistry
 
 T = TypeVar("T")
 
-_COPY_ON_THE_LOOP = 32 * MIB
-_WORK_OF_A_STRING = 100  # finding one takes as long as parsing this many bytes of JSON
+_COPY_IN_THREAD_BYTES = 32 * MIB
+_WORK_PER_STRING = 100  # finding one BYTES element takes as long as parsing 100 bytes of JSON
 
 
 class InferenceCall(Protocol):
@@ -48,7 +48,7 @@ class Transport:
         self._planners: dict[str, Planner] = {}
 
     async def infer(self, replica: Replica, call: InferenceCall) -> Reply:
-        """Not for a caller to cancel: such a call never reports when Triton has finished."""
+        """Do not cancel this for a caller. A cancelled call never shows when Triton finishes."""
         shm = call.settings.shm
         planner = None if shm.mode == "off" else self._planner(call.model)
         threshold = 1 if call.force_shm else shm.min_bytes
@@ -74,7 +74,7 @@ class Transport:
             return None
         finished = True
         try:
-            await _copying(layout.size, lambda: _fill(slot, layout, call.request))
+            await _run_copy(layout.size, lambda: _fill(slot, layout, call.request))
             message = wire.to_message(call.request, call.model, call.version, layout, slot)
             finished = False
             response = await self._call(replica, call, message)
@@ -82,12 +82,12 @@ class Transport:
             self._metrics.shm_requests(call.model.name).inc()
             read = functools.partial(wire.from_message, response, layout, slot)
             if (strings := wire.shared_strings(response, layout)) > MANY:
-                return await self._executor.run(strings * _WORK_OF_A_STRING, read)
-            return await _copying(layout.size, read)
+                return await self._executor.run(strings * _WORK_PER_STRING, read)
+            return await _run_copy(layout.size, read)
         except GatewayError as error:
             finished = not isinstance(error, ReplicaLost | failures.MayStillRun)
             if messages.names_unknown_region(error.detail, slot.region.name):
-                self._shm.forget(replica, slot.region)  # Triton restarted; nothing ran
+                self._shm.forget(replica, slot.region)  # Triton restarted; the model did not run
                 return None
             outgrown = layout.outputs and messages.OUTPUT_TOO_LARGE.search(error.detail)
             if outgrown and call.may_run_twice:
@@ -109,14 +109,16 @@ class Transport:
     async def stream(
         self, replica: Replica, call: InferenceCall
     ) -> AsyncGenerator[Reply | GatewayError | None, None]:
-        """Responses, the model's errors, and None after the last. Closing it early cancels.
+        """Yields the responses and the model's errors, then None. Closing it early cancels the RPC.
 
-        Always inline, since a decoupled model's responses would overwrite each other in a slot.
+        Tensors go inline, because a decoupled model's responses would share one slot and overwrite
+        each other.
         """
         message = wire.to_message(call.request, call.model, call.version)
         message.parameters["triton_enable_empty_final_response"].bool_param = True
         channel, metadata = _prepare(replica, call, call.request.size)
-        # The header triton_grpc_error would give errors a status, but crashes Triton until 2026.
+        # The header triton_grpc_error would give errors a status. It is not sent, because it
+        # crashes Triton releases from before 2026.
         rpc = channel.stub.ModelStreamInfer(iter([message]), metadata=metadata)
         try:
             async for item in rpc:
@@ -137,12 +139,12 @@ class Transport:
 def _prepare(
     replica: Replica, call: InferenceCall, inline_bytes: int
 ) -> tuple[Channel, list[tuple[str, str]] | None]:
-    """The channel and the metadata of a call that is sent at once."""
+    """Returns the channel and the metadata for a call. The call must be sent right away."""
     channel = replica.channels.take(inline_bytes)
     if channel is None:
         replica.mark_down("the connection was lost")
         raise failures.NotSent("the connection to Triton is down; retry")
-    return channel, call.about_to_send() or None  # any metadata costs 7% of a small request
+    return channel, call.about_to_send() or None  # any metadata slows a small request by 7%
 
 
 def _failure(error: Any, replica: Replica, channel: Channel, call: InferenceCall) -> GatewayError:
@@ -161,5 +163,5 @@ def _fill(slot: Slot, layout: Layout, request: Request) -> None:
         slot.region.clear(slot.offset + offset, size)
 
 
-async def _copying(size: int, copy: Callable[[], T]) -> T:
-    return copy() if size < _COPY_ON_THE_LOOP else await asyncio.to_thread(copy)
+async def _run_copy(size: int, copy: Callable[[], T]) -> T:
+    return copy() if size < _COPY_IN_THREAD_BYTES else await asyncio.to_thread(copy)

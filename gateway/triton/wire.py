@@ -41,16 +41,17 @@ def to_message(
     for tensor in request.inputs:
         entry = message.inputs.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape)
         if slot and tensor.name in layout.inputs:
-            _point(entry.parameters, slot, *layout.inputs[tensor.name])
+            _set_shm_parameters(entry.parameters, slot, *layout.inputs[tensor.name])
         else:
             message.raw_input_contents.append(b"".join(tensor.chunks))
-    # To name one output is to ask for no other, so all are named when any is shared.
+    # Triton returns only the outputs that are named. An output in shared memory must be named, so
+    # then all the others must be too.
     for name in request.outputs or (model.outputs if layout.outputs else ()):
         entry = message.outputs.add(name=name)
         for key, value in request.outputs.get(name, {}).items():
             _set(entry.parameters, key, value)
         if slot and name in layout.outputs:
-            _point(entry.parameters, slot, *layout.outputs[name])
+            _set_shm_parameters(entry.parameters, slot, *layout.outputs[name])
     return message
 
 
@@ -64,7 +65,7 @@ def _set(parameters: Any, key: str, value: bool | int | float | str) -> None:
     setattr(parameters[key], field, value)
 
 
-def _point(parameters: Any, slot: Slot, offset: int, size: int) -> None:
+def _set_shm_parameters(parameters: Any, slot: Slot, offset: int, size: int) -> None:
     parameters["shared_memory_region"].string_param = slot.region.name
     parameters["shared_memory_offset"].int64_param = slot.offset + offset
     parameters["shared_memory_byte_size"].int64_param = size
@@ -79,7 +80,7 @@ def shared_strings(message: Any, layout: Layout) -> int:
 def from_message(message: Any, layout: Layout = _INLINE, slot: Slot | None = None) -> Reply:
     """Shared outputs are copied out, so that the slot is free however slowly the caller reads."""
     outputs = []
-    # Sliced, as to iterate over protobuf's own lists ends in an exception, which is slow.
+    # `[:]` makes a plain list. Iterating over protobuf's own ends with a slow IndexError.
     for index, entry in enumerate(message.outputs[:]):
         name, datatype, shape = entry.name, entry.datatype, tuple(entry.shape[:])
         data: Buffer = message.raw_output_contents[index]

@@ -12,7 +12,7 @@ spec:
         metric: {name: gateway_queued_requests}
         target: {type: AverageValue, averageValue: "4"}
   behavior:
-    # A queue empties once there are just enough pods, so let go of them slowly.
+    # The queue is empty even when there are only just enough pods, so scale down slowly.
     scaleDown:
       stabilizationWindowSeconds: 600
       policies: [{type: Pods, value: 1, periodSeconds: 300}]

@@ -11,7 +11,7 @@ spec:
         - name: triton
           restartPolicy: Always
           image: triton-gateway-triton:0.1.0
-          # Only metrics leave the pod, so nobody gets past the gateway.
+          # Only the metrics port is reachable from outside, so nobody can bypass the gateway.
           command: [triton-gateway, triton, --host, 127.0.0.1, --, --metrics-address=0.0.0.0]
           ports:
             - {name: triton-metrics, containerPort: 8002}

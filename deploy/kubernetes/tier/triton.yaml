@@ -32,7 +32,7 @@ spec:
             httpGet: {path: /v2/health/ready, port: http}
             periodSeconds: 5
             failureThreshold: 120
-          # Not /v2/health/ready: the gateways judge each model, and route around a bad one.
+          # Not /v2/health/ready: the gateways check each model, and route around a bad one.
           readinessProbe:
             httpGet: {path: /v2/health/live, port: http}
             periodSeconds: 5
@@ -42,7 +42,7 @@ spec:
             periodSeconds: 10
             timeoutSeconds: 5
           lifecycle:
-            # Serves on until DNS caches have dropped the pod (30 s) and its requests have ended.
+            # Keep serving until DNS caches have dropped the pod (30 s) and its requests end.
             preStop:
               exec: {command: [sleep, "60"]}
           resources:

@@ -1,4 +1,4 @@
-"""Reads a request's body, within the limits on its size and its pace."""
+"""Reads a request's body, and refuses one that is too large or arrives too slowly."""
 
 import io
 import math
@@ -15,8 +15,8 @@ from gateway.frontends.http.exchange import HttpExchange, ZeroCopyExtension
 from gateway.runtime.executor import CpuExecutor
 from gateway.tensors.tensor import Buffer
 
-_PROGRESS_BYTES = 64 * 1024  # less than this in upload_timeout_ms is a stall, too
-_CRUMB_BYTES = 4096
+_PROGRESS_BYTES = 64 * 1024  # an upload has stalled if less arrives within upload_timeout_ms
+_MIN_CHUNK_BYTES = 4096
 
 
 def declared_length(exchange: HttpExchange) -> int:
@@ -36,7 +36,10 @@ def _check_size(size: int, limits: Limits) -> None:
 async def read_body(
     exchange: HttpExchange, context: RequestContext, executor: CpuExecutor, binary: bool
 ) -> list[Buffer]:
-    """The context's claim covers the declared length. `binary`: most of it is not for a parser."""
+    """`context.claim` must already cover the declared length.
+
+    `binary` says that the body holds binary tensors, and not only text for a parser.
+    """
     claim, limits = context.claim, context.settings.limits
     coding = exchange.header(b"content-encoding")
     coding = coding and compression.request_coding(coding)
@@ -63,7 +66,7 @@ async def read_body(
     context.stalls_at = math.inf
     context.enter("decode")
     if coding:
-        # Measured first, so that a bomb is refused without ever being held.
+        # Measure first, so that a decompression bomb is refused before it is held in memory.
         work, limit = claim.size * 20, int(limits.max_body_bytes)
         size = await executor.run(work, compression.inflated_size, chunks, coding, limit)
         claim.grow(size)
@@ -75,10 +78,10 @@ async def _read_whole(
     zero_copy: ZeroCopyExtension, size: int, arrived: Callable[[int], None], binary: bool
 ) -> Buffer:
     if binary:
-        space = np.empty(size, np.uint8).data  # not zeroed first, as it is of use only once full
+        space = np.empty(size, np.uint8).data  # needs no zeroing: it is only read once it is full
         await zero_copy.fill(space, arrived)
         return space
-    text = io.BytesIO(bytes(size))  # fills those bytes in place, and hands them over uncopied
+    text = io.BytesIO(bytes(size))  # BytesIO lets us fill a bytes object and return it with no copy
     with text.getbuffer() as space:
         await zero_copy.fill(space, arrived)
     return text.getvalue()
@@ -93,7 +96,8 @@ async def _read_chunks(exchange: HttpExchange, arrived: Callable[[int], None]) -
         exchange.body_read = not message.get("more_body")
         chunk = message.get("body", b"")
         arrived(len(chunk))
-        if chunks and len(chunks[-1]) < _CRUMB_BYTES:  # or a list of crumbs outgrows its bytes
+        # Merge tiny chunks. Otherwise their Python objects would take more memory than their data.
+        if chunks and len(chunks[-1]) < _MIN_CHUNK_BYTES:
             chunk = b"".join([chunks.pop(), chunk])
         chunks.append(chunk)
     return chunks

@@ -1,4 +1,4 @@
-"""gzip and deflate, both ways."""
+"""gzip and deflate, for request bodies and for replies."""
 
 import re
 import zlib
@@ -35,7 +35,7 @@ def reply_coding(accept_encoding: str) -> str:
 
 
 def inflate(chunks: Sequence[Buffer], coding: str) -> Iterator[bytes]:
-    require_thread()  # zlib lets go of the interpreter
+    require_thread()  # zlib releases the GIL, so a thread leaves the event loop free
     stream = zlib.decompressobj(_EITHER_HEADER)
     try:
         for chunk in _slices(chunks):
@@ -53,7 +53,7 @@ def inflate(chunks: Sequence[Buffer], coding: str) -> Iterator[bytes]:
 
 
 def _slices(chunks: Sequence[Buffer]) -> Iterator[Buffer]:
-    """zlib copies what it leaves of its input at each step, so that must be short."""
+    """Keeps zlib's input short, because each step copies the input that it has not yet consumed."""
     for chunk in chunks:
         for start in range(0, len(chunk), _SLICE):
             yield memoryview(chunk)[start : start + _SLICE]

@@ -1,4 +1,4 @@
-"""CORS for the origins that the settings name at the moment of each request."""
+"""CORS middleware that follows changes to `cors.origins` without a restart."""
 
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -9,7 +9,7 @@ _EXPOSED = ["X-Request-Id", "Server-Timing", "Retry-After", "Inference-Header-Co
 
 
 def with_cors(app: ASGIApp, settings: LiveSettings) -> ASGIApp:
-    built: dict[tuple[str, ...], ASGIApp] = {}  # only ever the one for the current origins
+    built: dict[tuple[str, ...], ASGIApp] = {}  # a cache with one entry, for the current origins
 
     async def cors(scope: Scope, receive: Receive, send: Send) -> None:
         origins = tuple(settings.current.cors.origins)

@@ -18,7 +18,10 @@ _HEADERS = (
 
 
 class EventStream:
-    """Triton's generate_stream names no event and marks no end; /infer does both."""
+    """With `named`, as on /infer, the stream ends with a `done` or an `error` event.
+
+    Without it, as in Triton's generate_stream, events have no names and nothing marks the end.
+    """
 
     def __init__(self, exchange: HttpExchange, named: bool) -> None:
         self._exchange = exchange
@@ -28,7 +31,7 @@ class EventStream:
 
     async def run(self, first: Encoded | None, rest: AsyncIterator[Encoded], more: Headers) -> None:
         await self._exchange.start(200, [*_HEADERS, *more])
-        heartbeats = asyncio.create_task(self._beat())
+        heartbeats = asyncio.create_task(self._send_heartbeats())
         count, response = 0, first
         try:
             while response:
@@ -48,7 +51,7 @@ class EventStream:
         self._written_at = monotonic()
         await self._exchange.write(data)
 
-    async def _beat(self) -> None:
+    async def _send_heartbeats(self) -> None:
         while True:
             await asyncio.sleep(max(self._written_at + self._heartbeat - monotonic(), 0.001))
             if monotonic() - self._written_at >= self._heartbeat:

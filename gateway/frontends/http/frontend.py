@@ -11,7 +11,7 @@ from gateway.frontends.http.inference import HttpInference
 
 @dataclass(frozen=True)
 class HttpFrontend:
-    router: APIRouter  # its routes that run no inference
+    router: APIRouter  # the routes other than inference
     inference: Sequence[type[HttpInference]] = ()
     paths_without_key: Collection[str] = ()
     # FastAPI never sees the inference routes, so their OpenAPI entries are written by hand.

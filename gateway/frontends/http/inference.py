@@ -60,7 +60,8 @@ class HttpInference(Downstream):
 
     async def send_events(self, responses: AsyncIterator[Encoded], named: bool) -> None:
         """Streams the responses as server-sent events."""
-        first = await anext(responses, None)  # so that an error up to here has its own status
+        # Wait for the first response before sending 200, so that an early error gets its status.
+        first = await anext(responses, None)
         self._events = EventStream(self.exchange, named)
         await self._events.run(first, responses, [server_timing(self.context.spent())])
 

@@ -1,4 +1,4 @@
-"""The pieces from which front ends describe their inference routes, and the whole document."""
+"""Helpers that describe inference routes in OpenAPI, and add them to FastAPI's document."""
 
 from collections.abc import Sequence
 from typing import Any

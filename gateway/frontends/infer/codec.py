@@ -57,7 +57,7 @@ class InferCodec(Codec):
             drop_axis = self._single and tensor.shape[:1] == (1,)
             outputs[tensor.name] = tensor_json(tensor, tensor.shape[drop_axis:])
         body = {"id": self._id, "model": self.model, "version": reply.version, "outputs": outputs}
-        # An ensemble reports its place in a sequence even when it is in none.
+        # An ensemble returns sequence_* parameters even for a request that is in no sequence.
         in_sequence = bool(reply.parameters.get("sequence_id"))
         parameters = {
             key: value

@@ -1,4 +1,4 @@
-"""GET /models: what there is, and how to call it."""
+"""GET /models: the loaded models, and how to call each."""
 
 import math
 from typing import Any

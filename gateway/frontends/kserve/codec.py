@@ -65,8 +65,10 @@ class V2Codec(Codec):
         for entry in fields.read_list(body.get("outputs"), '"outputs"'):
             self._add_output(fields.read_object(entry, "an output", ("name", "parameters")))
         self.binary_reply = all(self._binary_outputs.values() or [self._binary_by_default])
-        walked = self._binary and any(e.get("datatype") in (BYTES, "BOOL") for e in self._inputs)
-        self.decode_work = size if walked else json_length
+        scans_binary = self._binary and any(
+            e.get("datatype") in (BYTES, "BOOL") for e in self._inputs
+        )
+        self.decode_work = size if scans_binary else json_length
 
     def _add_output(self, entry: dict[str, Any]) -> None:
         name = fields.read_text(entry.get("name"), 'an output\'s "name"')
@@ -215,7 +217,7 @@ def _from_binary(chunks: list[Buffer], spec: TensorSpec, shape: Shape) -> Tensor
 
 
 def _describe_raw(model: Model, binary: list[Buffer]) -> tuple[list[dict[str, Any]], list[Buffer]]:
-    """A body with no JSON at all is the model's one input."""
+    """A raw binary request has no JSON: its whole body is the model's only input."""
     specs = list(model.inputs.values())
     if len(specs) != 1 or specs[0].dims.count(-1) > 1:
         raise InvalidRequest(

@@ -46,7 +46,7 @@ class GenerateCodec(Codec):
 
 
 def _tensor(value: Any, spec: TensorSpec) -> Tensor:
-    """As in Triton, the last variable axis takes what the fixed ones leave."""
+    """Shapes a flat list as Triton does: the last variable axis grows to hold all the values."""
     found, chunks = decode_value(value, spec.datatype, spec.label)
     if len(found) > 1:
         raise InvalidRequest(f"{spec.label}: generate takes a value or a flat list")

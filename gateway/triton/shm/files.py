@@ -1,7 +1,7 @@
 """The gateway's files in /dev/shm, and how to tell an orphan from a live one.
 
-An owner holds a lock on its file for as long as it lives. Process ids would not do: they
-repeat across containers that share /dev/shm.
+An owner holds a lock on its file for as long as it lives. Process ids cannot identify owners,
+because they repeat across containers that share /dev/shm.
 """
 
 import contextlib
@@ -18,14 +18,17 @@ _PREFIX = "triton-gateway-"
 
 
 def local_prefix() -> str:
-    """How the names in this /dev/shm begin, unlike those of any other that Triton may hold."""
+    """The prefix of the gateway's file names. It is unique to this /dev/shm.
+
+    One Triton may also hold regions from another /dev/shm, and the prefix tells them apart.
+    """
     boot = Path("/proc/sys/kernel/random/boot_id").read_text()
     tag = hashlib.sha256(f"{boot}{FOLDER.stat().st_dev}".encode()).hexdigest()[:8]
     return f"{_PREFIX}{tag}-"
 
 
 class OwnedFile:
-    """A new, locked file. Companions, named like it plus `_` and more, share its fate."""
+    """A new, locked file. Files named `<its name>_*` are companions, and are cleaned up with it."""
 
     def __init__(self, mode: int = 0o600) -> None:
         self.name = local_prefix() + secrets.token_hex(12)
@@ -63,7 +66,7 @@ def bytes_held() -> int:
 
 
 def triton_is_another_user() -> bool:
-    """As far as the files of its Python backend show."""
+    """A guess, from the owner of the files that Triton's Python backend keeps in /dev/shm."""
     for path in FOLDER.glob("triton*_*"):
         with contextlib.suppress(OSError):
             if path.stat().st_uid != os.getuid():
@@ -78,8 +81,8 @@ def remove_orphans() -> None:
             fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
             try:
                 status = os.fstat(fd)
-                may_be_unlocked_yet = status.st_size == 0 and time.time() - status.st_mtime < 5
-                if not may_be_unlocked_yet:
+                not_locked_yet = status.st_size == 0 and time.time() - status.st_mtime < 5
+                if not not_locked_yet:
                     fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     _remove_all(path.name)
             finally:

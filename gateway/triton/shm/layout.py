@@ -25,13 +25,17 @@ class Layout:
 
 
 class Planner:
-    """For one model. Learns the sizes of variable outputs, apart for each size of request."""
+    """Plans the layouts of one model's requests.
+
+    It predicts the size of a variable output from earlier requests of a similar size.
+    """
 
     def __init__(self, model: Model) -> None:
         self.model = model
         self._item_bytes = {name: _item_bytes(spec) for name, spec in model.outputs.items()}
         self._largest_item = max(self._item_bytes.values(), default=0)
-        self._seen: dict[tuple[str, int], tuple[int, float]] = {}  # request and output bytes
+        # (output name, bit length of the request's size) -> (request bytes, output bytes)
+        self._seen: dict[tuple[str, int], tuple[int, float]] = {}
 
     def plan(self, request: Request, threshold: int, may_run_twice: bool) -> Layout | None:
         """Places each tensor of at least `threshold` bytes. None if there is none."""
@@ -42,9 +46,11 @@ class Planner:
             if tensor.size >= threshold:
                 layout.inputs[tensor.name] = layout.place(tensor.size)
         for name in request.outputs or outputs:
-            if not request.outputs.get(name):  # Triton classifies only what it holds itself
+            # Triton cannot apply `classification` to an output in shared memory.
+            if not request.outputs.get(name):
                 size = self._item_bytes[name] * (request.rows if outputs[name].batched else 1)
-                # A guess that proves too small fails the request after the model has run.
+                # If the guess is too small, Triton fails the request after the model has run.
+                # So guess only if the request may be sent again.
                 if not size and may_run_twice:
                     size = self._guess(name, request.size)
                 if size >= threshold:
@@ -67,7 +73,7 @@ class Planner:
 
 
 def _item_bytes(spec: TensorSpec) -> int:
-    """0 if it varies."""
+    """The bytes of one batch item, or 0 if that varies."""
     if spec.datatype == BYTES or -1 in spec.dims:
         return 0
     return math.prod(spec.dims) * DTYPES[spec.datatype].itemsize

@@ -1,4 +1,4 @@
-"""A worker's regions: made when needed, within a budget, and given back when idle."""
+"""A worker's shared-memory regions: created on demand, within a budget, and removed when idle."""
 
 import asyncio
 import errno
@@ -12,7 +12,8 @@ from gateway.config.settings import MIB
 from gateway.triton.shm import files
 from gateway.triton.shm.region import Region
 
-# Triton's Python backend needs about a whole batch's inputs and outputs there, and fails without.
+# The fraction of /dev/shm that the gateway may use. Triton's Python backend needs room there too,
+# for about a whole batch's inputs and outputs, and fails without it.
 _SHARE = 1 / 4
 _IDLE = 30.0
 _MAX_REGIONS = 64
@@ -59,7 +60,7 @@ class Pool:
             refused_size, refused_at, reason = self._refused
             if size >= refused_size and monotonic() - refused_at < _PAUSE_WHEN_FULL:
                 raise CannotShare(reason)
-            self.trim(idle=0)  # each is too small, or it would have served
+            self.trim(idle=0)  # any empty region is too small, or `_find` would have used it
             try:
                 if len(self.regions) >= _MAX_REGIONS:
                     raise CannotShare("no_room")
@@ -74,12 +75,12 @@ class Pool:
         """A slot is not reusable if Triton never answered: it may write there at any time."""
         region = slot.region
         region.last_used = monotonic()
-        region.slots.give_back(slot.offset)
+        region.slots.free(slot.offset)
         if region.retired or not reusable:
             self.discard(region)
 
     def discard(self, region: Region) -> None:
-        """Cuts no more slots from it, and removes it after the last."""
+        """Stops allocating from the region, and removes it once its last slot is released."""
         region.retired = True
         if not region.slots.used:
             self._remove(region)
@@ -120,7 +121,7 @@ class Pool:
             room = self._room()
             if needed > room:
                 raise CannotShare("no_room")
-            # Space for more slots, unless that would leave other workers without.
+            # Make room for further slots too, but leave most of the budget to other workers.
             size = max(needed, int(min(max(4 * needed, 4 * MIB), 64 * MIB, room / 8)))
             file = files.OwnedFile(self._settings.current.shm.file_mode)
             try:

@@ -14,7 +14,8 @@ from gateway.triton.shm.slots import Allocator
 
 class Region:
     def __init__(self, file: OwnedFile, size: int) -> None:
-        # tmpfs reserves nothing for a file's length, and a write to a missing page is a SIGBUS.
+        # Reserve the pages now. tmpfs allocates them lazily, so once it is full a write to the map
+        # would kill the worker with SIGBUS.
         os.posix_fallocate(file.fd, 0, size)
         self.file = file
         self.name = file.name
@@ -27,7 +28,7 @@ class Region:
 
     def remove(self) -> None:
         self.file.remove()
-        # Unmaps it now. An old error's traceback may hold this object until it is collected.
+        # Unmap now, because an old exception's traceback may keep this object alive for a while.
         del self.view, self._bytes
 
     def write(self, offset: int, size: int, chunks: Sequence[Buffer]) -> None:

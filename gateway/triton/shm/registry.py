@@ -1,4 +1,4 @@
-"""Makes this worker's regions known to the replicas that can see them, and sweeps up after."""
+"""Registers this worker's regions with the replicas, and cleans up regions that have no owner."""
 
 import asyncio
 import contextlib
@@ -27,14 +27,14 @@ _TRY_AGAIN_AFTER = 60.0
 
 @dataclass
 class _Registrations:
-    """With one run of one Triton."""
+    """The regions registered with one Triton process. A restarted Triton has forgotten them."""
 
     epoch: int
     registered: weakref.WeakSet[Region] = field(default_factory=weakref.WeakSet)
     registering: asyncio.Lock = field(default_factory=asyncio.Lock)
     refusal: str = ""
     refused_at: float = 0.0
-    problem: str = "not checked yet"  # for `required`; empty once sharing is shown to work
+    problem: str = "not checked yet"  # for shm.mode: required; empty once shared memory has worked
 
 
 class ShmRegistry:
@@ -50,7 +50,8 @@ class ShmRegistry:
             weakref.WeakKeyDictionary()
         )
         self._background = BackgroundTasks()
-        for reason in FALLBACK_MESSAGES:  # or a rate would miss the first ones
+        # Export each counter at 0, or Prometheus's rate() would miss its first increase.
+        for reason in FALLBACK_MESSAGES:
             metrics.shm_fallbacks(reason)
 
     def start(self) -> None:
@@ -85,7 +86,7 @@ class ShmRegistry:
         return ""
 
     def problem(self, replica: Replica) -> str:
-        """Why the replica must not count as ready."""
+        """Why `shm.mode: required` keeps this replica from being ready. Empty if it does not."""
         return self._registrations_at(replica).problem if self._required() else ""
 
     def _required(self) -> bool:
@@ -144,7 +145,7 @@ class ShmRegistry:
                     log.error("not ready, as shm.mode is required: %s", registrations.problem)
 
     async def _sweep(self) -> None:
-        """A region whose file is gone has no owner: whoever sees that may unregister it."""
+        """A region whose file is gone has no owner, so any worker may unregister it from Triton."""
         if not files.FOLDER.is_dir():
             return
         self.pool.maintain()
@@ -154,16 +155,16 @@ class ShmRegistry:
             with contextlib.suppress(grpc.aio.AioRpcError):
                 for name in (await replica.ask("SystemSharedMemoryStatus")).regions:
                     if name.startswith(prefix) and not (files.FOLDER / name).exists():
-                        # Refused while a request still uses it; the next sweep tries again.
+                        # Triton refuses while a request uses the region. The next sweep retries.
                         with contextlib.suppress(grpc.aio.AioRpcError):
                             await replica.ask("SystemSharedMemoryUnregister", name=name)
 
 
 def _refusal(error: grpc.aio.AioRpcError) -> str:
-    """Empty if the failure says nothing about shared memory."""
+    """The key in FALLBACK_MESSAGES, or empty if the failure is not about shared memory."""
     if messages.SHM_DISABLED.search(error.details() or ""):
         return "disabled"
     if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
         return ""
-    # Triton words a missing file and a forbidden one alike.
+    # Triton gives the same error for a missing file and for one that it may not open.
     return "no_permission" if files.triton_is_another_user() else "not_shared"

@@ -1,4 +1,4 @@
-"""Cuts a range of bytes into slots."""
+"""Allocates slots within one region."""
 
 import bisect
 
@@ -10,7 +10,7 @@ def aligned(size: int) -> int:
 
 
 class Allocator:
-    """First fit, which keeps the bytes in use few and warm in the cache."""
+    """First fit. It reuses the lowest addresses, which are likely to be in the CPU's cache."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -28,6 +28,6 @@ class Allocator:
             start = next_end
         return None
 
-    def give_back(self, offset: int) -> None:
+    def free(self, offset: int) -> None:
         start, end = self._slots.pop(bisect.bisect_left(self._slots, (offset, 0)))
         self.used -= end - start

@@ -27,9 +27,9 @@ class Slots(RuleBasedStateMachine):
 
     @precondition(lambda self: self.live)
     @rule(data=st.data())
-    def give_back(self, data):
+    def free(self, data):
         offset = data.draw(st.sampled_from(sorted(self.live)))
-        self.allocator.give_back(offset)
+        self.allocator.free(offset)
         del self.live[offset]
 
     @invariant()
@@ -39,7 +39,7 @@ class Slots(RuleBasedStateMachine):
 
     def teardown(self):
         for offset in self.live:
-            self.allocator.give_back(offset)
+            self.allocator.free(offset)
         assert self.allocator.take(SIZE // ALIGNMENT * ALIGNMENT) == 0
 
 

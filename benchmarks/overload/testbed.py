@@ -1,4 +1,4 @@
-"""One Triton with models of a known speed, and the fronts that are compared before it."""
+"""One Triton with models of a known speed, and the proxies that are compared in front of it."""
 
 import contextlib
 import json
@@ -14,7 +14,7 @@ from tests.support.servers import Gateway, Triton
 
 GATEWAY, TRITON, HAPROXY = "gateway", "Triton's port", "HAProxy, tuned"
 DEADLINE = 0.5
-_LINGER = 0.1  # a caller that named a deadline waits this much longer, for the 504
+_LINGER = 0.1  # a caller that stated a deadline waits this much longer, to receive the 504
 
 
 @dataclass(frozen=True)
@@ -35,15 +35,15 @@ def json_body(count=1):
 
 def callers(port, model, deadline=DEADLINE, named=True, count=1):
     headers = {"X-Timeout-Ms": round(deadline * 1000)} if named else {}
-    patience = deadline + _LINGER if named else deadline
-    return Load(port, post(model.name, json_body(count), headers), patience)
+    timeout = deadline + _LINGER if named else deadline
+    return Load(port, post(model.name, json_body(count), headers), timeout)
 
 
 def patient_callers(port, model, count=1):
     return callers(port, model, deadline=60, named=False, count=count)
 
 
-class Rig:
+class Testbed:
     def __init__(self, folder, seconds, seed):
         self.folder, self.seconds, self.seed = folder, seconds, seed
         self.triton = Triton(folder / "triton", {})
@@ -59,14 +59,17 @@ class Rig:
         draft.replace(self.triton.repository / model.name / "pace")
 
     def drain(self, model):
-        """Triton runs abandoned requests too. Hurries them, and queues one more behind them."""
+        """Empties Triton's queue, which still holds the requests that callers abandoned.
+
+        It removes the model's delay, then waits for one more request queued behind them.
+        """
         self.set_pace(model, 0)
         path = f"/v2/models/{model.name}/infer"
         self.triton.request("POST", path, content=json_body()).raise_for_status()
         self.set_pace(model, model.pace)
 
     def capacity(self, model, slower=1):
-        """Answers a second in a closed loop on Triton's own port."""
+        """The model's answers per second, measured in a closed loop on Triton's own port."""
         if (model, slower) not in self._capacities:
             self.set_pace(model, model.pace * slower)
             load = patient_callers(self.triton.http_port, model)
@@ -77,7 +80,7 @@ class Rig:
 
     @contextlib.contextmanager
     def gateway(self, model, name="gateway", workers=1):
-        """A new one for each load, which has learnt nothing from the last."""
+        """Starts a new gateway for each load, so that no estimate carries over from the last."""
         with Gateway(self.folder / name, self.triton, workers=workers) as gateway:
             gateway.wait_until(lambda: gateway.metric("workers") == workers)
             yield gateway
@@ -89,7 +92,8 @@ class Rig:
             with self.gateway(model, workers=workers) as gateway:
                 yield gateway.port
         elif side == HAPROXY:
-            # Two batches inside Triton; the queue gets what those and one more leave of 500 ms.
+            # HAProxy lets two batches into Triton. Its queue timeout is the deadline, less the time
+            # for those two batches and one more.
             queue_ms = math.floor((DEADLINE - 3 * model.pace) * 1000) - 30
             tuning = {"maxconn": 2 * model.batch, "queue_ms": queue_ms}
             with haproxy(self.folder / "haproxy", self.triton, **tuning) as peer:
@@ -99,7 +103,7 @@ class Rig:
         self.drain(model)
 
     def offer(self, side, model, times, deadline=DEADLINE, named=True, workers=1):
-        """Scores Poisson arrivals at so many times the model's capacity."""
+        """Offers Poisson arrivals at `times` the model's capacity, and scores the result."""
         rate = times * self.capacity(model)
         with self.port(side, model, workers) as port:
             load = callers(port, model, deadline, named)
