@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from gateway.admission.entry import QueueEntry
-from gateway.admission.limit import GENEROUS, ConcurrencyLimit
+from gateway.admission.limit import DEFAULT_LIMIT, ConcurrencyLimit
 from gateway.admission.max_inflight import MaxInflight
 
 
@@ -27,7 +27,7 @@ class ReplicaCapacity:
     def has_room(self, entry: QueueEntry) -> bool:
         # New sequences may be waiting in Triton for the very slot that this step would free.
         if entry.next_step:
-            return self.sequence_steps < self.limit.value + GENEROUS
+            return self.sequence_steps < self.limit.value + DEFAULT_LIMIT
         if self.load < self.limit.value:
             return True
         self.was_reached = True

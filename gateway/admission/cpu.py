@@ -3,7 +3,7 @@
 from collections import deque
 
 from gateway.errors import Overloaded
-from gateway.runtime.executor import AT_ONCE_BYTES, CpuExecutor
+from gateway.runtime.executor import INLINE_BYTES, CpuExecutor
 
 _TIMER_NOISE = 0.005
 _MARGIN = 1.3
@@ -30,7 +30,7 @@ class CpuLoad:
     def refuse_if_hopeless(self, left: float, decode_work: int = 0, encode_work: int = 0) -> None:
         """Raises if this much work would wait for longer than the `left` seconds."""
         wait = self._wait
-        if decode_work + encode_work >= AT_ONCE_BYTES:
+        if decode_work + encode_work >= INLINE_BYTES:
             backlog = self.parsing.backlog(decode_work) + self.decoding.backlog(decode_work)
             wait += _MARGIN * (backlog + self.encoding.backlog(encode_work))
         if wait > left > 0:

@@ -13,7 +13,7 @@ import math
 
 from gateway.tensors.model import Model, Timing
 
-GENEROUS = 256
+DEFAULT_LIMIT = 256
 _GROW_BELOW, _SHRINK_ABOVE = 1.25, 2.5  # queue time, as a multiple of the execution time
 # Extra seconds of queue time. A fast model needs more than one batch queued in Triton, to stay busy
 # during the round trip to the gateway.
@@ -29,8 +29,8 @@ class ConcurrencyLimit:
         if model.sequence_slots:
             self.value = 2 * model.sequence_slots
         else:
-            self.value = GENEROUS if model.decoupled else 2 * model.capacity
-        self._ceiling = max(GENEROUS, 4 * self.value)
+            self.value = DEFAULT_LIMIT if model.decoupled else 2 * model.capacity
+        self._ceiling = max(DEFAULT_LIMIT, 4 * self.value)
         self._delay = model.batch_delay + _ROUND_TRIP
 
     def adapt(self, timing: Timing, was_reached: bool) -> None:

@@ -8,10 +8,10 @@ class RetryBudget:
     def __init__(self) -> None:
         self._tokens = float(_RESERVE)
 
-    def earn(self) -> None:
+    def deposit(self) -> None:
         self._tokens = min(self._tokens + _PER_REQUEST, _RESERVE)
 
-    def spend(self) -> bool:
+    def withdraw(self) -> bool:
         if self._tokens < 1:
             return False
         self._tokens -= 1

@@ -42,7 +42,7 @@ class Router:
         may_run_twice = (
             context.settings.for_model(model.name).retry and "sequence_id" not in request.parameters
         )
-        self._retries.earn()
+        self._retries.deposit()
         retried = False
         while True:
             attempt = new_attempt(context, model, request)
@@ -56,7 +56,7 @@ class Router:
                     raise
             except (ReplicaLost, failures.Stopping):
                 replicas = self._untried(attempt)
-                if retried or not (may_run_twice and replicas and self._retries.spend()):
+                if retried or not (may_run_twice and replicas and self._retries.withdraw()):
                     raise
                 self._metrics.retries(model.name, "replica_lost").inc()
                 retried = True

@@ -20,7 +20,7 @@ from gateway.tensors.offload import ThreadRequired, abandoned, on_the_loop
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
-AT_ONCE_BYTES = 128 * 1024
+INLINE_BYTES = 128 * 1024
 _MAX_LOOP_BYTES = 4 * 1024 * 1024
 # The threads share the GIL. The second exists only so that one huge job does not block the rest.
 _THREADS = 2
@@ -72,7 +72,7 @@ class CpuExecutor:
 
     async def run(self, work: int, job: Callable[[*Args], T], *arguments: *Args) -> T:
         """`work` is the size of the job, in bytes of JSON."""
-        if work < AT_ONCE_BYTES:
+        if work < INLINE_BYTES:
             return job(*arguments)
         whole = functools.partial(job, *arguments)
         if work <= _MAX_LOOP_BYTES:
@@ -101,7 +101,7 @@ class CpuExecutor:
                 flag.set()
 
     def backlog(self, work: int) -> float:
-        if work < AT_ONCE_BYTES:
+        if work < INLINE_BYTES:
             return 0.0
         return self._loop_queue.backlog(work) + self._thread_queue.backlog(work)
 

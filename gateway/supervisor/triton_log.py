@@ -52,6 +52,6 @@ class TritonLog:
 
 def _level(line: str) -> int:
     """Triton's start-up notes, and its warnings about a missing GPU, only help in debugging."""
-    if messages.LOG_CHATTER.search(line):
+    if messages.LOG_ROUTINE.search(line):
         return logging.DEBUG
     return logging.WARNING if messages.LOG_WARNING.search(line) else logging.INFO

@@ -62,5 +62,5 @@ LOG_NO_MODEL_FILE = re.compile(
     r"Failed to preinitialize Python stub: "
     r"(?P<why>Python model file not found in '.*/(?P<model>[^/]+)/\d+/[^/]+')"
 )
-LOG_CHATTER = re.compile(r"CUDA|Cuda|NVML|DCGM|pinned|^(I\d{4} .*\.cc:|\+-|\| )")
+LOG_ROUTINE = re.compile(r"CUDA|Cuda|NVML|DCGM|pinned|^(I\d{4} .*\.cc:|\+-|\| )")
 LOG_WARNING = re.compile(r"^[EWF]\d{4} ")

@@ -22,10 +22,10 @@ def test_workers_share_where_a_sequence_lives_until_it_idles_out(tmp_path):
 
 def test_retries_settle_at_a_tenth_of_the_requests():
     budget = RetryBudget()
-    while budget.spend():
+    while budget.withdraw():
         pass
     retries = 0
     for _ in range(1000):
-        budget.earn()
-        retries += budget.spend()
+        budget.deposit()
+        retries += budget.withdraw()
     assert 95 <= retries <= 100

@@ -1,4 +1,4 @@
-"""One HTTP request and its reply, straight on ASGI."""
+"""One HTTP request and its reply, on plain ASGI."""
 
 import asyncio
 import contextlib
@@ -24,26 +24,21 @@ ZERO_COPY = "gateway.zero_copy"
 _TOKEN = re.compile(rb"[A-Za-z0-9][\w.:/+=@-]{0,127}")
 _TRACEPARENT = re.compile(rb"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 _WRITE_BYTES = 1024 * 1024
-_LINGER = 5.0
+_LINGER = 5.0  # seconds for which the rest of a refused body is read
 
 
 class ZeroCopyExtension(Protocol):
-    """The ASGI extension that `serve` offers. Other servers go the standard way."""
-
-    def stands_for(self, send: object) -> bool:
-        """False where middleware has to see the reply."""
+    """An ASGI extension that `serve` offers. Under other servers, plain ASGI does the same."""
 
     @property
     def uploading(self) -> bool:
-        """Whether the body is a long one, for `fill`."""
+        """Whether a long body is arriving, which `fill` can read."""
 
     async def fill(self, space: memoryview, on_progress: Callable[[int], None]) -> None:
-        """With the whole body, straight from the socket. Raises if the caller leaves."""
+        """Reads the whole body from the socket into `space`. Raises if the caller leaves."""
 
-    def watch(self, on_hang_up: Callable[[], None] | None) -> None: ...
-
-    async def reply(self, status: int, headers: Headers, chunks: Sequence[Buffer]) -> None:
-        """In one system call."""
+    def watch(self, on_hang_up: Callable[[], None] | None) -> None:
+        """Reports a hang-up without the task that plain ASGI needs for it."""
 
 
 class HttpExchange:
@@ -80,7 +75,7 @@ class HttpExchange:
         return given.decode() if given and _TRACEPARENT.fullmatch(given) else ""
 
     def on_hang_up(self, notify: Callable[[], None] | None) -> None:
-        """For once the body has been read. None stops the watch."""
+        """Calls `notify` if the caller leaves. Call it after the body is read; None cancels it."""
         if self.zero_copy:
             self.zero_copy.watch(notify)
         elif notify:
@@ -103,13 +98,10 @@ class HttpExchange:
     async def reply(self, status: int, headers: Headers, chunks: Sequence[Buffer]) -> None:
         size = sum(map(len, chunks))
         headers.append((b"content-length", b"%d" % size))
-        zero_copy = self.zero_copy if self.body_begun and size <= _WRITE_BYTES else None
-        if zero_copy and zero_copy.stands_for(self.send):
-            self.started = True
-            headers.append((b"x-request-id", self.request_id.encode()))
-            await zero_copy.reply(status, headers, chunks)
-            return
         await self.start(status, headers)
+        if len(chunks) == 1 and size <= _WRITE_BYTES:
+            await self.write(chunks[0], more=False)
+            return
         for chunk in chunks:
             for start in range(0, len(chunk), _WRITE_BYTES):
                 await self.write(memoryview(chunk)[start : start + _WRITE_BYTES])
@@ -118,17 +110,18 @@ class HttpExchange:
     async def refuse(self, error: GatewayError, headers: Headers | None = None) -> None:
         body = error.body(self.request_id)
         headers = [JSON, *(headers or ()), *error_headers(error)]
+        # A connection that stays open can skip the unread body. Any other must be closed with care.
         closing = b"close" in self.headers.get(b"connection", b"").lower()
         closing |= self.scope["http_version"] == "1.0"
-        waits_for_leave = b"expect" in self.headers and not self.body_begun
-        if self.body_read or not (closing or waits_for_leave or error.status == 408):
+        expects_continue = b"expect" in self.headers and not self.body_begun
+        if self.body_read or not (closing or expects_continue or error.status == 408):
             await self.reply(error.status, headers, [body])
             return
         length = (b"content-length", b"%d" % len(body))
         await self.start(error.status, [*headers, length, (b"connection", b"close")])
         await self.write(body)
-        if not waits_for_leave and error.status != 408:
-            # To close on unread bytes resets the connection, and the caller loses this reply.
+        if not expects_continue and error.status != 408:
+            # Closing with unread bytes would reset the connection, and lose this reply.
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_LINGER):
                     while (await self.receive()).get("more_body"):
@@ -137,7 +130,7 @@ class HttpExchange:
 
 
 def new_request_id() -> str:
-    return random.randbytes(16).hex()  # it is no secret, and so not worth a system call
+    return random.randbytes(16).hex()  # it is no secret, so it needs no secure source
 
 
 def error_headers(error: GatewayError) -> Headers:

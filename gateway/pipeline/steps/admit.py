@@ -11,7 +11,7 @@ from gateway.context import RequestContext
 from gateway.pipeline.codec import Codec
 from gateway.pipeline.downstream import Downstream
 from gateway.pipeline.services import Services
-from gateway.runtime.executor import AT_ONCE_BYTES
+from gateway.runtime.executor import INLINE_BYTES
 from gateway.tensors.model import Model
 
 
@@ -30,7 +30,7 @@ def admit_parsing(
     services: Services, context: RequestContext, model: Model | None, downstream: Downstream
 ) -> None:
     work = downstream.parse_work(context.claim.size)
-    if work >= AT_ONCE_BYTES and model and _deadline_is_final(context, downstream):
+    if work >= INLINE_BYTES and model and _deadline_is_final(context, downstream):
         _refuse_if_hopeless(services, context, model, work)
 
 

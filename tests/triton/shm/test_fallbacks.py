@@ -25,13 +25,13 @@ def own_dev_shm(options):
     return prefix
 
 
-def assert_falls_back(gateway, reason, cure):
+def assert_falls_back(gateway, reason, fix):
     for seed in range(3):
         split(gateway, noise(seed))
     assert gateway.metric("shm_fallbacks_total", reason=reason) == 3
     assert gateway.metric("shm_reserved_bytes") == 0
     (line,) = [line for line in gateway.log_lines() if "shared memory" in line["message"]]
-    assert cure in line["message"]
+    assert fix in line["message"]
 
 
 @pytest.fixture(scope="module")
@@ -41,16 +41,16 @@ def triton(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("options", "reason", "cure"),
+    ("options", "reason", "fix"),
     [
         ("size=64m", "not_shared", "one /dev/shm"),
         ("size=1m", "no_room", "--shm-size"),
         ("ro", "no_permission", "one user"),
     ],
 )
-def test_auto_falls_back_with_one_line_and_a_metric(triton, tmp_path, options, reason, cure):
+def test_auto_falls_back_with_one_line_and_a_metric(triton, tmp_path, options, reason, fix):
     with Gateway(tmp_path, triton, prefix=own_dev_shm(options)) as gateway:
-        assert_falls_back(gateway, reason, cure)
+        assert_falls_back(gateway, reason, fix)
 
 
 def test_a_triton_that_offers_no_shared_memory(tmp_path):
