@@ -17,6 +17,7 @@ import psutil
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.metrics import require_known
 from tests.support.repository import Control, write_repository
 
 MEMORY_CAP = 4 * 2**30
@@ -183,6 +184,7 @@ class Gateway(Server):
 
     def metric(self, name, **labels):
         """The sum of the samples of `gateway_<name>` that have these labels."""
+        require_known(f"gateway_{name}", labels)
         return sum(
             sample.value
             for family in text_string_to_metric_families(self.http.get("/metrics").text)

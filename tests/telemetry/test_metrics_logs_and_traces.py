@@ -1,16 +1,31 @@
 import json
+import re
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support import repository as models
+from tests.support.metrics import documented_metrics
 from tests.support.servers import Gateway, Triton, free_port, wait_for
 
 FRESH = {"Connection": "close"}  # so that requests spread over the workers
 TRACE, PARENT = "ab" * 16, "cd" * 8
+# A gateway in which every labelled metric has a series from the start.
+WITH_EVERY_SERIES = """
+import sys, uvicorn
+from gateway.telemetry.metrics import Family
+create = Family.__init__
+def create_with_a_series(self, metric):
+    create(self, metric)
+    self(*metric._labelnames)
+Family.__init__ = create_with_a_series
+uvicorn.run("gateway.app:create_app", factory=True, port=int(sys.argv[1]))
+"""
 
 
 @pytest.fixture(scope="module")
@@ -26,6 +41,29 @@ def gateway(triton, tmp_path_factory):
     with Gateway(tmp_path_factory.mktemp("gateway"), triton, workers=2) as server:
         wait_for(lambda: server.metric("workers") == 2)
         yield server
+
+
+def test_the_table_in_the_docs_is_what_a_gateway_exports(triton, tmp_path):
+    gateway = Gateway(tmp_path, triton)
+    gateway.command = [sys.executable, "-c", WITH_EVERY_SERIES, str(gateway.port)]
+    with gateway:
+        text = gateway.http.get("/metrics").text
+    names = re.findall(r"^# TYPE (\S+)", text, re.MULTILINE)  # the parser drops `_total`
+    exported = {
+        name: (family.type, {label for s in family.samples for label in s.labels} - {"le"})
+        for name, family in zip(names, text_string_to_metric_families(text), strict=True)
+    }
+    assert exported == documented_metrics()
+
+
+def test_a_misspelt_metric_or_label_is_not_read_as_zero(gateway):
+    assert gateway.metric("retries_total", model="puppet") == 0  # it has no series yet
+    for name in ("retry_total", "retries", "retries_total_count", "probe_duration_seconds"):
+        with pytest.raises(LookupError, match=name):
+            gateway.metric(name)
+    for label in ("modle", "code", "le"):
+        with pytest.raises(LookupError, match=label):
+            gateway.metric("retries_total", **{label: "puppet"})
 
 
 def count_files(gateway):
