@@ -1,3 +1,4 @@
+import contextlib
 import gzip
 import http.client
 import json
@@ -224,7 +225,16 @@ def test_idle_and_half_sent_connections_are_closed(impatient):
 
 
 def test_a_caller_that_never_reads_is_dropped(impatient):
-    parameters = {"count": 60, "padding": MIB // 2}
-    with open_request(impatient.port, {"model": "counter", "parameters": parameters}):
-        wait_for(lambda: impatient.metric("requests_total", model="counter", code="ok"))
-        wait_for(lambda: impatient.metric("queued_bytes") == 0)
+    (worker,) = impatient.workers()
+    body = {"model": "counter", "parameters": {"count": 60, "padding": MIB // 2}}
+    with open_request(impatient.port, body) as connection:
+        assert connection.recv(12, socket.MSG_PEEK) == b"HTTP/1.1 200"
+        # Seen from the gateway's side, since the end reaches a caller only once it reads.
+        caller = connection.getsockname()
+        wait_for(lambda: caller not in [each.raddr for each in worker.net_connections()])
+        received = 0
+        with contextlib.suppress(ConnectionResetError):
+            while data := connection.recv(MIB):
+                received += len(data)
+        assert received < 30 * MIB
+    wait_for(lambda: impatient.metric("queued_bytes") == 0)
