@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import json
 import re
 from collections import Counter
@@ -18,6 +19,7 @@ DEADLOCK = models.ModelSource("deadlock", models.both("X", "FP32", [1]) + BATCHE
 MODELS = {
     "plain": models.puppet(),
     "other": models.puppet(),
+    "single": models.puppet(),
     "short": models.puppet(
         "max_batch_size: 1 dynamic_batching { default_queue_policy { max_queue_size: 1 } }"
     ),
@@ -34,6 +36,7 @@ def triton(tmp_path_factory):
 def gateway(triton, tmp_path_factory):
     quiet = {"probe": "off", "hung_after_ms": 600_000}
     settings = {"plain": quiet, "short": quiet, "other": {"timeout_ms": 300, "max_queue_ms": 200}}
+    settings["single"] = {**quiet, "max_inflight": 1}
     limits = {"max_queued_requests": 50, "max_queued_bytes": 8 * 10**6}
     with Gateway(tmp_path_factory.mktemp("gw"), triton, models=settings, limits=limits) as server:
         yield server
@@ -59,15 +62,28 @@ def blocked(triton, gateway, pool):
     wait_for(lambda: load(gateway) == 0)
 
 
-def load(gateway):
-    return sum(gateway.metric(f"{kind}_requests", model="plain") for kind in ("inflight", "queued"))
+@pytest.fixture
+def single(triton, gateway, pool):
+    """`single` hangs with its one permit taken.
+
+    The limit of `plain` may grow at any moment, which drains its queue, and Triton may reorder
+    requests that are sent together.
+    """
+    control = triton.control("single")
+    control.set("hang")
+    pool.submit(gateway.infer, "single", X)
+    wait_for(lambda: load(gateway, "single") == 1)
+    yield control
+    control.clear("hang")
+    wait_for(lambda: load(gateway, "single") == 0)
 
 
-def enqueue(gateway, pool, **options):
-    before = load(gateway)
-    future = pool.submit(gateway.infer, "plain", **{"inputs": X, **options})
-    wait_for(lambda: load(gateway) > before or future.done())
-    return future
+def load(gateway, model="plain"):
+    return sum(gateway.metric(f"{kind}_requests", model=model) for kind in ("inflight", "queued"))
+
+
+def wait_for_queued(gateway, count):
+    wait_for(lambda: gateway.metric("queued_requests", model="single") == count)
 
 
 def test_the_shortest_stated_deadline_wins_and_beats_the_models(gateway):
@@ -77,11 +93,14 @@ def test_the_shortest_stated_deadline_wins_and_beats_the_models(gateway):
     assert_error(reply, 504, "deadline_exceeded", "300 ms", "triton", "X-Timeout-Ms")
     reply = gateway.infer("plain", X, {"X-Timeout-Ms": "9000"}, timeout_ms=100, **slow)
     assert_error(reply, 504, "deadline_exceeded", "of 100 ms")
+    reply = gateway.infer("plain", X, {"X-Timeout-Ms": "100"}, timeout_ms=9000, **slow)
+    assert_error(reply, 504, "deadline_exceeded", "of 100 ms")
     wait_for(lambda: gateway.metric("inflight_requests") == 0)
 
 
 def test_the_deadline_covers_the_upload(gateway):
-    with open_request(gateway.port, b"{", length=9, headers="X-Timeout-Ms: 50\r\n") as connection:
+    headers = "".join(f"X-Timeout-Ms: {ms}\r\n" for ms in (90_000, 50, 90_000))  # as proxies add
+    with open_request(gateway.port, b"{", length=9, headers=headers) as connection:
         assert connection.recv(12) == b"HTTP/1.1 504"
 
 
@@ -98,32 +117,47 @@ def test_work_that_expired_or_was_abandoned_never_reaches_triton(gateway, blocke
     assert {"expired", "abandoned", "wanted"} & set(blocked.lines()) == {"wanted"}
 
 
-def test_priority_orders_the_queue_and_other_models_go_on(gateway, blocked, pool):
-    names = ("low", "normal", " High")
-    futures = [enqueue(gateway, pool, headers={"X-Priority": n.strip()}, id=n) for n in names]
-    assert gateway.infer("other", X, timeout_ms=30_000).status_code == 200
-    blocked.clear("hang")
-    assert [future.result().status_code for future in futures] == [200] * 3
-    ran = [name for name in blocked.lines() if name in names]
-    assert ran.index(" High") < ran.index("low")
+def test_priority_orders_the_queue_and_other_models_go_on(gateway, single):
+    arrivals = {
+        "low": "X-Priority: low\r\n",
+        "unmarked": "",
+        "normal": "X-Priority: normal\r\n",
+        "high": "X-Priority:  High \r\n",
+    }
+    with contextlib.ExitStack() as stack:
+        callers = []
+        for name, header in arrivals.items():
+            body = {"model": "single", "inputs": X, "id": name}
+            callers.append(stack.enter_context(open_request(gateway.port, body, headers=header)))
+            wait_for_queued(gateway, len(callers))
+        assert gateway.infer("other", X, timeout_ms=30_000).status_code == 200
+        single.clear("hang")
+        assert [caller.recv(12) for caller in callers] == [b"HTTP/1.1 200"] * 4
+    ran = [name for name in single.lines() if name in arrivals]
+    assert ran == ["high", "unmarked", "normal", "low"]
 
 
-def test_the_queue_is_bounded_by_count_and_by_bytes(gateway, blocked, pool):
-    body = json.dumps({"inputs": X}).encode().ljust(5 * 10**6)
-    with open_request(gateway.port, body, "/infer?model=plain"):
-        wait_for(lambda: gateway.metric("queued_bytes") >= len(body))
+def test_the_queue_is_bounded_by_count_and_by_bytes(gateway, single):
+    path = "/infer?model=single&timeout_ms=3600000"  # so that none is shed for its deadline
+    small = json.dumps({"inputs": X}).encode()
+    large = small.ljust(5 * 10**6)
+    with open_request(gateway.port, large, path):
+        wait_for_queued(gateway, 1)
+        assert gateway.metric("queued_bytes") >= len(large)
         # Refused although none of its body has been sent.
-        with open_request(gateway.port, b"", "/infer?model=plain", length=len(body)) as second:
+        with open_request(gateway.port, b"", path, length=len(large)) as second:
             assert second.recv(12) == b"HTTP/1.1 429"
         assert gateway.metric("shed_total", reason="bytes") == 1
-    sockets = [open_request(gateway.port, {"model": "plain", "inputs": X}) for _ in range(60)]
-    wait_for(lambda: gateway.metric("queued_requests", model="plain") == 50)
-    reply = gateway.infer("plain", {"X": ["never decoded"]})
-    assert_error(reply, 429, "overloaded", "limits.max_queued_requests")
-    assert int(reply.headers["retry-after"]) >= 1
-    assert gateway.status("live") == 200
-    for connection in sockets:
-        connection.close()
+    wait_for_queued(gateway, 0)  # or it would count toward the 50, and then free a place
+    with contextlib.ExitStack() as stack:
+        for _ in range(60):
+            stack.enter_context(open_request(gateway.port, small, path))
+        wait_for(lambda: gateway.metric("shed_total", model="single", reason="queue_full") == 10)
+        assert gateway.metric("queued_requests", model="single") == 50
+        reply = gateway.infer("single", {"X": ["never decoded"]})
+        assert_error(reply, 429, "overloaded", "limits.max_queued_requests")
+        assert int(reply.headers["retry-after"]) >= 1
+        assert gateway.status("live") == 200
 
 
 def test_what_cannot_meet_its_deadline_is_refused_on_arrival(gateway, pool):
