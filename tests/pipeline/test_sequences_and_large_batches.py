@@ -11,6 +11,7 @@ MODELS = {
     "total": models.total(),
     "two_slots": models.total(slots=2),
     "batching": models.puppet("max_batch_size: 4 dynamic_batching {}"),
+    "pair": models.puppet("max_batch_size: 1", instances=2),
     "ragged": models.ModelSource("longest", models.both("X", "FP32", [-1]) + "max_batch_size: 2"),
 }
 
@@ -97,6 +98,12 @@ def test_a_large_batch_is_split_and_joined_in_order(gateway):
     assert reply.json()["outputs"] == {"TEXT": [[text] for text in texts], "VECTOR": vectors}
 
 
+def test_pieces_that_finish_out_of_order_are_joined_in_order(alone):
+    rows = [[100], [0], [1], [2]]
+    reply = alone.infer("pair", {"X": rows}, parameters={"sleep_x_ms": True})
+    assert reply.json()["outputs"]["Y"] == rows
+
+
 def test_a_large_batch_lets_others_in_and_has_one_deadline(first, alone):
     control, rows = first.control("batching"), {"X": [[1]] * 400}
     with ThreadPoolExecutor() as pool:
@@ -113,9 +120,12 @@ def test_a_large_batch_lets_others_in_and_has_one_deadline(first, alone):
 
 def test_a_piece_that_fails_or_does_not_fit_fails_the_request(first, alone):
     first.control("batching").set("picky")
-    reply = alone.infer("batching", {"X": [[1]] * 20 + [[0]] * 4})
+    rows = {"X": [[1]] * 8 + [[0]] * 4 + [[1]] * 388}
+    reply = alone.infer("batching", rows, id="spoilt", parameters={"sleep_ms": 10})
     first.control("batching").clear("picky")
     assert_error(reply, 502, "model_error", "all zeros")
+    wait_for(lambda: alone.metric("inflight_requests") == alone.metric("queued_bytes") == 0)
+    assert first.control("batching").lines().count("spoilt") < 50  # of 100 pieces
     reply = alone.infer("ragged", {"X": [[1]] * 3000})
     assert_error(reply, 413, "too_large", "limits.max_collected_bytes")
     reply = alone.infer("ragged", {"X": [[1, 1], [1, 1], [1, 0]]})

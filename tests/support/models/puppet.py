@@ -1,6 +1,7 @@
 """Returns X as Y, and misbehaves to order.
 
-Parameters of a request: sleep_ms, fail (an exception), status (an error of that name), die.
+Parameters of a request: sleep_ms, sleep_x_ms (for as long as X says), fail (an exception), status
+(an error of that name, with an optional message), die.
 Files in its control folder: `hang` stops it, `nonsense` makes it add 1, `picky` makes it raise
 on an X of zeros. It notes each request's id in `journal` there, and each batch's size in
 `batches`.
@@ -34,6 +35,8 @@ class TritonPythonModel:
 
     def respond(self, request, order):
         x = triton.get_input_tensor_by_name(request, "X").as_numpy()
+        if order.get("sleep_x_ms"):
+            time.sleep(float(x.max()) / 1000)
         if order.get("die"):
             os.kill(os.getpid(), signal.SIGKILL)
         if "fail" in order:
@@ -42,7 +45,8 @@ class TritonPythonModel:
             raise ValueError("X is all zeros")
         if "status" in order:
             status = getattr(triton.TritonError, order["status"])
-            return triton.InferenceResponse(error=triton.TritonError("as ordered", status))
+            message = order.get("message", "as ordered")
+            return triton.InferenceResponse(error=triton.TritonError(message, status))
         y = x + 1 if (self.control / "nonsense").exists() else x
         pid = np.full((*x.shape[:-1], 1), os.getpid(), np.int32)
         return triton.InferenceResponse([triton.Tensor("Y", y), triton.Tensor("PID", pid)])

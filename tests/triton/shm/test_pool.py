@@ -39,6 +39,15 @@ async def test_a_tensor_larger_than_its_place_does_not_reach_the_next_slot(pool)
     assert bytes(second.region.copy(second.offset, 64)) == bytes(64)
 
 
+async def test_clearing_spares_the_neighbours_and_what_was_copied_out(pool):
+    region = (await pool.lease(192)).region
+    region.write(0, 192, [b"a" * 192])
+    copied = region.copy(64, 64)
+    region.clear(64, 64)
+    assert bytes(region.copy(0, 192)) == b"a" * 64 + bytes(64) + b"a" * 64
+    assert bytes(copied) == b"a" * 64
+
+
 async def test_a_removed_region_is_unmapped_though_something_still_refers_to_it(pool):
     slot, maps = await pool.lease(MIB), Path("/proc/self/maps")
     assert slot.region.name in maps.read_text()
