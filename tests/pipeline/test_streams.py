@@ -1,4 +1,5 @@
 import asyncio
+import http.client
 import json
 
 import aiohttp
@@ -61,9 +62,16 @@ def test_an_early_error_has_its_status_and_a_later_one_is_the_last_event(gateway
     assert error.keys() == {"error", "code", "request_id"}
 
 
-def test_the_deadline_bounds_each_gap_and_not_the_whole(gateway):
-    reply = stream(gateway, {"count": 20, "pause_ms": 100}, timeout_ms=1500)
-    assert list(events(reply.iter_lines()))[-1] == ("done", {"responses": 20})
+def test_the_deadline_bounds_each_gap_and_not_the_whole_or_the_callers_reading(gateway):
+    body = {"model": "counter", "parameters": {"count": 30, "padding": 500_000}, "timeout_ms": 1500}
+    with (
+        open_request(gateway.port, body, headers=SSE_LINE) as connection,
+        http.client.HTTPResponse(connection) as unread,
+    ):
+        unread.begin()
+        reply = stream(gateway, {"count": 20, "pause_ms": 100}, timeout_ms=1500)
+        assert list(events(reply.iter_lines()))[-1] == ("done", {"responses": 20})
+        assert list(events(unread.read().decode().splitlines()))[-1] == ("done", {"responses": 30})
     assert_error(stream(gateway, {"pause_ms": 1000}, timeout_ms=100), 504, "deadline_exceeded")
     reply = stream(gateway, {"count": 2, "stall_at": 1}, timeout_ms=1000)
     assert [data.get("code") for _, data in events(reply.iter_lines())] == [
@@ -95,6 +103,14 @@ def test_a_slow_reader_costs_bounded_memory_and_keeps_its_permit(triton, gateway
         assert gateway.metric("inflight_requests", model="counter") >= 1
         assert worker.memory_info().rss - before < 60 * 2**20  # of 200 MB
     wait_for(lambda: gateway.metric("inflight_requests") == 0)
+
+
+def test_an_unread_reply_counts_against_the_budget(gateway):
+    body = {"model": "counter", "parameters": {"count": 30, "padding": 500_000}}
+    with open_request(gateway.port, body) as connection:
+        assert connection.recv(12) == b"HTTP/1.1 200"
+        assert gateway.metric("queued_bytes") > 30 * 500_000
+    wait_for(lambda: gateway.metric("queued_bytes") == 0)
 
 
 async def many_streams(url, model, count):

@@ -58,8 +58,10 @@ def test_calls_that_are_never_answered_lose_their_permit_and_memory_and_prove_no
         gateway.command = [sys.executable, "-c", f"{hasten}; {serve}"]
         with gateway:
             triton.control("puppet").set("hang")
-            reply = gateway.http.post("/v2/models/puppet/infer", **fp32_request(np.ones(10**5)))
-            assert_error(reply, 504, "deadline_exceeded", "max_timeout_ms")
+            request = fp32_request(np.ones(10**5))
+            request["headers"]["X-Timeout-Ms"] = "9000"
+            reply = gateway.http.post("/v2/models/puppet/infer", **request)
+            assert_error(reply, 504, "deadline_exceeded", "of 2500 ms", "max_timeout_ms")
             wait_for(lambda: gateway.metric("inflight_requests") == 0)
             assert gateway.metric("shm_reserved_bytes") == 0
             assert gateway.metric("shm_fallbacks_total") == 0
