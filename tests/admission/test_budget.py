@@ -37,6 +37,12 @@ def test_a_flood_leaves_room_for_other_models_and_for_small_requests():
     assert budget.held == sum(budget.by_model.values()) == 0
 
 
+def test_high_priority_may_use_what_a_flood_of_its_own_model_leaves():
+    budget = ByteBudget()
+    fill(budget, "a", MB)
+    assert len(fill(budget, "a", MB, Priority.HIGH)) == 25
+
+
 def test_a_model_that_is_named_only_in_the_body_gets_no_larger_share():
     budget = ByteBudget()
     fill(budget, "a", MB)

@@ -115,6 +115,33 @@ def test_a_full_queue_sheds_the_newest_of_a_lower_priority():
     assert high.ended < older.ended
 
 
+def test_work_that_has_begun_is_neither_refused_nor_shed_by_a_full_queue():
+    sim = Simulation(1, limits={"max_queued_requests": 2})
+    queue = sim.queues[0]
+    while queue.try_enter(sim.entry(200)):
+        pass
+    begun = [sim.entry(200, Priority.LOW, committed=True) for _ in range(3)]
+    for entry in begun:
+        queue.wait(entry, Future())
+    with pytest.raises(Overloaded):
+        queue.wait(sim.entry(200, Priority.HIGH), Future())
+    assert list(queue.waiting.in_order()) == begun
+
+
+@pytest.mark.parametrize("committed", [False, True])
+def test_a_turn_that_comes_too_late_is_refused_unless_the_work_has_begun(committed):
+    sim = Simulation(0.1)
+    for _ in range(100):
+        sim.call(timeout=60)
+    sim.run(2)
+    queue, outcome = sim.queues[0], Future()
+    queue.wait(entry := sim.entry(sim.now + 60, Priority.HIGH, committed=committed), outcome)
+    entry.deadline = sim.now + 0.05
+    queue.dispatch()
+    assert (entry in queue.waiting) == committed
+    assert committed or outcome.exception(timeout=0).reason == "deadline"
+
+
 def test_retry_after_is_the_time_that_the_queue_needs():
     sim = Simulation(0.1)
     for _ in range(100):
@@ -184,6 +211,16 @@ def test_a_release_costs_no_more_for_a_long_wait_on_another_replica(
     queue.release(running[0])
     assert behind.address == "b"
     assert len(asked) < 10
+
+
+def test_the_replica_with_less_to_do_is_chosen_though_it_was_used_last():
+    sim, queue = two_replicas()
+    assert queue.try_enter(sim.entry(200, replicas=frozenset("a")))
+    for _ in range(2):
+        sim.now += 1
+        entry = sim.entry(200)
+        assert queue.try_enter(entry) and entry.address == "b"
+        queue.release(entry)
 
 
 def test_pinned_and_free_entries_keep_their_order_of_arrival():

@@ -1,5 +1,6 @@
 from collections import Counter
 
+from gateway.routing import sequence_table
 from gateway.routing.retry import RetryBudget
 from gateway.routing.sequence_table import SequenceTable, ranked
 
@@ -18,6 +19,20 @@ def test_workers_share_where_a_sequence_lives_until_it_idles_out(tmp_path):
     assert other.find("m", 7, "a", now=5) == ""
     assert other.find("m", "7", "ab", now=5) is None
     assert other.find("m", 7, "ab", now=11) is None
+
+
+def test_a_sequence_never_takes_anothers_entry_for_its_own(tmp_path, monkeypatch):
+    monkeypatch.setattr(sequence_table, "_ENTRIES", 1)
+    table = SequenceTable(tmp_path / "table")
+    table.record("m", 7, "b", expiry=10)
+    assert table.find("m", 8, "ab", now=5) is None
+
+
+def test_a_quiet_time_saves_up_no_storm_of_retries():
+    fresh, rested = RetryBudget(), RetryBudget()
+    for _ in range(1000):
+        rested.earn()
+    assert sum(iter(rested.spend, False)) == sum(iter(fresh.spend, False)) > 0
 
 
 def test_retries_settle_at_a_tenth_of_the_requests():
