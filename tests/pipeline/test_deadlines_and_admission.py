@@ -49,20 +49,6 @@ def pool():
 
 
 @pytest.fixture
-def blocked(triton, gateway, pool):
-    """`plain` hangs with all of its permits taken, until the test or its end lets go."""
-    control = triton.control("plain")
-    control.set("hang")
-    while not gateway.metric("queued_requests", model="plain"):
-        inside = gateway.metric("inflight_requests", model="plain")
-        pool.submit(gateway.infer, "plain", X)
-        wait_for(lambda inside=inside: load(gateway) > inside)
-    yield control
-    control.clear("hang")
-    wait_for(lambda: load(gateway) == 0)
-
-
-@pytest.fixture
 def single(triton, gateway, pool):
     """`single` hangs with its one permit taken.
 
@@ -78,7 +64,7 @@ def single(triton, gateway, pool):
     wait_for(lambda: load(gateway, "single") == 0)
 
 
-def load(gateway, model="plain"):
+def load(gateway, model):
     return sum(gateway.metric(f"{kind}_requests", model=model) for kind in ("inflight", "queued"))
 
 
@@ -104,17 +90,17 @@ def test_the_deadline_covers_the_upload(gateway):
         assert connection.recv(12) == b"HTTP/1.1 504"
 
 
-def test_work_that_expired_or_was_abandoned_never_reaches_triton(gateway, blocked):
-    waiting = load(gateway)
-    reply = gateway.infer("plain", X, id="expired", timeout_ms=200)
+def test_work_that_expired_or_was_abandoned_never_reaches_triton(gateway, single):
+    waiting = load(gateway, "single")
+    reply = gateway.infer("single", X, id="expired", timeout_ms=200)
     assert_error(reply, 504, "deadline_exceeded")
     assert re.search(r"queue \d\d+ ms", reply.text) and "triton" not in reply.text
-    with open_request(gateway.port, {"model": "plain", "inputs": X, "id": "abandoned"}):
-        wait_for(lambda: load(gateway) > waiting)
-    wait_for(lambda: gateway.metric("requests_total", model="plain", code="cancelled"))
-    blocked.clear("hang")
-    assert gateway.infer("plain", X, id="wanted").status_code == 200
-    assert {"expired", "abandoned", "wanted"} & set(blocked.lines()) == {"wanted"}
+    with open_request(gateway.port, {"model": "single", "inputs": X, "id": "abandoned"}):
+        wait_for(lambda: load(gateway, "single") > waiting)
+    wait_for(lambda: gateway.metric("requests_total", model="single", code="cancelled"))
+    single.clear("hang")
+    assert gateway.infer("single", X, id="wanted").status_code == 200
+    assert {"expired", "abandoned", "wanted"} & set(single.lines()) == {"wanted"}
 
 
 def test_priority_orders_the_queue_and_other_models_go_on(gateway, single):
