@@ -31,7 +31,7 @@ def test_a_sequence_never_takes_anothers_entry_for_its_own(tmp_path, monkeypatch
 def test_a_quiet_time_saves_up_no_storm_of_retries():
     fresh, rested = RetryBudget(), RetryBudget()
     for _ in range(1000):
-        rested.earn()
+        rested.deposit()
     assert sum(iter(rested.spend, False)) == sum(iter(fresh.spend, False)) > 0
 
 
