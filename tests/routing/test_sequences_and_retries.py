@@ -32,7 +32,7 @@ def test_a_quiet_time_saves_up_no_storm_of_retries():
     fresh, rested = RetryBudget(), RetryBudget()
     for _ in range(1000):
         rested.deposit()
-    assert sum(iter(rested.withdraw, False)) == sum(iter(fresh.spend, False)) > 0
+    assert sum(iter(rested.withdraw, False)) == sum(iter(fresh.withdraw, False)) > 0
 
 
 def test_retries_settle_at_a_tenth_of_the_requests():

@@ -18,12 +18,12 @@ TRACE, PARENT = "ab" * 16, "cd" * 8
 # A gateway in which every labelled metric has a series from the start.
 WITH_EVERY_SERIES = """
 import sys, uvicorn
-from gateway.telemetry.metrics import Family
-create = Family.__init__
+from gateway.telemetry.metrics import LabelledMetric
+create = LabelledMetric.__init__
 def create_with_a_series(self, metric):
     create(self, metric)
     self(*metric._labelnames)
-Family.__init__ = create_with_a_series
+LabelledMetric.__init__ = create_with_a_series
 uvicorn.run("gateway.app:create_app", factory=True, port=int(sys.argv[1]))
 """
 
