@@ -57,6 +57,11 @@ def _parser() -> argparse.ArgumentParser:
         help="start a Triton on this folder, which has one subfolder for each model",
     )
 
+    strict = argparse.ArgumentParser(add_help=False)
+    strict.add_argument(
+        "--strict", action="store_true", help="also exit with 1 if a model could not be verified"
+    )
+
     parser = argparse.ArgumentParser(
         prog="triton-gateway",
         description="An async REST gateway for NVIDIA Triton.",
@@ -94,10 +99,11 @@ def _parser() -> argparse.ArgumentParser:
         (
             "doctor",
             _doctor,
-            [listening, upstream],
+            [listening, upstream, strict],
             "check the set-up, and say how to fix each problem",
-            "Check the settings, each Triton, each model and shared memory. Print a fix\n"
-            "for each fault, and exit with 1 if there is any.\n\n"
+            "Check the settings, each Triton, each model and shared memory. Each check\n"
+            "has passed, could not verify, or has failed. Print a fix for each fault,\n"
+            "and exit with 1 if any check has failed.\n\n"
             "Give the same flags as for `serve`. With --model-repository, a Triton runs\n"
             "during the check, and arguments after -- go to it.",
             ["--triton triton-host:8001 --config gateway.yaml", "--model-repository models"],
@@ -170,7 +176,9 @@ def _demo(options: argparse.Namespace, for_triton: Sequence[str]) -> int:
 def _doctor(options: argparse.Namespace, for_triton: Sequence[str]) -> int:
     from gateway.doctor.checks import run_doctor
 
-    return run_doctor(_flags(options), options.config, options.model_repository, for_triton)
+    return run_doctor(
+        _flags(options), options.config, options.model_repository, for_triton, options.strict
+    )
 
 
 def _triton(options: argparse.Namespace, for_triton: Sequence[str]) -> int:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections import Counter
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from time import monotonic
@@ -44,12 +45,12 @@ class Worker(Services):
     def update_gauges(self) -> None:
         """Runs on a timer and at each scrape, so that no request pays for it."""
         metrics, regions = self.metrics, self.shm.pool.regions
-        queued, inflight, limit = {}, {}, {}
-        for name, queue in self.admission.queues.items():
-            capacities = queue.capacities.values()
-            queued[name] = len(queue.waiting)
-            inflight[name] = sum(each.inflight for each in capacities)
-            limit[name] = sum(c.limit.value for c in capacities if c.present and c.healthy)
+        queued, inflight, limit = Counter[str](), Counter[str](), Counter[str]()
+        for queue in self.admission.queues.values():
+            queued[queue.model] += len(queue.waiting)
+            for capacity in queue.capacities.values():
+                inflight[queue.model] += capacity.inflight
+                limit[queue.model] += capacity.limit.value * (capacity.present and capacity.healthy)
         metrics.queued.set_all(queued)
         metrics.inflight.set_all(inflight)
         metrics.limit.set_all(limit)

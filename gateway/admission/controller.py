@@ -1,12 +1,14 @@
-"""Keeps a queue for each model, in step with the replicas and their health, and waits in them."""
+"""Keeps the queues in step with the replicas and their health, and waits in them."""
 
 import asyncio
-import contextlib
 import math
+from collections import Counter
+from dataclasses import dataclass, field
 from time import monotonic
 
-from gateway.admission.capacity import ReplicaCapacity
+from gateway.admission.capacity import ReplicaCapacity, Standby
 from gateway.admission.cpu import CpuLoad
+from gateway.admission.ejection import Ejection
 from gateway.admission.entry import QueueEntry
 from gateway.admission.limit import ConcurrencyLimit
 from gateway.admission.max_inflight import MaxInflight
@@ -19,56 +21,92 @@ from gateway.triton.cluster import Cluster
 
 _POLL_EVERY = 0.001  # for a permit of `max_inflight` that another worker may have freed
 _LONGEST_PAUSE = 3.0
+_REFUSE_BEFORE_DEADLINE = 0.05
+
+
+@dataclass(frozen=True, slots=True)
+class HealthAdvice:
+    """What health says about where requests may go. Both maps are by replica and model key."""
+
+    unhealthy: dict[tuple[str, str], str] = field(default_factory=dict)  # gives the reason
+    standby: dict[tuple[str, str], Standby] = field(default_factory=dict)
+    stale: bool = False  # nobody is evaluating health, so no probe is worth waiting for
+
+    def standby_of(self, address: str, model: Model) -> Standby:
+        # A batching model that health has yet to see is about to get its first probe.
+        unknown = Standby.PAUSED if model.mixes_requests else Standby.COLD
+        return Standby.NO if self.stale else self.standby.get((address, model.key), unknown)
 
 
 class AdmissionController:
     def __init__(
         self, settings: LiveSettings, cluster: Cluster, state_dir: SharedStateDir, cpu: CpuLoad
     ) -> None:
-        self.queues: dict[str, ModelQueue] = {}  # by model
+        self.queues: dict[str, ModelQueue] = {}  # by model key
+        self.paused_callers = Counter[str]()  # by model key
         self._settings = settings
         self._cluster = cluster
         self._state_dir = state_dir
         self._cpu = cpu
-        self._unhealthy: dict[tuple[str, str], str] = {}  # the reason, by replica and model
-        self._not_paused: set[str] = set()
-        self._health_changed = asyncio.Event()
+        self._health = HealthAdvice()
+        self._changed = asyncio.Event()
+        self._caps: dict[tuple[str, str], MaxInflight] = {}  # by replica and model name
         self._polls_seen: dict[str, int] = {}  # by replica
         self._followed: object = None  # the settings at the last `follow_cluster`
         self._polling: set[ModelQueue] = set()
+        self._any_paused = False
 
     async def admit(self, model: Model, entry: QueueEntry) -> None:
         """Returns once the entry has a permit, which must be given back with `release`."""
-        if model.mixes_requests and model.name not in self._not_paused and not entry.probe:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_LONGEST_PAUSE):
-                    while model.name not in self._not_paused:
-                        await self._health_changed.wait()
         if self._followed is not self._settings.current:
             self.follow_cluster()  # `max_inflight` may have changed
-        queue = self.queue_for(model.name, entry)
-        if not queue.try_enter(entry):
-            await self._wait(queue, entry)
+        if self._any_paused and not entry.probe and self.queue_for(model, entry).paused_for(entry):
+            await self._wait_for_the_probe(model, entry)
+        queue = self.queues.get(model.key)
+        if not (queue and queue.try_enter(entry)):
+            await self._wait(self.queue_for(model, entry), entry)
 
     def release(self, model: Model, entry: QueueEntry, answered_after: float | None = None) -> None:
-        self.queues[model.name].release(entry, answered_after)
+        self.queues[model.key].release(entry, answered_after)
 
-    def queue_for(self, name: str, entry: QueueEntry) -> ModelQueue:
+    def record_success(self, model: Model, address: str) -> None:
+        queue = self.queues.get(model.key)
+        capacity = queue and queue.capacities.get(address)
+        if capacity and capacity.ejection.failing:
+            capacity.ejection.succeeded()
+
+    def queue_for(self, model: Model, entry: QueueEntry) -> ModelQueue:
         """Raises if no replica could take the entry."""
-        queue = self.queues.get(name)
+        queue = self.queues.get(model.key)
         if queue is None or not queue.serves(entry):
-            raise self.unavailable(name)
+            raise self.unavailable(model)
         return queue
 
-    def available(self, name: str) -> set[str]:
-        """The addresses of the replicas that take requests for this model."""
-        capacities = self.queues[name].capacities.values() if name in self.queues else ()
-        return {each.address for each in capacities if each.present and each.healthy}
+    def available(self, model: Model) -> dict[str, ReplicaCapacity]:
+        """The replicas that take requests for this version of the model, by address."""
+        capacities = self.queues[model.key].capacities if model.key in self.queues else {}
+        return {a: each for a, each in capacities.items() if each.present and each.healthy}
 
-    def unavailable(self, name: str) -> Unavailable:
-        reasons = [why for (_, model), why in self._unhealthy.items() if model == name]
+    def unavailable(self, model: Model) -> Unavailable:
+        reasons = [why for (_, key), why in self._health.unhealthy.items() if key == model.key]
         why = reasons[0] if reasons else "on no replica that is up"
-        return Unavailable(f'model "{name}" is {why}; retry later')
+        return Unavailable(f'model "{model.name}" is {why}; retry later')
+
+    async def _wait_for_the_probe(self, model: Model, entry: QueueEntry) -> None:
+        left = entry.deadline - monotonic() - _REFUSE_BEFORE_DEADLINE
+        self.paused_callers[model.key] += 1
+        try:
+            async with asyncio.timeout(min(left, _LONGEST_PAUSE)):
+                while self.queue_for(model, entry).paused_for(entry):
+                    await self._changed.wait()
+        except TimeoutError:
+            if left < _LONGEST_PAUSE:
+                why = "is being probed, which takes longer than the deadline allows"
+                raise Unavailable(f'model "{model.name}" {why}; retry') from None
+        finally:
+            self.paused_callers[model.key] -= 1
+            if not self.paused_callers[model.key]:
+                del self.paused_callers[model.key]
 
     async def _wait(self, queue: ModelQueue, entry: QueueEntry) -> None:
         loop = asyncio.get_running_loop()
@@ -98,63 +136,70 @@ class AdmissionController:
         else:
             self._polling.discard(queue)
 
-    def set_health(self, unhealthy: dict[tuple[str, str], str], not_paused: set[str]) -> None:
-        """A batching model that is missing from `not_paused` makes its callers wait for a probe."""
-        if (unhealthy, not_paused) != (self._unhealthy, self._not_paused):
-            self._unhealthy, self._not_paused = unhealthy, not_paused
-            self._health_changed.set()
-            self._health_changed = asyncio.Event()
+    def set_health(self, advice: HealthAdvice) -> None:
+        if advice != self._health:
+            self._health = advice
             self.follow_cluster()
 
     def follow_cluster(self) -> None:
         """Adds and removes queues and replicas, and adapts the limits to new statistics."""
-        self._followed = self._settings.current
+        self._followed, present = self._settings.current, set()
         for replica in self._cluster.live():
             new_statistics = self._polls_seen.get(replica.address) != replica.polls
-            for versions in replica.catalog.models.values():
-                capacity = self._capacity(replica.address, versions[""])
-                if new_statistics and (timing := replica.catalog.timing(versions[""])):
+            for model in replica.catalog.by_key.values():
+                present.add(capacity := self._capacity(replica.address, model))
+                if new_statistics and (timing := replica.catalog.timing(model)):
                     capacity.limit.adapt(timing, capacity.was_reached)
                     capacity.was_reached = False
         self._polls_seen = {replica.address: replica.polls for replica in self._cluster.live()}
-        for name, queue in list(self.queues.items()):
-            self._update(name, queue)
+        for key, queue in list(self.queues.items()):
+            self._update(queue, present)
+            if not queue.capacities:
+                del self.queues[key]
+        self._set_caps()
+        for queue in self.queues.values():
+            queue.dispatch()
+        self._any_paused = any(capacity.standby is Standby.PAUSED for capacity in present)
+        self._changed.set()
+        self._changed = asyncio.Event()
 
     def _capacity(self, address: str, model: Model) -> ReplicaCapacity:
-        if model.name not in self.queues:
-            self.queues[model.name] = ModelQueue(model.name, monotonic, self._cpu.wait)
-        capacities = self.queues[model.name].capacities
+        if model.key not in self.queues:
+            self.queues[model.key] = ModelQueue(model.name, monotonic, self._cpu.wait)
+        capacities = self.queues[model.key].capacities
         if address not in capacities:
-            capacities[address] = ReplicaCapacity(address, ConcurrencyLimit(model))
-        capacity = capacities[address]
-        if capacity.limit.model != model:
-            capacity.limit = ConcurrencyLimit(model)
-        self._set_cap(capacity, self._settings.current.for_model(model.name).max_inflight)
-        return capacity
+            limit, ejection = ConcurrencyLimit(model), Ejection(monotonic)
+            capacities[address] = ReplicaCapacity(address, limit, ejection)
+        if capacities[address].limit.model != model:
+            capacities[address].limit = ConcurrencyLimit(model)
+        return capacities[address]
 
-    def _set_cap(self, capacity: ReplicaCapacity, size: int | None) -> None:
-        if size and capacity.cap:
-            capacity.cap.size = size
-        elif size:
-            path = self._state_dir.path("cap", capacity.address, capacity.limit.model.name)
-            capacity.cap = MaxInflight(path, size, monotonic)
-        elif capacity.cap:
-            capacity.cap.close()
-            capacity.cap = None
-
-    def _update(self, name: str, queue: ModelQueue) -> None:
-        holders = {replica.address for replica in self._cluster.holders(name)}
+    def _update(self, queue: ModelQueue, present: set[ReplicaCapacity]) -> None:
         changed = False
         for address, capacity in list(queue.capacities.items()):
-            now = address in holders, (address, name) not in self._unhealthy
+            model = capacity.limit.model
+            now = capacity in present, (address, model.key) not in self._health.unhealthy
             changed |= now != (capacity.present, capacity.healthy)
             capacity.present, capacity.healthy = now
+            capacity.standby = self._health.standby_of(address, model)
             if not capacity.present and not capacity.inflight:
                 del queue.capacities[address]
-                self._set_cap(capacity, None)
         if changed:
             for entry in [each for each in queue.waiting.in_order() if not queue.serves(each)]:
-                queue.refuse(entry, self.unavailable(name))
-        queue.dispatch()
-        if not queue.capacities:
-            del self.queues[name]
+                queue.refuse(entry, self.unavailable(model))
+
+    def _set_caps(self) -> None:
+        """Opens, resizes and closes the counts for `max_inflight`."""
+        unused = set(self._caps)
+        for queue in self.queues.values():
+            for address, capacity in queue.capacities.items():
+                name, capacity.cap = capacity.limit.model.name, None
+                if size := self._settings.current.for_model(name).max_inflight:
+                    if (address, name) not in self._caps:
+                        path = self._state_dir.path("cap", address, name)
+                        self._caps[address, name] = MaxInflight(path, size, monotonic)
+                    capacity.cap = self._caps[address, name]
+                    capacity.cap.size = size
+                    unused.discard((address, name))
+        for key in unused:
+            self._caps.pop(key).close()

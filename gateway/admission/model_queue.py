@@ -1,9 +1,9 @@
-"""One model's queue: an entry gets a permit, waits for one, or is refused at once. No I/O."""
+"""The queue of one version of a model: an entry gets a permit, waits, or is refused. No I/O."""
 
 import math
 from collections.abc import Callable, Hashable
 
-from gateway.admission.capacity import ReplicaCapacity
+from gateway.admission.capacity import ReplicaCapacity, Standby
 from gateway.admission.entry import Outcome, Priority, QueueEntry
 from gateway.admission.latency import LatencyEstimate
 from gateway.admission.priority_queue import PriorityQueue, group_of
@@ -22,7 +22,7 @@ class ModelQueue:
         self.waiting = PriorityQueue()
         # These differ for a stream, which answers long before it gives its permit back.
         self._permit_time, self._answer_time = LatencyEstimate(), LatencyEstimate()
-        self._model = model
+        self.model = model
         self._clock = clock
         self._cpu_wait = cpu_wait
 
@@ -66,7 +66,7 @@ class ModelQueue:
 
     def max_wait(self, entry: QueueEntry) -> float:
         settings = entry.settings
-        limit_ms = settings.for_model(self._model).max_queue_ms or settings.max_queue_ms
+        limit_ms = settings.for_model(self.model).max_queue_ms or settings.max_queue_ms
         return limit_ms / 1000 if limit_ms else math.inf
 
     def waited_too_long(self, entry: QueueEntry) -> None:
@@ -97,8 +97,6 @@ class ModelQueue:
             elif self._grant(entry, now, full):
                 entry.outcome.set_result(None)
                 granted.append(entry)
-            elif entry.replicas is None and entry.priority is not Priority.URGENT:
-                break  # every replica is full
             else:
                 blocked.add(group_of(entry))
         for entry in granted:
@@ -112,8 +110,18 @@ class ModelQueue:
         """Under `max_inflight`, other workers free permits too, so `dispatch` must be polled."""
         return any(capacity.cap for capacity in self.capacities.values())
 
+    def paused_for(self, entry: QueueEntry) -> bool:
+        """Whether the entry would meet a probe that needs its replica alone."""
+        candidates = self._candidates(entry)
+        return bool(candidates) and candidates[0].standby is Standby.PAUSED
+
     def _candidates(self, entry: QueueEntry) -> list[ReplicaCapacity]:
-        return [capacity for capacity in self.capacities.values() if capacity.serves(entry)]
+        serving = [capacity for capacity in self.capacities.values() if capacity.serves(entry)]
+        if len(serving) < 2:
+            return serving
+        now = self._clock()
+        best = min([capacity.standby_at(now) for capacity in serving])
+        return [capacity for capacity in serving if capacity.standby_at(now) is best]
 
     def _grant(self, entry: QueueEntry, now: float, full: set[ReplicaCapacity]) -> bool:
         """Tries the least loaded replica first. `full` collects those that had no room."""
@@ -121,7 +129,7 @@ class ModelQueue:
         if len(candidates) > 1:
             candidates.sort(key=lambda each: (each.load / each.limit.value, each.last_granted))
         for capacity in candidates:
-            if entry.next_step or capacity not in full:
+            if entry.next_step or entry.probe or capacity not in full:
                 if capacity.has_room(entry) and capacity.grant(entry, now):
                     return True
                 full.add(capacity)
@@ -175,7 +183,7 @@ class ModelQueue:
     def _too_late(self, entry: QueueEntry, needed: float, wait: float) -> Overloaded:
         left = max(entry.deadline - self._clock(), 0)
         return Overloaded(
-            f'model "{self._model}" is overloaded: an answer would take about '
+            f'model "{self.model}" is overloaded: an answer would take about '
             f"{needed * 1000:.0f} ms, and the deadline leaves {left * 1000:.0f} ms; "
             "retry later, or allow more with X-Timeout-Ms",
             reason="deadline",
@@ -184,7 +192,7 @@ class ModelQueue:
 
     def _over_max_wait(self, entry: QueueEntry, wait: float) -> Overloaded:
         return Overloaded(
-            f'model "{self._model}" is overloaded: the wait is longer than '
+            f'model "{self.model}" is overloaded: the wait is longer than '
             f"{self.max_wait(entry) * 1000:.0f} ms (max_queue_ms); retry later",
             reason="queue_time",
             retry_after=wait,
@@ -192,7 +200,7 @@ class ModelQueue:
 
     def _full(self, entry: QueueEntry) -> Overloaded:
         return Overloaded(
-            f'model "{self._model}" is overloaded: {len(self.waiting)} requests are waiting '
+            f'model "{self.model}" is overloaded: {len(self.waiting)} requests are waiting '
             "(limits.max_queued_requests); retry later",
             reason="queue_full",
             retry_after=self._expected_wait(QueueEntry(entry.settings, math.inf)),

@@ -1,1 +1,1 @@
-"""Decides each model's health, from probes and from callers' traffic."""
+"""The health of each model. Only monitor.py and prober.py do I/O; start at evaluator.py."""

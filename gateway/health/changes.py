@@ -2,8 +2,9 @@
 
 import logging
 
+from gateway.health import explain
 from gateway.health.snapshot import HealthSnapshot
-from gateway.health.state import State
+from gateway.health.state import ModelHealth, State
 from gateway.telemetry.logs import fields, log
 
 
@@ -16,7 +17,7 @@ class ChangeLog:
         self._ready = not snapshot.not_ready
         self._up = {address: replica.up for address, replica in snapshot.replicas.items()}
         self._states = {
-            address: {name: health.state for name, health in replica.models.items()}
+            address: {key: (h.name, h.version, h.state) for key, h in replica.models.items()}
             for address, replica in snapshot.replicas.items()
         }
 
@@ -30,11 +31,13 @@ class ChangeLog:
                 details = fields(replica=address)
                 log.warning("Triton is not reachable: %s", replica.problem, extra=details)
             before = self._states.get(address, {})
-            for name, health in replica.models.items():
-                if health.state != before.get(name, State.ABSENT):
-                    _log_model(address, name, health.state, health.reason)
-            for name in before.keys() - replica.models.keys():
-                _log_model(address, name, State.ABSENT, "it was unloaded")
+            for key, health in replica.models.items():
+                if health.state != (before[key][2] if key in before else State.ABSENT):
+                    _log_model(address, health, replica.newest()[health.name] is health)
+            for name, version, _ in (before[key] for key in before.keys() - replica.models.keys()):
+                label = f'model "{name}"' + f" version {version}" * (name in replica.newest())
+                details = fields(model=name, version=version, replica=address, state=State.ABSENT)
+                log.info("%s is absent: it was unloaded", label, extra=details)
         for address in self._up.keys() - snapshot.replicas.keys():
             if self._states[address]:
                 log.info(
@@ -48,7 +51,8 @@ class ChangeLog:
         self._remember(snapshot)
 
 
-def _log_model(address: str, name: str, state: str, reason: str) -> None:
-    level = logging.WARNING if state in (State.HUNG, State.FAILED) else logging.INFO
-    details = fields(model=name, replica=address, state=state)
-    log.log(level, 'model "%s" is %s: %s', name, state, reason, extra=details)
+def _log_model(address: str, health: ModelHealth, newest: bool) -> None:
+    details = fields(model=health.name, version=health.version, replica=address, state=health.state)
+    why = "; ".join(filter(None, [explain.reason(health), explain.fix(health)]))
+    level = logging.WARNING if health.down else logging.INFO
+    log.log(level, "%s is %s: %s", explain.label(health, newest), health.state, why, extra=details)

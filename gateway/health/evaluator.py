@@ -1,179 +1,228 @@
-"""Builds the HealthSnapshot from all workers' reports and Triton's counters, and starts probes.
+"""The rules of health, as a machine with no I/O: facts go in, and states and probes come out.
 
-Only one worker at a time runs the evaluator. So a model gets one probe at a time, each change is
-logged once, and every worker gives the same answer.
+One worker at a time runs it. So a model gets one probe at a time, each change is logged once, and
+every worker gives the same answer.
+
+    tracker.py      turns one model's counters and probe results into facts
+    state.py        turns those facts into its state
+    schedule.py     says which probe it is due
+    batch_group.py  says when that probe can go without hurting a caller
 """
 
-from dataclasses import dataclass
-from time import monotonic
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field
 
 from gateway.config.live import LiveSettings
-from gateway.config.settings import Settings
-from gateway.health import changes, schedule
-from gateway.health.prober import Prober
+from gateway.config.settings import Probe, Settings
+from gateway.health import explain
+from gateway.health.batch_group import BatchGroup, batch_groups
+from gateway.health.probes import ProbeHistory, ProbeResult
 from gateway.health.snapshot import HealthSnapshot, ReplicaHealth
-from gateway.health.state import HealthRules, ModelHealth, ProbeStatus
-from gateway.health.tracker import ModelTracker
+from gateway.health.state import Cause, HealthRules, ModelHealth, State
+from gateway.health.tracker import ModelTracker, ProbeOrder, ReplicaView
 from gateway.routing.observations import Observations
-from gateway.runtime.background import BackgroundTasks
 from gateway.tensors.model import Model
-from gateway.triton.cluster import Cluster
-from gateway.triton.replica import Replica
+
+_MAX_UNLOADED_HISTORIES = 1024
 
 
 @dataclass(slots=True)
 class Reports:
-    """The reports of all workers, merged."""
+    """What all the workers report, merged."""
 
-    observations: dict[tuple[str, str], Observations]
-    asked_at: dict[str, float]  # when /health/deep last asked for each model; "" means all
-    shm: bool  # probes for /health/deep must use shared memory
-    problem: str  # why some worker is not ready
+    observations: dict[tuple[str, str], Observations] = field(default_factory=dict)
+    asked_at: dict[str, float] = field(default_factory=dict)  # by /health/deep; "" is every model
+    waiting_callers: set[str] = field(default_factory=set)  # the keys of paused models
+    shm: bool = False  # shared memory is in use or required
+    problem: str = ""  # why some worker is not ready
+    unresolved: dict[str, str] = field(default_factory=dict)  # names with no address, and why
+
+
+@dataclass(slots=True)
+class _Followed:
+    """One replica's trackers."""
+
+    trackers: dict[str, ModelTracker] = field(default_factory=dict)  # by model key
+    groups: dict[ModelTracker, BatchGroup] = field(default_factory=dict)
 
 
 class HealthEvaluator:
-    def __init__(
-        self, settings: LiveSettings, cluster: Cluster, prober: Prober, snapshot: HealthSnapshot
-    ) -> None:
-        """`snapshot` is the previous evaluator's last result. This one continues from it."""
+    def __init__(self, settings: LiveSettings, snapshot: HealthSnapshot) -> None:
+        """`snapshot` is the last one of the previous evaluator, whose work this one continues."""
         self.snapshot = snapshot
         self._settings = settings
-        self._cluster = cluster
-        self._prober = prober
-        self._trackers: dict[str, dict[str, ModelTracker]] = {}  # by replica and model
+        self._replicas: dict[str, _Followed] = {}  # those that are up
+        self._reports = Reports()
         self._evaluated_with: Settings | None = None  # only to notice a change
-        self._changes = changes.ChangeLog(snapshot)
-        self._background = BackgroundTasks()
 
-    async def close(self) -> None:
-        await self._background.close()
-
-    def step(self, reports: Reports) -> None:
-        now, snapshot = monotonic(), self.snapshot
-        replicas = [replica for replica in self._cluster.replicas.values() if replica.polled_at]
-        self._trackers = {r.address: self._trackers_for(r, now) for r in replicas if r.up}
+    def step(
+        self, replicas: Collection[ReplicaView], reports: Reports, now: float
+    ) -> list[ProbeOrder]:
+        """Updates the snapshot, and returns the probes to send."""
+        snapshot, self._reports = self.snapshot, reports
+        replicas = [replica for replica in replicas if replica.polled_at]
+        self._replicas = {each.address: self._follow(each, now) for each in replicas if each.up}
         self._evaluated_with = self._settings.current
-        for trackers in self._trackers.values():
-            self._update(trackers, reports, now)
-            self._start_probes(trackers, reports, now)
-        snapshot.replicas = {r.address: self._replica_health(r, reports, now) for r in replicas}
-        for name, why in self._cluster.unresolved.items():
-            snapshot.replicas[name] = ReplicaHealth(problem=why)
-        snapshot.not_paused = schedule.not_paused(
-            [t for r in self._trackers.values() for t in r.values()]
-        )
+        self._link_peers()
+        for followed in self._replicas.values():
+            self._update(followed, now)
+        groups = {id(g): g for each in self._replicas.values() for g in each.groups.values()}
+        orders = [order for group in groups.values() for order in self._start_probes(group, now)]
+
+        summed = {replica.address: self._sum_up(replica, now) for replica in replicas}
+        summed |= {name: ReplicaHealth(problem=why) for name, why in reports.unresolved.items()}
+        for address, replica in summed.items():
+            last = snapshot.replicas.get(address)
+            replica.since = last.since if last and last.up == replica.up else now
+        snapshot.replicas, snapshot.evaluated_at = summed, int(now)
         required = self._settings.current.health.required_models
         snapshot.not_ready = snapshot.why_not_ready(required) or reports.problem
-        self._changes.log_changes(snapshot)
+        return orders
 
-    def _trackers_for(self, replica: Replica, now: float) -> dict[str, ModelTracker]:
-        """Returns a tracker for each model that the replica has now, reusing the valid ones."""
-        known = self._trackers.get(replica.address, {})
+    def probe_ended(self, order: ProbeOrder, result: ProbeResult, now: float) -> list[ProbeOrder]:
+        """Returns the probes that can follow at once."""
+        tracker = order.tracker
+        following = tracker.probe_ended(order, result, now)
+        group = self._replicas.get(tracker.replica.address, _Followed()).groups.get(tracker)
+        if group is None:  # the model has been reloaded since, or its replica has gone
+            return []
+        group.probe_ended(order, now)
+        return [following] if following else self._start_probes(group, now)
+
+    def _follow(self, replica: ReplicaView, now: float) -> _Followed:
+        """Keeps a tracker for each version of each model that the replica has now."""
+        known = self._replicas.get(replica.address, _Followed())
         last = self.snapshot.replicas.get(replica.address, ReplicaHealth())
         trackers = {}
-        for name, versions in replica.catalog.models.items():
-            model, tracker = versions[""], known.get(name)
-            if tracker is None:
-                inherited = last.models.get(name) if last.up else None
-                tracker = self._new_tracker(replica, model, now, inherited)
-            elif not tracker.same_triton(replica):
-                tracker = self._new_tracker(replica, model, now)
-            elif tracker.reloaded(model) or self._probe_changed(name):
-                was_ready = tracker.health.ready
-                tracker = self._new_tracker(replica, model, now)
-                tracker.health.answers = was_ready  # a reload must not make the gateway unready
-            elif self._evaluated_with is not self._settings.current:
-                tracker.rules = self._rules(replica, model)
-            trackers[name] = tracker
-        return trackers
+        for key, model in replica.catalog.by_key.items():
+            tracker = known.trackers.get(key)
+            if tracker and tracker.same_triton(replica):
+                if tracker.reloaded(model) or self._probe_changed(model.name):
+                    tracker = None
+            else:
+                restarted, before = tracker is not None or not last.up, last.models.get(key)
+                tracker = self._new_tracker(replica, model, now, None if restarted else before)
+                tracker.health.returning |= restarted and before is not None
+            trackers[key] = tracker or self._new_tracker(replica, model, now)
+            if key not in last.models or tracker is None:
+                # A reload or a new version is no reason to turn unready.
+                newest = last.newest().get(model.name)
+                trackers[key].health.answers |= bool(newest and newest.ready)
+        changed = trackers != known.trackers
+        if changed or self._evaluated_with is not self._settings.current:
+            known = self._regroup(trackers, known)
+        return known
+
+    def _regroup(self, trackers: dict[str, ModelTracker], before: _Followed) -> _Followed:
+        followed = _Followed(trackers)
+        steps = {step for tracker in trackers.values() for step in tracker.model.steps}
+        for members in batch_groups(trackers.values()):
+            group = before.groups.get(members[0])
+            if not group or set(group.members) != set(members):
+                paused = [g.paused_since for m in members if (g := before.groups.get(m))]
+                group = BatchGroup(members)
+                group.paused_since = next(filter(None, paused), None)
+            shared = sum(bool(member.model.steps) for member in members) > 1
+            for member in members:
+                followed.groups[member] = group
+                member.health.step = member.model.key in steps
+                member.rules = self._rules(member.model, shared)
+        return followed
 
     def _probe_changed(self, name: str) -> bool:
         before, now = self._evaluated_with, self._settings.current
         if before is None or before is now:
             return False
-        # Compare as text, because a probe may hold NaN, which is unequal to itself.
+        # Compared as text, because a probe may hold NaN, which is unequal to itself.
         return repr(before.for_model(name).probe) != repr(now.for_model(name).probe)
 
     def _new_tracker(
-        self, replica: Replica, model: Model, now: float, health: ModelHealth | None = None
+        self, replica: ReplicaView, model: Model, now: float, health: ModelHealth | None = None
     ) -> ModelTracker:
-        rules = self._rules(replica, model)
         if health is None:
-            health = ModelHealth(ProbeStatus.UNTRIED, now, late=not self.snapshot.not_ready)
-            if self._settings.current.for_model(model.name).probe == "off":
-                health.probe_status = ProbeStatus.OFF
-            elif rules.step and not rules.supplied:
-                health.probe_status = ProbeStatus.INDIRECT
-            elif model.mixes_requests:
-                health.isolated_since = now
-            if replica.catalog.counters[model.name].executions:
-                health.progress_at = now  # other clients may be using it, so wait before probing
-        return ModelTracker(replica, model, rules, health)
+            health = ModelHealth(model.name, model.version, now, late=not self.snapshot.not_ready)
+            if replica.catalog.counters[model.key].executions:
+                health.warm, health.progress_at = True, now  # other clients may be using it now
+        health.paused = False
+        history = self.snapshot.histories.setdefault(model.key, ProbeHistory())
+        return ModelTracker(replica, model, self._rules(model), health, history)
 
-    def _rules(self, replica: Replica, model: Model) -> HealthRules:
-        health = self._settings.current.health
-        hung_after_ms = (
-            self._settings.current.for_model(model.name).hung_after_ms or health.hung_after_ms
-        )
+    def _rules(self, model: Model, shares_steps: bool = False) -> HealthRules:
+        health, own = self._settings.current.health, self._settings.current.for_model(model.name)
+        hung_after_ms = own.hung_after_ms or health.hung_after_ms
         return HealthRules(
             interval=health.probe_interval_ms / 1000,
             hung_after=hung_after_ms / 1000 if hung_after_ms else None,
             restart_after=health.restart_after_ms / 1000,
-            instances=model.instances,
+            # Ensembles that share steps reach the other instances with each other's probes.
+            instances=1 if shares_steps and model.steps else model.instances,
             may_wait_idle=model.sequence_idle + model.batch_delay,
-            supplied=self._prober.supplied(model.name) is not None,
-            ensemble=bool(model.steps),
-            step=any(model.name in other[""].steps for other in replica.catalog.models.values()),
+            supplied=isinstance(own.probe, Probe),
+            off=own.probe == "off",
+            cached=model.cached,
         )
 
-    def _update(self, trackers: dict[str, ModelTracker], reports: Reports, now: float) -> None:
-        served = {step for t in trackers.values() if t.health.serves for step in t.model.steps}
-        for name, tracker in trackers.items():
-            observations = reports.observations.get((tracker.replica.address, name), Observations())
-            tracker.update(observations, name in served, now)
-        # An ensemble may look hung only because a slow request went straight to one of its steps.
-        # So a restart also waits for the deadlines of requests to its batch peers.
-        for tracker in trackers.values():
-            batch_peers = (
-                schedule.batch_peers_of(tracker, trackers.values()) if tracker.health.down else ()
-            )
-            for other in batch_peers:
-                deadline = max(tracker.health.last_deadline, other.observations.last_deadline)
-                tracker.health.last_deadline = deadline
+    def _link_peers(self) -> None:
+        by_key = defaultdict(list)
+        for followed in self._replicas.values():
+            for key, tracker in followed.trackers.items():
+                by_key[key].append(tracker)
+        for trackers in by_key.values():
+            for tracker in trackers:
+                tracker.peers = [other for other in trackers if other is not tracker]
+        histories = self.snapshot.histories
+        if len(histories) > len(by_key) + _MAX_UNLOADED_HISTORIES:
+            del histories[next(key for key in histories if key not in by_key)]
 
-    def _start_probes(
-        self, trackers: dict[str, ModelTracker], reports: Reports, now: float
-    ) -> None:
-        for tracker in trackers.values():
-            asked_at = max(reports.asked_at.get(name, 0.0) for name in ("", *tracker.batch_group))
-            if schedule.may_probe(tracker, trackers.values(), asked_at, now):
-                force_shm = reports.shm and asked_at > tracker.health.probe_began
-                tracker.probe_sent = now
-                tracker.probe = self._background.start(self._prober.round(tracker, force_shm))
+    def _update(self, followed: _Followed, now: float) -> None:
+        trackers, observations = followed.trackers.values(), self._reports.observations
+        working = [each for each in trackers if each.health.serves or each.health.probes.sample]
+        served = {step for ensemble in working for step in ensemble.model.steps}
+        for key, tracker in followed.trackers.items():
+            seen = observations.get((tracker.replica.address, key)) or Observations()
+            tracker.update(seen, key in served, now)
+        # An ensemble may be waiting only for a slow request that went straight to its step.
+        for tracker in [each for each in trackers if each.health.down]:
+            members = followed.groups[tracker].members
+            tracker.health.last_deadline = max(member.seen.last_deadline for member in members)
 
-    def _replica_health(self, replica: Replica, reports: Reports, now: float) -> ReplicaHealth:
+    def _start_probes(self, group: BatchGroup, now: float) -> list[ProbeOrder]:
+        reports = self._reports
+
+        def asked_at(tracker: ModelTracker) -> float:
+            if not reports.asked_at:
+                return 0.0
+            return max(reports.asked_at.get(name, 0.0) for name in ("", *tracker.model.names))
+
+        return group.start_probes(asked_at, reports.waiting_callers, reports.shm, now)
+
+    def _sum_up(self, replica: ReplicaView, now: float) -> ReplicaHealth:
         result = ReplicaHealth(replica.up, replica.problem)
         if not replica.up:
-            for name in replica.catalog.models:
-                result.models[name] = ModelHealth(
-                    ProbeStatus.UNTRIED, 0, reason="its replica is down"
+            last = self.snapshot.replicas.get(replica.address)
+            since = last.since if last and not last.up else now
+            for key, model in replica.catalog.by_key.items():
+                result.models[key] = ModelHealth(
+                    model.name, model.version, 0, State.ABSENT, Cause.REPLICA_DOWN, since
                 )
-            if self._frozen_too_long(replica, reports, now):
+                result.models[key].returning = True
+            if self._frozen_too_long(replica, now):
                 result.needs_restart = f"Triton is frozen: {replica.problem}"
             return result
-        for name, tracker in self._trackers[replica.address].items():
-            health = result.models[name] = tracker.health
+        for key, tracker in self._replicas[replica.address].trackers.items():
+            health = result.models[key] = tracker.health
             if health.needs_restart(tracker.rules, now):
-                result.needs_restart = f'model "{name}" is {health.state}: {health.reason}'
+                label = explain.label(
+                    health, tracker.model == replica.catalog.models[health.name][""]
+                )
+                result.needs_restart = f"{label} is {health.state}: {explain.reason(health)}"
         return result
 
-    def _frozen_too_long(self, replica: Replica, reports: Reports, now: float) -> bool:
+    def _frozen_too_long(self, replica: ReplicaView, now: float) -> bool:
         if replica.frozen_since is None:
             return False
         restart_after = self._settings.current.health.restart_after_ms / 1000
-        deadlines = [
-            observations.last_deadline
-            for (address, _), observations in reports.observations.items()
-            if address == replica.address
-        ]
+        observations = self._reports.observations.items()
+        deadlines = [seen.last_deadline for (at, _), seen in observations if at == replica.address]
         return now >= max([replica.frozen_since + restart_after, *deadlines])

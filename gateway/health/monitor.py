@@ -8,15 +8,20 @@ from typing import Any
 
 from gateway.admission.controller import AdmissionController
 from gateway.config.live import LiveSettings
+from gateway.health.advice import routing_advice
+from gateway.health.changes import ChangeLog
 from gateway.health.evaluator import HealthEvaluator, Reports
 from gateway.health.prober import Prober
+from gateway.health.probes import Outcome, ProbeResult
 from gateway.health.snapshot import HealthSnapshot
-from gateway.health.state import ModelHealth, ProbeStatus, State
+from gateway.health.state import ModelHealth, State
+from gateway.health.tracker import ProbeOrder
 from gateway.routing.inflight import InflightAttempts
 from gateway.routing.observations import Observations
 from gateway.runtime.background import BackgroundTasks
 from gateway.runtime.state_dir import SharedStateDir
 from gateway.telemetry.health_gauges import HealthGauges
+from gateway.telemetry.logs import log
 from gateway.triton.cluster import Cluster
 from gateway.triton.shm.registry import ShmRegistry
 
@@ -45,6 +50,7 @@ class HealthMonitor:
         self._shm = shm
         self._prober = prober
         self._evaluator: HealthEvaluator | None = None
+        self._changes = ChangeLog(self.snapshot)
         self._published: Any = None
         self._asked_at: dict[str, float] = {}
         self._ticked = asyncio.Event()
@@ -55,8 +61,6 @@ class HealthMonitor:
 
     async def close(self) -> None:
         await self._background.close()
-        if self._evaluator:
-            await self._evaluator.close()
 
     def why_not_ready(self) -> str:
         return "shutting down" if self.draining else self.snapshot.not_ready or self._own_problem()
@@ -64,33 +68,32 @@ class HealthMonitor:
     async def probe_now(self, name: str, timeout: float) -> set[tuple[str, str]]:
         """Probes the model `name`, or all if it is "". A step is probed through its ensembles.
 
-        Returns the (replica, model) pairs that did not pass.
+        Returns the replica and the model key of each that did not pass.
         """
         asked_at = self._asked_at[name] = monotonic()
 
         def each() -> Iterator[tuple[tuple[str, str], ModelHealth]]:
-            for model in self.snapshot.names():
-                known = self._cluster.known(model)
-                if name not in ("", model, *(known.steps if known else ())):
-                    continue
-                yield from (((a, model), health) for a, health in self.snapshot.of(model).items())
+            for address, replica in self.snapshot.replicas.items():
+                for key, health in replica.models.items():
+                    known = self._cluster.known(health.name, health.version)
+                    if name in ("", health.name, *(known.names if known else ())):
+                        yield (address, key), health
 
         def not_evaluated_yet() -> bool:
             """The model was loaded a moment ago, and is not in the snapshot yet."""
-            return bool(name and self._cluster.holders(name) and not self.snapshot.of(name))
+            return bool(name and self._cluster.holders(name) and name not in self.snapshot.names())
 
         def pending(address: str, health: ModelHealth) -> bool:
             if health.state == State.ABSENT:
                 return self.snapshot.replicas[address].up
-            accepted = health.probe_status == ProbeStatus.ACCEPTED
-            return accepted and not health.down and health.probe_began < asked_at
+            return bool(health.probes.sample) and not health.down and health.probes.began < asked_at
 
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 await self._ticked.wait()
                 while not_evaluated_yet() or any(pending(key[0], health) for key, health in each()):
                     await self._ticked.wait()
-        return {k for k, h in each() if pending(k[0], h) or not h.ready or not h.last_probe_ok}
+        return {k for k, h in each() if pending(k[0], h) or not h.ready or not h.probes.last_ok}
 
     def _own_problem(self) -> str:
         problems = [self._shm.problem(replica) for replica in self._cluster.live()]
@@ -107,6 +110,7 @@ class HealthMonitor:
                     (*key, found) for key, found in self._inflight.observations().items()
                 ],
                 "asked_at": self._asked_at,
+                "waiting_callers": list(self._admission.paused_callers),
                 "shm": bool(self._shm.pool.regions),
                 "problem": self._own_problem(),
             }
@@ -117,46 +121,53 @@ class HealthMonitor:
             if (published := self._state_dir.read("health")) is not self._published:
                 self._published, self.snapshot = published, HealthSnapshot.from_json(published)
             if self._state_dir.try_lock("health-evaluator"):
-                self._evaluator = HealthEvaluator(
-                    self._settings, self._cluster, self._prober, self.snapshot
-                )
+                self._evaluator = HealthEvaluator(self._settings, self.snapshot)
+                self._changes = ChangeLog(self.snapshot)
         if self._evaluator:
-            self._evaluator.step(self._reports())
+            replicas = self._cluster.replicas.values()
+            self._send(
+                self._evaluator, self._evaluator.step(replicas, self._reports(), monotonic())
+            )
+            self._changes.log_changes(self.snapshot)
             self._state_dir.write("health", self.snapshot)
-        self._apply(restarting=supervisor.get("restarting", False))
+        restarting = supervisor.get("restarting", False)
+        self._admission.set_health(routing_advice(self.snapshot, restarting, monotonic()))
         self._ticked.set()
         self._ticked = asyncio.Event()
 
+    def _send(self, evaluator: HealthEvaluator, orders: list[ProbeOrder]) -> None:
+        async def probe(order: ProbeOrder) -> None:
+            try:
+                result = await self._prober.run(order)
+            except Exception:  # otherwise the model would never be probed again
+                log.exception("a probe could not be sent")
+                result = ProbeResult(Outcome.NOT_RUN, error="the gateway has a bug; see its log")
+            self._send(evaluator, evaluator.probe_ended(order, result, monotonic()))
+
+        for order in orders:
+            self._background.start(probe(order))
+
     def _reports(self) -> Reports:
-        reports = Reports({}, {}, self._settings.current.shm.mode == "required", "")
+        required = self._settings.current.shm.mode == "required"
+        reports = Reports(shm=required, unresolved=self._cluster.unresolved)
         for report in self._state_dir.worker_reports().values():
-            for address, name, fields in report["observations"]:
-                found = Observations(**fields)
-                reports.observations[address, name] = found.merged(
-                    reports.observations.get((address, name), found)
-                )
+            for address, key, fields in report["observations"]:
+                seen = Observations(**fields)
+                if (first := reports.observations.setdefault((address, key), seen)) is not seen:
+                    first.add(seen)
             for name, at in report["asked_at"].items():
                 reports.asked_at[name] = max(at, reports.asked_at.get(name, 0.0))
+            reports.waiting_callers.update(report["waiting_callers"])
             reports.shm |= report["shm"]
             reports.problem = reports.problem or report["problem"]
         return reports
-
-    def _apply(self, restarting: bool) -> None:
-        unhealthy = {
-            (address, name): f"{health.state}: {health.reason}"
-            if health.down
-            else "unavailable while Triton is restarted"
-            for address, replica in self.snapshot.replicas.items()
-            for name, health in replica.models.items()
-            if health.down or restarting
-        }
-        self._admission.set_health(unhealthy, set(self.snapshot.not_paused))
 
     def gauges(self) -> HealthGauges:
         replicas = self.snapshot.replicas.items()
         return HealthGauges(
             not self.why_not_ready(),
             [(address, replica.up) for address, replica in replicas],
-            [(name, a, health.state) for a, r in replicas for name, health in r.models.items()],
+            [(h.name, a, h.state) for a, replica in replicas for h in replica.newest().values()],
+            [(h.name, h.version, a, h.state) for a, r in replicas for h in r.models.values()],
             _STATES,
         )

@@ -9,16 +9,17 @@ from gateway.admission.entry import Priority
 from gateway.config.live import LiveSettings
 from gateway.config.settings import Settings, variable_spelling
 from gateway.context import RequestContext
-from gateway.errors import GatewayError, InvalidRequest, ModelError
-from gateway.health.samples import SuppliedProbe, generated_request, supplied_probes
-from gateway.health.state import HUNG_AFTER_AT_MOST, HealthRules, ModelHealth, ProbeStatus
-from gateway.health.tracker import ModelTracker
+from gateway.errors import GatewayError, InvalidRequest, ModelError, ReplicaLost
+from gateway.health.probes import SUPPLIED, Outcome, ProbeResult
+from gateway.health.samples import generated_request
+from gateway.health.state import HUNG_AFTER_AT_MOST
+from gateway.health.supplied import SuppliedProbe, supplied_probes
+from gateway.health.tracker import ProbeOrder
 from gateway.routing.inflight import InflightAttempts
 from gateway.routing.stream import StreamAttempt, new_attempt
 from gateway.telemetry.metrics import Metrics
-from gateway.tensors.model import Model
-from gateway.tensors.tensor import Reply
-from gateway.triton.failures import NeverAnswered, ProcessGone
+from gateway.tensors.tensor import Reply, Request
+from gateway.triton.failures import NeverAnswered, ProcessGone, RefusedByTriton
 
 # How long a probe reads a stream after its first response. Generated input may make it endless.
 _STREAM_READ_FOR = 1.0
@@ -42,55 +43,45 @@ class Prober:
             self._supplied, self._loaded_for = supplied_probes(settings), settings
         return self._supplied.get(name) or self._supplied.get(variable_spelling(name))
 
-    async def round(self, tracker: ModelTracker, force_shm: bool) -> None:
-        """Sends one probe for each instance, or more after a crash. Stops at the first failure."""
-        health, rules = tracker.health, tracker.rules
-        began = monotonic()
-        for _ in range(rules.probes_to_clear if health.process_gone else rules.probes_in_a_round):
-            passes_before = health.consecutive_passes
-            await self._probe(tracker.replica.address, tracker.model, health, rules, force_shm)
-            worth_repeating = health.probe_status == ProbeStatus.ACCEPTED or health.process_gone
-            if health.consecutive_passes <= passes_before or not worth_repeating:
-                break
-        health.probe_began, health.probe_ended, health.isolated_since = began, monotonic(), None
-
-    async def _probe(
-        self, address: str, model: Model, health: ModelHealth, rules: HealthRules, force_shm: bool
-    ) -> None:
-        supplied = self.supplied(model.name)
-        began = monotonic()
+    async def run(self, order: ProbeOrder) -> ProbeResult:
+        model, began = order.tracker.model, monotonic()
+        supplied = self.supplied(model.name) if order.sample == SUPPLIED else None
+        outcome, error, transport = Outcome.REJECTED, "", None
         try:
-            reply = await self._send(address, model, health, rules, force_shm)
-            health.transport = "shm" if reply and reply.shared_memory else "grpc"
-            if fault := supplied and supplied.fault(model, reply):
-                raise ModelError(fault)
-            health.probe_passed()
-        except GatewayError as error:
-            refused = isinstance(error, InvalidRequest | ModelError)
-            if not refused or isinstance(error, ProcessGone | NeverAnswered):
-                health.probe_unanswered(error.message)
-                return
-            health.probe_refused(error.message, rules)
-        health.probe_took(monotonic() - began)
-        self._metrics.probes(model.name).observe(monotonic() - began)
+            if supplied:
+                request = supplied.request(model, self.repository)
+            else:
+                request = generated_request(
+                    model, order.sample, self.repository, order.random_integers
+                )
+            outcome = Outcome.REFUSED  # from here on, an error may be the model's own
+            reply = await self._send(order, request)
+            transport = "shm" if reply and reply.shared_memory else "grpc"
+            outcome = Outcome.WRONG_OUTPUT
+            error = (supplied and supplied.fault(model, reply)) or ""
+            outcome = outcome if error else Outcome.PASSED
+        except (ProcessGone, NeverAnswered, ReplicaLost) as lost:
+            return ProbeResult(Outcome.LOST, error=lost.message)
+        except (InvalidRequest, ModelError) as refusal:
+            outcome = Outcome.REJECTED if isinstance(refusal, RefusedByTriton) else outcome
+            error = refusal.message
+        except GatewayError as other:
+            return ProbeResult(Outcome.NOT_RUN, error=other.message)
+        self._metrics.probes(model.name).observe(seconds := monotonic() - began)
+        return ProbeResult(outcome, seconds, error, transport)
 
-    async def _send(
-        self, address: str, model: Model, health: ModelHealth, rules: HealthRules, force_shm: bool
-    ) -> Reply | None:
-        supplied = self.supplied(model.name)
-        if supplied and supplied.settings.inputs:
-            request = supplied.request(model)
-        else:
-            request = generated_request(model, self.repository)
-            request.parameters |= supplied.settings.parameters if supplied else {}
+    async def _send(self, order: ProbeOrder, request: Request) -> Reply | None:
+        tracker, model = order.tracker, order.tracker.model
         # A probe is not cancelled at its deadline. The deadline only delays a restart of Triton,
         # and is set only while we do not know how long a probe takes.
-        unknown = health.latency is None and not rules.hung_after
+        unknown = tracker.health.probes.latency is None and not tracker.rules.hung_after
         context = RequestContext("probe", self._settings.current, ByteBudget())
         context.timeout = HUNG_AFTER_AT_MOST if unknown else 0
         context.deadline, context.priority = context.arrived + context.timeout, Priority.URGENT
+        context.version = model.version
         attempt = new_attempt(context, model, request)
-        attempt.replicas, attempt.cost, attempt.force_shm = frozenset([address]), 1, force_shm
+        attempt.replicas = frozenset([tracker.replica.address])
+        attempt.cost, attempt.force_shm = 0, order.force_shm
         attempt.committed = attempt.probe = True
         await self._inflight.send(attempt)
         try:

@@ -1,119 +1,188 @@
-"""What a probe sends, and whether the answer is right."""
+"""The inputs that the gateway makes up for probes. They never hold a caller's values."""
 
+import base64
+import io
 import json
 import math
 import os
 import secrets
+import wave
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from gateway.config.settings import MIB, Probe, Settings
-from gateway.errors import InvalidRequest, SetupError
-from gateway.tensors import json_body
-from gateway.tensors.array_text import decode_value
-from gateway.tensors.files import Upload, decode_file
+from gateway.config.settings import MIB
+from gateway.errors import InvalidRequest
+from gateway.health.probes import SUPPLIED, split_sample
 from gateway.tensors.model import Model, TensorSpec
-from gateway.tensors.named_inputs import decode_inputs
 from gateway.tensors.tensor import (
     BYTES,
     DTYPES,
     FLOATS,
     Buffer,
-    Reply,
     Request,
+    Shape,
     Tensor,
     pack_elements,
     raw,
 )
 
-_MAX_VALUES = 32 * MIB
+MAX_VALUES = 32 * MIB
+_RANDOM_BITS = 20  # enough that a response cache is unlikely to have seen the input
+
+# The inputs that tell a text generator how much to write. A probe asks for one token.
+_TOKEN_COUNTS = ("max_tokens", "max_new_tokens", "max_output_len", "request_output_len")
+_VLLM_PARAMETERS = "sampling_parameters"
 
 
-class SuppliedProbe:
-    """The user's own inputs and expected outputs. Files are read once, at the start."""
-
-    def __init__(self, model: str, settings: Probe) -> None:
-        self.settings = settings
-        self._inputs = {name: _load(model, value) for name, value in settings.inputs.items()}
-        self._outputs = {name: _load(model, value) for name, value in settings.outputs.items()}
-
-    def request(self, model: Model) -> Request:
-        tensors, _ = decode_inputs(self._inputs, model, _MAX_VALUES)
-        parameters = {**self.settings.parameters, **_sequence_of_one(model)}
-        return Request(tensors, {}, parameters, "probe", model.check_inputs(tensors))
-
-    def fault(self, model: Model, reply: Reply | None) -> str | None:
-        model.check_outputs(self._outputs)
-        outputs = {tensor.name: tensor for tensor in reply.outputs} if reply else {}
-        for name, value in self._outputs.items():
-            if name not in outputs:
-                return f'output "{name}" is missing'
-            if not self._matches(outputs[name], value, model.outputs[name]):
-                return f'output "{name}" is not what models.{model.name}.probe.outputs expects'
-        return None
-
-    def _matches(self, found: Tensor, value: Any, spec: TensorSpec) -> bool:
-        if type(value) is Upload:
-            shape, chunks = decode_file(value.data, spec)
-        else:
-            shape, chunks = decode_value(value, spec.datatype, f'the expected output "{spec.name}"')
-        wanted = Tensor(spec.name, spec.datatype, shape, chunks)
-        if wanted.count != found.count or spec.datatype not in FLOATS:
-            return bytes(wanted.data()) == bytes(found.data())
-        sides = (tensor.array().astype(np.float64).ravel() for tensor in (found, wanted))
-        tolerance = self.settings.tolerance
-        return np.allclose(next(sides), next(sides), tolerance, tolerance, equal_nan=True)
+def _silence() -> bytes:
+    """A quarter of a second, at the rate that speech models take."""
+    file = io.BytesIO()
+    with wave.open(file, "wb") as sound:
+        sound.setparams((1, 2, 16_000, 0, "NONE", ""))
+        sound.writeframes(bytes(8000))
+    return file.getvalue()
 
 
-def supplied_probes(settings: Settings) -> dict[str, SuppliedProbe]:
-    return {
-        name: SuppliedProbe(name, model.probe)
-        for name, model in settings.models.items()
-        if isinstance(model.probe, Probe)
-    }
+# The pictures are grey, 32 by 32, with three channels.
+FILES = {
+    "jpeg": base64.b64decode(
+        "/9j/4AAQSkZJRgABAQAAAQABAAD/2wBDAFA3PEY8MlBGQUZaVVBfeMiCeG5uePWvuZHI//////////////////////"
+        "//////////////////////////////2wBDAVVaWnhpeOuCguv/////////////////////////////////////////"
+        "////////////////////////////////wAARCAAgACADASIAAhEBAxEB/8QAFAABAAAAAAAAAAAAAAAAAAAAAP/EAB"
+        "QQAQAAAAAAAAAAAAAAAAAAAAD/xAAUAQEAAAAAAAAAAAAAAAAAAAAA/8QAFBEBAAAAAAAAAAAAAAAAAAAAAP/aAAwD"
+        "AQACEQMRAD8AAAAAAAAA/9k="
+    ),
+    "png": base64.b64decode(
+        "iVBORw0KGgoAAAANSUhEUgAAACAAAAAgCAIAAAD8GO2jAAAAKElEQVR42u3NQQEAAAQEMCS/6Erw2wqsk9SnqWcCgU"
+        "AgEAgEAoHgygK+PQHAs0oJIwAAAABJRU5ErkJggg=="
+    ),
+    "wav": _silence(),
+}
 
 
-def _load(model: str, value: Any) -> Any:
-    if isinstance(value, dict) and list(value) == ["file"]:
-        try:
-            return Upload(Path(str(value["file"])).read_bytes())
-        except OSError as error:
-            problem = f"cannot read {value['file']}: {error.strerror}"
-            raise SetupError(f"models.{model}.probe: {problem}") from None
-    return json_body.loads(json.dumps(value, default=str).encode())
+def kinds_for(model: Model) -> list[str]:
+    """The kinds of values to try, in order."""
+    kinds = ["warmup"] * bool(model.warmup) + ["zeros"] + ["ones"] * bool(model.inputs)
+    return kinds + list(FILES) * any(map(_may_take_a_file, model.usual_inputs))
 
 
-def generated_request(model: Model, repository: str | None = None) -> Request:
-    """One item: the model's warm-up sample if it has one, else zeros."""
-    specs = list(model.inputs.values())
-    wanted = [s for s in specs if not s.optional or s.name in model.warmup] or specs
-    tensors = []
-    for spec in wanted:
-        sample = model.warmup.get(spec.name)
-        dims = sample.dims if sample else tuple(map(abs, spec.dims))
-        if math.prod(dims) > _MAX_VALUES:
+def needs_random_integers(model: Model, sample: str) -> bool:
+    """Whether only its integers can be varied, to keep a response cache from answering."""
+    if not model.cached or sample == SUPPLIED:
+        return False
+    kind, shapes = split_sample(sample)
+    specs = [spec for spec, _ in _inputs(model, kind, shapes) if not _asks_for_one_token(spec)]
+    if kind in FILES or any(spec.datatype in (*FLOATS, BYTES) for spec in specs):
+        return False
+    return bool(specs)
+
+
+def generated_request(
+    model: Model,
+    sample: str,
+    repository: str | None = None,
+    random_integers: bool = False,
+    one_token: bool = True,
+) -> Request:
+    """One item. `repository` is where the warm-up sample's files may be read."""
+    kind, shapes = split_sample(sample)
+    inputs, tensors = _inputs(model, kind, shapes, one_token), []
+    if random_integers:
+        inputs = _with_room_for_random_bits(inputs)
+    integers = sum(math.prod(dims) for spec, dims in inputs if not _asks_for_one_token(spec))
+    # The numbers are as small as they can be, because an integer is often an index.
+    below = 2 ** math.ceil(_RANDOM_BITS / max(integers, 1)) if random_integers else 0
+    for spec, dims in inputs:
+        if math.prod(dims) > MAX_VALUES:
             raise InvalidRequest(f"{spec.label} is too large to generate")
-        file = Path(repository or "", model.name, "warmup", sample.file if sample else "")
-        if repository and os.path.isfile(file) and os.access(file, os.R_OK):
-            data: Buffer = file.read_bytes()
-        else:
-            # Vary a cached model's input, or the response cache would answer while it hangs.
-            data = _fill(spec, math.prod(dims), model.cached or bool(sample and sample.random))
+        data = _warmup_file(model, spec, repository) if kind == "warmup" and not shapes else None
+        if data is None and one_token and _asks_for_one_token(spec):
+            data = _one_token(spec, math.prod(dims))
+        elif data is None:
+            dims, data = _fill(model, spec, dims, kind, below)
         tensors.append(Tensor(spec.name, spec.datatype, (1,) * spec.batched + dims, [data]))
-    return Request(tensors, parameters=_sequence_of_one(model), id="probe")
+    return Request(tensors, parameters=sequence_of_one(model), id="probe")
 
 
-def _fill(spec: TensorSpec, count: int, random: bool) -> Buffer:
+def _inputs(
+    model: Model, kind: str, shapes: str, one_token: bool = True
+) -> list[tuple[TensorSpec, Shape]]:
+    """The inputs to send, each with its dims."""
+    dims = {spec.name: tuple(map(abs, spec.dims)) for spec in model.usual_inputs}
+    if shapes:
+        dims = {name: tuple(shape) for name, shape in json.loads(shapes).items()}
+    elif kind == "warmup":
+        required = {name: dims[name] for name in dims if not model.inputs[name].optional}
+        dims = required | {name: entry.dims for name, entry in model.warmup.items()}
+    for spec in filter(_asks_for_one_token, model.inputs.values() if one_token else ()):
+        dims.setdefault(spec.name, tuple(map(abs, spec.dims)))
+    return [(spec, dims[name]) for name, spec in model.inputs.items() if name in dims]
+
+
+def _with_room_for_random_bits(
+    inputs: list[tuple[TensorSpec, Shape]],
+) -> list[tuple[TensorSpec, Shape]]:
+    """Lengthens a variable last axis, so that zeros and ones are enough."""
+    return [
+        (spec, (*dims[:-1], max(dims[-1], _RANDOM_BITS)) if spec.dims[-1:] == (-1,) else dims)
+        for spec, dims in inputs
+    ]
+
+
+def _warmup_file(model: Model, spec: TensorSpec, repository: str | None) -> Buffer | None:
+    entry = model.warmup.get(spec.name)
+    if not (repository and entry):
+        return None
+    file = Path(repository, model.name, "warmup", entry.file)
+    return file.read_bytes() if os.path.isfile(file) and os.access(file, os.R_OK) else None
+
+
+def _fill(
+    model: Model, spec: TensorSpec, dims: Shape, kind: str, random_below: int
+) -> tuple[Shape, Buffer]:
+    count, rng = math.prod(dims), np.random.default_rng()
+    warmup = model.warmup.get(spec.name) if kind == "warmup" else None
+    # A cached model's input varies, or the response cache would answer while the model hangs.
+    vary = model.cached or bool(warmup and warmup.random)
+    number = int(kind not in ("zeros", "warmup"))
+    if kind in FILES and _may_take_a_file(spec):
+        file = FILES[kind] + secrets.token_bytes(4 * vary)  # readers ignore what follows the end
+        return (
+            ((len(file),), file)
+            if spec.datatype != BYTES
+            else (dims, pack_elements([file] * count))
+        )
     if spec.datatype == BYTES:
-        return pack_elements([b"%d" % (secrets.randbelow(10**9) if random else 0)] * count)
-    if random and spec.datatype in FLOATS:  # a random integer may be an index out of range
-        return raw(np.random.default_rng().random(count).astype(DTYPES[spec.datatype]))
-    return bytes(count * DTYPES[spec.datatype].itemsize)
+        return dims, pack_elements([b"%d" % (secrets.randbelow(10**9) if vary else number)] * count)
+    dtype = DTYPES[spec.datatype]
+    if spec.datatype in FLOATS and vary:
+        return dims, raw((number + rng.random(count)).astype(dtype))
+    if random_below:
+        largest = 1 if spec.datatype == "BOOL" else int(np.iinfo(dtype).max)
+        return dims, raw(rng.integers(min(random_below, largest + 1), size=count).astype(dtype))
+    return dims, raw(np.full(count, number, dtype))
 
 
-def _sequence_of_one(model: Model) -> dict[str, Any]:
+def _one_token(spec: TensorSpec, count: int) -> Buffer:
+    if spec.datatype == BYTES:
+        return pack_elements([b'{"max_tokens": 1}'] * count)
+    return raw(np.ones(count, DTYPES[spec.datatype]))
+
+
+def _may_take_a_file(spec: TensorSpec) -> bool:
+    is_bytes = spec.datatype == BYTES or (spec.datatype, spec.dims) == ("UINT8", (-1,))
+    return is_bytes and not _asks_for_one_token(spec)
+
+
+def _asks_for_one_token(spec: TensorSpec) -> bool:
+    if spec.datatype == BYTES:
+        return spec.name.lower() == _VLLM_PARAMETERS
+    return spec.name.lower() in _TOKEN_COUNTS
+
+
+def sequence_of_one(model: Model) -> dict[str, Any]:
     if not model.sequence_slots:
         return {}
     # The id is far above those that callers count up to, and fits a 32-bit control input.

@@ -1,64 +1,117 @@
-"""Decides when a due probe can be sent without hurting a caller. No I/O; the time is passed in.
+"""Which probe a model is due, and why. No I/O; the time is passed in."""
 
-An exception in a model fails its whole batch. So a probe that the model may refuse is isolated:
-new requests are paused, those inside Triton finish, and then the probe is sent alone.
-"""
+import enum
+import math
+from typing import NamedTuple
 
-from collections.abc import Collection
-
-from gateway.health.state import ProbeStatus, State
+from gateway.health import samples
+from gateway.health.probes import ProbeStatus
+from gateway.health.state import MAX_FAILURES, State
 from gateway.health.tracker import ModelTracker
 
-_PAUSE_PROPAGATION = 0.25  # the time that every worker needs to see that a model is paused
-_LONGEST_ISOLATION = 1.5
+_QUIET = 0.7  # no progress for this long means idle; it exceeds the gap between counter polls
+_MIN_DEEP_PROBE_GAP = 0.5
+_STILL_SEARCHING = 1.0
+CALLERS_STAY = 3.0  # a model has callers for this long after one of their requests
 
 
-def may_probe(
-    tracker: ModelTracker, on_replica: Collection[ModelTracker], asked_at: float, now: float
-) -> bool:
-    """Also begins and ends isolation. `on_replica` holds all the trackers of the same replica."""
-    health = tracker.health
-    if health.isolated_since is not None and now - health.isolated_since > _LONGEST_ISOLATION:
-        health.isolated_since = None
-        if not tracker.probe_running:
-            health.probe_ended = now  # let the paused requests run before the next try
-    if tracker.probe_running:
-        return False
-    batch_peers = batch_peers_of(tracker, on_replica)
-    busy = any(other.observations.busy for other in batch_peers)
-    if not health.wants_probe(tracker.rules, now, busy, asked_at):
-        if health.state != State.ABSENT:
-            health.isolated_since = None
-        return False
-    # Two ensembles that share a step could fail each other's probe.
-    if any(
-        other.probe_running and now - other.probe_sent < _LONGEST_ISOLATION for other in batch_peers
-    ):
-        return False
-    may_be_refused = health.probe_status != ProbeStatus.ACCEPTED or health.failures > 0
-    if tracker.model.mixes_requests and may_be_refused and not health.down:
-        health.isolated_since = health.isolated_since or now
-        if busy or now - health.isolated_since < _PAUSE_PROPAGATION:
-            return False
-        health.isolated_since = now + tracker.model.batch_delay
-    return True
+class Need(enum.IntEnum):
+    """The most urgent first."""
+
+    STALLED = enum.auto()  # to learn whether it is hung or only slow
+    FIRST = enum.auto()
+    CHECK = enum.auto()  # a probe has failed, or /health/deep asks for one
+    SEARCH = enum.auto()  # for a sample that passes
+    ROUTINE = enum.auto()
 
 
-def not_paused(trackers: Collection[ModelTracker]) -> list[str]:
-    """The models whose requests cannot share a batch with an isolated probe."""
-    paused = {
-        name for t in trackers if t.health.isolated_since is not None for name in t.batch_group
-    }
-    return sorted(
-        {tracker.model.name for tracker in trackers if paused.isdisjoint(tracker.batch_group)}
+class Due(NamedTuple):
+    need: Need
+    sample: str
+    may_be_refused: bool
+    random_integers: bool = False
+
+
+def due(tracker: ModelTracker, asked_at: float, likely_kind: str, now: float) -> Due | None:
+    """`asked_at` is when /health/deep last asked for a probe."""
+    health, probes = tracker.health, tracker.health.probes
+    if tracker.running or tracker.rules.off:
+        return None
+    # 0 means "never". The monotonic clock starts at boot, so the time 0 may be recent.
+    rest = now - probes.ended if probes.ended else math.inf
+    if sample := tracker.known_sample:
+        need = _need_for_known(tracker, asked_at, rest, now)
+        random = bool(probes.sample) and samples.needs_random_integers(tracker.model, sample)
+        refusable = not probes.sample or probes.failures > 0
+        refusable |= random and probes.refuses_random_integers
+        return Due(need, sample, refusable, random) if need else None
+
+    if untried := tracker.untried_sample(likely_kind):
+        need = _need_for_untried(tracker, rest, now)
+        return Due(need, untried, True) if need else None
+    if _is_stalled(tracker, rest, now):
+        need = Need.STALLED
+    elif rest < _gap(tracker):
+        return None
+    elif peers_sample := tracker.peers_sample:
+        return Due(Need.CHECK, peers_sample, True)
+    elif health.down or health.stuck:
+        need = Need.CHECK
+    else:
+        return None
+    # Even a refusal shows that the model is alive.
+    sample = probes.reaches_model or (probes.refused[-1] if probes.refused else "")
+    return Due(need, sample, True) if sample else None
+
+
+def _need_for_known(tracker: ModelTracker, asked_at: float, rest: float, now: float) -> Need | None:
+    health, probes = tracker.health, tracker.health.probes
+    if not probes.ended:
+        return Need.FIRST
+    if _is_stalled(tracker, rest, now):
+        return Need.STALLED
+    if asked_at > probes.began:
+        return Need.CHECK if rest >= max(_MIN_DEEP_PROBE_GAP, 4 * probes.cost) else None
+    if rest < _gap(tracker):
+        return None
+    if health.down or probes.failures or not probes.sample or health.suspect_at > probes.ended:
+        return Need.CHECK
+    # While a model completes work, it needs no probe, unless that also checks its outputs.
+    return Need.ROUTINE if tracker.rules.supplied or _is_quiet(tracker, now) else None
+
+
+def _need_for_untried(tracker: ModelTracker, rest: float, now: float) -> Need | None:
+    health, probes, seen = tracker.health, tracker.health.probes, tracker.seen
+    if not probes.last_answered and rest < _gap(tracker):
+        return None
+    if health.stalled or health.down:
+        return Need.STALLED
+    if probes.status == ProbeStatus.INDIRECT:
+        return None
+    if tracker.model.mixes_requests:
+        # Only this gateway's callers can be held back, so other clients' work must end by itself.
+        ours = seen.inside or now - max(seen.served_at, seen.failed_at) < CALLERS_STAY
+        if not (ours or _is_quiet(tracker, now) or rest < _STILL_SEARCHING):
+            return None
+    if health.state == State.ABSENT:
+        return Need.SEARCH if probes.refused else Need.FIRST
+    # A sample may crash the model, so a model that is serving gets it on one replica at a time.
+    return (
+        None if any(p.running and p.running.may_be_refused for p in tracker.peers) else Need.SEARCH
     )
 
 
-def batch_peers_of(
-    tracker: ModelTracker, on_replica: Collection[ModelTracker]
-) -> list[ModelTracker]:
-    """The trackers whose requests can share a batch with `tracker`'s, including itself."""
-    if not tracker.model.steps and not tracker.rules.step:
-        return [tracker]
-    batch_group = tracker.batch_group
-    return [other for other in on_replica if not batch_group.isdisjoint(other.batch_group)]
+def _is_stalled(tracker: ModelTracker, rest: float, now: float) -> bool:
+    threshold = tracker.health.hung_after(tracker.rules, now)
+    return tracker.health.stalled and rest >= min(threshold / 4, _gap(tracker))
+
+
+def _is_quiet(tracker: ModelTracker, now: float) -> bool:
+    return now - tracker.health.progress_at >= _QUIET
+
+
+def _gap(tracker: ModelTracker) -> float:
+    """The rest between two rounds. Probes take at most a tenth of a slow model's time."""
+    probes, interval = tracker.health.probes, tracker.rules.interval
+    retrying = 0 < probes.failures < MAX_FAILURES
+    return max(interval / 4 if retrying else interval, 10 * probes.cost)

@@ -1,11 +1,15 @@
 """The health of all replicas and models, which every worker shares, and readiness from it."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from gateway.health.state import ModelHealth, ProbeStatus, State
+from gateway.health import explain
+from gateway.health.probes import ProbeHistory, ProbeRecord
+from gateway.health.state import Cause, ModelHealth, State
 
-_BEST_FIRST = (State.HEALTHY, State.UNVERIFIED, State.HUNG, State.FAILED, State.ABSENT)
+_BEST_FIRST: list[str] = [State.HEALTHY, State.UNVERIFIED, State.HUNG, State.FAILED, State.ABSENT]
 
 
 @dataclass(slots=True)
@@ -13,39 +17,49 @@ class ReplicaHealth:
     up: bool = False
     problem: str = ""
     needs_restart: str = ""  # the reason; empty if no restart is needed
-    models: dict[str, ModelHealth] = field(default_factory=dict)
+    since: float = 0.0  # when it came up or went down
+    models: dict[str, ModelHealth] = field(default_factory=dict)  # by model key
+
+    def newest(self) -> dict[str, ModelHealth]:
+        """The newest version of each model, by name."""
+        oldest_first = sorted(self.models.values(), key=lambda health: int(health.version))
+        return {health.name: health for health in oldest_first}
 
 
 @dataclass(slots=True)
 class HealthSnapshot:
     not_ready: str = "starting"  # the reason; empty when ready
     replicas: dict[str, ReplicaHealth] = field(default_factory=dict)
-    # The models that may be served. It is an allow-list so that a new model, which has not been
-    # evaluated yet, is also paused for its first probe.
-    not_paused: list[str] = field(default_factory=list)
+    histories: dict[str, ProbeHistory] = field(default_factory=dict)  # by model key
+    evaluated_at: int = 0  # in whole seconds, so that an unchanged snapshot is not read again
 
     @classmethod
     def from_json(cls, data: dict[str, Any] | None) -> "HealthSnapshot":
         if data is None:
             return cls()
+
+        def model(fields: dict[str, Any]) -> ModelHealth:
+            return ModelHealth(**{**fields, "probes": ProbeRecord(**fields["probes"])})
+
         replicas = {
             address: ReplicaHealth(
-                **{**entry, "models": {n: ModelHealth(**m) for n, m in entry["models"].items()}}
+                **{**entry, "models": {key: model(each) for key, each in entry["models"].items()}}
             )
             for address, entry in data["replicas"].items()
         }
-        return cls(data["not_ready"], replicas, data["not_paused"])
+        histories = {key: ProbeHistory(**fields) for key, fields in data["histories"].items()}
+        return cls(data["not_ready"], replicas, histories, data["evaluated_at"])
 
-    def of(self, name: str) -> dict[str, ModelHealth]:
-        """The model's health on each replica that has it, by address."""
-        return {a: r.models[name] for a, r in self.replicas.items() if name in r.models}
+    def all_models(self) -> Iterable[ModelHealth]:
+        return (health for replica in self.replicas.values() for health in replica.models.values())
 
-    def best(self, name: str) -> ModelHealth | None:
-        found = self.of(name).values()
-        return min(found, key=lambda health: _BEST_FIRST.index(State(health.state)), default=None)
+    def best(self, name: str, version: str = "") -> ModelHealth | None:
+        """The best state that a request for this model can find on any replica."""
+        found = [h for h in self.all_models() if h.name == name and version in ("", h.version)]
+        return _best(found) if found else None
 
-    def names(self) -> list[str]:
-        return sorted({name for replica in self.replicas.values() for name in replica.models})
+    def names(self) -> set[str]:
+        return {health.name for health in self.all_models()}
 
     def needs_restart(self) -> str:
         return next((r.needs_restart for r in self.replicas.values() if r.needs_restart), "")
@@ -53,9 +67,12 @@ class HealthSnapshot:
     def why_not_ready(self, required: Literal["all", "any"] | list[str]) -> str:
         if not any(replica.up for replica in self.replicas.values()):
             return "no Triton is reachable"
-        best = {name: self.best(name) for name in self.names()}
+        by_name = defaultdict(list)
+        for each in self.all_models():
+            by_name[each.name].append(each)
+        best = {name: _best(found) for name, found in sorted(by_name.items())}
         if required == "all":
-            names = [name for name, health in best.items() if health and not health.late]
+            names = [name for name, health in best.items() if not health.late]
         else:
             names = [] if required == "any" else required
         for name in names:
@@ -63,8 +80,18 @@ class HealthSnapshot:
             if health is None:
                 return f'model "{name}" is absent: it is not loaded'
             if not health.ready:
-                return f'model "{name}" is {health.state}: {health.reason}'
-        # A step does not count as a ready model. Only its ensemble does.
-        if not any(h and h.ready and h.probe_status != ProbeStatus.INDIRECT for h in best.values()):
+                return f'model "{name}" is {health.state}: {explain.reason(health)}'
+        # A step that is probed only through its ensemble does not count. The ensemble does.
+        if not any(h.ready and (h.probes.sample or not h.step) for h in best.values()):
             return "no model is healthy" if best else "Triton has no model loaded"
         return ""
+
+
+def _best(found: list[ModelHealth]) -> ModelHealth:
+    """Only the newest version counts, since a request that names none never gets an older one."""
+
+    def rank(health: ModelHealth) -> tuple[bool, bool, int, int]:
+        gone, absent = health.cause == Cause.REPLICA_DOWN, health.state == State.ABSENT
+        return gone, absent, -int(health.version), _BEST_FIRST.index(health.state)
+
+    return min(found, key=rank)

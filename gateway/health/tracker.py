@@ -1,80 +1,199 @@
-"""Follows one model on one replica: turns Triton's counters into facts about its health."""
+"""Follows one version of a model on one replica, from Triton's counters and its probes. No I/O."""
 
-import asyncio
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Protocol
 
-from gateway.health.state import HealthRules, ModelHealth, ProbeStatus, State
+from gateway.health import samples
+from gateway.health.probes import SUPPLIED, Outcome, ProbeHistory, ProbeResult, ProbeStatus
+from gateway.health.state import HealthRules, ModelHealth, State
 from gateway.routing.observations import Observations
 from gateway.tensors.model import Model, Timing
-from gateway.triton.catalog import Counters
-from gateway.triton.replica import Replica
+from gateway.triton.catalog import Catalog, Counters
 
-_BACKLOG = 1.0  # a step's queue time above this explains why its ensemble is waiting
-_COUNTED_WITHIN = 1.0  # Triton's counters may show a probe this long after it ended
-# A decoupled model that finishes a request faster than this has only accepted it. The
-# responses come later.
-_ACCEPT_ONLY_TIME = 0.1
+_BACKLOG = 1.0  # seconds of queue at a step that explain its ensemble's wait
+_COUNTED_WITHIN = 1.0  # how long after a probe the counters may first show it
+_ACCEPTED_ONLY = 0.1  # a decoupled model that is done with a request this soon has only queued it
+_USUAL_STATISTICS_AGE = 1.5
+_MAX_STATISTICS_AGE = 30.0
 
 
-@dataclass(slots=True)
+class ReplicaView(Protocol):
+    """What health reads of a replica."""
+
+    address: str
+    catalog: Catalog
+    up: bool
+    problem: str
+    epoch: int
+    polled_at: float
+    frozen_since: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class ProbeOrder:
+    """A probe to send. Its result goes to `HealthEvaluator.probe_ended`."""
+
+    tracker: "ModelTracker"
+    sample: str
+    sent_at: float
+    may_be_refused: bool = False
+    random_integers: bool = False
+    force_shm: bool = False
+
+
+@dataclass(eq=False, slots=True)
 class ModelTracker:
-    """A tracker is replaced when its model is reloaded or Triton restarts."""
+    """Lasts for one load of the model, in one run of Triton."""
 
-    replica: Replica
+    replica: ReplicaView
     model: Model
     rules: HealthRules
     health: ModelHealth
-    observations: Observations = field(default_factory=Observations)
-    probe: asyncio.Task[None] | None = None
-    probe_sent: float = 0.0
+    history: ProbeHistory
+    seen: Observations = field(default_factory=Observations)
+    peers: list["ModelTracker"] = field(default_factory=list)  # the same model on other replicas
+    running: ProbeOrder | None = None
+    _round_began: float = 0.0
+    _round_left: int = 0
+    _kinds: list[str] = field(init=False)
     _epoch: int = field(init=False)
-    _counters: Counters = field(init=False)
+    _counters: Mapping[str, Counters] = field(init=False)
 
     def __post_init__(self) -> None:
-        self._epoch = self.replica.epoch
-        self._counters = self.replica.catalog.counters[self.model.name]
+        self._kinds = samples.kinds_for(self.model)
+        self._epoch, self._counters = self.replica.epoch, self.replica.catalog.counters
 
-    @property
-    def probe_running(self) -> bool:
-        return self.probe is not None and not self.probe.done()
-
-    @property
-    def batch_group(self) -> set[str]:
-        return {self.model.name, *self.model.steps}
-
-    def same_triton(self, replica: Replica) -> bool:
+    def same_triton(self, replica: ReplicaView) -> bool:
         return replica is self.replica and replica.epoch == self._epoch
 
     def reloaded(self, model: Model) -> bool:
-        counters = self.replica.catalog.counters[model.name]
-        return model != self.model or counters.restarted_since(self._counters)
+        counters, key = self.replica.catalog.counters, model.key
+        changed = model is not self.model and model != self.model
+        return changed or counters[key].restarted_since(self._counters[key])
 
-    def update(self, observations: Observations, ensemble_serves: bool, now: float) -> None:
+    @property
+    def known_sample(self) -> str:
+        """The one that should pass here, if there is one."""
+        return SUPPLIED if self.rules.supplied else self.health.probes.sample
+
+    @property
+    def peers_sample(self) -> str:
+        """One that passes on another replica, and so should pass here too."""
+        if self.health.probes.unlike_its_peers or self.health.step:
+            return ""
+        alike = (peer for peer in self.peers if peer.model.inputs == self.model.inputs)
+        return next(filter(None, (peer.health.probes.sample for peer in alike)), "")
+
+    def untried_sample(self, likely_kind: str = "") -> str:
+        refused = self.health.probes.refused
+        return next(
+            (s for s in self.history.samples(self._kinds, likely_kind) if s not in refused), ""
+        )
+
+    def update(self, seen: Observations, ensemble_serves: bool, now: float) -> None:
         """`ensemble_serves`: an ensemble that has this model as a step has completed a request."""
-        self.observations = observations
-        health, catalog = self.health, self.replica.catalog
-        earlier, self._counters = self._counters, catalog.counters[self.model.name]
-        executions = self._counters.executions - earlier.executions
-        steps = [catalog.timings[step] for step in self.model.steps if step in catalog.timings]
-        if self._counters.failures > earlier.failures:
-            health.saw_failures(now, unexplained=not (executions or steps or self._probed(now)))
-        if executions:
-            self._count(executions, catalog.timing(self.model) or Timing(0.0, 0.0), now)
+        self.seen, health = seen, self.health
+        if not self.known_sample:
+            self.history.learn(seen.shapes)
+            if health.probes.failures and not self.peers_sample:
+                health.probes.failures, health.probes.last_ok = 0, True
+        health.probes.status = self._probe_status()
+        if self._counters is not self.replica.catalog.counters:
+            self._read_counters(now)
+        if health.step and health.answers:
+            health.serves |= ensemble_serves
+        age = now - self.replica.polled_at - _USUAL_STATISTICS_AGE
+        health.update(seen, self.rules, now, min(max(age, 0), _MAX_STATISTICS_AGE))
+        health.late &= health.state == State.ABSENT
+        to_be_probed = health.probes.status in (ProbeStatus.UNTRIED, ProbeStatus.ACCEPTED)
+        health.warm |= health.serves or health.down or not to_be_probed
+
+    def _probe_status(self) -> ProbeStatus:
+        if self.rules.off:
+            return ProbeStatus.OFF
+        if self.health.probes.sample:
+            return ProbeStatus.ACCEPTED
+        if self.rules.supplied:
+            return ProbeStatus.UNTRIED
+        if not self.untried_sample():
+            withheld = self.history.harmful and not self.health.probes.reaches_model
+            return ProbeStatus.WITHHELD if withheld else ProbeStatus.REFUSED
+        return ProbeStatus.INDIRECT if self.health.step else ProbeStatus.UNTRIED
+
+    def _read_counters(self, now: float) -> None:
+        health, model, catalog = self.health, self.model, self.replica.catalog
+        earlier, counters = self._counters, catalog.counters
+        self._counters = counters
+
+        def executions(key: str) -> int:
+            known = key in counters and key in earlier
+            return counters[key].executions - earlier[key].executions if known else 0
+
+        steps = [catalog.timings[step] for step in model.steps if step in catalog.timings]
+        ran = executions(model.key)
+        if model.cached and not all(map(executions, model.steps)):
+            ran = 0  # the cache has answered for one of its steps
+        if counters[model.key].failures > earlier[model.key].failures:
+            health.saw_failures(now, unexplained=not (ran or steps or self._probed(now)))
+        if ran:
+            self._count(ran, catalog.timing(model) or Timing(0.0, 0.0), now)
         elif any(step.queue > _BACKLOG for step in steps):
             health.saw_progress(now)
-        if health.probe_status == ProbeStatus.INDIRECT and health.answers:
-            health.serves |= ensemble_serves
-        health.update(observations, self.rules, now)
-        health.late &= health.state == State.ABSENT
 
     def _probed(self, now: float) -> bool:
-        return self.probe_running or now - self.health.probe_ended < _COUNTED_WITHIN
+        return self.running is not None or now - self.health.probes.ended < _COUNTED_WITHIN
 
     def _count(self, executions: int, timing: Timing, now: float) -> None:
-        only_probes = self._probed(now) and executions <= self.rules.probes_in_a_round
-        only_accepted = self.model.decoupled and timing.queue + timing.execution < _ACCEPT_ONLY_TIME
-        if only_accepted and (self.observations.busy or only_probes):
-            return  # these are the gateway's requests, so their responses will show progress
-        # If probes have been passing, a slow one has hung. It must not raise the hang threshold.
-        hung_probe = only_probes and self.health.consecutive_passes > self.rules.probes_in_a_round
-        self.health.saw_progress(now, 0.0 if hung_probe else timing.execution)
+        health, probes = self.health, self.health.probes
+        own = self.rules.probes_in_a_round + len(probes.refused)
+        only_probes = self._probed(now) and executions <= own
+        health.warm |= not self._probed(now)
+        only_accepted = self.model.decoupled and timing.queue + timing.execution < _ACCEPTED_ONLY
+        if only_accepted and (self.seen.inside or only_probes):
+            return  # the requests are ours, so their responses will show the progress
+        if only_probes and not probes.sample and probes.refused and health.answers:
+            return  # they were refusals, which count for less than progress
+        # A probe that is usually quick, and was slow, has hung. That must not raise the threshold.
+        hung_probe = only_probes and probes.passes > self.rules.probes_in_a_round
+        health.saw_progress(now, 0.0 if hung_probe else timing.execution)
+
+    def start_round(self, order: ProbeOrder) -> ProbeOrder:
+        """A round has one probe for each instance, or more after a process has died."""
+        rules = self.rules
+        self._round_began, self.running = order.sent_at, order
+        self._round_left = (
+            rules.probes_to_clear if self.health.process_gone else rules.probes_in_a_round
+        )
+        return order
+
+    def probe_ended(self, order: ProbeOrder, result: ProbeResult, now: float) -> ProbeOrder | None:
+        """Returns the next probe of the round, if there is one."""
+        health, probes, outcome = self.health, self.health.probes, result.outcome
+        passes_before = probes.passes
+        # An ensemble's refusal says nothing about the steps after the one that refused.
+        alive = outcome is Outcome.REFUSED and not self.model.steps
+        if alive:
+            probes.refused_at = now
+        if outcome in (Outcome.PASSED, Outcome.WRONG_OUTPUT, Outcome.REFUSED):
+            health.saw_an_answer()
+        if order.random_integers and outcome in (Outcome.REFUSED, Outcome.REJECTED):
+            # Triton caches no error, so the model is alive. The plain sample says if it is well.
+            probes.refuses_random_integers = True
+            self.running = ProbeOrder(self, order.sample, now, force_shm=order.force_shm)
+            return self.running
+        should_pass = order.sample in (self.known_sample, self.peers_sample)
+        if order.sample not in probes.refused or outcome is Outcome.PASSED:
+            self.history.record(order.sample, outcome)
+        probes.record(order.sample, result, should_pass, now)
+        if alive and not should_pass:
+            probes.reaches_model, probes.passes = order.sample, probes.passes + 1
+
+        self._round_left -= 1
+        repeatable = probes.sample or health.process_gone
+        if self._round_left and repeatable and probes.passes > passes_before:
+            self.running = ProbeOrder(self, order.sample, now, force_shm=order.force_shm)
+        else:
+            self.running, probes.began, probes.ended = None, self._round_began, now
+            health.warm |= bool(self.known_sample)
+        return self.running

@@ -58,12 +58,16 @@ class Attempt(QueueEntry):
             await self._call(transport, observations)
         except Exception as error:
             if isinstance(error, GatewayError):
-                observations.record_failure(error, monotonic())
+                observations.record_failure(error, monotonic(), self.probe)
             self.fail(error)
 
     def fail(self, error: Exception) -> None:
         if not self.first.done():
             self.first.set_exception(error)
+
+    def gives_up_on_a_frozen_replica(self, others: bool) -> bool:
+        """It waits on, unless it can be run again on one of the `others`."""
+        return others and self.may_run_twice and not self.first.done()
 
     def cancel_if_sent_before(self, limit: float) -> None:
         """Stands in for a gRPC deadline, which would cost 4% of a small request."""
@@ -80,7 +84,9 @@ class Attempt(QueueEntry):
         self._answer(await transport.infer(self.replica, self), observations)
 
     def _answer(self, reply: Reply | None, observations: Observations) -> None:
-        observations.succeeded_at = monotonic()
-        self.answered_after = observations.succeeded_at - self.granted_at
+        now = observations.responded_at = monotonic()
+        self.answered_after = now - self.granted_at
+        if not self.probe:
+            observations.record_served(self.model, self.request, self.context.timeout, now)
         if not self.first.done():
             self.first.set_result(reply)

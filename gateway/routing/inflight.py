@@ -1,5 +1,6 @@
 """Runs attempts, and keeps track of all that this worker has inside Triton."""
 
+import asyncio
 import dataclasses
 from collections import defaultdict
 from time import monotonic
@@ -49,9 +50,12 @@ class InflightAttempts:
             raise
 
     async def _run(self, attempt: Attempt) -> None:
-        observations = self._observations[attempt.address, attempt.model.name]
+        observations = self._observations[attempt.address, attempt.model.key]
         try:
             await attempt.run(self._transport, observations)
+        except asyncio.CancelledError:  # which is also how gRPC reports that its channel was closed
+            attempt.fail(failures.lost(f"the call to {attempt.address} was cancelled"))
+            raise
         finally:
             self._attempts.discard(attempt)
             self._admission.release(attempt.model, attempt, attempt.answered_after)
@@ -62,21 +66,26 @@ class InflightAttempts:
         for attempt in self._attempts:
             longest = attempt.settings.max_timeout_ms / 1000 + _GIVE_UP_AFTER
             attempt.cancel_if_sent_before(now - longest)
-            # An attempt on a frozen replica keeps its permit, but its caller may try another.
-            frozen = attempt.replica.frozen_since and not attempt.first.done()
-            movable = frozen and attempt.may_run_twice
-            if movable and self._cluster.holders(attempt.model.name, attempt.version):
-                attempt.fail(failures.lost(f"{attempt.address} has stopped answering"))
+            # An attempt on a frozen replica keeps its permit, but its caller need not wait.
+            if attempt.replica.frozen_since:
+                others = bool(self._cluster.holders(attempt.model.name, attempt.version))
+                if attempt.gives_up_on_a_frozen_replica(others):
+                    attempt.fail(failures.lost(f"{attempt.address} has stopped answering"))
 
     def observations(self) -> dict[tuple[str, str], Observations]:
-        """What finished and running attempts show, by replica and model."""
-        for address, name in list(self._observations):
-            queue = self._admission.queues.get(name)
-            if queue is None or address not in queue.capacities:
-                del self._observations[address, name]
-        found = {key: dataclasses.replace(past) for key, past in self._observations.items()}
+        """What finished and running attempts show, by replica and model key."""
+        found = {}
+        for (address, key), past in list(self._observations.items()):
+            queue = self._admission.queues.get(key)
+            if capacity := queue and queue.capacities.get(address):
+                ejected_until = capacity.ejection.until
+                found[address, key] = dataclasses.replace(past, ejected_until=ejected_until)
+            else:
+                del self._observations[address, key]
         for attempt in self._attempts:
-            key = attempt.address, attempt.model.name
-            running = Observations(attempt.waiting_since, not attempt.probe, attempt.deadline)
-            found[key] = running.merged(found.get(key, running))
+            seen = found.setdefault((attempt.address, attempt.model.key), Observations())
+            seen.inside += not attempt.probe
+            seen.last_deadline = max(seen.last_deadline, attempt.deadline)
+            if since := attempt.waiting_since:
+                seen.waiting_since = min(seen.waiting_since or since, since)
         return found

@@ -1,39 +1,75 @@
-"""What requests have lately shown about one model on one replica."""
+"""What requests have shown about one version of a model on one replica."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, fields
+
+import orjson
 
 from gateway.errors import GatewayError, ModelError, Overloaded
+from gateway.tensors.model import Model
+from gateway.tensors.tensor import Request
 from gateway.triton.failures import ProcessGone
+
+_SHORT_TIMEOUT = 1.0  # a caller with less time than this would notice a pause for a probe
+_NO_SIZE = 2**62
 
 
 @dataclass(slots=True)
 class Observations:
-    """Times are those of the monotonic clock, which all workers share."""
+    """Each worker keeps its own. Times are those of the monotonic clock, which they all share."""
 
-    waiting_since: float | None = None  # when the oldest request began to wait for Triton
-    busy: bool = False  # callers' requests are inside Triton
-    last_deadline: float = 0.0  # the latest deadline among those requests
-    succeeded_at: float = 0.0
-    errored_at: float = 0.0
+    # Requests that are inside Triton now.
+    waiting_since: float | None = None  # when the oldest, or a probe, began to wait for Triton
+    last_deadline: float = 0.0  # the latest of their deadlines
+    inside: int = 0  # those of callers
+
+    # Any request, probes included.
+    responded_at: float = 0.0
     rejected_at: float = 0.0  # Triton's queue refused a request, or one was cancelled unanswered
     process_gone_at: float = 0.0
 
-    def record_failure(self, error: GatewayError, now: float) -> None:
+    # Callers' requests only.
+    served: int = 0
+    served_at: float = 0.0
+    failed: int = 0
+    failed_at: float = 0.0
+    error: str = ""  # of the last that failed
+    hurried_at: float = 0.0  # when one with a short timeout was last served
+    # The shapes, as JSON, of the smallest one that was served. Its values are never kept.
+    shapes: str = ""
+    shapes_size: int = _NO_SIZE
+    ejected_until: float = 0.0
+
+    def record_served(self, model: Model, request: Request, timeout: float, now: float) -> None:
+        self.served, self.served_at = self.served + 1, now
+        if timeout < _SHORT_TIMEOUT:
+            self.hurried_at = now
+        if 0 < request.size // request.rows < self.shapes_size:
+            dims = {t.name: t.shape[model.inputs[t.name].batched :] for t in request.inputs}
+            self.shapes = orjson.dumps(dims, option=orjson.OPT_SORT_KEYS).decode()
+            self.shapes_size = request.size // request.rows
+
+    def record_failure(self, error: GatewayError, now: float, probe: bool) -> None:
         if isinstance(error, ProcessGone):
             self.process_gone_at = now
-        elif isinstance(error, ModelError):
-            self.errored_at = now
         elif isinstance(error, Overloaded):
             self.rejected_at = now
+        if isinstance(error, ModelError) and not probe:
+            self.failed, self.failed_at, self.error = self.failed + 1, now, error.message
 
-    def merged(self, other: "Observations") -> "Observations":
-        waiting = [at for at in (self.waiting_since, other.waiting_since) if at is not None]
-        return Observations(
-            min(waiting, default=None),
-            self.busy or other.busy,
-            max(self.last_deadline, other.last_deadline),
-            max(self.succeeded_at, other.succeeded_at),
-            max(self.errored_at, other.errored_at),
-            max(self.rejected_at, other.rejected_at),
-            max(self.process_gone_at, other.process_gone_at),
-        )
+    def add(self, other: "Observations") -> None:
+        """Merges another worker's into these."""
+        if (other.waiting_since or math.inf) < (self.waiting_since or math.inf):
+            self.waiting_since = other.waiting_since
+        if other.failed_at > self.failed_at:
+            self.error = other.error
+        if other.shapes_size < self.shapes_size:
+            self.shapes, self.shapes_size = other.shapes, other.shapes_size
+        self.inside += other.inside
+        self.served += other.served
+        self.failed += other.failed
+        for name in _TIMES:
+            setattr(self, name, max(getattr(self, name), getattr(other, name)))
+
+
+_TIMES = [field.name for field in fields(Observations) if field.type is float]

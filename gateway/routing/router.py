@@ -2,13 +2,14 @@
 
 from gateway.admission.controller import AdmissionController
 from gateway.context import RequestContext
-from gateway.errors import ReplicaLost
+from gateway.errors import InvalidRequest, ModelError, Overloaded, ReplicaLost, Unavailable
 from gateway.routing.attempt import Attempt
 from gateway.routing.inflight import InflightAttempts
 from gateway.routing.retry import RetryBudget
 from gateway.routing.sequences import SequenceRouter
 from gateway.routing.stream import new_attempt
 from gateway.runtime.state_dir import SharedStateDir
+from gateway.telemetry.logs import fields, log
 from gateway.telemetry.metrics import Metrics
 from gateway.tensors.model import Model
 from gateway.tensors.tensor import Request
@@ -38,35 +39,62 @@ class Router:
         """Returns the attempt that was answered. `committed`: part of the request has run."""
         if model.sequence_slots:
             return await self._sequences.send(context, model, request)
-        replicas = self._holders(model, context.version) if context.version else None
         may_run_twice = (
             context.settings.for_model(model.name).retry and "sequence_id" not in request.parameters
         )
         self._retries.deposit()
-        retried = False
+        replicas, tried, retried = None, set[str](), False
         while True:
             attempt = new_attempt(context, model, request)
             attempt.replicas, attempt.committed = replicas, committed
             attempt.may_run_twice = may_run_twice
             try:
                 await self._inflight.send(attempt)
+            except failures.Raised as error:
+                return await self._compare(attempt, error)
+            except (Unavailable, failures.ModelGone, ReplicaLost) as error:
+                if attempt.address:
+                    tried.add(attempt.address)
+                    committed = True
+                # For a request that names no version, the newest may now be another one.
+                newest = self._cluster.known(model.name, context.version) or model
+                model = model.as_version(newest.version)
+                replicas = frozenset(self._admission.available(model).keys() - tried)
+                if not replicas or (not attempt.address and model is attempt.model):
+                    raise
+                if isinstance(error, ReplicaLost | failures.Stopping):  # it may have run
+                    if retried or not (may_run_twice and self._retries.withdraw()):
+                        raise
+                    self._metrics.retries(model.name, "replica_lost").inc()
+                    retried = True
+            else:
+                self._admission.record_success(model, attempt.address)
                 return attempt
-            except (failures.NotSent, failures.ModelGone):  # it has not run, so this is no retry
-                if not (replicas := self._untried(attempt)):
-                    raise
-            except (ReplicaLost, failures.Stopping):
-                replicas = self._untried(attempt)
-                if retried or not (may_run_twice and replicas and self._retries.withdraw()):
-                    raise
-                self._metrics.retries(model.name, "replica_lost").inc()
-                retried = True
-            committed = True
 
-    def _holders(self, model: Model, version: str) -> frozenset[str]:
-        return frozenset(replica.address for replica in self._cluster.holders(model.name, version))
-
-    def _untried(self, failed: Attempt) -> frozenset[str] | None:
-        """The replicas that are left for the next attempt, or None if none of them is available."""
-        allowed = failed.replicas or self._holders(failed.model, failed.version)
-        untried = allowed - {failed.address}
-        return untried if untried & self._admission.available(failed.model.name) else None
+    async def _compare(self, failed: Attempt, error: failures.Raised) -> Attempt:
+        """Raises the model's error, unless the request is run on another replica and served."""
+        model, others = failed.model, self._admission.available(failed.model)
+        suspect = others.pop(failed.address, None)
+        comparison = suspect and others and suspect.ejection.failed(failed.granted_at)
+        if not (suspect and comparison and failed.may_run_twice and self._retries.withdraw()):
+            raise error
+        self._metrics.retries(model.name, "model_error").inc()
+        attempt = new_attempt(failed.context, model, failed.request)
+        serving = [address for address, other in others.items() if not other.ejection.failing]
+        attempt.replicas, attempt.committed = frozenset(serving or others), True
+        try:
+            await self._inflight.send(attempt)
+        except (Overloaded, Unavailable, failures.ModelGone):
+            raise error from None  # it has not run again, so there is nothing to compare
+        except (ModelError, InvalidRequest):
+            suspect.ejection.compared(comparison, served_elsewhere=False)
+            raise
+        self._admission.record_success(model, attempt.address)
+        if seconds := suspect.ejection.compared(comparison, served_elsewhere=True):
+            self._metrics.ejections(model.name).inc()
+            log.warning(
+                'model "%s" is ejected for %.0f s, as it fails what another replica serves: %s',
+                *(model.name, seconds, error.message),
+                extra=fields(model=model.name, version=model.version, replica=failed.address),
+            )
+        return attempt

@@ -33,18 +33,22 @@ class SequenceRouter:
     async def send(self, context: RequestContext, model: Model, request: Request) -> Attempt:
         name, sequence = model.name, _sequence_id(model, request)
         starts = request.parameters.get("sequence_start") is True
-        up = [replica.address for replica in self._cluster.holders(name, context.version)]
-        order = ranked(sequence, self._admission.available(name).intersection(up))
+        # A sequence stays on its replica even if another has a newer version of the model.
+        held = {
+            replica.address: model.as_version(replica.catalog.models[name][context.version].version)
+            for replica in self._cluster.holders(name, context.version)
+        }
+        order = self._order(sequence, held, starts)
         if not order:
-            raise self._admission.unavailable(name)
-        last_seen = None if starts else self._table.find(name, sequence, up, monotonic())
+            raise self._admission.unavailable(model)
+        last_seen = None if starts else self._table.find(name, sequence, held, monotonic())
         if last_seen is not None:
             # Any other replica could only have an older sequence with the same id.
             order = [last_seen] if last_seen else []
         holders = [r for r in self._cluster.replicas.values() if r.model(name, context.version)]
         may_be_lost = last_seen is not None or len(order) < len(holders)
         for address in order:
-            attempt = new_attempt(context, model, request)
+            attempt = new_attempt(context, held[address], request)
             attempt.replicas = frozenset([address])
             if not starts:
                 attempt.priority, attempt.next_step, attempt.committed = Priority.URGENT, True, True
@@ -70,6 +74,14 @@ class SequenceRouter:
             "the replica that held this sequence was lost, and its state with it; this step did "
             "not run: begin again with sequence_start"
         )
+
+    def _order(self, sequence: object, held: dict[str, Model], starts: bool) -> list[str]:
+        """The replicas to try. A new sequence avoids those that are cold or ejected."""
+        now, standby = monotonic(), {}
+        for address, model in held.items():
+            if capacity := self._admission.available(model).get(address):
+                standby[address] = capacity.standby_at(now) if starts else 0
+        return sorted(ranked(sequence, standby), key=standby.__getitem__)
 
 
 def _sequence_id(model: Model, request: Request) -> object:

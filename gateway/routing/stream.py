@@ -55,6 +55,10 @@ class StreamAttempt(Attempt):
             self._later.get_nowait()
         self._discard_the_rest()
 
+    def gives_up_on_a_frozen_replica(self, others: bool) -> bool:
+        """A caller of a stream would rather start again than wait through a long silence."""
+        return not self.probe
+
     def cancel_if_sent_before(self, limit: float) -> None:
         """A stream may last for as long as its caller reads. An abandoned one has its own timer."""
 
@@ -100,13 +104,13 @@ class StreamAttempt(Attempt):
                 if item is None:
                     self._finish(observations)
                 elif isinstance(item, GatewayError):
-                    observations.record_failure(item, monotonic())
+                    observations.record_failure(item, monotonic(), self.probe)
                     self.fail(item)
                     self._discard_the_rest()
                 elif self.answered_after is None:
                     self._answer(item, observations)
                 else:
-                    observations.succeeded_at, self.waiting_since = monotonic(), None
+                    observations.responded_at, self.waiting_since = monotonic(), None
                     if self._abandoned_at is None:
                         await self._later.put(item)
                 self.waiting_since = monotonic()

@@ -119,9 +119,9 @@ class Master:
 def _restart_advice(snapshot: HealthSnapshot, reports: dict[int, Any]) -> tuple[str, bool]:
     """Returns why Triton needs a restart, and whether working models have requests in flight."""
     replicas = snapshot.replicas.values()
-    working = {n for r in replicas if r.up for n, m in r.models.items() if m.down_since is None}
+    working = {n for r in replicas if r.up for n, m in r.models.items() if m.broken_since is None}
     busy = {
-        name for report in reports.values() for _, name, e in report["observations"] if e["busy"]
+        name for report in reports.values() for _, name, e in report["observations"] if e["inside"]
     }
     return snapshot.needs_restart(), bool(working & busy)
 

@@ -4,7 +4,7 @@ import ssl
 
 from gateway.config.settings import Settings
 from gateway.errors import SetupError
-from gateway.health.samples import supplied_probes
+from gateway.health.supplied import supplied_probes
 from gateway.tenants.keys import read_keys
 
 

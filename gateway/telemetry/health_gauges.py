@@ -13,7 +13,8 @@ from prometheus_client.core import GaugeMetricFamily
 class HealthGauges:
     ready: bool = False
     replicas: Sequence[tuple[str, bool]] = ()  # each address, and whether it is up
-    models: Sequence[tuple[str, str, str]] = ()  # each model, replica and current state
+    models: Sequence[tuple[str, str, str]] = ()  # each model, replica and its newest's state
+    versions: Sequence[tuple[str, str, str, str]] = ()  # each model, version, replica and state
     states: Sequence[str] = ()  # every possible state
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
@@ -22,12 +23,16 @@ class HealthGauges:
         for address, is_up in self.replicas:
             up.add_metric([address], is_up)
         yield up
-        health = GaugeMetricFamily(
-            "gateway_model_health",
-            "1 for the state that a model is in on a replica.",
-            labels=["model", "replica", "state"],
-        )
-        for model, address, current in self.models:
+        text = "1 for the state that a model's newest version is in on a replica."
+        yield self._states("gateway_model_health", text, ["model", "replica"], self.models)
+        text, labels = "The same for each version that is loaded.", ["model", "version", "replica"]
+        yield self._states("gateway_version_health", text, labels, self.versions)
+
+    def _states(
+        self, name: str, text: str, labels: list[str], rows: Sequence[tuple[str, ...]]
+    ) -> GaugeMetricFamily:
+        family = GaugeMetricFamily(name, text, labels=[*labels, "state"])
+        for *values, current in rows:
             for state in self.states:
-                health.add_metric([model, address, state], state == current)
-        yield health
+                family.add_metric([*values, state], state == current)
+        return family

@@ -76,6 +76,7 @@ class Metrics:
         self.timings = Timings()
         self.shed = _counter("shed", "Requests refused with 429.", "model", "reason")
         self.retries = _counter("retries", "Requests sent a second time.", "model", "reason")
+        self.ejections = _counter("ejections", "Replicas taken out of use by a worker.", "model")
         self.inflight = _gauge("inflight_requests", "Requests inside Triton.", "model")
         self.queued = _gauge("queued_requests", "Requests waiting in the gateway.", "model")
         self.limit = _gauge("concurrency_limit", "Batch items allowed inside Triton.", "model")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from gateway.errors import InvalidRequest, nearest, quoted
 from gateway.tensors.tensor import Shape, Tensor
@@ -59,8 +59,21 @@ class Model:
     sequence_idle: float = 0.0
     string_sequence_ids: bool = False
     cached: bool = False
-    steps: tuple[str, ...] = ()  # the models inside an ensemble, nested ensembles included
+    steps: tuple[str, ...] = ()  # the keys of an ensemble's steps, at every depth
     warmup: dict[str, WarmupInput] = field(default_factory=dict)
+    key: str = field(init=False)  # Triton runs each version by itself, so most state is kept by key
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "key", model_key(self.name, self.version))
+
+    @property
+    def names(self) -> list[str]:
+        """Its own name, and those of its steps."""
+        return [self.name, *(step.rpartition("/")[0] for step in self.steps)]
+
+    def as_version(self, version: str) -> "Model":
+        """For a request that was decoded for this version, and goes to another."""
+        return self if version == self.version else replace(self, version=version)
 
     @property
     def usual_inputs(self) -> list[TensorSpec]:
@@ -108,6 +121,10 @@ class Model:
                 f'batch-size must be <= {self.max_batch} for model "{self.name}", '
                 f"and this one is {rows}; {advice}"
             )
+
+
+def model_key(name: str, version: str) -> str:
+    return f"{name}/{version}"
 
 
 def fits(shape: Shape, pattern: Shape) -> bool:

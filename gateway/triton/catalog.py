@@ -8,7 +8,7 @@ from typing import Any
 
 from tritonclient.grpc import model_config_pb2
 
-from gateway.tensors.model import Model, TensorSpec, Timing, WarmupInput
+from gateway.tensors.model import Model, TensorSpec, Timing, WarmupInput, model_key
 
 _CONFIG_MAX_AGE = 1.0  # seconds; a model that is in use has its config read again after this
 # Each poll also reads this many of the oldest configs, so its cost does not grow with idle models.
@@ -17,7 +17,7 @@ _REREADS_PER_POLL = 2
 
 @dataclass(frozen=True, slots=True)
 class Counters:
-    """Triton's statistics for a model, over all its versions and clients."""
+    """Triton's statistics for one version of a model, over all clients."""
 
     executions: int = 0
     failures: int = 0
@@ -25,16 +25,12 @@ class Counters:
     queue_ns: int = 0
     compute_ns: int = 0
 
-    def plus(self, stats: Any) -> "Counters":
+    @classmethod
+    def of(cls, stats: Any) -> "Counters":
         times = stats.inference_stats
         compute = times.compute_input.ns + times.compute_infer.ns + times.compute_output.ns
-        return Counters(
-            self.executions + stats.execution_count,
-            self.failures + times.fail.count,
-            self.requests + times.queue.count,
-            self.queue_ns + times.queue.ns,
-            self.compute_ns + compute,
-        )
+        queue = times.queue
+        return cls(stats.execution_count, times.fail.count, queue.count, queue.ns, compute)
 
     def restarted_since(self, earlier: "Counters") -> bool:
         """A model that is loaded afresh counts from zero."""
@@ -53,8 +49,9 @@ class Catalog:
 
     def __init__(self, read_config: Callable[[str, str], Awaitable[Any | None]]) -> None:
         self.models: dict[str, dict[str, Model]] = {}  # by name and version; "" is the latest
-        self.counters: dict[str, Counters] = {}
-        self.timings: dict[str, Timing] = {}  # between the last two updates
+        self.by_key: dict[str, Model] = {}  # every version
+        self.counters: dict[str, Counters] = {}  # by key
+        self.timings: dict[str, Timing] = {}  # by key, between the last two updates
         self.used: set[str] = set()
         self._read_config = read_config
         self._configs: dict[tuple[str, str], tuple[float, Any]] = {}
@@ -63,9 +60,7 @@ class Catalog:
         self._configs = {}
 
     async def update(self, model_stats: Any) -> None:
-        counters: dict[str, Counters] = {}
-        for stats in model_stats:
-            counters[stats.name] = counters.get(stats.name, Counters()).plus(stats)
+        counters = {model_key(each.name, each.version): Counters.of(each) for each in model_stats}
         reloaded = {n for n, c in counters.items() if c.restarted_since(self.counters.get(n, c))}
 
         listed = [(stats.name, stats.version) for stats in model_stats]
@@ -74,7 +69,7 @@ class Catalog:
         by_age = sorted(configs, key=lambda key: configs[key][0])
         stale = [key for key in by_age if now - configs[key][0] > _CONFIG_MAX_AGE]
         due = {*stale[:_REREADS_PER_POLL], *(key for key in stale if key[0] in self.used)}
-        due |= {key for key in configs if key[0] in reloaded}
+        due |= {key for key in configs if model_key(*key) in reloaded}
         self.used -= {name for name, _ in due}
         changed = False
         for key in listed:
@@ -83,6 +78,7 @@ class Catalog:
                 configs[key] = now, config
         if changed or configs.keys() != self._configs.keys() or not configs:
             self.models = _describe_all({key: config for key, (_, config) in configs.items()})
+            self.by_key = {m.key: m for versions in self.models.values() for m in versions.values()}
         self._configs = configs
 
         self.timings = {
@@ -94,7 +90,7 @@ class Catalog:
 
     def timing(self, model: Model) -> Timing | None:
         """An ensemble has no queue of its own, and runs at the pace of its slowest step."""
-        found = [self.timings[n] for n in model.steps or [model.name] if n in self.timings]
+        found = [self.timings[n] for n in model.steps or [model.key] if n in self.timings]
         if not found:
             return None
         return Timing(sum(t.queue for t in found), max(t.execution for t in found))
@@ -102,15 +98,17 @@ class Catalog:
 
 def _describe_all(configs: dict[tuple[str, str], Any]) -> dict[str, dict[str, Model]]:
     ordered = sorted(configs.items(), key=lambda item: (item[0][0], int(item[0][1])))
-    latest = {name: config for (name, _), config in ordered}
+    # A step of an ensemble names the latest version as -1.
+    steps = {(name, "-1"): (config, version) for (name, version), config in ordered}
+    steps |= {key: (config, key[1]) for key, config in ordered}
     models: dict[str, dict[str, Model]] = {}
     for (name, version), config in ordered:
         versions = models.setdefault(name, {})
-        versions[version] = versions[""] = _describe(config, version, latest)
+        versions[version] = versions[""] = _describe(config, version, steps)
     return models
 
 
-def _describe(config: Any, version: str, others: dict[str, Any]) -> Model:
+def _describe(config: Any, version: str, others: dict[tuple[str, str], tuple[Any, str]]) -> Model:
     batching = config.max_batch_size > 0
     instances = sum(group.count * max(len(group.gpus), 1) for group in config.instance_group) or 1
     stateful, sequences = config.HasField("sequence_batching"), config.sequence_batching
@@ -141,8 +139,8 @@ def _describe(config: Any, version: str, others: dict[str, Any]) -> Model:
             for name, entry in sample.inputs.items()
         },
     )
-    names = [step.model_name for step in config.ensemble_scheduling.step]
-    steps = [_describe(others[name], "", others) for name in names if name in others]
+    named = [(step.model_name, str(step.model_version)) for step in config.ensemble_scheduling.step]
+    steps = [_describe(*others[step], others) for step in named if step in others]
     if not steps:
         return model
     return dataclasses.replace(
@@ -156,7 +154,7 @@ def _describe(config: Any, version: str, others: dict[str, Any]) -> Model:
         sequence_idle=max(step.sequence_idle for step in steps),
         string_sequence_ids=any(step.string_sequence_ids for step in steps),
         cached=model.cached or any(step.cached for step in steps),
-        steps=tuple(dict.fromkeys(name for s in steps for name in (s.name, *s.steps))),
+        steps=tuple(dict.fromkeys(key for step in steps for key in (step.key, *step.steps))),
     )
 
 

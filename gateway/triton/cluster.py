@@ -60,11 +60,13 @@ class Cluster:
         return [r for r in self.replicas.values() if r.up and r.model(name, version)]
 
     def known(self, name: str, version: str = "") -> Model | None:
+        """With no version, it is the newest that any live replica holds."""
         found = None
         for replica in self.replicas.values():
             if replica.up and (model := replica.model(name, version)):
                 replica.catalog.used.add(name)
-                found = found or model
+                if found is None or int(model.version) > int(found.version):
+                    found = model
         return found
 
     async def find(self, name: str, version: str = "") -> Model:

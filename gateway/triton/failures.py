@@ -32,6 +32,14 @@ class ProcessGone(ModelError):
     """One of the model's processes has died."""
 
 
+class Raised(ModelError):
+    """The model ran and crashed, as on an exception or a CUDA fault. It chose no status."""
+
+
+class RefusedByTriton(InvalidRequest):
+    """Triton's own checks refused the request, so it never reached the model."""
+
+
 class SequenceUnknown(InvalidRequest):
     """This replica holds no state for the sequence."""
 
@@ -45,6 +53,7 @@ class NeverAnswered(MayStillRun):
 
 
 _INCONCLUSIVE = (StatusCode.UNAVAILABLE, StatusCode.CANCELLED, StatusCode.DEADLINE_EXCEEDED)
+_NO_CHOSEN_STATUS = (StatusCode.INTERNAL, StatusCode.UNKNOWN, None)
 
 _PATH = re.compile(r"(?<![\w/])(?:/[\w.@+~-]+){2,}/?")
 
@@ -63,8 +72,9 @@ def classify(status: StatusCode | None, text: str, model: str, connected: bool) 
     if status is StatusCode.INVALID_ARGUMENT or (
         status is None and messages.CALLERS_MISTAKE.search(text)
     ):
-        unknown = messages.SEQUENCE_NOT_STARTED.search(text)
-        return SequenceUnknown(said) if unknown else InvalidRequest(said)
+        if messages.SEQUENCE_NOT_STARTED.search(text):
+            return SequenceUnknown(said)
+        return (RefusedByTriton if messages.CALLERS_MISTAKE.search(text) else InvalidRequest)(said)
     if messages.PROCESS_GONE.search(text):
         return ProcessGone(f'a process of model "{model}" has died; restart Triton', detail=text)
     if messages.names_unknown_model(text, model) and not messages.IN_A_STEP.search(text):
@@ -81,7 +91,8 @@ def classify(status: StatusCode | None, text: str, model: str, connected: bool) 
         unsure and (not connected or messages.BROKEN_CONNECTION.search(text))
     ):
         return lost(text)
-    return (MayStillRun if unsure else ModelError)(f'model "{model}" failed: {said}', detail=text)
+    kind = MayStillRun if unsure else Raised if status in _NO_CHOSEN_STATUS else ModelError
+    return kind(f'model "{model}" failed: {said}', detail=text)
 
 
 def public_message(text: str) -> str:

@@ -10,7 +10,7 @@ from tritonclient.grpc import service_pb2
 
 from gateway.config.settings import Settings
 from gateway.errors import GatewayError, NotFound, Unavailable
-from gateway.runtime.background import BackgroundTasks
+from gateway.runtime.background import BackgroundTasks, cancel_all
 from gateway.tensors.model import Model
 from gateway.triton import messages
 from gateway.triton.catalog import Catalog
@@ -20,7 +20,13 @@ from gateway.triton.wire import as_json
 
 _POLL_EVERY = 0.5
 _MIN_POLL_GAP = 0.1  # each request for an unknown model asks for a poll, so polls need a limit
-_CONTROL_TIMEOUT = 3.0  # Triton returns statistics in a few ms, even if its models are busy or hung
+_CONTROL_TIMEOUT = 3.0
+# One thread of Triton's serves all calls but inference, so its statistics can be seconds late while
+# it serves well. A poll therefore waits long, and meanwhile asks for a sign of life.
+_POLL_TIMEOUT = 30.0
+_POLL_IS_LATE_AFTER = 1.0
+_PING_TIMEOUT = 2.0
+_PING = service_pb2.ModelInferRequest(model_name="triton-gateway liveness check")
 
 
 class Replica:
@@ -36,6 +42,8 @@ class Replica:
         self.epoch = 0  # how often the replica has come up; each time it may be a new process
         self.polled_at = 0.0  # when the last finished poll began
         self.polls = 0
+        self.answered_at = 0.0  # when it last gave a response to an inference
+        self.control_is_late = False
         self._on_change = on_change
         self._wake = asyncio.Event()
         self._poll_ended = asyncio.Event()
@@ -61,11 +69,11 @@ class Replica:
     def recheck(self) -> None:
         self._wake.set()
 
-    async def ask(self, method: str, **fields: object) -> Any:
+    async def ask(self, method: str, timeout: float = _CONTROL_TIMEOUT, /, **fields: object) -> Any:
         """Makes a gRPC call other than inference. Raises grpc's own errors."""
         message = getattr(service_pb2, f"{method}Request")(**fields)
         stub = self.channels.next_for_control().stub
-        return await getattr(stub, method)(message, timeout=_CONTROL_TIMEOUT)
+        return await getattr(stub, method)(message, timeout=timeout)
 
     async def ask_json(self, method: str, **fields: object) -> dict[str, Any]:
         """Like `ask`, but for a caller: it returns JSON and raises a GatewayError."""
@@ -81,12 +89,14 @@ class Replica:
     async def _poll(self) -> None:
         await asyncio.sleep(max(self.polled_at + _MIN_POLL_GAP - monotonic(), 0))
         began = monotonic()
+        reading = asyncio.create_task(self._read_catalog())
         try:
-            # One call lists the ready models, shows their progress and proves the connection.
-            stats = await self.ask("ModelStatistics")
-            if not self.up:
-                self.catalog.forget_configs()
-            await self.catalog.update(stats.model_stats)
+            while not (await asyncio.wait([reading], timeout=_POLL_IS_LATE_AFTER))[0]:
+                self.control_is_late = True
+                await self._ping()
+                self._on_change()
+            self.control_is_late = False
+            reading.result()
         except grpc.aio.AioRpcError as error:
             self._poll_failed(error, began)
         else:
@@ -94,16 +104,40 @@ class Replica:
             self.up, self.problem, self.frozen_since = True, "", None
             self.polls += 1
         finally:
+            await cancel_all([reading])
             self.polled_at = began
             self._poll_ended.set()
             self._poll_ended = asyncio.Event()
         self._on_change()
 
+    async def _read_catalog(self) -> None:
+        # One call lists the ready models, shows their progress and proves the connection.
+        stats = await self.ask("ModelStatistics", _POLL_TIMEOUT)
+        if not self.up:
+            self.catalog.forget_configs()
+        await self.catalog.update(stats.model_stats)
+
+    async def _ping(self) -> None:
+        """Raises if Triton's inference threads are silent too.
+
+        It asks for a model that does not exist. They refuse that at once, and no model runs.
+        """
+        sent_at = monotonic()
+        try:
+            await self.channels.next_for_control().stub.ModelInfer(_PING, timeout=_PING_TIMEOUT)
+        except grpc.aio.AioRpcError as error:
+            if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED and self.answered_at < sent_at:
+                raise
+        self.answered_at, self.frozen_since = monotonic(), None
+
     def _poll_failed(self, error: Any, began: float) -> None:
         text = error.details() or error.code().name
         if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED and self.channels.next_ready():
+            if monotonic() - self.answered_at < _PING_TIMEOUT:
+                return  # only the statistics have timed out
             self.frozen_since = self.frozen_since or began
-            self.mark_down(f"connected, but no answer for {_CONTROL_TIMEOUT:.0f} s")
+            silence = _POLL_IS_LATE_AFTER + _PING_TIMEOUT
+            self.mark_down(f"connected, but no answer for {silence:.0f} s")
         elif self.up and messages.ABOUT_A_MODEL.search(text):
             self._wake.set()
         else:
@@ -115,7 +149,7 @@ class Replica:
 
     async def _read_config(self, name: str, version: str) -> Any | None:
         try:
-            return (await self.ask("ModelConfig", name=name, version=version)).config
+            return (await self.ask("ModelConfig", _POLL_TIMEOUT, name=name, version=version)).config
         except grpc.aio.AioRpcError as error:
             if isinstance(_control_failure(error), NotFound):
                 return None

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 from collections.abc import AsyncGenerator, Callable
+from time import monotonic
 from typing import Any, Protocol, TypeVar
 
 import grpc
@@ -62,9 +63,9 @@ class Transport:
         return reply
 
     def _planner(self, model: Model) -> Planner:
-        planner = self._planners.get(model.name)
+        planner = self._planners.get(model.key)
         if not planner or (planner.model is not model and planner.model.outputs != model.outputs):
-            planner = self._planners[model.name] = Planner(model)
+            planner = self._planners[model.key] = Planner(model)
         return planner
 
     async def _shared(self, replica: Replica, call: InferenceCall, layout: Layout) -> Reply | None:
@@ -102,9 +103,11 @@ class Transport:
     ) -> Any:
         channel, metadata = _prepare(replica, call, inline_bytes)
         try:
-            return await channel.stub.ModelInfer(message, metadata=metadata)
+            response = await channel.stub.ModelInfer(message, metadata=metadata)
         except grpc.aio.AioRpcError as error:
             raise _failure(error, replica, channel, call) from None
+        replica.answered_at = monotonic()
+        return response
 
     async def stream(
         self, replica: Replica, call: InferenceCall
@@ -122,7 +125,7 @@ class Transport:
         rpc = channel.stub.ModelStreamInfer(iter([message]), metadata=metadata)
         try:
             async for item in rpc:
-                response = item.infer_response
+                replica.answered_at, response = monotonic(), item.infer_response
                 final = response.parameters["triton_final_response"].bool_param
                 if item.error_message:
                     yield failures.classify(None, item.error_message, call.model.name, True)

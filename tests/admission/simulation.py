@@ -7,6 +7,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from gateway.admission.capacity import ReplicaCapacity
+from gateway.admission.ejection import Ejection
 from gateway.admission.entry import Priority, QueueEntry
 from gateway.admission.limit import ConcurrencyLimit
 from gateway.admission.model_queue import ModelQueue
@@ -53,11 +54,13 @@ class Simulation:
         self.queues = []
         for _ in range(workers):
             queue = ModelQueue("m", lambda: self.now, cpu_wait)
-            queue.capacities["a"] = ReplicaCapacity(
-                "a", ConcurrencyLimit(Model("m", "1", {}, {}, capacity=batch))
-            )
+            queue.capacities["a"] = self.capacity("a")
             self.queues.append(queue)
         self.at(self.now, self._report_statistics)
+
+    def capacity(self, address):
+        limit = ConcurrencyLimit(Model("m", "1", {}, {}, capacity=self.batch))
+        return ReplicaCapacity(address, limit, Ejection(lambda: self.now))
 
     def at(self, when, action, *arguments):
         heapq.heappush(self._events, (when, next(self._order), action, arguments))

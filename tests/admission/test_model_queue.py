@@ -3,9 +3,8 @@ from concurrent.futures import Future
 
 import pytest
 
-from gateway.admission.capacity import ReplicaCapacity
+from gateway.admission.capacity import ReplicaCapacity, Standby
 from gateway.admission.entry import Priority
-from gateway.admission.limit import ConcurrencyLimit
 from gateway.admission.max_inflight import MaxInflight
 from gateway.errors import Overloaded
 from tests.admission.simulation import Simulation
@@ -183,9 +182,7 @@ def test_a_step_of_a_live_sequence_never_waits_behind_starts():
 def two_replicas():
     sim = Simulation(10)
     queue = sim.queues[0]
-    queue.capacities["b"] = ReplicaCapacity(
-        "b", ConcurrencyLimit(queue.capacities["a"].limit.model)
-    )
+    queue.capacities["b"] = sim.capacity("b")
     return sim, queue
 
 
@@ -241,3 +238,32 @@ def test_pinned_and_free_entries_keep_their_order_of_arrival():
         assert entry.address == "a"
         last = entry
     assert list(queue.waiting.in_order()) == waiting[:1]
+
+
+def test_a_replica_on_standby_is_used_only_while_no_other_is_better():
+    sim, queue = two_replicas()
+    a, b = queue.capacities.values()
+
+    def picked():
+        entries = [sim.entry(200) for _ in range(4)]
+        granted = [entry for entry in entries if queue.try_enter(entry)]
+        for entry in granted:
+            queue.release(entry)
+        return {entry.address for entry in granted}
+
+    a.standby = Standby.COLD
+    assert picked() == {"b"}
+    b.ejection.until = sim.now + 1
+    assert picked() == {"a"}
+    a.ejection.until = sim.now + 2
+    assert picked() == {"a", "b"}
+    sim.now += 1
+    assert picked() == {"b"}
+
+
+def test_a_probe_passes_the_limit_but_not_max_inflight(tmp_path):
+    sim = Simulation(10)
+    queue = sim.queues[0]
+    queue.capacities["a"].cap = MaxInflight(tmp_path / "cap", 3, lambda: sim.now)
+    assert [queue.try_enter(sim.entry(200)) for _ in range(3)] == [True, True, False]
+    assert [queue.try_enter(sim.entry(200, probe=True)) for _ in range(2)] == [True, False]

@@ -1,15 +1,21 @@
 import orjson
 import pytest
 
+from gateway.health.probes import ProbeHistory
 from gateway.health.snapshot import HealthSnapshot, ReplicaHealth
-from gateway.health.state import ModelHealth, ProbeStatus, State
+from gateway.health.state import Cause, ModelHealth
+
+BECAUSE = "waiting for its first probe"
 
 
 def replica(up=True, late=(), **states):
-    models = {
-        name: ModelHealth(ProbeStatus.ACCEPTED, 1.0, name in late, State(state), "because")
-        for name, state in states.items()
-    }
+    """A name such as `a_2` is version 2 of `a`."""
+    models = {}
+    for given, state in states.items():
+        name, _, version = given.partition("_")
+        cause = Cause.FIRST_PROBE if up else Cause.REPLICA_DOWN
+        health = ModelHealth(name, version or "1", 1.0, state, cause, late=name in late)
+        models[f"{name}/{health.version}"] = health
     return ReplicaHealth(up, models=models)
 
 
@@ -20,15 +26,19 @@ def replica(up=True, late=(), **states):
         ([replica(up=False, a="absent")], "any", "no Triton is reachable"),
         ([replica()], "all", "Triton has no model loaded"),
         ([replica(a="healthy", b="unverified")], "all", ""),
-        ([replica(a="healthy", b="hung")], "all", 'model "b" is hung: because'),
+        ([replica(a="healthy", b="hung")], "all", 'model "b" is hung: ' + BECAUSE),
         ([replica(a="healthy", b="hung")], "any", ""),
         ([replica(a="failed", b="hung")], "any", "no model is healthy"),
         ([replica(a="healthy", b="hung")], ["a"], ""),
         ([replica(a="healthy")], ["a", "c"], 'model "c" is absent: it is not loaded'),
-        ([replica(a="healthy", b="absent")], "all", 'model "b" is absent: because'),
+        ([replica(a="healthy", b="absent")], "all", 'model "b" is absent: ' + BECAUSE),
         ([replica(a="healthy", b="absent", late="b")], "all", ""),
-        ([replica(a="healthy", b="absent", late="b")], ["b"], 'model "b" is absent: because'),
+        ([replica(a="healthy", b="absent", late="b")], ["b"], 'model "b" is absent: ' + BECAUSE),
         ([replica(a="hung", b="healthy"), replica(a="healthy", b="failed")], "all", ""),
+        ([replica(a_9="hung", a_10="healthy")], "all", ""),
+        ([replica(a_1="healthy", a_2="hung")], "all", 'model "a" is hung: ' + BECAUSE),
+        ([replica(a_1="healthy"), replica(a_2="absent")], "all", ""),
+        ([replica(a_1="healthy"), replica(up=False, a_2="absent")], "all", ""),
     ],
 )
 def test_readiness(replicas, required, why):
@@ -37,7 +47,9 @@ def test_readiness(replicas, required, why):
 
 
 def test_a_snapshot_reaches_other_workers_whole():
-    snapshot = HealthSnapshot("why", {"triton": replica(a="hung", b="healthy")}, ["b"])
+    snapshot = HealthSnapshot(
+        "why", {"triton": replica(a="hung", b="healthy")}, {"a/1": ProbeHistory(["x"])}, 7
+    )
     snapshot.replicas["triton"].needs_restart = "a is hung"
     received = HealthSnapshot.from_json(orjson.loads(orjson.dumps(snapshot)))
     assert received == snapshot

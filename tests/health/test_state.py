@@ -1,217 +1,224 @@
-"""One model's health, on a simulated clock."""
+"""Single rules of health, on a simulated clock."""
 
 import pytest
 
-from gateway.health.state import HealthRules, ModelHealth, ProbeStatus, State
+from gateway.health.probes import Outcome, ProbeHistory, ProbeRecord, ProbeResult
+from gateway.health.state import HealthRules, ModelHealth
 from gateway.routing.observations import Observations
+from tests.health.simulation import Call, Simulation
 
-START = 1000.0
-
-
-class Subject:
-    def __init__(self, probe_status=ProbeStatus.UNTRIED, **rules):
-        self.now = START
-        self.rules = HealthRules(**rules)
-        self.health = ModelHealth(probe_status, START)
-        self.observations = Observations()
-
-    def after(self, seconds, each_tick=lambda: None):
-        for _ in range(round(seconds * 10)):
-            self.now += 0.1
-            each_tick()
-            self.health.update(self.observations, self.rules, self.now)
-        return self.health.state
-
-    def probe(self, refusal=None, times=1):
-        for _ in range(times):
-            if refusal:
-                self.health.probe_refused(refusal, self.rules)
-            else:
-                self.health.probe_passed()
-                self.observations.succeeded_at = self.now + 0.01
-            self.health.probe_took(0.001)
-        self.health.probe_began = self.health.probe_ended = self.now
-        return self.after(0.1)
-
-    def progress(self, execution=0.0):
-        self.health.saw_progress(self.now, execution)
-
-    def wants_probe(self, busy=False, asked_at=0.0):
-        return self.health.wants_probe(self.rules, self.now, busy, asked_at)
-
-    def needs_restart(self):
-        return self.health.needs_restart(self.rules, self.now)
+SUPPLIED = {"m": {"probe": {"inputs": {"X": [1]}}}}
 
 
-def healthy(**rules):
-    model = Subject(**rules)
-    assert model.after(0.1) == State.ABSENT
-    assert model.probe() == State.HEALTHY
-    return model
+def started(*arguments, **options):
+    sim = Simulation(*arguments, **options)
+    sim.run(3)
+    assert sim.ready()
+    return sim
 
 
-def test_an_idle_model_never_hangs():
-    assert healthy().after(600) == State.HEALTHY
+def hang(sim):
+    sim.replicas[0].hung = True
+    sim.call(Call(0.01, arrived=sim.now))
+    return sim.run(60, until=lambda: sim.health().state == "hung")
 
 
-def test_waiting_work_with_no_progress_is_a_hang_until_something_completes():
-    model = healthy()
-    model.observations.waiting_since = model.now
-    assert model.after(9.8) == State.HEALTHY
-    assert model.after(0.4) == State.HUNG
-    model.progress()
-    assert model.after(0.1) == State.HEALTHY
+class TestHangs:
+    def test_work_must_wait_for_the_whole_threshold(self):
+        assert 10 <= hang(started()) <= 10.5
+
+    def test_a_queue_that_only_rejects_is_one_and_a_single_rejection_is_none(self):
+        def state_after(rejecting_for):
+            health, seen = ModelHealth("m", "1", 1000, answers=True), Observations()
+            for now in range(1001, 1013):
+                seen.rejected_at = min(now, 1001 + rejecting_for)
+                health.update(seen, HealthRules(), now)
+            return health.state
+
+        assert (state_after(0), state_after(20)) == ("unverified", "hung")
+
+    @pytest.mark.parametrize("accepts", ["anything", "nothing"])
+    def test_it_outlasts_the_work_that_showed_it_until_a_probe_is_answered(self, accepts):
+        sim = started(accepts=accepts)
+        before, replica = sim.health().state, sim.replicas[0]
+        hang(sim)
+        for call in replica.calls():
+            call.direct = not call.order  # as when its worker dies
+        sim.run(60)
+        assert sim.health().state == "hung"
+        replica.hung = False
+        sim.run(3)
+        assert sim.health().state == before
+
+    def test_without_a_probe_nothing_is_sent_and_callers_return_once_nothing_waits(self):
+        sim = started(models={"m": {"probe": "off"}})
+        assert hang(sim)
+        sim.replicas[0].calls()[0].direct = True
+        sim.run(1)
+        assert sim.health().state == "unverified" and not sim.samples_sent
+
+    def test_a_model_is_asked_before_it_is_judged_however_long_the_interval(self):
+        sim = started(instances=2, health={"probe_interval_ms": 10**7})
+        sim.call(Call(100, arrived=sim.now))
+        sim.run(101)
+        assert not sim.ever_down
+
+    def test_refusals_excuse_a_wait_only_for_as_long_as_an_inference_may_take(self):
+        sim = started(instances=2, accepts="nothing")
+        sim.call(Call(1000, arrived=sim.now))
+        assert sim.run(400, until=lambda: sim.ever_down) == pytest.approx(300, abs=1)
+
+    def test_the_threshold_grows_with_slow_inferences_up_to_a_cap_and_decays(self):
+        health, rules = ModelHealth("m", "1", 0), HealthRules()
+        health.saw_progress(0, execution=30)
+        assert [health.hung_after(rules, now) for now in (0, 300, 3000)] == [90, 45, 10]
+        health.saw_progress(0, execution=1000)
+        assert health.hung_after(rules, 0) == 300
+        assert health.hung_after(HealthRules(hung_after=2), 0) == 2
+
+    def test_a_model_that_is_always_slow_is_never_forgotten_to_be(self):
+        health = ModelHealth("m", "1", 0)
+        health.probes.took(30)
+        assert health.hung_after(HealthRules(), 10_000) == 90
+
+    def test_late_statistics_put_the_decision_off(self):
+        health, seen = ModelHealth("m", "1", 1000, answers=True), Observations(waiting_since=1000)
+        health.update(seen, HealthRules(), 1014, statistics_age=5)
+        assert health.ready
+        health.update(seen, HealthRules(), 1016, statistics_age=5)
+        assert health.state == "hung"
 
 
-def test_a_long_queue_that_moves_is_no_hang():
-    model = healthy()
-    model.observations.waiting_since = model.now
-    assert model.after(60, model.progress) == State.HEALTHY
+class TestRestarts:
+    def test_one_waits_for_its_threshold_and_for_callers_deadlines(self):
+        health, rules = ModelHealth("m", "1", 0, broken_since=100), HealthRules()
+        assert [health.needs_restart(rules, now) for now in (114, 116)] == [False, True]
+        health.last_deadline = 150
+        assert [health.needs_restart(rules, now) for now in (149, 151)] == [False, True]
+
+    @pytest.mark.parametrize("models", [{}, SUPPLIED], ids=["generated", "supplied"])
+    def test_a_probe_that_starts_to_raise_gets_one_and_no_second(self, models):
+        sim = started(models=models)
+        sim.replicas[0].poisoned = True
+        assert sim.run(25, until=lambda: sim.restarts_due)
+        sim.restart(cured=False)
+        sim.run(120)
+        assert sim.restarts_due == {("r0", 1)}
+
+    def test_a_wrong_output_gets_none(self):
+        health = ModelHealth("m", "1", 0)
+        for outcome in Outcome.PASSED, *[Outcome.WRONG_OUTPUT] * 3:
+            health.probes.record("supplied", ProbeResult(outcome), True, 1)
+        health.update(Observations(), HealthRules(supplied=True), 2)
+        assert health.state == "failed" and not health.needs_restart(HealthRules(), 1000)
+
+    def test_a_sample_that_hung_its_model_is_not_sent_again(self):
+        sim = Simulation()
+        sim.hangs_on = lambda kind, shapes: not shapes
+        sim.replicas[0].hung = True
+        assert sim.run(30, until=lambda: sim.restarts_due)
+        sim.restart()
+        sim.run(60)
+        assert sim.samples_sent == ["zeros"] and sim.health().cause == "probe_withheld"
+        sim.offer(10, 5)
+        sim.run(5)
+        assert sim.health().state == "healthy" and sim.samples_sent[1] == 'ones {"X":[64]}'
+
+    def test_a_sample_that_had_passed_is_sent_again(self):
+        sim = started()
+        hang(sim)
+        sim.restart()
+        sim.run(1)
+        assert sim.health().cause == "probe_passes"
 
 
-def test_a_queue_that_only_rejects_is_a_hang():
-    model = healthy()
+class TestFailures:
+    def test_it_takes_three_failed_probes_in_a_row(self):
+        health = ModelHealth("m", "1", 0)
 
-    def reject():
-        model.observations.rejected_at = model.now
-        model.health.saw_failures(model.now)
+        def after(*outcomes):
+            for outcome in outcomes:
+                health.probes.record("zeros", ProbeResult(outcome), True, 1)
+            health.update(Observations(), HealthRules(), 2)
+            return health.state
 
-    assert model.after(10.5, reject) == State.HUNG
+        passed, refused = Outcome.PASSED, Outcome.REFUSED
+        assert after(passed, refused, refused, passed, refused, refused) == "healthy"
+        assert after(refused) == "failed"
+        assert after(passed) == "healthy"
 
+    def test_a_supplied_probe_must_pass_before_the_model_counts(self):
+        sim = Simulation(accepts="nothing", models=SUPPLIED)
+        sim.offer(20, 5)
+        assert sim.run(5, until=sim.ready) is None
+        assert sim.health().state == "failed"
 
-def test_one_rejection_is_no_hang():
-    model = healthy()
-    model.observations.rejected_at = model.now + 0.05
-    assert model.after(60) == State.HEALTHY
+    def test_a_dead_process_is_cleared_only_by_a_long_run_of_good_probes(self):
+        sim = started(instances=2)
+        for _ in range(10):
+            sim.replicas[0].seen.process_gone_at = sim.now
+            sim.run(2)
+            assert sim.health().state == "failed"
+        assert sim.restarts_due
+        assert sim.run(10, until=sim.ready) > 1
 
-
-@pytest.mark.parametrize("refusal", [None, "not a JPEG"])
-def test_a_hang_outlasts_the_work_that_showed_it_until_a_probe_is_answered(refusal):
-    model = Subject()
-    working = model.probe(refusal)
-    model.observations.waiting_since = model.now
-    assert model.after(11) == State.HUNG
-    model.observations = Observations()
-    assert model.after(60) == State.HUNG
-    assert model.wants_probe()
-    assert model.probe(refusal) == working
-
-
-def test_without_a_probe_callers_are_let_back_in_once_nothing_waits():
-    model = Subject(ProbeStatus.OFF)
-    model.observations.waiting_since = model.now
-    assert model.after(11) == State.HUNG
-    assert not model.wants_probe(asked_at=model.now)
-    model.observations = Observations()
-    assert model.after(0.1) == State.UNVERIFIED
-
-
-def test_the_threshold_grows_with_slow_inferences_up_to_a_cap_and_decays():
-    model = healthy()
-    model.progress(execution=30)
-    assert model.health.hung_after(model.rules, model.now) == 90
-    assert model.health.hung_after(model.rules, model.now + 300) == pytest.approx(45)
-    assert model.health.hung_after(model.rules, model.now + 3000) == 10
-    model.progress(execution=1000)
-    assert model.health.hung_after(model.rules, model.now) == 300
-    assert model.health.hung_after(HealthRules(hung_after=2), model.now) == 2
+    def test_a_replica_that_fails_what_passes_on_another_has_failed_but_is_not_restarted(self):
+        sim = Simulation(replicas=2, accepts="ones")
+        sim.replicas[0].poisoned = True
+        sim.run(60)
+        assert sim.health().cause == "fails_unlike_peers" and not sim.restarts_due
+        sim.replicas[0].poisoned = False
+        assert sim.run(3, until=lambda: sim.health().state == "healthy")
 
 
-def test_a_restart_waits_for_its_threshold_and_for_callers_deadlines():
-    model = healthy()
-    model.observations.waiting_since = model.now
-    model.after(24.5)
-    assert not model.needs_restart()
-    model.after(1)
-    assert model.needs_restart()
-    model.observations.last_deadline = model.now + 30
-    model.after(29)
-    assert not model.needs_restart()
-    model.after(2)
-    assert model.needs_restart()
+class TestSchedule:
+    def test_the_samples_are_tried_in_turn_and_refused_ones_are_not_repeated(self):
+        sim = started(accepts="nothing")
+        sim.offer(10, 60)
+        sim.run(120)
+        assert sim.samples_sent == ["zeros", "ones", 'zeros {"X":[64]}', 'ones {"X":[64]}']
 
+    def test_a_model_that_completes_work_needs_no_probe(self):
+        sim = started()
+        sim.offer(50, 20)
+        sim.run(1)
+        sent = len(sim.samples_sent)
+        sim.run(19)
+        assert len(sim.samples_sent) == sent
+        sim.run(1)
+        assert len(sim.samples_sent) == sent + 1
 
-def test_three_failed_probes_running_fail_a_model_but_restart_nothing():
-    model = healthy()
-    assert model.probe("wrong", times=2) == State.HEALTHY
-    model.probe()
-    assert model.probe("wrong", times=2) == State.HEALTHY
-    assert model.probe("wrong") == State.FAILED
-    model.after(600)
-    assert not model.needs_restart()
-    assert model.probe() == State.HEALTHY
+    def test_a_probe_that_is_known_to_pass_pauses_nobody(self):
+        sim = started(batch=8)
+        assert sim.run(20, until=lambda: sim.health().paused) is None
+        assert len(sim.samples_sent) > 5
 
+    def test_the_only_replica_is_not_paused_for_a_search_while_callers_are_in_a_hurry(self):
+        sim = started(batch=8, accepts="callers' shapes")
+        sim.replicas[0].seen.hurried_at = sim.now + 20
+        sim.offer(20, 40)
+        assert sim.run(40, until=lambda: sim.health().paused) == pytest.approx(25, abs=0.5)
 
-def test_a_supplied_probe_must_pass_before_the_model_counts():
-    model = Subject(supplied=True)
-    model.observations.succeeded_at = model.now + 0.05
-    assert model.probe("wrong", times=2) == State.ABSENT
-    assert model.probe("wrong") == State.FAILED
+    def test_pauses_that_callers_outlast_become_rare(self):
+        sim = started(instances=64, batch=8, accepts="callers' shapes")
+        sim.offer(5, 300, takes=5)
+        ticks = []
+        sim.run(300, until=lambda: ticks.append(sim.health().paused))
+        assert 0 < sum(ticks) < 0.05 * len(ticks)
 
+    def test_the_first_probe_is_sent_on_a_machine_that_has_just_booted(self):
+        assert started(health={"probe_interval_ms": 10**9}).samples_sent == ["zeros"]
 
-def test_a_dead_process_is_cleared_only_by_a_long_run_of_good_probes():
-    model = healthy(instances=2)
-    model.observations.process_gone_at = model.now
-    assert model.after(0.1) == State.FAILED
-    # The live process can answer any number while the dead one is busy failing.
-    assert model.probe(times=100) == State.FAILED
-    model.health.saw_failures(model.now)
-    model.after(20)
-    assert model.needs_restart()
-    assert model.probe(times=6) == State.FAILED
-    model.after(2)
-    assert model.probe(times=6) == State.HEALTHY
+    def test_one_slow_probe_hardly_puts_off_the_next_and_many_do(self):
+        probes = ProbeRecord()
+        for seconds in (0.001, 20, 20):
+            probes.took(seconds)
+        assert probes.cost == 1
+        probes.took(3)
+        assert probes.cost == 3
 
-
-def test_refused_input_is_sent_again_only_when_requests_fail_and_nothing_runs():
-    model = Subject()
-    assert model.probe("not a JPEG") == State.UNVERIFIED
-    model.health.saw_failures(model.now)
-    model.after(600)
-    assert not model.wants_probe(asked_at=model.now)
-    model.health.saw_failures(model.now, unexplained=True)
-    assert model.wants_probe()
-    model.probe("not a JPEG")
-    model.after(600)
-    assert not model.wants_probe()
-
-
-def test_no_generated_probe_is_sent_while_the_model_completes_work():
-    for model in (Subject(), healthy()):
-        model.after(10, model.progress)
-        assert model.health.ready and not model.wants_probe()
-        model.after(1)
-        assert model.wants_probe()
-
-
-def test_two_hangs_running_do_not_put_off_the_next_probe():
-    model = healthy()
-    model.health.probe_took(20)
-    model.health.probe_took(20)
-    model.after(10.5)
-    assert model.wants_probe()
-
-
-def test_a_model_that_is_always_slow_is_never_forgotten_to_be():
-    model = Subject()
-    model.health.probe_took(30)
-    assert model.health.hung_after(model.rules, model.now + 10_000) == 90
-
-
-def test_a_slow_probe_takes_a_small_share_of_the_models_time():
-    model = healthy()
-    for _ in range(3):
-        model.health.probe_took(3)
-    model.after(11)
-    assert not model.wants_probe(asked_at=model.now)
-    model.after(18)
-    assert model.wants_probe(asked_at=model.now) and not model.wants_probe()
-    model.after(2)
-    assert model.wants_probe()
-
-
-def test_the_first_probe_is_due_on_a_machine_that_has_just_booted():
-    model = Subject(interval=10 * START)
-    assert model.wants_probe()
-    model.probe()
-    assert not model.wants_probe()
+    def test_only_a_few_shapes_are_learned(self):
+        history = ProbeHistory()
+        for length in range(100):
+            history.learn(f'{{"X":[{length}]}}')
+        assert len(history.samples(["zeros"])) == 4

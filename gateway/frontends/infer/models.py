@@ -1,5 +1,6 @@
 """GET /models: the loaded models, and how to call each."""
 
+import base64
 import math
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
+from gateway.health.samples import FILES
 from gateway.health.state import State
 from gateway.tensors.model import Model, TensorSpec
 from gateway.tensors.tensor import FLOATS
@@ -61,15 +63,10 @@ def _example(model: Model) -> dict[str, Any] | None:
 
 def _sample(spec: TensorSpec) -> object:
     if (spec.datatype, spec.dims) == ("UINT8", (-1,)):
-        return {"b64": _SMALL_JPEG}  # such an input most often takes a picture
+        return {
+            "b64": base64.b64encode(FILES["jpeg"]).decode()
+        }  # such an input most often takes a picture
     value = {"BYTES": "text", "BOOL": False}.get(
         spec.datatype, 0.0 if spec.datatype in FLOATS else 0
     )
     return value if spec.dims == (1,) else np.full(list(map(abs, spec.dims)), value).tolist()
-
-
-_SMALL_JPEG = (
-    "/9j/4AAQSkZJRgABAQAAAQABAAD/2wBDAP////////////////////////////////////////////////////////"
-    "//////////////////////////////wAALCAAIAAgBAREA/8QAFAABAAAAAAAAAAAAAAAAAAAAAP/EABQQAQAAAAAA"
-    "AAAAAAAAAAAAAAD/2gAIAQEAAD8AP//Z"
-)

@@ -7,6 +7,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
 from gateway.errors import Forbidden, HungUp, InvalidRequest, SlowBody, TooLarge, Unavailable
+from gateway.health import explain
 from gateway.tensors import fields, json_body
 from gateway.tensors.model import Model
 from gateway.triton.replica import Replica
@@ -72,11 +73,11 @@ async def model_metadata(request: Request) -> Response:
 
 @_model_route("/ready")
 async def model_ready(request: Request) -> Response:
-    """200 unless the model is hung or has failed on every replica."""
+    """200 unless this version of the model is hung or has failed on every replica."""
     model, _ = await _find(request)
-    health = request.state.worker.health.snapshot.best(model.name)
+    health = request.state.worker.health.snapshot.best(model.name, model.version)
     if health and health.down:
-        raise Unavailable(f'model "{model.name}" is {health.state}: {health.reason}')
+        raise Unavailable(f'model "{model.name}" is {health.state}: {explain.reason(health)}')
     return JSONResponse({"name": model.name, "ready": True})
 
 

@@ -9,7 +9,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from gateway.errors import NotFound, Unavailable
 from gateway.frontends.http.headers import stated_timeout
-from gateway.health.state import ModelHealth
+from gateway.frontends.status.deep_report import describe_problem, describe_replica
 from gateway.worker import Worker
 
 router = APIRouter(tags=["health"])
@@ -61,8 +61,7 @@ async def deep(request: Request, model: str = "") -> Response:
     if request.headers.get("x-timeout-ms"):
         timeout = stated_timeout(request.state.exchange)
     else:
-        replicas = monitor.snapshot.replicas.values()
-        costs = [health.probe_cost for r in replicas for health in r.models.values()]
+        costs = [health.probes.cost for health in monitor.snapshot.all_models()]
         timeout = _DEEP_TIMEOUT + 6 * max(costs, default=0)
     failing = await monitor.probe_now(
         model, min(timeout, request.state.exchange.settings.max_timeout_ms / 1000)
@@ -70,33 +69,11 @@ async def deep(request: Request, model: str = "") -> Response:
 
     snapshot = monitor.snapshot
     problems = [] if model else [a + " is down" for a, r in snapshot.replicas.items() if not r.up]
-    for address, name in sorted(failing):
-        health = snapshot.replicas[address].models[name]
-        why = f"is {health.state}: {health.reason}"
-        if health.ready:
-            why = "has not answered its probe" if health.last_probe_ok else "failed its probe"
-        problems.append(f'model "{name}" on {address} {why}')
+    problems += [describe_problem(snapshot, address, key) for address, key in sorted(failing)]
     if not (model or problems) and snapshot.not_ready:
         problems.append(snapshot.not_ready)
-    details = {
-        address: {
-            "up": replica.up,
-            "last_error": replica.problem or None,
-            "models": {n: _describe(h) for n, h in replica.models.items() if model in ("", n)},
-        }
-        for address, replica in snapshot.replicas.items()
-    }
+    details = {a: describe_replica(replica, model) for a, replica in snapshot.replicas.items()}
     return _answer(request, "; ".join(problems[:5]), {"replicas": details})
-
-
-def _describe(health: ModelHealth) -> dict[str, object]:
-    return {
-        "state": health.state,
-        "reason": health.reason,
-        "latency_ms": None if health.latency is None else round(health.latency * 1000, 2),
-        "transport": health.transport,
-        "last_error": health.last_error,
-    }
 
 
 @router.get("/metrics", response_class=Response)

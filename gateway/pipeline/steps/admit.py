@@ -55,7 +55,7 @@ def _refuse_if_hopeless(
     if model.sequence_slots:
         return  # it may be a later step of a sequence, which must not be refused
     services.cpu.refuse_if_hopeless(context.deadline - monotonic(), decode_work, encode_work)
-    queue = services.admission.queues.get(model.name)
+    queue = services.admission.queues.get(model.key)
     if queue and queue.waiting:
         entry = QueueEntry(context.settings, context.deadline, context.priority)
-        services.admission.queue_for(model.name, entry).refuse_if_hopeless(entry)
+        services.admission.queue_for(model, entry).refuse_if_hopeless(entry)

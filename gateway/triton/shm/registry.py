@@ -67,6 +67,8 @@ class ShmRegistry:
         """None if the tensors must travel inline."""
         try:
             return await self._lease(replica, size)
+        except NotSent:  # Triton is slow to register the region, but may still serve inference
+            return None
         except CannotShare as refusal:
             self._metrics.shm_fallbacks(refusal.reason).inc()
             if self._state_dir.first_time("shm", refusal.reason):
@@ -105,6 +107,8 @@ class ShmRegistry:
         slot = await self.pool.lease(size)
         try:
             if slot.region not in registrations.registered:
+                if replica.control_is_late:
+                    raise NotSent("Triton did not answer; retry")
                 async with registrations.registering:
                     await self._register(replica, registrations, slot.region)
         except BaseException:

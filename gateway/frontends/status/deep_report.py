@@ -1,0 +1,54 @@
+"""The body of /health/deep."""
+
+from gateway.health import explain
+from gateway.health.snapshot import HealthSnapshot, ReplicaHealth
+from gateway.health.state import ModelHealth
+
+
+def describe_problem(snapshot: HealthSnapshot, address: str, key: str) -> str:
+    replica = snapshot.replicas[address]
+    health = replica.models[key]
+    why = f"is {explain.summary(health)}"
+    if health.ready:
+        why = "has not answered its probe" if health.probes.last_ok else "failed its probe"
+    return f"{explain.label(health, replica.newest()[health.name] is health)} on {address} {why}"
+
+
+def describe_replica(replica: ReplicaHealth, only_model: str) -> dict[str, object]:
+    """Each model is described by its newest version, and lists all of them under `versions`."""
+    versions: dict[str, dict[str, object]] = {}
+    for health in replica.models.values():
+        if only_model in ("", health.name):
+            versions.setdefault(health.name, {})[health.version] = _describe(health)
+    newest, since = replica.newest(), explain.wall_time(replica.since)
+    return {
+        "up": replica.up,
+        "since": since,
+        "last_error": replica.problem or None,
+        "last_error_at": since if replica.problem else None,
+        "models": {
+            name: {**_describe(newest[name]), "versions": each} for name, each in versions.items()
+        },
+    }
+
+
+def _describe(health: ModelHealth) -> dict[str, object]:
+    probes = health.probes
+    errors = [(probes.error_at, probes.error, "probe"), (health.error_at, health.error, "request")]
+    at, error, source = max((each for each in errors if each[1]), default=(0.0, None, None))
+    return {
+        "version": health.version,
+        "state": health.state,
+        "since": explain.wall_time(health.since),
+        "reason": explain.reason(health),
+        "fix": explain.fix(health) or None,
+        "summary": explain.summary(health),
+        "ejected": health.ejected,
+        "requests_served": health.served,
+        "requests_failed": health.failed,
+        "latency_ms": None if probes.latency is None else round(probes.latency * 1000, 2),
+        "transport": probes.transport,
+        "last_error": error,
+        "last_error_at": explain.wall_time(at) if error else None,
+        "last_error_from": source,
+    }

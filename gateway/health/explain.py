@@ -1,0 +1,71 @@
+"""A model's state in words: why it is so, since when, and what to do about it."""
+
+import time
+from datetime import UTC, datetime
+
+from gateway.health.state import Cause, ModelHealth
+
+_GIVE_A_PROBE = "give it real input in models.{name}.probe"
+_WORDS: dict[str, tuple[str, str]] = {
+    Cause.PROCESS_GONE: (
+        "one of its processes has died",
+        "restart Triton, and check whether its memory ran out",
+    ),
+    Cause.STALLED: (
+        "work is waiting, and none has completed for {hung_for:.3g} s",
+        "restart Triton; if the model is only slow, set models.{name}.hung_after_ms",
+    ),
+    Cause.PROBE_FAILS: (
+        "its probe fails: {error}",
+        "check what the model depends on, and restart Triton; or correct models.{name}.probe",
+    ),
+    Cause.FAILS_UNLIKE_PEERS: (
+        "it fails a probe that passes on another replica: {error}",
+        "read this replica's log, and restart or replace it",
+    ),
+    Cause.PROBE_PASSES: ("it passes its probe", ""),
+    Cause.SERVES: ("it completes inferences", ""),
+    Cause.REFUSES: (
+        "it refuses every generated probe, and has none of its own",
+        f"read its last error, as it may be broken; if it is not, {_GIVE_A_PROBE}",
+    ),
+    Cause.PROBE_WITHHELD: (
+        "it crashed or hung during a generated probe, which is therefore not sent again",
+        _GIVE_A_PROBE,
+    ),
+    Cause.PROBE_OFF: ("its probe is off", "remove `probe: off` from models.{name} to verify it"),
+    Cause.STEP: ("it is probed only through its ensemble", "verify that ensemble"),
+    Cause.NOT_PROBED_YET: (
+        "it completes other clients' requests, and will be probed when it is idle",
+        "wait, or set models.{name}.probe, which is always sent",
+    ),
+    Cause.FIRST_PROBE: (
+        "waiting for its first probe",
+        "wait; if this lasts, look for the model's errors in Triton's log",
+    ),
+    Cause.REPLICA_DOWN: ("its replica is down", "start Triton, or check its address"),
+}
+
+
+def reason(health: ModelHealth) -> str:
+    return _WORDS[health.cause][0].format(hung_for=health.hung_for, error=health.probes.error)
+
+
+def fix(health: ModelHealth) -> str:
+    """Empty if there is nothing to do."""
+    return _WORDS[health.cause][1].format(name=health.name)
+
+
+def summary(health: ModelHealth) -> str:
+    """Such as "hung since 2025-01-31T03:12:09+00:00: work is waiting, ...; restart Triton"."""
+    text = f"{health.state} since {wall_time(health.since)}: {reason(health)}"
+    return "; ".join(filter(None, [text, fix(health)]))
+
+
+def label(health: ModelHealth, newest: bool) -> str:
+    return f'model "{health.name}"' + ("" if newest else f" version {health.version}")
+
+
+def wall_time(monotonic: float) -> str:
+    when = datetime.fromtimestamp(time.time() - time.monotonic() + monotonic, UTC)
+    return when.isoformat(timespec="seconds")

@@ -1,0 +1,135 @@
+"""What probes have shown about a model, and which sample to try next. No I/O.
+
+A sample names a probe's input. It is a kind of values, such as "zeros", and perhaps the shapes
+that a caller has used, as in 'zeros {"X":[64]}'. samples.py turns it into tensors.
+"""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+SUPPLIED = "supplied"  # the sample that the settings give
+_MAX_SHAPES = 3
+
+
+class ProbeStatus(enum.StrEnum):
+    UNTRIED = "untried"  # no sample has passed, and some are left to try
+    ACCEPTED = "accepted"
+    REFUSED = "refused"  # it has refused every sample
+    WITHHELD = "withheld"  # a sample crashed or hung it, and no safe one is left
+    INDIRECT = "indirect"  # a step, probed through its ensemble
+    OFF = "off"
+
+
+class Outcome(enum.Enum):
+    PASSED = enum.auto()
+    WRONG_OUTPUT = enum.auto()
+    REFUSED = enum.auto()  # the model answered with an error
+    REJECTED = enum.auto()  # it was refused before it reached the model
+    LOST = enum.auto()  # the model or Triton died, or never answered
+    NOT_RUN = enum.auto()
+
+
+@dataclass(frozen=True, slots=True)
+class ProbeResult:
+    outcome: Outcome
+    seconds: float = 0.0
+    error: str = ""
+    transport: str | None = None
+
+
+@dataclass(slots=True)
+class ProbeRecord:
+    """For one version of a model on one replica, since Triton loaded it."""
+
+    status: str = ProbeStatus.UNTRIED
+    sample: str = ""  # the one that has passed
+    refused: list[str] = field(default_factory=list)
+    reaches_model: str = ""  # a sample that the model itself refuses, which shows that it is alive
+    refuses_random_integers: bool = False
+    unlike_its_peers: bool = False  # it serves callers, yet refuses what passes on other replicas
+
+    failures: int = 0  # in a row, of a sample that should pass
+    raises: bool = False  # the last of those was an error, and not a wrong output
+    passes: int = 0  # in a row
+    last_answered: bool = True  # false if the last probe was lost, or could not be sent
+    last_ok: bool = True  # stays true if it only refuses samples that never passed
+    error: str | None = None
+    error_at: float = 0.0
+
+    began: float = 0.0  # when the last finished round began
+    ended: float = 0.0
+    first_refused_at: float = 0.0
+    refused_at: float = 0.0  # by the model itself
+    latency: float | None = None  # of the last probe
+    quickest: float = 0.0
+    cost: float = 0.0  # the smoothed duration of a probe, which sets the gap between probes
+    transport: str | None = None
+
+    def record(self, sample: str, result: ProbeResult, should_pass: bool, now: float) -> None:
+        outcome = result.outcome
+        self.transport = result.transport or self.transport
+        if outcome is Outcome.PASSED:
+            if not (self.sample or self.failures):
+                self.error = None  # earlier refusals were only part of the search
+            self.sample, self.failures, self.last_ok = sample, 0, True
+            self.passes += 1
+        else:
+            self.error, self.error_at = result.error, now
+        self.last_answered = outcome not in (Outcome.LOST, Outcome.NOT_RUN)
+        if not self.last_answered:
+            self.passes, self.last_ok = 0, not self.sample
+            return
+        if outcome is not Outcome.PASSED:
+            if should_pass:
+                self.failures, self.last_ok = self.failures + 1, False
+                self.raises = outcome is Outcome.REFUSED
+            if not self.sample and sample not in self.refused:
+                self.refused.append(sample)
+                self.first_refused_at = self.first_refused_at or now
+        if outcome is not Outcome.REJECTED:
+            self.took(result.seconds)
+
+    def took(self, seconds: float) -> None:
+        # The cost rises gradually, because one slow probe may only have been queued, or hung.
+        ceiling = seconds / 5 if self.latency is None else max(5 * self.cost, 0.2)
+        self.cost = min(seconds, ceiling)
+        self.latency, self.quickest = seconds, min(seconds, self.quickest or seconds)
+
+
+@dataclass(slots=True)
+class ProbeHistory:
+    """For one version of a model. All replicas share it, and it outlasts their restarts."""
+
+    shapes: list[str] = field(default_factory=list)  # that callers have used with success
+    passed: list[str] = field(default_factory=list)
+    harmful: list[str] = field(default_factory=list)  # never passed, and crashed or hung it
+
+    def learn(self, shapes: str) -> None:
+        if shapes and shapes not in self.shapes and len(self.shapes) < _MAX_SHAPES:
+            self.shapes.append(shapes)
+
+    def record(self, sample: str, outcome: Outcome) -> None:
+        """For a sample that is being tried, and has had no answer from this replica before."""
+        if sample == SUPPLIED or sample in self.passed:
+            return
+        if outcome is Outcome.PASSED:
+            self.passed.append(sample)
+        elif outcome is Outcome.LOST and sample not in self.harmful:
+            self.harmful.append(sample)
+
+    def samples(self, kinds: Sequence[str], likely: str = "") -> list[str]:
+        """All that may be tried, in order. `likely` is a kind that a similar model has accepted."""
+        kinds = sorted(kinds, key=lambda kind: kind != likely)
+        untried = [f"{kind} {shapes}".strip() for shapes in ("", *self.shapes) for kind in kinds]
+        return [*self.passed, *(sample for sample in untried if not self._may_harm(sample))]
+
+    def _may_harm(self, sample: str) -> bool:
+        """Either the values or the shapes may have done the harm, so neither is used again."""
+        kind, shapes = split_sample(sample)
+        return any(kind == k or shapes == s for k, s in map(split_sample, self.harmful))
+
+
+def split_sample(sample: str) -> tuple[str, str]:
+    kind, _, shapes = sample.partition(" ")
+    return kind, shapes
