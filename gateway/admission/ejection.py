@@ -9,7 +9,9 @@ from dataclasses import dataclass, field
 
 _FAILURES_BEFORE_COMPARING = 2  # a request that breaks its replica must not get to break the next
 _PROOFS = 3
-_REST_AFTER_BAD_INPUT = 1.0  # so that a caller's bad requests hardly ever run twice
+# After a request has failed on both replicas, none is compared for a while. That while grows, so
+# that a caller's bad requests hardly ever run twice.
+_FIRST_REST, _LONGEST_REST = 0.1, 1.0
 _FIRST_EJECTION, _LONGEST_EJECTION = 2.0, 60.0
 _FORGIVEN_AFTER = 60.0
 
@@ -35,7 +37,7 @@ class Ejection:
         self._clock = clock
         self._duration = 0.0  # of the last ejection
         self._on_trial = False  # it has served nothing since then
-        self._resting_until = 0.0
+        self._rest = self._resting_until = 0.0
 
     @property
     def failing(self) -> bool:
@@ -61,7 +63,9 @@ class Ejection:
         if not served_elsewhere:
             # Bad input is about, and may have failed the other requests of its batch as well.
             streak.proven.clear()
-            self.streak, self._resting_until = _Streak(), now + _REST_AFTER_BAD_INPUT
+            again = now - self._resting_until < _FORGIVEN_AFTER
+            self._rest = min(2 * self._rest, _LONGEST_REST) if again and self._rest else _FIRST_REST
+            self.streak, self._resting_until = _Streak(), now + self._rest
             return 0.0
         streak.proven.add(execution)
         proven = self._on_trial or len(streak.proven) >= _PROOFS

@@ -48,4 +48,4 @@ def test_a_success_ends_an_ejection():
 def test_bad_input_ejects_nothing_and_runs_twice_about_once_a_second():
     replica = Replica()
     assert not replica.fails(1000, served_elsewhere=False)
-    assert 1 <= replica.compared <= 11
+    assert 1 <= replica.compared <= 14

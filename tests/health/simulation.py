@@ -123,13 +123,13 @@ class Simulation:
 
     def _best(self, but=None):
         def standby(replica):
-            ejected = self.now < replica.ejection.until
-            return (
-                Standby.EJECTED if ejected else self._advice.standby_of(replica.address, self.model)
-            )
+            if self.now < replica.ejection.until:
+                return Standby.EJECTED
+            return self._advice.standby_of(replica.address, self.model)
 
         unhealthy = {address for address, _ in self._advice.unhealthy}
         able = [r for r in self.replicas if r.up and r is not but and r.address not in unhealthy]
+        able = (but and [each for each in able if not each.ejection.failing]) or able
         return [each for each in able if standby(each) == min(map(standby, able))]
 
     def _end(self, call, outcome):

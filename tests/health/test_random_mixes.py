@@ -67,7 +67,7 @@ def test_a_hang_is_found_in_time_and_ends_with_it(seed):
 
 @pytest.mark.parametrize("seed", range(200, 260))
 def test_a_poisoned_replica_is_left_in_time_and_all_of_them_turn_the_gateway_unready(seed):
-    sim, rng, accepts = working(seed)
+    sim, _, accepts = working(seed)
     sim.offer(50, 60)
     sim.run(8)
     sim.outcomes.clear()

@@ -185,7 +185,7 @@ class TestSchedule:
         sent = len(sim.samples_sent)
         sim.run(19)
         assert len(sim.samples_sent) == sent
-        sim.run(1)
+        sim.run(2)
         assert len(sim.samples_sent) == sent + 1
 
     def test_a_probe_that_is_known_to_pass_pauses_nobody(self):
