@@ -37,6 +37,39 @@ tests:
           - exp_labels: {severity: critical, model: m, replica: "t:8001"}
             exp_annotations: {summary: "m has failed on t:8001."}
 
+  - name: an older version that hangs or has failed
+    interval: 1m
+    input_series:
+      - series: gateway_version_health{model="m", version="1", replica="t:8001", state="hung"}
+        values: 1x5
+      - series: gateway_version_health{model="m", version="2", replica="t:8001", state="failed"}
+        values: 1x5
+    alert_rule_test:
+      - alertname: GatewayModelHung
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: critical, model: m, replica: "t:8001"}
+            exp_annotations: {summary: "m hangs on t:8001."}
+      - alertname: GatewayModelFailed
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: critical, model: m, replica: "t:8001"}
+            exp_annotations: {summary: "m has failed on t:8001."}
+
+  - name: a model that keeps raising fires, and a few bad requests do not
+    interval: 1m
+    input_series:
+      - {series: 'gateway_requests_total{model="broken", code="model_error"}', values: 0+100x10}
+      - {series: 'gateway_requests_total{model="fine", code="ok"}', values: 0+100x10}
+      - {series: 'gateway_requests_total{model="fine", code="model_error"}', values: 0+2x10}
+    alert_rule_test:
+      - {alertname: GatewayModelErrors, eval_time: 4m}
+      - alertname: GatewayModelErrors
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: warning, model: broken}
+            exp_annotations: {summary: Over 5% of the requests for broken fail in the model.}
+
   - name: sustained shedding fires, and a burst or a trickle does not
     interval: 1m
     input_series:

@@ -26,7 +26,7 @@ pytestmark = pytest.mark.timeout(900)  # the first check installs both images' p
 
 LARGE = {"model": "audio_segments", "inputs": {"AUDIO": [0.5] * 100_000, "SAMPLE_RATE": 16_000}}
 # These have no series until something goes wrong; until then /metrics does not name them.
-ON_FAULTS = {"gateway_shed_total", "gateway_retries_total"}
+ON_FAULTS = {"gateway_shed_total", "gateway_retries_total", "gateway_ejections_total"}
 
 
 @pytest.fixture(scope="module")

@@ -11,17 +11,28 @@ spec:
           # Over a window, so that restarts between one hang and the next do not reset the alert.
           expr: >-
             max by (namespace, model, replica)
-            (avg_over_time(gateway_model_health{state="hung"}[5m])) > 0.2
+            (avg_over_time(gateway_model_health{state="hung"}[5m])
+            or avg_over_time(gateway_version_health{state="hung"}[5m])) > 0.2
           for: 1m
           labels: {severity: critical}
           annotations:
             summary: "{{ $labels.model }} hangs on {{ $labels.replica }}."
         - alert: GatewayModelFailed
-          expr: max by (namespace, model, replica) (gateway_model_health{state="failed"}) == 1
+          expr: >-
+            max by (namespace, model, replica)
+            (gateway_model_health{state="failed"} or gateway_version_health{state="failed"}) == 1
           for: 2m
           labels: {severity: critical}
           annotations:
             summary: "{{ $labels.model }} has failed on {{ $labels.replica }}."
+        - alert: GatewayModelErrors
+          expr: >-
+            sum by (namespace, model) (rate(gateway_requests_total{code="model_error"}[2m]))
+            / sum by (namespace, model) (rate(gateway_requests_total[2m])) > 0.05
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: "Over 5% of the requests for {{ $labels.model }} fail in the model."
         - alert: GatewayShedding
           expr: >-
             sum by (namespace, model) (rate(gateway_shed_total[2m]))
