@@ -16,13 +16,14 @@ import uvloop
 
 from benchmarks.measure import print_table
 from benchmarks.soak import resources
-from benchmarks.soak.callers import PATIENT_MS, Caller, Results
+from benchmarks.soak.callers import PATIENT_MS, Caller, Results, SlowCaller
 from benchmarks.soak.faults import Faults
-from benchmarks.soak.traffic import KINDS, MODELS, hang_up
+from benchmarks.soak.traffic import KINDS, MODELS, hang_up, long_inference
 from tests.support.servers import Gateway, Triton
 
 WORKERS = 3
 MAX_INFLIGHT = 3
+ERRORS_FOR_EACH_POISONING = 10 * WORKERS  # each worker must see a few before it ejects a replica
 WARM_UP_SHARE = 0.2
 SETTLE_SECONDS = 75  # the gateway removes idle shared-memory regions after 30 s
 
@@ -63,6 +64,11 @@ def check_log(gateway, faults, results):
     for line in gateway.log().splitlines():
         if '"level": "error"' in line or "Traceback" in line:
             results.violate("error in the log", line[:3000])
+        if '"long" is hung' in line or '"long" is failed' in line:
+            results.violate("a slow model was called down", line)
+    errors = sum(counts["model_error"] for counts in results.outcomes.values())
+    if errors > ERRORS_FOR_EACH_POISONING * faults.done["poison_model"]:
+        results.violate("a poisoned replica kept its callers", f"{errors} got its errors")
 
 
 def soak(options, folder, results):
@@ -71,12 +77,13 @@ def soak(options, folder, results):
         settings = {"workers": WORKERS, "models": {"capped": {"max_inflight": MAX_INFLIGHT}}}
         gateway = stack.enter_context(Gateway(folder / "gateway", *tritons, **settings))
         gateway.wait_until(lambda: gateway.metric("workers") == WORKERS)
-        first, *others = np.random.default_rng(options.seed).spawn(options.callers + 1)
+        first, *others, last = np.random.default_rng(options.seed).spawn(options.callers + 2)
         faults = Faults(gateway, tritons, first)
         callers = [
             Caller(f"soak{index}", rng, faults, results, options.grace_ms / 1000)
             for index, rng in enumerate(others)
         ]
+        callers.append(SlowCaller("slow", last, faults, results, options.grace_ms / 1000))
         read = partial(resources.idle_usage, gateway, tritons, faults)
 
         uvloop.run(traffic(callers, options.seconds * WARM_UP_SHARE))
@@ -93,7 +100,7 @@ def soak(options, folder, results):
 
 
 def report(results):
-    for kind in KINDS:
+    for kind in [*KINDS, long_inference]:
         counts = results.outcomes[kind.__name__]
         if counts["ok"] + counts["hung up"] <= counts.total() / 2:
             results.violate("too few served to prove anything", f"{kind.__name__}: {dict(counts)}")

@@ -11,7 +11,7 @@ from time import monotonic
 import httptools
 
 from benchmarks.soak.client import Answer, Connection
-from benchmarks.soak.traffic import KINDS, stream_events
+from benchmarks.soak.traffic import KINDS, long_inference, stream_events
 
 STATUSES = {
     "invalid_request": 400,
@@ -89,6 +89,8 @@ class Caller:
             allowed = _allowed_errors(
                 case, deadline_ms, self._faults.faulted(began - RECOVERY_SECONDS)
             )
+            if self._faults.poisoned_until > began:  # `check_log` limits how many
+                allowed.add("model_error")
             checked = self._check_answer(case, answer, request_id, label, allowed)
             outcome = outcome or checked
         if not answer.complete or case.withhold or answer.headers.get("Connection") == "close":
@@ -155,6 +157,16 @@ class Caller:
         if code == case.refusal:
             return "ok"
         return code if code in allowed else violate(f"{code} without cause", f"{label}: {error}")
+
+
+class SlowCaller(Caller):
+    """Sends one long inference after another."""
+
+    async def run(self, until):
+        while monotonic() < until:
+            if await self.call(long_inference, 2 * PATIENT_MS) != "ok":
+                await asyncio.sleep(1)
+        self.hang_up()
 
 
 def _allowed_errors(case, deadline_ms, faulted):

@@ -1,4 +1,4 @@
-"""Kills workers, kills and freezes Tritons and hangs models, in an order that the seed fixes."""
+"""Kills workers, kills and freezes Tritons, and hangs and poisons models, in a seeded order."""
 
 import asyncio
 import contextlib
@@ -20,7 +20,7 @@ class Faults:
         self.connections = {}  # the callers' open connections, by port
         self.done = Counter()
         self.regions_of_killed = set()
-        self.worker_killed_at = -math.inf
+        self.worker_killed_at = self.poisoned_until = -math.inf
         self._faulted_until = dict.fromkeys(tritons, -math.inf)
         # One worker is never killed, as a kill would wipe out the evidence of a leak.
         self.never_killed = gateway.workers()[0]
@@ -30,7 +30,8 @@ class Faults:
         return [until > since for until in self._faulted_until.values()]
 
     async def run(self, until):
-        kinds = [self.kill_worker, self.kill_triton, self.freeze_triton, self.hang_model]
+        kinds = [self.kill_worker, self.kill_triton, self.freeze_triton]
+        kinds += [self.hang_model, self.poison_model]
         while True:
             for index in self._rng.permutation(len(kinds)):
                 pause, pick = self._rng.uniform(1, 6), int(self._rng.integers(1000))
@@ -84,6 +85,16 @@ class Faults:
             triton.control(model).set("hang")
             await asyncio.sleep(seconds)
             triton.control(model).clear("hang")
+
+    async def poison_model(self, pick, seconds):
+        """It fails every request at once, as after a CUDA fault."""
+        model = PUPPETS[pick // 2 % len(PUPPETS)]
+        with self._fault(pick, f"{model} poisoned for {seconds:.0f} s") as triton:
+            self.poisoned_until = math.inf
+            triton.control(model).set("poisoned")
+            await asyncio.sleep(seconds)
+            triton.control(model).clear("poisoned")
+            self.poisoned_until = monotonic()
 
     @contextlib.contextmanager
     def _fault(self, pick, what):

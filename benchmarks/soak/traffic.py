@@ -19,6 +19,7 @@ MODELS = {
     "text": repository.ModelSource("echo", repository.both("TEXT", "BYTES", [-1])),
     "signs": repository.SIGNS,
     "counter": repository.counter(),
+    "long": repository.puppet(instances=4),
 }
 PUPPETS = ("capped", "batched")
 
@@ -69,6 +70,13 @@ def json_lists(rng):
     if rng.random() < 0.2:
         case.body, case.headers = gzip.compress(body, 1), {"Content-Encoding": "gzip"}
     return case
+
+
+def long_inference(rng):
+    """It outlasts the time after which a silent model counts as hung."""
+    x, pause = _floats(rng, 100), int(rng.integers(11_000, 18_000))
+    body = _infer("long", {"X": x.tolist()}, parameters={"sleep_ms": pause})
+    return Case("/infer", body, lambda answer: _same(_outputs(answer)["Y"], x))
 
 
 def long_batch(rng):
