@@ -13,7 +13,7 @@ from tests.support.servers import Gateway, Triton, free_port
 def triton(tmp_path_factory):
     sources = {"plain": models.puppet(), "picky": models.puppet()}
     server = Triton(tmp_path_factory.mktemp("triton"), sources)
-    server.control("picky").set("picky")
+    server.control("picky").set("poisoned")
     with server:
         yield server
 
@@ -30,32 +30,32 @@ def examine(folder, *tritons, arguments=(), **settings):
     return code, {check: " ".join(rest.split()) for check, _, rest in rows}
 
 
-def test_a_sound_set_up_passes_with_a_note_on_the_unverified_model(triton, tmp_path):
+def test_a_sound_set_up_passes_and_says_what_it_could_not_verify(triton, tmp_path):
     code, rows = examine(tmp_path, triton)
     assert code == 0
     assert list(rows)[:3] == ["CHECK", "config", triton.address]
-    assert rows[triton.address].startswith("ok Triton 2.")
-    assert rows["model plain"].startswith("ok healthy")
-    assert re.match("note .*X is all zeros.*fix: .*models.picky.probe", rows["model picky"])
-    assert rows["shared memory"].startswith("ok Triton opens")
+    assert rows[triton.address].startswith("passed Triton 2.")
+    assert rows["model plain"].startswith("passed healthy")
+    assert re.match("could not verify .*CUDA error.*fix: .*models.picky.probe", rows["model picky"])
+    assert rows["shared memory"].startswith("passed Triton opens")
 
 
-def test_each_fault_comes_with_a_cure(triton, tmp_path):
+def test_each_fault_comes_with_a_fix(triton, tmp_path):
     http, nobody = f"127.0.0.1:{triton.http_port}", f"127.0.0.1:{free_port()}"
     settings = {"plain": {"probe": {"inputs": {"X": [1]}, "outputs": {"Y": [2]}}}}
     health = {"required_models": ["plane"]}
     code, rows = examine(tmp_path, triton, http, nobody, models=settings, health=health)
     assert code == 1
-    assert re.match("FAULT this is an HTTP port.*fix: .*gRPC port", rows[http])
-    assert re.match("FAULT .*fix: start Triton", rows[nobody])
-    assert re.match('FAULT .*output "Y".*fix: ', rows["model plain"])
-    assert re.match("FAULT .*absent fix: .*plain", rows["model plane"])
+    assert re.match("failed this is an HTTP port.*fix: .*gRPC port", rows[http])
+    assert re.match("failed .*fix: start Triton", rows[nobody])
+    assert re.match('failed .*output "Y".*fix: ', rows["model plain"])
+    assert re.match("failed .*absent fix: .*plain", rows["model plane"])
 
 
 def test_a_bad_config_is_a_fault(tmp_path):
     code, rows = examine(tmp_path, timeout_sm=5)
     assert code == 1
-    assert re.match("FAULT .*timeout_sm.*timeout_ms", rows["config"])
+    assert re.match("failed .*timeout_sm.*timeout_ms", rows["config"])
 
 
 def test_a_repository_is_tried_on_a_triton_of_its_own(tmp_path):
@@ -65,5 +65,5 @@ def test_a_repository_is_tried_on_a_triton_of_its_own(tmp_path):
     arguments = ("--model-repository", repository, "--", "--exit-on-error=false")
     code, rows = examine(tmp_path, arguments=arguments)
     assert code == 1
-    assert rows["model plain"].startswith("ok healthy")
-    assert re.match("FAULT failed to load: .*the weights are missing", rows["model bad"])
+    assert rows["model plain"].startswith("passed healthy")
+    assert re.match("failed failed to load: .*the weights are missing", rows["model bad"])

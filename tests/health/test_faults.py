@@ -22,7 +22,9 @@ def triton(tmp_path_factory):
         "engine": faults.ENGINE,
         **faults.PHOTO_MODELS,
     }
-    with Triton(tmp_path_factory.mktemp("triton"), sources) as server:
+    server = Triton(tmp_path_factory.mktemp("triton"), sources)
+    server.control("decode").set("no_squares")
+    with server:
         yield server
 
 

@@ -27,6 +27,7 @@ def triton(tmp_path_factory):
     server = Triton(tmp_path_factory.mktemp("triton"), sources)
     server.control("warm").set("picky")
     server.control("batched").set("picky")
+    server.control("decode").set("no_squares")
     with server:
         yield server
 
@@ -61,11 +62,20 @@ class TestWithoutSetUp:
         assert response.json()["outputs"]["TOTAL"] == [4]
 
     def test_a_model_that_refuses_is_unverified_ready_and_not_asked_again(self, gateway, triton):
+        def refusals():
+            statistics = triton.request("GET", "/v2/models/decode/stats").json()["model_stats"]
+            return statistics[0]["inference_stats"]["fail"]["count"]
+
+        wait_for(lambda: refusals() == 5)  # zeros, ones and three files
         assert deep(gateway)["photo"]["state"] == "unverified"
         assert "cannot identify image" in deep(gateway)["photo"]["last_error"]
         assert gateway.status("ready") == 200
+        assert refusals() == 5
         assert gateway.infer("photo", PHOTO).json()["outputs"] == {"WIDTH": [12.0]}
-        assert triton.control("batched").lines().count("probe") == 1
+
+    def test_a_model_that_refuses_zeros_gets_ones_and_no_probe_is_counted(self, gateway):
+        wait_for_state(gateway, "batched", "healthy")
+        assert deep(gateway)["batched"]["last_error"] is None
         assert gateway.metric("requests_total", model="batched") == 0
 
     def test_calls_to_deep_share_a_probe(self, gateway, triton):

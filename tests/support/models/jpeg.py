@@ -1,6 +1,7 @@
 """Gives the width of each IMAGE, and raises on bytes that are no image.
 
-While `fragile` is in its control folder, a batch of more than two deadlocks it for good.
+While `fragile` is in its control folder, a batch of more than two deadlocks it for good. While
+`no_squares` is there, it also raises on a square image, as every generated one is.
 """
 
 import io
@@ -26,5 +27,8 @@ class TritonPythonModel:
 
     def measure(self, request):
         data = triton.get_input_tensor_by_name(request, "IMAGE").as_numpy().item()
-        width = np.array([[Image.open(io.BytesIO(data)).width]], np.float32)
+        image = Image.open(io.BytesIO(data))
+        if image.width == image.height and (self.control / "no_squares").exists():
+            raise ValueError("the image is square")
+        width = np.array([[image.width]], np.float32)
         return triton.InferenceResponse([triton.Tensor("WIDTH", width)])

@@ -2,9 +2,9 @@
 
 Parameters of a request: sleep_ms, sleep_x_ms (for as long as X says), fail (an exception), status
 (an error of that name, with an optional message), die.
-Files in its control folder: `hang` stops it, `nonsense` makes it add 1, `picky` makes it raise
-on an X of zeros. It notes each request's id in `journal` there, and each batch's size in
-`batches`.
+Files in its control folder: `hang` stops it, `nonsense` makes it add 1, `picky` makes it raise on
+an X of zeros, and `poisoned` on any. It notes each request's id in `journal`
+there, and each batch's size in `batches`.
 """
 
 import json
@@ -43,6 +43,8 @@ class TritonPythonModel:
             raise RuntimeError(order["fail"])
         if (self.control / "picky").exists() and not x.any():
             raise ValueError("X is all zeros")
+        if (self.control / "poisoned").exists():
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
         if "status" in order:
             status = getattr(triton.TritonError, order["status"])
             message = order.get("message", "as ordered")
