@@ -6,6 +6,7 @@ from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI
+from starlette.middleware.errors import ServerErrorMiddleware
 from starlette.types import ASGIApp
 
 from gateway.config.live import LiveSettings
@@ -23,14 +24,20 @@ FRONTENDS = (INFER, STATUS, KSERVE)
 
 
 class GatewayApp(FastAPI):
-    def openapi(self) -> dict[str, Any]:
-        """FastAPI rebuilds the document when a route is added, so every call completes it again."""
-        return openapi.complete(super().openapi(), FRONTENDS)
+    outer_middleware: Callable[[ASGIApp], ASGIApp] | None = None
 
-    def add_middleware(self, middleware_class: Any, *args: Any, **kwargs: Any) -> None:
-        """Keeps the gateway's middleware outermost, so that the key is checked before any other."""
-        super().add_middleware(middleware_class, *args, **kwargs)
-        self.user_middleware[:2] = reversed(self.user_middleware[:2])
+    def build_middleware_stack(self) -> ASGIApp:
+        """`add_middleware` would let a user's own middleware run before the key check."""
+        stack = super().build_middleware_stack()
+        if self.outer_middleware is None:
+            return stack
+        # Instrumentation such as OpenTelemetry's expects this class to be the outermost.
+        return ServerErrorMiddleware(self.outer_middleware(stack))
+
+    def openapi(self) -> dict[str, Any]:
+        """FastAPI makes the document anew after a route is added, without the inference routes."""
+        before, document = self.openapi_schema, super().openapi()
+        return document if document is before else openapi.complete(document, FRONTENDS)
 
 
 def build_asgi_app(settings: LiveSettings, state_name: str) -> ASGIApp:
@@ -42,13 +49,14 @@ def build_asgi_app(settings: LiveSettings, state_name: str) -> ASGIApp:
 def build_fastapi_app(settings: LiveSettings) -> FastAPI:
     """For other servers, and for users who add routes or middleware of their own."""
     app, middleware = _build(settings, None)
-    app.add_middleware(middleware)
+    app.outer_middleware = middleware
+    app.openapi()
     return app
 
 
 def _build(
     settings: LiveSettings, state_name: str | None
-) -> tuple[FastAPI, Callable[[ASGIApp], ASGIApp]]:
+) -> tuple[GatewayApp, Callable[[ASGIApp], ASGIApp]]:
     keys = ApiKeys()
 
     @contextlib.asynccontextmanager

@@ -23,6 +23,4 @@ async def handle_error(request: Request, found: Exception) -> Response:
         error = InvalidRequest("the request is malformed; see /docs")
     else:
         error = Bug(found)  # the server logs it
-        # FastAPI answers a crash in its outermost layer, which may lie outside our middleware.
-        headers = {"x-request-id": request_id}
     return Response(error.body(request_id), error.status, headers, "application/json")

@@ -1,5 +1,6 @@
 """Helpers that describe inference routes in OpenAPI, and add them to FastAPI's document."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -69,8 +70,8 @@ def complete(document: Schema, frontends: Sequence[HttpFrontend]) -> Schema:
     fields = {"error": TEXT, "code": TEXT, "request_id": TEXT}
     schemas: Schema = {"Error": object_of(list(fields), False, **fields)}
     for frontend in frontends:
-        paths |= frontend.openapi_paths
-        schemas |= frontend.openapi_schemas
+        paths |= copy.deepcopy(frontend.openapi_paths)  # a user may edit the document
+        schemas |= copy.deepcopy(frontend.openapi_schemas)
     document["paths"] = paths | document["paths"]
     error = {"description": "An error", "content": as_json(ref("Error"))}
     for operations in document["paths"].values():

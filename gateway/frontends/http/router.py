@@ -57,9 +57,7 @@ class InferenceRouter:
 
         async def send(message: Message) -> None:
             if message["type"] == "http.response.start":
-                request_id = b"x-request-id", exchange.request_id.encode()  # `start` adds it
-                headers = [header for header in message["headers"] if header != request_id]
-                await exchange.start(message["status"], headers)
+                await exchange.start(message["status"], list(message["headers"]))
             else:
                 await exchange.send(message)
 
