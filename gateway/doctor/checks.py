@@ -57,7 +57,9 @@ def run_doctor(
             findings += asyncio.run(_examine(settings))
     except SetupError as error:
         check = "Triton" if findings else "config"
-        findings.append(Finding(check, Result.FAILED, str(error), "fix that, and run doctor again"))
+        findings.append(
+            Finding(check, Result.FAILED, str(error), "correct that, and run doctor again")
+        )
     print_findings(findings)
     failing = (Result.FAILED, Result.UNVERIFIED) if strict else (Result.FAILED,)
     return int(any(finding.result in failing for finding in findings))

@@ -10,10 +10,7 @@ from gateway.tensors.tensor import Buffer
 
 
 class Downstream(ABC):
-    """The pipeline calls these methods in this order. Any but the last may raise a GatewayError.
-
-    If the caller hangs up, the front end calls `context.interrupt(HungUp())`.
-    """
+    """The pipeline calls these methods in this order. Any but the last may raise a GatewayError."""
 
     route: str  # names the request's span
     body_may_set_deadline = False
@@ -40,6 +37,10 @@ class Downstream(ABC):
     @abstractmethod
     def parse(self, body: list[Buffer]) -> Codec:
         """Does no I/O, and may run in a thread."""
+
+    @abstractmethod
+    def watch_for_hang_up(self) -> None:
+        """From now until `finish`, calls `context.interrupt(HungUp())` if the caller leaves."""
 
     def wants_stream(self, model: Model) -> bool:
         """Whether to call `stream`. If not, the model must give exactly one response."""

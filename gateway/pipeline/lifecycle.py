@@ -12,9 +12,9 @@ from gateway.context import RequestContext
 from gateway.pipeline.codec import Codec, Encoded
 from gateway.pipeline.downstream import Downstream
 from gateway.pipeline.services import Services
-from gateway.pipeline.steps.admit import admit_decoding, admit_upload
+from gateway.pipeline.steps.admit import admit_decoding, admit_parsing, admit_upload
 from gateway.pipeline.steps.authenticate import authenticate
-from gateway.pipeline.steps.decode import decode, read_and_parse
+from gateway.pipeline.steps.decode import decode, parse
 from gateway.pipeline.steps.encode import encode, encode_streamed
 from gateway.pipeline.steps.record import as_gateway_error, record, start_span
 from gateway.pipeline.steps.resolve import resolve
@@ -26,7 +26,7 @@ from gateway.tensors.tensor import Request
 
 async def serve(services: Services, context: RequestContext, downstream: Downstream) -> None:
     reply = error = None
-    context.start(services.far_deadlines)
+    context.start(services.far_deadlines)  # from here on, the deadline can cancel this task
     try:
         reply = await _handle(services, context, downstream)
     except (Exception, asyncio.CancelledError) as failure:
@@ -51,9 +51,13 @@ async def _handle(
     admit_upload(services, context, model, downstream)
 
     # The body may name the model too, and state a deadline.
-    codec = await read_and_parse(services, context, model, downstream)
+    body = await downstream.read_body()
+    admit_parsing(services, context, model, downstream)
+    codec = await parse(services, context, downstream, body)
+    del body  # the codec keeps what it needs, and frees that once it is decoded
     if model is None or codec.version != version:
         model = await resolve(services, context, codec.model, codec.version)
+    downstream.watch_for_hang_up()
     context.check()
     streams = downstream.wants_stream(model)
     admit_decoding(services, context, model, codec)

@@ -57,7 +57,7 @@ class Reader:
         pattern = ".*".join(re.escape(part) for part in " ".join(shown.split()).split("…"))
         printed = f"$ {command}\n{done.stdout}{done.stderr}"
         assert re.fullmatch(pattern, " ".join(done.stdout.split())), printed
-        assert done.returncode == (1 if "FAULT" in shown else 0), printed
+        assert done.returncode == (1 if "  failed  " in shown else 0), printed
 
     @contextlib.contextmanager
     def serving(self, command):

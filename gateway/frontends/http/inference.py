@@ -51,9 +51,10 @@ class HttpInference(Downstream):
     async def read_body(self) -> list[Buffer]:
         size = self.context.claim.size
         binary = self.parse_work(size) < size
-        body = await read_body(self.exchange, self.context, self.services.cpu.parsing, binary)
+        return await read_body(self.exchange, self.context, self.services.cpu.parsing, binary)
+
+    def watch_for_hang_up(self) -> None:
         self.exchange.on_hang_up(self._hung_up)
-        return body
 
     def _hung_up(self) -> None:
         self.context.interrupt(HungUp())

@@ -4,17 +4,14 @@ from gateway.context import RequestContext
 from gateway.pipeline.codec import Codec
 from gateway.pipeline.downstream import Downstream
 from gateway.pipeline.services import Services
-from gateway.pipeline.steps.admit import admit_parsing
 from gateway.tensors.model import Model
-from gateway.tensors.tensor import Request
+from gateway.tensors.tensor import Buffer, Request
 
 
-async def read_and_parse(
-    services: Services, context: RequestContext, model: Model | None, downstream: Downstream
+async def parse(
+    services: Services, context: RequestContext, downstream: Downstream, body: list[Buffer]
 ) -> Codec:
-    """These are one function so that the raw body is freed when it returns."""
-    body = await downstream.read_body()
-    admit_parsing(services, context, model, downstream)
+    """Reads the body's structure. Its values must wait for the model, which has their datatypes."""
     work = downstream.parse_work(context.claim.size)
     codec = await services.cpu.parsing.run(work, downstream.parse, body)
     if codec.timeout:
