@@ -12,6 +12,7 @@ from gateway.health.tracker import ModelTracker
 _QUIET = 0.7  # no progress for this long means idle; it exceeds the gap between counter polls
 _MIN_DEEP_PROBE_GAP = 0.5
 _STILL_SEARCHING = 1.0
+_LONGEST_RETRY_GAP = 60.0
 CALLERS_STAY = 3.0  # a model has callers for this long after one of their requests
 
 
@@ -57,6 +58,9 @@ def due(tracker: ModelTracker, asked_at: float, likely_kind: str, now: float) ->
         return Due(Need.CHECK, peers_sample, True)
     elif health.down or health.stuck:
         need = Need.CHECK
+    elif _may_have_recovered(tracker, rest):
+        need = _need_for_untried(tracker, rest, now)
+        return Due(need, tracker.history.passed[0], True) if need else None
     else:
         return None
     # Even a refusal shows that the model is alive.
@@ -99,6 +103,16 @@ def _need_for_untried(tracker: ModelTracker, rest: float, now: float) -> Need | 
     return (
         None if any(p.running and p.running.may_be_refused for p in tracker.peers) else Need.SEARCH
     )
+
+
+def _may_have_recovered(tracker: ModelTracker, rest: float) -> bool:
+    """It refuses a sample that passed before it was last loaded, as when its database is down.
+
+    The sample is sent ever more rarely, because the model may instead have been changed.
+    """
+    probes = tracker.health.probes
+    refusing_for = probes.ended - probes.first_refused_at
+    return bool(tracker.history.passed) and rest >= min(refusing_for, _LONGEST_RETRY_GAP)
 
 
 def _is_stalled(tracker: ModelTracker, rest: float, now: float) -> bool:

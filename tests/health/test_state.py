@@ -105,6 +105,18 @@ class TestRestarts:
         sim.run(120)
         assert sim.restarts_due == {("r0", 1)}
 
+    def test_a_model_that_one_did_not_cure_is_probed_ever_more_rarely_until_it_recovers(self):
+        sim = started()
+        sim.replicas[0].poisoned = True
+        assert sim.run(25, until=lambda: sim.restarts_due)
+        sim.restart(cured=False)
+        sent = len(sim.samples_sent)
+        sim.run(600)
+        assert len(sim.samples_sent) - sent < 25
+        sim.replicas[0].poisoned = False
+        sim.run(65)
+        assert sim.health().cause == "probe_passes"
+
     def test_a_wrong_output_gets_none(self):
         health = ModelHealth("m", "1", 0)
         for outcome in Outcome.PASSED, *[Outcome.WRONG_OUTPUT] * 3:
