@@ -1,0 +1,93 @@
+"""Triton is restarted only when that may help, and ensembles need no setting to be verified."""
+
+import shutil
+from pathlib import Path
+
+import gateway.demo
+from tests.health import faults, lifelike
+from tests.health.faults import X, is_in, wait_for_state
+from tests.health.lifelike import checked, deep_entry
+from tests.support.repository import Control, write_repository
+from tests.support.servers import Gateway, Triton, wait_for
+
+# A model with this is probed every 200 ms, so these take longer than a restart takes to be due.
+EXACT = {"probe": {"inputs": {"X": [1]}, "outputs": {"Y": [1]}}}
+PROBES_PAST_A_RESTART = 8
+
+
+def supervised(folder, **sources):
+    """With one more model, `exact`, whose probe checks its output."""
+    repository = write_repository(folder, {**sources, "exact": checked()})
+    arguments = ("serve", "--model-repository", repository)
+    server = Gateway(
+        folder, arguments=arguments, workers=1, health=faults.QUICK, models={"exact": EXACT}
+    )
+    return server, [Control(repository, name) for name in (*sources, "exact")]
+
+
+def restarts(server):
+    return faults.messages(server, "restarting Triton")
+
+
+def wait_for_probes(control):
+    goal = len(control.lines()) + PROBES_PAST_A_RESTART
+    wait_for(lambda: len(control.lines()) >= goal)
+
+
+def test_a_model_that_begins_to_raise_gets_one_restart_and_a_wrong_output_none(tmp_path):
+    server, (control, exact) = supervised(tmp_path, m=checked())
+    with server:
+        exact.set("nonsense")
+        wait_for_state(server, "exact", "failed")
+        wait_for_probes(exact)
+        assert not restarts(server)
+        assert server.status("triton") == 200
+        exact.clear("nonsense")
+
+        control.set("fault")
+        wait_for(lambda: len(control.lines("starts")) == 2, 30)
+        wait_for(lambda: server.infer("m", X).status_code == 200)
+        wait_for(lambda: deep_entry(server, "m")[1]["reason"] == "it passes its probe")
+        assert len(restarts(server)) == 1
+
+        control.set("broken")  # as when its database is down
+        wait_for(lambda: len(control.lines("starts")) == 3, 30)
+        wait_for(lambda: server.infer("exact", X).status_code == 200)
+        wait_for_probes(exact)
+        assert len(restarts(server)) == 2
+        assert server.status("triton") == 200
+        assert not is_in(server, "m", "healthy")
+
+        control.clear("broken")
+        wait_for(lambda: is_in(server, "m", "healthy"), 20)  # with no caller to show it
+        assert server.infer("m", X).status_code == 200
+
+
+def test_a_generated_probe_that_crashed_or_hung_its_model_is_not_sent_again(tmp_path):
+    sources = {harm: checked(zeros=harm) for harm in ("crash", "hang")}
+    server, (crash, hang, exact) = supervised(tmp_path, **sources)
+    server.start(ready=False)
+    try:
+        wait_for(lambda: len(crash.lines("starts")) == 2 and server.status("ready") == 200, 45)
+        wait_for_probes(exact)
+        assert len(restarts(server)) == 1
+        assert crash.lines() == hang.lines() == ["probe"]
+        for model in ("crash", "hang"):
+            assert "not sent again" in deep_entry(server, model)[1]["reason"]
+            assert server.infer(model, X).status_code == 200
+    finally:
+        server.__exit__()
+
+
+def test_sixty_ensembles_on_one_step_and_the_demos_image_summary_become_healthy(tmp_path):
+    triton = Triton(tmp_path / "triton", lifelike.ensembles(60))
+    for model in Path(gateway.demo.__file__).parent.glob("models/image_*"):
+        shutil.copytree(model, triton.repository / model.name)
+    (triton.repository / "image_summary/1").mkdir(exist_ok=True)
+    with triton, Gateway(tmp_path / "gateway", triton, workers=1) as server:
+        (replica,) = server.http.get("/health/deep").json()["replicas"].values()
+        assert replica["models"]["image_summary"]["reason"] == "it passes its probe"
+        wait_for(lambda: server.metric("model_health", state="healthy") == 64, every=0.2)
+        assert server.status("deep") == 200
+        assert server.infer("ensemble59", X).status_code == 200
+    assert not {"hung", "failed"} & {line.get("state") for line in server.log_lines()}
