@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: run test lint check-package check-deploy fuzz bench bench-overload soak clean
+.PHONY: run test lint check-package check-deploy fuzz bench bench-overload bench-faults soak clean
 
 run: $(VENV)/.run
 	@exec $(BIN)/triton-gateway demo $(ARGS)
@@ -34,6 +34,9 @@ bench: $(VENV)/.dev
 
 bench-overload: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.overload $(ARGS)
+
+bench-faults: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.faults $(ARGS)
 
 soak: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.soak $(ARGS)

@@ -60,7 +60,9 @@ class AdmissionController:
         """Returns once the entry has a permit, which must be given back with `release`."""
         if self._followed is not self._settings.current:
             self.follow_cluster()  # `max_inflight` may have changed
-        if self._any_paused and not entry.probe and self.queue_for(model, entry).paused_for(entry):
+        # A sequence whose next step was held back could idle out in Triton.
+        may_pause = self._any_paused and not (entry.probe or entry.next_step)
+        if may_pause and self.queue_for(model, entry).paused_for(entry):
             await self._wait_for_the_probe(model, entry)
         queue = self.queues.get(model.key)
         if not (queue and queue.try_enter(entry)):

@@ -74,7 +74,13 @@ class BatchGroup:
         for member, probe in chosen:
             shm = use_shm and asked_at(member) > member.health.probes.began
             order = ProbeOrder(
-                member, probe.sample, now, probe.may_be_refused, probe.random_integers, shm
+                member,
+                probe.sample,
+                now,
+                probe.may_be_refused,
+                probe.random_integers,
+                shm,
+                probe.need is Need.ROUTINE,
             )
             orders.append(member.start_round(order))
         return orders
@@ -107,6 +113,9 @@ class BatchGroup:
             return self._can_run_alone(member, probe)
         if now < self._pause_again_at:
             return False
+        if member.health.down:  # the callers that a pause would hold back are other ensembles'
+            rested = now - member.health.probes.ended >= _LONGEST_REST
+            return rested or not self._has_callers((), now)
         if probe.need < Need.SEARCH or not member.health.ready:
             return True
         if any(peer.health.paused for peer in member.peers):

@@ -88,7 +88,9 @@ class HealthEvaluator:
         if group is None:  # the model has been reloaded since, or its replica has gone
             return []
         group.probe_ended(order, now)
-        return [following] if following else self._start_probes(group, now)
+        if following:
+            return [following]
+        return [] if order.routine else self._start_probes(group, now)
 
     def _follow(self, replica: ReplicaView, now: float) -> _Followed:
         """Keeps a tracker for each version of each model that the replica has now."""
@@ -99,8 +101,11 @@ class HealthEvaluator:
             tracker = known.trackers.get(key)
             if tracker and tracker.same_triton(replica):
                 if tracker.reloaded(model) or self._probe_changed(model.name):
+                    tracker.history.forget_faults()
                     tracker = None
             else:
+                if last.up and known.trackers and not tracker and key in self.snapshot.histories:
+                    self.snapshot.histories[key].forget_faults()  # it was unloaded, and is back
                 restarted, before = tracker is not None or not last.up, last.models.get(key)
                 tracker = self._new_tracker(replica, model, now, None if restarted else before)
                 tracker.health.returning |= restarted and before is not None
@@ -127,7 +132,7 @@ class HealthEvaluator:
             for member in members:
                 followed.groups[member] = group
                 member.health.step = member.model.key in steps
-                member.rules = self._rules(member.model, shared)
+                member.rules = self._rules(member.replica, member.model, shared)
         return followed
 
     def _probe_changed(self, name: str) -> bool:
@@ -145,20 +150,27 @@ class HealthEvaluator:
             if replica.catalog.counters[model.key].executions:
                 health.warm, health.progress_at = True, now  # other clients may be using it now
         health.paused = False
-        history = self.snapshot.histories.setdefault(model.key, ProbeHistory())
-        return ModelTracker(replica, model, self._rules(model), health, history)
+        history, inputs = self.snapshot.histories.get(model.key), repr(list(model.inputs.values()))
+        if history is None or history.inputs != inputs:
+            history = self.snapshot.histories[model.key] = ProbeHistory(inputs=inputs)
+        return ModelTracker(replica, model, self._rules(replica, model), health, history)
 
-    def _rules(self, model: Model, shares_steps: bool = False) -> HealthRules:
+    def _rules(self, replica: ReplicaView, model: Model, shares_steps: bool = False) -> HealthRules:
         health, own = self._settings.current.health, self._settings.current.for_model(model.name)
         hung_after_ms = own.hung_after_ms or health.hung_after_ms
+        supplied = isinstance(own.probe, Probe)
+        newest = replica.catalog.models[model.name][""].version == model.version
+        shares_steps = shares_steps and bool(model.steps)
         return HealthRules(
             interval=health.probe_interval_ms / 1000,
             hung_after=hung_after_ms / 1000 if hung_after_ms else None,
             restart_after=health.restart_after_ms / 1000,
             # Ensembles that share steps reach the other instances with each other's probes.
-            instances=1 if shares_steps and model.steps else model.instances,
+            instances=1 if shares_steps else model.instances,
             may_wait_idle=model.sequence_idle + model.batch_delay,
-            supplied=isinstance(own.probe, Probe),
+            supplied=supplied and newest,
+            supplied_input=supplied and not newest,
+            shares_steps=shares_steps,
             off=own.probe == "off",
             cached=model.cached,
         )
@@ -177,7 +189,8 @@ class HealthEvaluator:
 
     def _update(self, followed: _Followed, now: float) -> None:
         trackers, observations = followed.trackers.values(), self._reports.observations
-        working = [each for each in trackers if each.health.serves or each.health.probes.sample]
+        working = [each for each in trackers if each.model.steps and each.health.ready]
+        working = [each for each in working if each.health.serves or each.health.probes.sample]
         served = {step for ensemble in working for step in ensemble.model.steps}
         for key, tracker in followed.trackers.items():
             seen = observations.get((tracker.replica.address, key)) or Observations()

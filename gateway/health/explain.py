@@ -17,11 +17,15 @@ _WORDS: dict[str, tuple[str, str]] = {
     ),
     Cause.PROBE_FAILS: (
         "its probe fails: {error}",
-        "check what the model depends on, and restart Triton; or correct models.{name}.probe",
+        "read Triton's log, check what the model depends on, and restart Triton",
+    ),
+    Cause.WRONG_OUTPUT: (
+        "its probe fails: {error}",
+        "roll the model back, or correct models.{name}.probe",
     ),
     Cause.FAILS_UNLIKE_PEERS: (
-        "it fails a probe that passes on another replica: {error}",
-        "read this replica's log, and restart or replace it",
+        "it fails a probe that passes on another replica, or passed before a restart: {error}",
+        "read this replica's log, and check what the model depends on",
     ),
     Cause.PROBE_PASSES: ("it passes its probe", ""),
     Cause.SERVES: ("it completes inferences", ""),

@@ -58,10 +58,12 @@ class Prober:
             reply = await self._send(order, request)
             transport = "shm" if reply and reply.shared_memory else "grpc"
             outcome = Outcome.WRONG_OUTPUT
-            error = (supplied and supplied.fault(model, reply)) or ""
+            if supplied and order.tracker.rules.supplied:
+                error = supplied.fault(model, reply) or ""
             outcome = outcome if error else Outcome.PASSED
         except (ProcessGone, NeverAnswered, ReplicaLost) as lost:
-            return ProbeResult(Outcome.LOST, error=lost.message)
+            outcome = Outcome.CRASHED if isinstance(lost, ProcessGone) else Outcome.LOST
+            return ProbeResult(outcome, error=lost.message)
         except (InvalidRequest, ModelError) as refusal:
             outcome = Outcome.REJECTED if isinstance(refusal, RefusedByTriton) else outcome
             error = refusal.message

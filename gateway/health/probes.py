@@ -26,7 +26,8 @@ class Outcome(enum.Enum):
     WRONG_OUTPUT = enum.auto()
     REFUSED = enum.auto()  # the model answered with an error
     REJECTED = enum.auto()  # it was refused before it reached the model
-    LOST = enum.auto()  # the model or Triton died, or never answered
+    CRASHED = enum.auto()  # the model's process died
+    LOST = enum.auto()  # Triton died, or never answered
     NOT_RUN = enum.auto()
 
 
@@ -44,12 +45,13 @@ class ProbeRecord:
 
     status: str = ProbeStatus.UNTRIED
     sample: str = ""  # the one that has passed
+    confirmed: bool = False  # it has passed a whole round
     refused: list[str] = field(default_factory=list)
     reaches_model: str = ""  # a sample that the model itself refuses, which shows that it is alive
     refuses_random_integers: bool = False
     unlike_its_peers: bool = False  # it serves callers, yet refuses what passes on other replicas
 
-    failures: int = 0  # in a row, of a sample that should pass
+    failures: int = 0  # rounds in a row, of a sample that should pass
     raises: bool = False  # the last of those was an error, and not a wrong output
     passes: int = 0  # in a row
     last_answered: bool = True  # false if the last probe was lost, or could not be sent
@@ -72,11 +74,10 @@ class ProbeRecord:
         if outcome is Outcome.PASSED:
             if not (self.sample or self.failures):
                 self.error = None  # earlier refusals were only part of the search
-            self.sample, self.failures, self.last_ok = sample, 0, True
-            self.passes += 1
+            self.sample, self.passes = sample, self.passes + 1
         else:
             self.error, self.error_at = result.error, now
-        self.last_answered = outcome not in (Outcome.LOST, Outcome.NOT_RUN)
+        self.last_answered = outcome not in (Outcome.CRASHED, Outcome.LOST, Outcome.NOT_RUN)
         if not self.last_answered:
             self.passes, self.last_ok = 0, not self.sample
             return
@@ -89,6 +90,10 @@ class ProbeRecord:
                 self.first_refused_at = self.first_refused_at or now
         if outcome is not Outcome.REJECTED:
             self.took(result.seconds)
+
+    def round_passed(self) -> None:
+        """One pass is not enough to clear a failure, since only one instance may be broken."""
+        self.confirmed, self.failures, self.last_ok = True, 0, True
 
     def took(self, seconds: float) -> None:
         # The cost rises gradually, because one slow probe may only have been queued, or hung.
@@ -104,19 +109,32 @@ class ProbeHistory:
     shapes: list[str] = field(default_factory=list)  # that callers have used with success
     passed: list[str] = field(default_factory=list)
     harmful: list[str] = field(default_factory=list)  # never passed, and crashed or hung it
+    lost_once: list[str] = field(default_factory=list)  # perhaps by no fault of the sample's
+    random_integers_passed: bool = False
+    random_integers_harm: bool = False
+    broken_on: str = ""  # a sample that passed, began to raise, and has not passed anywhere since
+    inputs: str = ""  # the model's, as they were when all this was learned
 
     def learn(self, shapes: str) -> None:
         if shapes and shapes not in self.shapes and len(self.shapes) < _MAX_SHAPES:
             self.shapes.append(shapes)
 
-    def record(self, sample: str, outcome: Outcome) -> None:
-        """For a sample that is being tried, and has had no answer from this replica before."""
-        if sample == SUPPLIED or sample in self.passed:
-            return
-        if outcome is Outcome.PASSED:
+    def record_pass(self, sample: str) -> None:
+        self.broken_on = ""
+        if sample not in self.passed:
             self.passed.append(sample)
-        elif outcome is Outcome.LOST and sample not in self.harmful:
-            self.harmful.append(sample)
+
+    def record_loss(self, sample: str, to_blame: bool) -> None:
+        """The probe got no answer. Unless it is clearly `to_blame`, it gets a second chance."""
+        if sample not in self.passed and sample not in self.harmful:
+            (self.harmful if to_blame or sample in self.lost_once else self.lost_once).append(
+                sample
+            )
+
+    def forget_faults(self) -> None:
+        """For a model that has been loaded anew, and so may have been mended."""
+        self.harmful, self.lost_once, self.broken_on = [], [], ""
+        self.random_integers_harm = False
 
     def samples(self, kinds: Sequence[str], likely: str = "") -> list[str]:
         """All that may be tried, in order. `likely` is a kind that a similar model has accepted."""

@@ -42,9 +42,13 @@ def due(tracker: ModelTracker, asked_at: float, likely_kind: str, now: float) ->
     rest = now - probes.ended if probes.ended else math.inf
     if sample := tracker.known_sample:
         need = _need_for_known(tracker, asked_at, rest, now)
-        random = bool(probes.sample) and samples.needs_random_integers(tracker.model, sample)
-        refusable = not probes.sample or probes.failures > 0
-        refusable |= random and probes.refuses_random_integers
+        random = probes.confirmed and not tracker.history.random_integers_harm
+        random = random and samples.needs_random_integers(tracker.model, sample)
+        # After an error, the probe runs alone, to learn whether a caller's input was the cause.
+        # Once that is settled, the sample is known to be harmless to others.
+        in_doubt = probes.failures and probes.raises and not (probes.confirmed and health.down)
+        untested = probes.latency is None or not (probes.confirmed or probes.failures)
+        refusable = bool(in_doubt or untested or (random and probes.refuses_random_integers))
         return Due(need, sample, refusable, random) if need else None
 
     if untried := tracker.untried_sample(likely_kind):
@@ -92,6 +96,8 @@ def _need_for_untried(tracker: ModelTracker, rest: float, now: float) -> Need | 
         return Need.STALLED
     if probes.status == ProbeStatus.INDIRECT:
         return None
+    if tracker.model.sequence_slots and now - seen.served_at < tracker.model.sequence_idle + _QUIET:
+        return None  # a sequence may be between two steps, and its next one cannot be held back
     if tracker.model.mixes_requests:
         # Only this gateway's callers can be held back, so other clients' work must end by itself.
         ours = seen.inside or now - max(seen.served_at, seen.failed_at) < CALLERS_STAY

@@ -9,8 +9,9 @@ The state follows from a few facts, in this order:
     unverified  it answers, but no probe has passed
     absent      its first probe has not ended
 
-A probe should pass if the settings supply it, if it has passed here, or if it passes on another
-replica. Callers' failures never change the state, because their input may be at fault.
+A probe should pass if the settings supply it, if it has passed here, if it passes on another
+replica, or if it passed before a restart that was meant to cure it. Callers' failures never change
+the state, because their input may be at fault.
 
 A busy model is not hung, because any completion counts as progress. Neither is a slow one: it is
 probed before it is judged, and the threshold grows with the executions that Triton reports.
@@ -32,6 +33,7 @@ HUNG_AFTER_AT_MOST = 300.0
 MAX_FAILURES = 3
 _SLOW_HALF_LIFE = 300.0
 _REJECTION_LASTS = 5.0
+_RECENTLY = 3.0
 _SEARCH_TAKES = 1.0  # a model stays absent for this long while more samples are tried
 _MOST_PROBES_IN_A_ROUND = 8
 # After a process dies, probes must pass for this long. The dead instance takes a second to fail a
@@ -53,6 +55,7 @@ class Cause(enum.StrEnum):
     PROCESS_GONE = enum.auto()
     STALLED = enum.auto()
     PROBE_FAILS = enum.auto()
+    WRONG_OUTPUT = enum.auto()
     FAILS_UNLIKE_PEERS = enum.auto()
     PROBE_PASSES = enum.auto()
     SERVES = enum.auto()
@@ -80,6 +83,9 @@ class HealthRules:
     instances: int = 1
     may_wait_idle: float = 0.0  # how long a request may wait for a sequence slot or a batch to fill
     supplied: bool = False  # the settings give this model a probe
+    # They give one, but this is not the newest version. It gets that input, and may refuse it.
+    supplied_input: bool = False
+    shares_steps: bool = False  # it is one of several ensembles with a step in common
     off: bool = False
     cached: bool = False  # a response may come from Triton's cache, and not from the model
 
@@ -176,7 +182,7 @@ class ModelHealth:
             self.state, self.since = state, now
         # A model that has not passed since Triton started is not restarted for an error. So a
         # restart that cures nothing is not repeated: the model's database may be down.
-        raises = self.cause == Cause.PROBE_FAILS and self.probes.raises and self.probes.sample
+        raises = self.cause == Cause.PROBE_FAILS and self.probes.confirmed
         broken = raises or self.hung_for or self.process_gone
         self.broken_since = (self.broken_since or now) if broken else None
 
@@ -198,9 +204,11 @@ class ModelHealth:
         if not rules.cached:
             if seen.responded_at > max(self.created, self.progress_at):
                 self.saw_progress(seen.responded_at)
-            if probes.failures and seen.served_at > probes.error_at and not rules.supplied:
-                # It serves callers, so a caller's bad input failed the probe's batch, or the
-                # sample is no good here.
+            # Where callers are served, a failed probe has shared a batch with bad input, or is no
+            # good here. But if they also fail, one of several instances may be broken.
+            in_part = rules.instances > 1 and seen.failed_at > now - _RECENTLY and probes.confirmed
+            served = seen.served_at > probes.error_at
+            if probes.failures and served and not (rules.supplied or in_part):
                 probes.failures, probes.last_ok = 0, True
                 probes.unlike_its_peers |= not probes.sample
         if seen.failed_at > seen.served_at or rules.cached:
@@ -224,11 +232,12 @@ class ModelHealth:
         if self.hung_for:
             return State.HUNG, Cause.STALLED
         if probes.failures >= MAX_FAILURES:
-            own = probes.sample or rules.supplied
-            return State.FAILED, Cause.PROBE_FAILS if own else Cause.FAILS_UNLIKE_PEERS
+            if not (probes.confirmed or rules.supplied):
+                return State.FAILED, Cause.FAILS_UNLIKE_PEERS
+            return State.FAILED, Cause.PROBE_FAILS if probes.raises else Cause.WRONG_OUTPUT
         if probes.sample:
             return State.HEALTHY, Cause.PROBE_PASSES
-        if rules.supplied:
+        if rules.supplied or (probes.failures and self.state == State.ABSENT):
             return State.ABSENT, Cause.FIRST_PROBE
         if probes.status in _UNVERIFIED:
             return State.UNVERIFIED, _UNVERIFIED[probes.status]

@@ -1,12 +1,12 @@
 """Follows one version of a model on one replica, from Triton's counters and its probes. No I/O."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from gateway.health import samples
 from gateway.health.probes import SUPPLIED, Outcome, ProbeHistory, ProbeResult, ProbeStatus
-from gateway.health.state import HealthRules, ModelHealth, State
+from gateway.health.state import Cause, HealthRules, ModelHealth, State
 from gateway.routing.observations import Observations
 from gateway.tensors.model import Model, Timing
 from gateway.triton.catalog import Catalog, Counters
@@ -14,6 +14,7 @@ from gateway.triton.catalog import Catalog, Counters
 _BACKLOG = 1.0  # seconds of queue at a step that explain its ensemble's wait
 _COUNTED_WITHIN = 1.0  # how long after a probe the counters may first show it
 _ACCEPTED_ONLY = 0.1  # a decoupled model that is done with a request this soon has only queued it
+_CRASHES_WITHIN = 2.5  # a Triton that dies this soon after a probe was sent has died of it
 _USUAL_STATISTICS_AGE = 1.5
 _MAX_STATISTICS_AGE = 30.0
 
@@ -40,6 +41,7 @@ class ProbeOrder:
     may_be_refused: bool = False
     random_integers: bool = False
     force_shm: bool = False
+    routine: bool = False
 
 
 @dataclass(eq=False, slots=True)
@@ -79,20 +81,25 @@ class ModelTracker:
 
     @property
     def peers_sample(self) -> str:
-        """One that passes on another replica, and so should pass here too."""
-        if self.health.probes.unlike_its_peers or self.health.step:
+        """One that should pass here, because it passes on another replica or used to pass."""
+        if self.health.probes.unlike_its_peers or self.health.step or self.rules.supplied_input:
             return ""
-        alike = (peer for peer in self.peers if peer.model.inputs == self.model.inputs)
-        return next(filter(None, (peer.health.probes.sample for peer in alike)), "")
+        alike = [
+            peer.health.probes for peer in self.peers if peer.model.inputs == self.model.inputs
+        ]
+        passing = (probes.sample for probes in alike if probes.confirmed)
+        return next((sample for sample in passing if sample != SUPPLIED), self.history.broken_on)
 
     def untried_sample(self, likely_kind: str = "") -> str:
         refused = self.health.probes.refused
+        if self.rules.supplied_input:
+            return "" if SUPPLIED in refused else SUPPLIED
         return next(
             (s for s in self.history.samples(self._kinds, likely_kind) if s not in refused), ""
         )
 
     def update(self, seen: Observations, ensemble_serves: bool, now: float) -> None:
-        """`ensemble_serves`: an ensemble that has this model as a step has completed a request."""
+        """`ensemble_serves`: an ensemble that has this model as a step is well."""
         self.seen, health = seen, self.health
         if not self.known_sample:
             self.history.learn(seen.shapes)
@@ -101,10 +108,12 @@ class ModelTracker:
         health.probes.status = self._probe_status()
         if self._counters is not self.replica.catalog.counters:
             self._read_counters(now)
-        if health.step and health.answers:
-            health.serves |= ensemble_serves
+        if health.step:
+            health.serves = ensemble_serves and health.answers
         age = now - self.replica.polled_at - _USUAL_STATISTICS_AGE
         health.update(seen, self.rules, now, min(max(age, 0), _MAX_STATISTICS_AGE))
+        if health.cause == Cause.PROBE_FAILS and health.probes.sample in self.history.passed:
+            self.history.broken_on = health.probes.sample
         health.late &= health.state == State.ABSENT
         to_be_probed = health.probes.status in (ProbeStatus.UNTRIED, ProbeStatus.ACCEPTED)
         health.warm |= health.serves or health.down or not to_be_probed
@@ -146,7 +155,7 @@ class ModelTracker:
 
     def _count(self, executions: int, timing: Timing, now: float) -> None:
         health, probes = self.health, self.health.probes
-        own = self.rules.probes_in_a_round + len(probes.refused)
+        own = self.rules.probes_in_a_round + 1 + len(probes.refused)
         only_probes = self._probed(now) and executions <= own
         health.warm |= not self._probed(now)
         only_accepted = self.model.decoupled and timing.queue + timing.execution < _ACCEPTED_ONLY
@@ -155,16 +164,20 @@ class ModelTracker:
         if only_probes and not probes.sample and probes.refused and health.answers:
             return  # they were refusals, which count for less than progress
         # A probe that is usually quick, and was slow, has hung. That must not raise the threshold.
-        hung_probe = only_probes and probes.passes > self.rules.probes_in_a_round
+        hung_probe = only_probes and probes.passes > self.rules.probes_in_a_round + 1
         health.saw_progress(now, 0.0 if hung_probe else timing.execution)
 
     def start_round(self, order: ProbeOrder) -> ProbeOrder:
         """A round has one probe for each instance, or more after a process has died."""
         rules = self.rules
         self._round_began, self.running = order.sent_at, order
-        self._round_left = (
-            rules.probes_to_clear if self.health.process_gone else rules.probes_in_a_round
-        )
+        self._round_left = rules.probes_in_a_round
+        if self.health.process_gone:
+            self._round_left = rules.probes_to_clear
+        elif not (self.health.probes.confirmed or rules.shares_steps):
+            self._round_left = max(
+                self._round_left, 2
+            )  # a model may refuse any input a second time
         return order
 
     def probe_ended(self, order: ProbeOrder, result: ProbeResult, now: float) -> ProbeOrder | None:
@@ -177,14 +190,20 @@ class ModelTracker:
             probes.refused_at = now
         if outcome in (Outcome.PASSED, Outcome.WRONG_OUTPUT, Outcome.REFUSED):
             health.saw_an_answer()
-        if order.random_integers and outcome in (Outcome.REFUSED, Outcome.REJECTED):
-            # Triton caches no error, so the model is alive. The plain sample says if it is well.
-            probes.refuses_random_integers = True
-            self.running = ProbeOrder(self, order.sample, now, force_shm=order.force_shm)
-            return self.running
-        should_pass = order.sample in (self.known_sample, self.peers_sample)
-        if order.sample not in probes.refused or outcome is Outcome.PASSED:
-            self.history.record(order.sample, outcome)
+        if outcome in (Outcome.CRASHED, Outcome.LOST):
+            self._record_loss(order, outcome, now)
+        following = replace(order, sent_at=now, random_integers=False)
+        if order.random_integers:
+            self.history.random_integers_passed |= outcome is Outcome.PASSED
+            if outcome in (Outcome.REFUSED, Outcome.REJECTED):
+                # Triton caches no error, so the model is alive. The plain sample checks it.
+                probes.refuses_random_integers, self.running = True, following
+                return following
+
+        trusted = probes.confirmed or self.rules.supplied or order.sample == self.peers_sample
+        should_pass = trusted and order.sample in (self.known_sample, self.peers_sample)
+        if not trusted and outcome is not Outcome.PASSED:
+            probes.sample = ""  # to have passed once is not enough
         probes.record(order.sample, result, should_pass, now)
         if alive and not should_pass:
             probes.reaches_model, probes.passes = order.sample, probes.passes + 1
@@ -192,8 +211,21 @@ class ModelTracker:
         self._round_left -= 1
         repeatable = probes.sample or health.process_gone
         if self._round_left and repeatable and probes.passes > passes_before:
-            self.running = ProbeOrder(self, order.sample, now, force_shm=order.force_shm)
-        else:
-            self.running, probes.began, probes.ended = None, self._round_began, now
-            health.warm |= bool(self.known_sample)
-        return self.running
+            self.running = following
+            return following
+        if outcome is Outcome.PASSED:
+            probes.round_passed()
+            if order.sample != SUPPLIED:
+                self.history.record_pass(order.sample)
+        self.running, probes.began, probes.ended = None, self._round_began, now
+        health.warm |= bool(self.known_sample)
+        return None
+
+    def _record_loss(self, order: ProbeOrder, outcome: Outcome, now: float) -> None:
+        crashed = outcome is Outcome.CRASHED or now - order.sent_at < _CRASHES_WITHIN
+        hung = bool(self.health.hung_for)
+        if order.random_integers:
+            harm = crashed or (hung and not self.history.random_integers_passed)
+            self.history.random_integers_harm |= harm
+        elif order.sample != SUPPLIED and order.sample not in self.health.probes.refused:
+            self.history.record_loss(order.sample, to_blame=crashed or hung)

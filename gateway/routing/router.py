@@ -51,6 +51,7 @@ class Router:
             try:
                 await self._inflight.send(attempt)
             except failures.Raised as error:
+                attempt.may_run_twice &= not retried
                 return await self._compare(attempt, error)
             except (Unavailable, failures.ModelGone, ReplicaLost) as error:
                 if attempt.address:

@@ -68,6 +68,7 @@ class Replica:
 class Simulation:
     def __init__(self, replicas=1, instances=1, batch=1, accepts="anything", seed=0, **settings):
         self.now, self.rng, self.accepts = 1000.0, random.Random(seed), ACCEPTS[accepts]
+        self.raises = lambda batch: False
         self.hangs_on = lambda kind, shapes: False
         inputs = {"X": TensorSpec("X", "FP32", (-1,), batched=True)}
         self.model = Model("m", "1", inputs, {}, batch, instances, batch * instances, batch > 1)
@@ -151,7 +152,13 @@ class Simulation:
             if replica.warm_up and len(probes) < size:
                 self.outcomes["met a cold replica"] += 1
             bad, refused = any(c.bad for c in batch), not all(self.accepts(*s) for s in probes)
-            blame = "poison" if replica.poisoned else "bad caller" if bad else refused and "probe"
+            blame = (
+                "poison"
+                if replica.poisoned or self.raises(batch)
+                else "bad caller"
+                if bad
+                else refused and "probe"
+            )
             seconds = 0.002 if blame else max(call.seconds for call in batch) + replica.warm_up
             replica.warm_up *= bool(blame)
             self.at(self.now + seconds, self._finish, replica, batch, blame, self.now)

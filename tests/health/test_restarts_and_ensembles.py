@@ -56,7 +56,7 @@ def test_a_model_that_begins_to_raise_gets_one_restart_and_a_wrong_output_none(t
         wait_for_probes(exact)
         assert len(restarts(server)) == 2
         assert server.status("triton") == 200
-        assert not is_in(server, "m", "healthy")
+        wait_for_state(server, "m", "failed")
 
         control.clear("broken")
         wait_for(lambda: is_in(server, "m", "healthy"), 20)  # with no caller to show it

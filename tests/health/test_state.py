@@ -1,5 +1,7 @@
 """Single rules of health, on a simulated clock."""
 
+import itertools
+
 import pytest
 
 from gateway.health.probes import Outcome, ProbeHistory, ProbeRecord, ProbeResult
@@ -103,16 +105,17 @@ class TestRestarts:
         assert sim.run(25, until=lambda: sim.restarts_due)
         sim.restart(cured=False)
         sim.run(120)
-        assert sim.restarts_due == {("r0", 1)}
+        assert sim.restarts_due == {("r0", 1)} and sim.health().state == "failed"
+        sim.replicas[0].poisoned = False
+        assert sim.run(3, until=sim.ready)
 
-    def test_a_model_that_one_did_not_cure_is_probed_ever_more_rarely_until_it_recovers(self):
+    def test_a_model_that_comes_back_refusing_may_have_changed_and_is_probed_rarely(self):
         sim = started()
         sim.replicas[0].poisoned = True
-        assert sim.run(25, until=lambda: sim.restarts_due)
         sim.restart(cured=False)
         sent = len(sim.samples_sent)
         sim.run(600)
-        assert len(sim.samples_sent) - sent < 25
+        assert len(sim.samples_sent) - sent < 25 and not sim.ever_down
         sim.replicas[0].poisoned = False
         sim.run(65)
         assert sim.health().cause == "probe_passes"
@@ -136,6 +139,14 @@ class TestRestarts:
         sim.run(5)
         assert sim.health().state == "healthy" and sim.samples_sent[1] == 'ones {"X":[64]}'
 
+    def test_a_slow_first_probe_is_not_blamed_when_triton_is_stopped_for_another_reason(self):
+        sim = Simulation()
+        sim.replicas[0].hung = True
+        sim.run(5)
+        sim.restart()
+        sim.run(1)
+        assert sim.health().cause == "probe_passes"
+
     def test_a_sample_that_had_passed_is_sent_again(self):
         sim = started()
         hang(sim)
@@ -148,9 +159,11 @@ class TestFailures:
     def test_it_takes_three_failed_probes_in_a_row(self):
         health = ModelHealth("m", "1", 0)
 
-        def after(*outcomes):
-            for outcome in outcomes:
+        def after(*rounds):
+            for outcome in rounds:
                 health.probes.record("zeros", ProbeResult(outcome), True, 1)
+                if outcome is Outcome.PASSED:
+                    health.probes.round_passed()
             health.update(Observations(), HealthRules(), 2)
             return health.state
 
@@ -158,6 +171,19 @@ class TestFailures:
         assert after(passed, refused, refused, passed, refused, refused) == "healthy"
         assert after(refused) == "failed"
         assert after(passed) == "healthy"
+
+    def test_one_broken_instance_of_two_is_enough_though_callers_are_served(self):
+        sim, turns = started(instances=2), itertools.cycle([True, False])
+        sim.raises = lambda batch: next(turns)
+        sim.offer(20, 30)
+        assert sim.run(12, until=lambda: sim.health().state == "failed")
+        assert sim.run(18, until=sim.ready) is None and sim.restarts_due
+
+    def test_a_sample_that_passes_only_once_is_not_kept(self):
+        sim, seen = Simulation(), {"zeros"}  # its first probe is already running
+        sim.raises = lambda batch: (key := batch[0].order.sample) in seen or seen.add(key)
+        sim.run(60)
+        assert sim.health().state == "unverified" and not sim.ever_down
 
     def test_a_supplied_probe_must_pass_before_the_model_counts(self):
         sim = Simulation(accepts="nothing", models=SUPPLIED)
@@ -219,7 +245,7 @@ class TestSchedule:
         assert 0 < sum(ticks) < 0.05 * len(ticks)
 
     def test_the_first_probe_is_sent_on_a_machine_that_has_just_booted(self):
-        assert started(health={"probe_interval_ms": 10**9}).samples_sent == ["zeros"]
+        assert started(health={"probe_interval_ms": 10**9}).samples_sent == ["zeros"] * 2
 
     def test_one_slow_probe_hardly_puts_off_the_next_and_many_do(self):
         probes = ProbeRecord()
