@@ -45,6 +45,7 @@ class _Followed:
 
     trackers: dict[str, ModelTracker] = field(default_factory=dict)  # by model key
     groups: dict[ModelTracker, BatchGroup] = field(default_factory=dict)
+    unloaded: dict[str, ModelTracker] = field(default_factory=dict)  # those that had a fault
 
 
 class HealthEvaluator:
@@ -104,8 +105,8 @@ class HealthEvaluator:
                     tracker.history.forget_faults()
                     tracker = None
             else:
-                if last.up and known.trackers and not tracker and key in self.snapshot.histories:
-                    self.snapshot.histories[key].forget_faults()  # it was unloaded, and is back
+                if (unloaded := known.unloaded.pop(key, None)) and unloaded.same_triton(replica):
+                    unloaded.history.forget_faults()  # someone has loaded it again, perhaps mended
                 restarted, before = tracker is not None or not last.up, last.models.get(key)
                 tracker = self._new_tracker(replica, model, now, None if restarted else before)
                 tracker.health.returning |= restarted and before is not None
@@ -120,7 +121,13 @@ class HealthEvaluator:
         return known
 
     def _regroup(self, trackers: dict[str, ModelTracker], before: _Followed) -> _Followed:
-        followed = _Followed(trackers)
+        gone = {key: each for key, each in before.trackers.items() if key not in trackers}
+        unloaded = {
+            key: each
+            for key, each in (before.unloaded | gone).items()
+            if key in self.snapshot.histories and each.history.has_faults
+        }
+        followed = _Followed(trackers, unloaded=unloaded)
         steps = {step for tracker in trackers.values() for step in tracker.model.steps}
         for members in batch_groups(trackers.values()):
             group = before.groups.get(members[0])

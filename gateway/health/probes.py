@@ -131,6 +131,10 @@ class ProbeHistory:
                 sample
             )
 
+    @property
+    def has_faults(self) -> bool:
+        return bool(self.harmful or self.lost_once or self.broken_on or self.random_integers_harm)
+
     def forget_faults(self) -> None:
         """For a model that has been loaded anew, and so may have been mended."""
         self.harmful, self.lost_once, self.broken_on = [], [], ""

@@ -58,6 +58,7 @@ class ModelTracker:
     running: ProbeOrder | None = None
     _round_began: float = 0.0
     _round_left: int = 0
+    _round_is_random: bool = False
     _kinds: list[str] = field(init=False)
     _epoch: int = field(init=False)
     _counters: Mapping[str, Counters] = field(init=False)
@@ -171,13 +172,12 @@ class ModelTracker:
         """A round has one probe for each instance, or more after a process has died."""
         rules = self.rules
         self._round_began, self.running = order.sent_at, order
-        self._round_left = rules.probes_in_a_round
+        self._round_left, self._round_is_random = rules.probes_in_a_round, order.random_integers
         if self.health.process_gone:
             self._round_left = rules.probes_to_clear
         elif not (self.health.probes.confirmed or rules.shares_steps):
-            self._round_left = max(
-                self._round_left, 2
-            )  # a model may refuse any input a second time
+            # A model may refuse any input the second time that it sees it.
+            self._round_left = max(self._round_left, 2)
         return order
 
     def probe_ended(self, order: ProbeOrder, result: ProbeResult, now: float) -> ProbeOrder | None:
@@ -188,17 +188,22 @@ class ModelTracker:
         alive = outcome is Outcome.REFUSED and not self.model.steps
         if alive:
             probes.refused_at = now
-        if outcome in (Outcome.PASSED, Outcome.WRONG_OUTPUT, Outcome.REFUSED):
+        # The response cache answers for a hung or dead model too, so its answer clears neither.
+        answered = outcome in (Outcome.PASSED, Outcome.WRONG_OUTPUT)
+        from_cache = answered and not self._round_is_random and self._cacheable(order.sample)
+        if outcome is Outcome.REFUSED or (answered and not from_cache):
             health.saw_an_answer()
         if outcome in (Outcome.CRASHED, Outcome.LOST):
             self._record_loss(order, outcome, now)
-        following = replace(order, sent_at=now, random_integers=False)
+        random = self._round_is_random and health.process_gone
+        following = replace(order, sent_at=now, random_integers=random)
         if order.random_integers:
             self.history.random_integers_passed |= outcome is Outcome.PASSED
             if outcome in (Outcome.REFUSED, Outcome.REJECTED):
                 # Triton caches no error, so the model is alive. The plain sample checks it.
-                probes.refuses_random_integers, self.running = True, following
-                return following
+                probes.refuses_random_integers = True
+                self.running = replace(following, random_integers=False)
+                return self.running
 
         trusted = probes.confirmed or self.rules.supplied or order.sample == self.peers_sample
         should_pass = trusted and order.sample in (self.known_sample, self.peers_sample)
@@ -207,6 +212,8 @@ class ModelTracker:
         probes.record(order.sample, result, should_pass, now)
         if alive and not should_pass:
             probes.reaches_model, probes.passes = order.sample, probes.passes + 1
+        if from_cache and health.process_gone:
+            probes.passes = 0
 
         self._round_left -= 1
         repeatable = probes.sample or health.process_gone
@@ -220,6 +227,11 @@ class ModelTracker:
         self.running, probes.began, probes.ended = None, self._round_began, now
         health.warm |= bool(self.known_sample)
         return None
+
+    def _cacheable(self, sample: str) -> bool:
+        """Whether the sample is the same each time, for a model with a response cache."""
+        same = sample == SUPPLIED or samples.needs_random_integers(self.model, sample)
+        return self.model.cached and same
 
     def _record_loss(self, order: ProbeOrder, outcome: Outcome, now: float) -> None:
         crashed = outcome is Outcome.CRASHED or now - order.sent_at < _CRASHES_WITHIN

@@ -5,6 +5,7 @@ import pytest
 
 from tests.health import faults
 from tests.health.faults import X, callers, failures, logged_states, wait_for_state
+from tests.health.lifelike import checked
 from tests.support import repository as models
 from tests.support.client import assert_error, fp32_request
 from tests.support.servers import Gateway, Triton, wait_for
@@ -94,3 +95,20 @@ def test_shared_memory_is_in_use_again_when_triton_returns(servers):
     assert_error(gateway.infer("first", X), 503, "unavailable")
     triton.start()
     assert shared_requests_after_one_more() == before + 1 == 2
+
+
+def test_a_probe_that_crashed_the_only_model_is_sent_again_once_that_is_loaded_anew(tmp_path):
+    triton = Triton(tmp_path, {"m": checked(zeros="crash")}, "--model-control-mode=explicit")
+    with triton:
+        order(triton, "load", "m")
+        gateway = Gateway(tmp_path, triton, health=faults.QUICK)
+        gateway.start(ready=False)
+        try:
+            wait_for_state(gateway, "m", "failed")
+            order(triton, "unload", "m")
+            wait_for(lambda: "absent" in logged_states(gateway, "m"))
+            models.write_model(triton.repository, "m", checked())
+            order(triton, "load", "m")
+            wait_for_state(gateway, "m", "healthy")
+        finally:
+            gateway.__exit__()

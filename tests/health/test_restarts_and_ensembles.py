@@ -63,6 +63,19 @@ def test_a_model_that_begins_to_raise_gets_one_restart_and_a_wrong_output_none(t
         assert server.infer("m", X).status_code == 200
 
 
+def test_a_response_cache_does_not_hide_that_a_process_has_died(tmp_path):
+    source = checked(lifelike.CACHED, "INT32", [1], below=2, beyond="crash")
+    repository = write_repository(tmp_path, {"m": source})
+    control = Control(repository, "m")
+    # The restart comes later than a run of probes that the cache answers would clear the fault.
+    health = {**faults.QUICK, "restart_after_ms": 4000}
+    arguments = ("serve", "--model-repository", repository, "--", *lifelike.WITH_CACHE)
+    with Gateway(tmp_path, arguments=arguments, workers=1, health=health) as server:
+        wait_for(lambda: len(control.lines("starts")) == 2, 30)
+        wait_for(lambda: server.infer("m", {"X": [1]}).status_code == 200)
+        assert len(restarts(server)) == 1
+
+
 def test_a_generated_probe_that_crashed_or_hung_its_model_is_not_sent_again(tmp_path):
     sources = {harm: checked(zeros=harm) for harm in ("crash", "hang")}
     server, (crash, hang, exact) = supervised(tmp_path, **sources)

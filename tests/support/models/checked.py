@@ -1,7 +1,8 @@
 """Checks its input as other people's models do, and returns X as Y. An error fails its batch.
 
 Parameters of its config: `fewest` values that it takes, `below` which they must be, `varied` if
-they may not all be equal, and `zeros`, which is "crash" or "hang". It refuses negative values.
+they may not all be equal, `zeros`, which is "crash" or "hang", and `beyond`, which is "crash" if a
+value out of range kills it. It refuses negative values.
 
 Files in its control folder: `hang` or `hang-<version>` stops it, `nonsense` makes it add 1, and
 `cold` makes its first inference take 2 s. `broken` makes it raise, and so does `fault`, which a
@@ -55,6 +56,8 @@ class TritonPythonModel:
         if x.size < int(self.rules.get("fewest", 0)):
             raise ValueError(f"X needs at least {self.rules['fewest']} values")
         if x.min() < 0 or x.max() >= float(self.rules.get("below", "inf")):
+            if self.rules.get("beyond") == "crash":
+                os.kill(os.getpid(), signal.SIGKILL)
             raise IndexError("X is out of range")
         if "varied" in self.rules and x.min() == x.max():
             raise ValueError("X has no variance")
