@@ -1,5 +1,6 @@
 """uvicorn's HTTP connection, with the limits that it lacks."""
 
+import asyncio
 import math
 from itertools import chain
 from time import monotonic
@@ -17,6 +18,7 @@ from uvicorn.server import ServerState
 from gateway.config.settings import Limits
 from gateway.errors import GatewayError, InvalidRequest, SlowBody, TooLarge
 from gateway.frontends.http.exchange import ZERO_COPY, new_request_id
+from gateway.server.cork import CorkedTransport
 from gateway.server.zero_copy import LongBody, UvicornZeroCopy
 from gateway.tensors.tensor import Buffer
 
@@ -41,6 +43,10 @@ class Connection(HttpToolsProtocol):
         self._body_bytes: int | None = None
         self._idle_since = 0.0
         self._unsent = (0, math.inf)  # bytes that the caller has yet to read, and since when
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.zero_copy.writes = CorkedTransport(transport)
 
     def data_received(self, data: Buffer) -> None:
         self._unparsed += len(data)
@@ -72,6 +78,7 @@ class Connection(HttpToolsProtocol):
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
         self.zero_copy.cycle = cycle
+        cycle.transport = self.zero_copy.writes  # type: ignore[assignment]
         HttpToolsProtocol._start_asgi_task(self, cycle, app)
 
     def on_body(self, body: bytes) -> None:

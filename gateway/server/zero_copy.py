@@ -1,4 +1,4 @@
-"""The ASGI extension of `serve`. It reads long bodies without a copy, and reports hang-ups."""
+"""The ASGI extension of `serve`: it reads long bodies, reports hang-ups and joins writes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
 
 from gateway.errors import HungUp
+from gateway.server.cork import CorkedTransport
 
 
 @dataclass(slots=True)
@@ -22,6 +23,7 @@ class UvicornZeroCopy:
     """One for each connection. `cycle` is uvicorn's record of the request that is running."""
 
     cycle: RequestResponseCycle
+    writes: CorkedTransport
     upload: LongBody | None = None
     on_hang_up: Callable[[], None] | None = None
 

@@ -24,11 +24,23 @@ ZERO_COPY = "gateway.zero_copy"
 _TOKEN = re.compile(rb"[A-Za-z0-9][\w.:/+=@-]{0,127}")
 _TRACEPARENT = re.compile(rb"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 _WRITE_BYTES = 1024 * 1024
+_SHORT_BYTES = 64 * 1024  # a connection buffers this much without making its writer wait
 _LINGER = 5.0  # seconds for which the rest of a refused body is read
+
+
+class Cork(Protocol):
+    def cork(self) -> None:
+        """Holds back what is written to the connection."""
+
+    def uncork(self) -> None:
+        """Sends all of that together."""
 
 
 class ZeroCopyExtension(Protocol):
     """An ASGI extension that `serve` offers. Under other servers, plain ASGI does the same."""
+
+    @property
+    def writes(self) -> Cork: ...
 
     @property
     def uploading(self) -> bool:
@@ -98,14 +110,22 @@ class HttpExchange:
     async def reply(self, status: int, headers: Headers, chunks: Sequence[Buffer]) -> None:
         size = sum(map(len, chunks))
         headers.append((b"content-length", b"%d" % size))
-        await self.start(status, headers)
-        if len(chunks) == 1 and size <= _WRITE_BYTES:
-            await self.write(chunks[0], more=False)
-            return
-        for chunk in chunks:
-            for start in range(0, len(chunk), _WRITE_BYTES):
-                await self.write(memoryview(chunk)[start : start + _WRITE_BYTES])
-        await self.write(b"", more=False)
+        short = len(chunks) == 1 and size <= _SHORT_BYTES
+        writes = self.zero_copy.writes if self.zero_copy and size <= _WRITE_BYTES else None
+        if writes:
+            writes.cork()
+        try:
+            await self.start(status, headers)
+            if short:
+                await self.write(chunks[0], more=False)
+                return
+            for chunk in chunks:
+                for start in range(0, len(chunk), _WRITE_BYTES):
+                    await self.write(memoryview(chunk)[start : start + _WRITE_BYTES])
+        finally:
+            if writes:
+                writes.uncork()
+        await self.write(b"", more=False)  # waits for a slow reader, whose bytes stay claimed
 
     async def refuse(self, error: GatewayError, headers: Headers | None = None) -> None:
         body = error.body(self.request_id)
