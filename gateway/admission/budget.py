@@ -61,6 +61,7 @@ class ByteClaim:
 
     def set(self, size: int) -> None:
         """Never refuses. It is for memory that is already in use, or has been freed."""
-        self._budget.held += size - self.size
-        self._budget.by_model[self._model] += size - self.size
-        self.size = size
+        if more := size - self.size:
+            budget, self.size = self._budget, size
+            budget.held += more
+            budget.by_model[self._model] += more

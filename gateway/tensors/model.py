@@ -128,9 +128,12 @@ def model_key(name: str, version: str) -> str:
 
 
 def fits(shape: Shape, pattern: Shape) -> bool:
-    return len(shape) == len(pattern) and all(
-        wanted in (-1, length) for length, wanted in zip(shape, pattern, strict=False)
-    )
+    if len(shape) != len(pattern):
+        return False
+    for axis, wanted in enumerate(pattern):  # noqa: SIM110 (a generator is slower)
+        if wanted != -1 and wanted != shape[axis]:
+            return False
+    return True
 
 
 def wrong_shape(spec: TensorSpec, shape: Shape, more: str = "") -> InvalidRequest:

@@ -4,6 +4,7 @@ import math
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 import ml_dtypes
@@ -29,6 +30,7 @@ FLOATS = frozenset({"FP16", "FP32", "FP64", "BF16"})
 MAX_RANK = 32
 
 _LENGTH = struct.Struct("<I")
+_size = attrgetter("size")
 
 
 @dataclass(slots=True)
@@ -70,7 +72,7 @@ class Request:
     size: int = field(init=False)
 
     def __post_init__(self) -> None:
-        self.size = sum([tensor.size for tensor in self.inputs])
+        self.size = sum(map(_size, self.inputs))
 
 
 @dataclass(slots=True)
@@ -82,11 +84,16 @@ class Reply:
 
     @property
     def size(self) -> int:
-        return sum([tensor.size for tensor in self.outputs])
+        return sum(map(_size, self.outputs))
 
 
 def is_shape(lengths: Sequence[object]) -> bool:
-    return len(lengths) <= MAX_RANK and all(type(n) is int and 0 <= n < 2**63 for n in lengths)
+    if len(lengths) > MAX_RANK:
+        return False
+    for length in lengths:  # noqa: SIM110 (a generator is slower)
+        if type(length) is not int or not 0 <= length < 2**63:
+            return False
+    return True
 
 
 def raw(array: Array) -> memoryview:

@@ -9,14 +9,15 @@ _EXPOSED = ["X-Request-Id", "Server-Timing", "Retry-After", "Inference-Header-Co
 
 
 def with_cors(app: ASGIApp, settings: LiveSettings) -> ASGIApp:
-    built: dict[tuple[str, ...], ASGIApp] = {}  # a cache with one entry, for the current origins
+    built, built_for = app, None
 
     async def cors(scope: Scope, receive: Receive, send: Send) -> None:
-        origins = tuple(settings.current.cors.origins)
-        if origins not in built:
-            built.clear()
-            built[origins] = _for_origins(app, origins) if origins else app
-        await built[origins](scope, receive, send)
+        nonlocal built, built_for
+        if settings.current is not built_for:
+            built_for = settings.current
+            origins = tuple(built_for.cors.origins)
+            built = _for_origins(app, origins) if origins else app
+        await built(scope, receive, send)
 
     return cors
 

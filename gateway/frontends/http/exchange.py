@@ -5,7 +5,7 @@ import contextlib
 import math
 import random
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Protocol
 from urllib.parse import parse_qsl
 
@@ -71,7 +71,9 @@ class HttpExchange:
         return self.headers[name].decode("latin-1").strip() if name in self.headers else ""
 
     def count_header(self, name: bytes) -> int | None:
-        text = self.headers.get(name, b"").strip()
+        if name not in self.headers:
+            return None
+        text = self.headers[name].strip()
         if text and not (text.isdigit() and len(text) < 20):
             given = quoted(self.header(name))
             raise InvalidRequest(f"{name.decode().title()} must be a count of bytes, not {given}")
@@ -99,13 +101,13 @@ class HttpExchange:
         if (await self.receive())["type"] == "http.disconnect":
             notify()
 
-    async def start(self, status: int, headers: Headers) -> None:
+    def start(self, status: int, headers: Headers) -> Awaitable[None]:
         self.started = True
         headers.append((b"x-request-id", self.request_id.encode()))
-        await self.send({"type": "http.response.start", "status": status, "headers": headers})
+        return self.send({"type": "http.response.start", "status": status, "headers": headers})
 
-    async def write(self, data: Buffer, more: bool = True) -> None:
-        await self.send({"type": "http.response.body", "body": data, "more_body": more})
+    def write(self, data: Buffer, more: bool = True) -> Awaitable[None]:
+        return self.send({"type": "http.response.body", "body": data, "more_body": more})
 
     async def reply(self, status: int, headers: Headers, chunks: Sequence[Buffer]) -> None:
         size = sum(map(len, chunks))

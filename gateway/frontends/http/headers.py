@@ -7,7 +7,6 @@ from gateway.frontends.http.exchange import HttpExchange
 from gateway.tensors import fields
 
 _PRIORITIES = {b"high": Priority.HIGH, b"normal": Priority.NORMAL, b"low": Priority.LOW}
-_TIMED = ("decode", "queue", "triton", "encode")
 _TIMING = b"decode;dur=%.2f, queue;dur=%.2f, triton;dur=%.2f, encode;dur=%.2f"
 
 
@@ -29,5 +28,10 @@ def stated_timeout(exchange: HttpExchange) -> float:
 
 
 def server_timing(seconds_by_stage: dict[str, float]) -> tuple[bytes, bytes]:
-    times = tuple([seconds_by_stage.get(stage, 0.0) * 1000 for stage in _TIMED])
-    return b"server-timing", _TIMING % times
+    spent = seconds_by_stage.get
+    return b"server-timing", _TIMING % (
+        spent("decode", 0.0) * 1000,
+        spent("queue", 0.0) * 1000,
+        spent("triton", 0.0) * 1000,
+        spent("encode", 0.0) * 1000,
+    )
