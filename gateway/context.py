@@ -9,6 +9,7 @@ from gateway.admission.budget import ByteBudget, ByteClaim
 from gateway.admission.entry import Priority
 from gateway.config.settings import Settings
 from gateway.errors import DeadlineExceeded, GatewayError, SlowBody
+from gateway.runtime.fifo import Position
 
 _NEAR = 2.0  # seconds; a later deadline gets no timer yet, since most requests end long before it
 _STAGES = ("upload", "decode", "queue", "triton", "encode")
@@ -35,6 +36,8 @@ class RequestContext:
         self.model_name = ""  # becomes a metric label, so it is only ever a name that Triton has
         self.version = ""  # empty for the latest
         self.sent = False  # some attempt has reached Triton
+        self.answered = False  # and some attempt has had a response
+        self.position: Position | None = None  # among the steps that must stay in order
         self.span: Any = None
         self.stages: list[tuple[str, float]] = [("upload", self.arrived)]  # each with its start
         self.seconds_by_stage: dict[str, float] = {}  # filled in by `stop`
@@ -73,6 +76,11 @@ class RequestContext:
         # The list needs a limit, because each piece of a split batch enters queue and triton.
         if len(self.stages) < 64 or stage == "encode":
             self.stages.append((stage, monotonic()))
+
+    def leave_position(self) -> None:
+        if self.position:
+            self.position.leave()
+            self.position = None
 
     def spent(self) -> dict[str, float]:
         """The seconds in each stage so far."""
@@ -114,6 +122,8 @@ class RequestContext:
     def stop(self) -> None:
         self.seconds_by_stage = self.spent()
         self._task = None
+        if self.position:
+            self.leave_position()
         self._far_deadlines.discard(self)
         if self._timer:
             self._timer.cancel()

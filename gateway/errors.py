@@ -80,6 +80,7 @@ class HungUp(GatewayError):
 
 class ModelError(GatewayError):
     status, code = 502, "model_error"
+    model_status = ""  # the name of the gRPC status, if the model chose one
 
 
 class ReplicaLost(GatewayError):

@@ -17,6 +17,7 @@ from gateway.pipeline.services import Services
 from gateway.routing.inflight import InflightAttempts
 from gateway.routing.router import Router
 from gateway.runtime.background import BackgroundTasks
+from gateway.runtime.fifo import FifoQueues
 from gateway.runtime.state_dir import SharedStateDir
 from gateway.telemetry.logs import Throttle
 from gateway.telemetry.metrics import Metrics
@@ -85,6 +86,8 @@ async def run_worker(
             cpu=cpu,
             admission=admission,
             router=Router(cluster, admission, inflight, state_dir, metrics),
+            unparsed=FifoQueues(),
+            sequences=FifoQueues(),
             metrics=metrics,
             tracing=tracing,
             log_throttle=Throttle(),

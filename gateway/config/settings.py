@@ -20,6 +20,9 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 MIB = 2**20
 MAX_INFLIGHT = 4096
+_RESERVED_PARAMETER = re.compile(
+    "priority|timeout|headers|binary_data_output|sequence_(id|start|end)|(triton|shared_memory)_.*"
+)
 
 
 def _word(value: object) -> object:
@@ -63,6 +66,31 @@ def _file_mode(mode: int) -> int:
     return mode
 
 
+def _forwarded_header(text: str) -> str:
+    name = text.strip().lower()
+    if not re.fullmatch(r"[a-z0-9][a-z0-9_.-]*", name):
+        raise ValueError("write a header's whole name, such as x-tenant, and not a pattern")
+    if _RESERVED_PARAMETER.fullmatch(name):
+        raise ValueError("Triton gives a parameter of that name a meaning; use another header")
+    return name
+
+
+def _metadata(given: dict[str, str]) -> dict[str, str]:
+    """Its messages never hold a value, which may be a secret."""
+    metadata = {name.lower(): value for name, value in given.items()}
+    if len(metadata) < len(given):
+        raise ValueError("two names differ only in letter case; keep one")
+    for name, value in metadata.items():
+        if not re.fullmatch(r"(?!grpc-)[a-z0-9_.-]+(?<!-bin)", name):
+            raise ValueError(
+                "a name may hold only letters, digits and _.-, and may neither begin with grpc- "
+                "nor end in -bin; write NAME: VALUE"
+            )
+        if not re.fullmatch(r"[ -~]+", value):
+            raise ValueError(f"the value of {name} must be one line of ASCII text, and not empty")
+    return metadata
+
+
 _Number = BeforeValidator(_not_boolean)
 _Word = BeforeValidator(_word)
 Count = Annotated[int, _Number, Field(gt=0, lt=2**40)]
@@ -71,6 +99,7 @@ Port = Annotated[int, _Number, Field(gt=0, lt=65536)]
 Size = Annotated[ByteSize, _Number, Field(gt=0), PlainSerializer(int)]
 Names = Annotated[list[str], NoDecode, BeforeValidator(_items)]
 Address = Annotated[str, AfterValidator(_address)]
+ForwardedHeader = Annotated[str, AfterValidator(_forwarded_header)]
 
 
 class Section(BaseModel):
@@ -175,6 +204,10 @@ class Settings(Section):
     workers: Annotated[int, _Number, Field(gt=0, le=128)] = 1
     triton: Annotated[list[Address], NoDecode, BeforeValidator(_items)] = Field(
         ["localhost:8001"], min_length=1
+    )
+    triton_metadata: Annotated[dict[str, str], AfterValidator(_metadata)] = Field({}, repr=False)
+    forward_headers: Annotated[list[ForwardedHeader], NoDecode, BeforeValidator(_items)] = Field(
+        [], max_length=64
     )
     channels: Annotated[int, _Number, Field(gt=0, le=64)] = 2
     timeout_ms: Millis = 60_000

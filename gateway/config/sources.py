@@ -15,8 +15,11 @@ from gateway.errors import SetupError, nearest, quoted
 
 Tree = dict[str, Any]
 
+_TEXT = "tag:yaml.org,2002:str"
 # What Kubernetes injects for a Service named `gateway`.
 _SERVICE_LINK = re.compile(r"GATEWAY_(SERVICE_(HOST|PORT\w*)=|PORT_\d+_\w+=|PORT=\w+://)")
+_SECRETS = "triton_metadata"  # its values are text, whatever they look like, and are never shown
+_SECRET_VARIABLE = f"gateway_{_SECRETS}__"
 
 
 def load_settings(
@@ -29,9 +32,12 @@ def load_settings(
     _merge(tree, variables)
     _merge(tree, flags or {})
     try:
-        return Settings.model_validate(tree), warnings
+        settings = Settings.model_validate(tree)
     except ValidationError as error:
         raise SetupError(_explain(error)) from None
+    if settings.auth.api_keys_file and "authorization" in settings.forward_headers:
+        warnings.append("ignoring authorization in forward_headers: it holds the gateway's own key")
+    return settings, warnings
 
 
 class _Loader(yaml.SafeLoader):
@@ -39,13 +45,16 @@ class _Loader(yaml.SafeLoader):
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
-        for key, _ in node.value:
+        for key, value in node.value:
+            if key.value == _SECRETS and isinstance(value, yaml.MappingNode):
+                for _, secret in value.value:
+                    secret.tag = _TEXT if isinstance(secret, yaml.ScalarNode) else secret.tag
             if isinstance(key, yaml.ScalarNode) and key.value != "<<":
                 if key.value in seen:
                     problem = f"{quoted(key.value)} is set twice; keep one"
                     raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
                 seen.add(key.value)
-                key.tag = "tag:yaml.org,2002:str"
+                key.tag = _TEXT
         return super().construct_mapping(node, deep)
 
 
@@ -82,32 +91,36 @@ def _names_a_file(*keys: str) -> bool:
     match keys:
         case ("models", _, "probe", "inputs" | "outputs", _, "file"):
             return True
-    return len(keys) == 2 and keys[1].endswith("_file")
+    return len(keys) == 2 and keys[1].endswith("_file") and keys[0] != _SECRETS
 
 
 def _read_variables() -> tuple[Tree, list[str]]:
-    known, warnings = {}, []
+    known, secrets, warnings = {}, {}, []
     for name, value in os.environ.items():
         if not name.upper().startswith("GATEWAY_") or name == "GATEWAY_CONFIG":
             continue
         if _SERVICE_LINK.match(f"{name}={value}") or not value.strip():
             continue
-        if problem := _unknown_key(name.lower().removeprefix("gateway_").split("__")):
+        if name.lower().startswith(_SECRET_VARIABLE):
+            secrets[name.lower().removeprefix(_SECRET_VARIABLE).replace("_", "-")] = value
+        elif problem := _unknown_key(name.lower().removeprefix("gateway_").split("__")):
             warnings.append(f"ignoring the variable {quoted(name)}: {problem}")
         else:
             known[name.lower()] = value.strip()
     source = EnvSettingsSource(SettingsFromEnvironment)
     source.env_vars = known
     try:
-        return source(), warnings
+        tree = source()
     except (SettingsError, TypeError, ValueError) as error:
         raise SetupError(f"a GATEWAY_ variable for a whole section must be JSON: {error}") from None
+    _merge(tree, {_SECRETS: secrets} if secrets else {})
+    return tree, warnings
 
 
 def _merge(base: Tree, over: Mapping[str, Any]) -> None:
     for key, value in over.items():
         # A variable cannot spell `My-Model`, so its `my_model` overrides that entry of the file.
-        key = next((known for known in base if variable_spelling(known) == key), key)
+        key = next((old for old in base if key in (variable_spelling(old), old.lower())), key)
         if isinstance(value, dict) and isinstance(base.get(key), dict):
             _merge(base[key], value)
         else:
@@ -163,6 +176,9 @@ def _explain(error: ValidationError) -> str:
     if first["type"] == "extra_forbidden":
         return f"bad setting {'.'.join(path)}: {_unknown_key(path)}"
     problem = first["msg"].removeprefix("Value error, ")
+    if path[:1] == [_SECRETS]:
+        plain = first["type"] == "value_error"
+        return f"bad setting {_SECRETS}: {problem if plain else 'expected lines of NAME: TEXT'}"
     if first["type"] == "model_type":
         problem = "expected a section with keys under it"
     return f"bad setting {'.'.join(path)} = {quoted(str(first['input']))}: {problem}"

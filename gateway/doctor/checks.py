@@ -22,6 +22,7 @@ from gateway.supervisor.supervisor import Supervisor
 from gateway.telemetry.logs import log
 from gateway.tenants.keys import ApiKeys
 from gateway.triton import messages
+from gateway.triton.failures import RESTRICTION
 from gateway.triton.replica import Replica
 from gateway.worker import Worker, run_worker
 
@@ -104,24 +105,18 @@ async def _examine_replica(
     worker: Worker, replica: Replica, settings: Settings
 ) -> AsyncIterator[Finding]:
     address = replica.address
+    if not replica.up:
+        yield await _down_finding(address, replica.problem)
+        return
+    index = []
     try:
-        version = (await replica.ask_json("ServerMetadata"))["version"]
+        yield _version_finding(address, (await replica.ask_json("ServerMetadata"))["version"])
+    except GatewayError as error:
+        yield _call_finding(address, "metadata", error)
+    try:
         index = (await replica.ask_json("RepositoryIndex"))["models"]
     except GatewayError as error:
-        if await asyncio.to_thread(_speaks_http, address):
-            fix = "give Triton's gRPC port, which is usually 8001"
-            yield Finding(address, Result.FAILED, "this is an HTTP port, not a gRPC one", fix)
-        else:
-            fix = "start Triton, or check the address, the firewall and triton_tls"
-            yield Finding(address, Result.FAILED, replica.problem or error.detail, fix)
-        return
-    numbers = tuple(int(part) for part in version.split(".")[:2] if part.isdigit())
-    if numbers < _OLDEST_TRITON:
-        yield Finding(
-            address, Result.NOTE, f"Triton {version}", "upgrade to 2.50, or set shm.mode: off"
-        )
-    else:
-        yield Finding(address, Result.PASSED, f"Triton {version}")
+        yield _call_finding(address, "index", error)
 
     health = worker.health.snapshot.replicas.get(address, ReplicaHealth())
     models = health.newest()
@@ -133,6 +128,9 @@ async def _examine_replica(
             yield Finding(
                 f"model {entry['name']}", Result.FAILED, found, "fix it, and load it again"
             )
+    for name in sorted(replica.statistics.ambiguous):
+        found = "several repositories hold this name, so only their ensembles can call it"
+        yield Finding(f"model {name}", Result.NOTE, found, "rename it, if callers need it")
     if not models:
         yield Finding(
             "models", Result.FAILED, "none is loaded", "check Triton's --model-repository"
@@ -148,6 +146,32 @@ async def _examine_replica(
         )
     else:
         yield Finding("shared memory", Result.PASSED, "Triton opens the gateway's regions")
+
+
+async def _down_finding(address: str, problem: str) -> Finding:
+    if problem.startswith(RESTRICTION):
+        return Finding(address, Result.FAILED, *problem.split("; ", 1))
+    if await asyncio.to_thread(_speaks_http, address):
+        fix = "give Triton's gRPC port, which is usually 8001"
+        return Finding(address, Result.FAILED, "this is an HTTP port, not a gRPC one", fix)
+    fix = "start Triton, or check the address, the firewall and triton_tls"
+    return Finding(address, Result.FAILED, problem, fix)
+
+
+def _version_finding(address: str, version: str) -> Finding:
+    numbers = tuple(int(part) for part in version.split(".")[:2] if part.isdigit())
+    if numbers < _OLDEST_TRITON:
+        fix = "upgrade to 2.50, or set shm.mode: off"
+        return Finding(address, Result.NOTE, f"Triton {version}", fix)
+    return Finding(address, Result.PASSED, f"Triton {version}")
+
+
+def _call_finding(address: str, what: str, error: GatewayError) -> Finding:
+    """Inference works without these calls, so a restriction on them is only a note."""
+    if error.message.startswith(RESTRICTION):
+        cause, fix = error.message.split("; ", 1)
+        return Finding(address, Result.NOTE, f"no {what}: {cause}", fix)
+    return Finding(address, Result.FAILED, f"no {what}: {error.detail}", "check Triton's log")
 
 
 def _model_finding(health: ModelHealth, newest: bool) -> Finding:

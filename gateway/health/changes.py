@@ -6,6 +6,7 @@ from gateway.health import explain
 from gateway.health.snapshot import HealthSnapshot
 from gateway.health.state import ModelHealth, State
 from gateway.telemetry.logs import fields, log
+from gateway.triton.failures import RESTRICTION
 
 
 class ChangeLog:
@@ -16,6 +17,7 @@ class ChangeLog:
     def _remember(self, snapshot: HealthSnapshot) -> None:
         self._ready = not snapshot.not_ready
         self._up = {address: replica.up for address, replica in snapshot.replicas.items()}
+        self._problems = {a: replica.problem for a, replica in snapshot.replicas.items()}
         self._states = {
             address: {key: (h.name, h.version, h.state) for key, h in replica.models.items()}
             for address, replica in snapshot.replicas.items()
@@ -27,7 +29,7 @@ class ChangeLog:
                 log.info("Triton is up", extra=fields(replica=address))
             elif address not in self._up:
                 log.info("waiting for Triton", extra=fields(replica=address, why=replica.problem))
-            elif replica.up != self._up[address]:
+            elif replica.up != self._up[address] or self._now_restricted(address, replica.problem):
                 details = fields(replica=address)
                 log.warning("Triton is not reachable: %s", replica.problem, extra=details)
             before = self._states.get(address, {})
@@ -49,6 +51,10 @@ class ChangeLog:
         elif not self._ready and not snapshot.not_ready:
             log.info("ready")
         self._remember(snapshot)
+
+    def _now_restricted(self, address: str, problem: str) -> bool:
+        """Other reasons for a replica to stay down change often, and need no setting to mend."""
+        return problem != self._problems[address] and problem.startswith(RESTRICTION)
 
 
 def _log_model(address: str, health: ModelHealth, newest: bool) -> None:

@@ -30,6 +30,7 @@ class Codec(ABC):
     model: str
     version: str
     timeout: float | None = None  # in seconds, if the body states one
+    sequence_id: object = None  # the parameter as it was sent, and not yet checked
     decode_work = 0
     binary_reply = False  # encoding will cost next to nothing
 

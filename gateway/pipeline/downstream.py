@@ -10,7 +10,7 @@ from gateway.tensors.tensor import Buffer
 
 
 class Downstream(ABC):
-    """The pipeline calls these methods in this order. Any but the last may raise a GatewayError."""
+    """The pipeline calls these methods in this order. All but the last two may raise our errors."""
 
     route: str  # names the request's span
     body_may_set_deadline = False
@@ -21,6 +21,10 @@ class Downstream(ABC):
 
         Returns the model and version that are named outside the body. Either may be empty.
         """
+
+    @abstractmethod
+    def header_values(self, name: str) -> list[bytes]:
+        """Every value of the header, whose name is in lower case. May be called at any time."""
 
     @abstractmethod
     def body_size(self) -> int:
@@ -53,6 +57,10 @@ class Downstream(ABC):
     async def compress(self, reply: Encoded) -> Encoded:
         """For a reply that is not streamed."""
         return reply
+
+    def present(self, error: GatewayError) -> GatewayError:
+        """The error as this protocol reports it, and so as it is recorded."""
+        return error
 
     @abstractmethod
     async def finish(self, reply: Encoded | None, error: GatewayError | None) -> None:

@@ -9,6 +9,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from gateway.context import RequestContext
+from gateway.errors import InvalidRequest
 from gateway.pipeline.codec import Codec, Encoded
 from gateway.pipeline.downstream import Downstream
 from gateway.pipeline.services import Services
@@ -16,12 +17,17 @@ from gateway.pipeline.steps.admit import admit_decoding, admit_parsing, admit_up
 from gateway.pipeline.steps.authenticate import authenticate
 from gateway.pipeline.steps.decode import decode, parse
 from gateway.pipeline.steps.encode import encode, encode_streamed
+from gateway.pipeline.steps.forward import forward_headers
+from gateway.pipeline.steps.order import join_sequence, note_arrival
+from gateway.pipeline.steps.recheck import another_config, changed_too_late
 from gateway.pipeline.steps.record import as_gateway_error, record, start_span
 from gateway.pipeline.steps.resolve import resolve
 from gateway.pipeline.steps.send import send, send_streaming
-from gateway.pipeline.steps.split import send_in_pieces
+from gateway.pipeline.steps.split import refuse_if_unsplittable, send_in_pieces
 from gateway.tensors.model import Model
 from gateway.tensors.tensor import Request
+
+_KEEP_BODY_BYTES = 256 * 1024  # a body up to this size is kept, so that it can be decoded again
 
 
 async def serve(services: Services, context: RequestContext, downstream: Downstream) -> None:
@@ -30,7 +36,7 @@ async def serve(services: Services, context: RequestContext, downstream: Downstr
     try:
         reply = await _handle(services, context, downstream)
     except (Exception, asyncio.CancelledError) as failure:
-        error = as_gateway_error(context, failure)
+        error = downstream.present(as_gateway_error(context, failure))
     context.stop()
     try:
         record(services, context, error)  # metrics, the log line and the span
@@ -52,21 +58,42 @@ async def _handle(
 
     # The body may name the model too, and state a deadline.
     body = await downstream.read_body()
+    note_arrival(services, context, model)
     admit_parsing(services, context, model, downstream)
     codec = await parse(services, context, downstream, body)
-    del body  # the codec keeps what it needs, and frees that once it is decoded
+    if context.claim.size > _KEEP_BODY_BYTES:
+        body = []  # the codec keeps what it needs, and frees that once it is decoded
     if model is None or codec.version != version:
         model = await resolve(services, context, codec.model, codec.version)
     downstream.watch_for_hang_up()
     context.check()
-    streams = downstream.wants_stream(model)
-    admit_decoding(services, context, model, codec)
-    request = await decode(services, context, model, codec)
+    if model.sequence_slots or context.position:
+        await join_sequence(services, context, model, codec)
 
-    if streams:
-        async with aclosing(_infer_each(services, context, model, codec, request)) as responses:
-            return await downstream.stream(responses)
-    return await downstream.compress(await _infer(services, context, model, codec, request))
+    # This runs once, unless the request is refused under a config that turns out to be stale.
+    tried: list[Model] = []
+    while True:
+        request = None
+        try:
+            streams = downstream.wants_stream(model)
+            admit_decoding(services, context, model, codec)
+            request = await decode(services, context, model, codec)
+            if context.settings.forward_headers:
+                forward_headers(context, downstream, request)
+            if model.decoupled or model.sequence_slots:
+                refuse_if_unsplittable(model, request)
+            if not streams:
+                reply = await _infer(services, context, model, codec, request)
+                return await downstream.compress(reply)
+            async with aclosing(_infer_each(services, context, model, codec, request)) as responses:
+                return await downstream.stream(responses)
+        except InvalidRequest as refusal:
+            tried.append(model)
+            model = await another_config(services, context, refusal, tried)
+        if body:
+            codec = await parse(services, context, downstream, body)
+        elif request:
+            raise changed_too_late(model)
 
 
 async def _infer(

@@ -7,6 +7,7 @@ from gateway.admission.controller import AdmissionController
 from gateway.admission.cpu import CpuLoad
 from gateway.context import RequestContext
 from gateway.routing.router import Router
+from gateway.runtime.fifo import FifoQueues
 from gateway.telemetry.logs import Throttle
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.tracing import Tracing
@@ -24,6 +25,8 @@ class Services:
     cpu: CpuLoad
     admission: AdmissionController
     router: Router
+    unparsed: FifoQueues  # large bodies that may be steps of a sequence
+    sequences: FifoQueues  # the steps of each sequence, by model
     metrics: Metrics
     tracing: Tracing | None
     log_throttle: Throttle

@@ -43,7 +43,7 @@ class Attempt(QueueEntry):
 
     def about_to_send(self) -> list[tuple[str, str]]:
         """Raises if nobody wants the answer any more. Returns the gRPC metadata to send."""
-        context, metadata = self.context, []
+        context, metadata = self.context, [*self.settings.triton_metadata.items()]
         if not self.probe:
             context.check()
         context.sent = True
@@ -85,7 +85,7 @@ class Attempt(QueueEntry):
 
     def _answer(self, reply: Reply | None, observations: Observations) -> None:
         now = observations.responded_at = monotonic()
-        self.answered_after = now - self.granted_at
+        self.answered_after, self.context.answered = now - self.granted_at, True
         if not self.probe:
             observations.record_served(self.model, self.request, self.context.timeout, now)
         if not self.first.done():

@@ -1,5 +1,7 @@
 """Decides which replicas a request may go to, and whether it is tried again."""
 
+from time import monotonic
+
 from gateway.admission.controller import AdmissionController
 from gateway.context import RequestContext
 from gateway.errors import InvalidRequest, ModelError, Overloaded, ReplicaLost, Unavailable
@@ -53,6 +55,10 @@ class Router:
             except failures.Raised as error:
                 attempt.may_run_twice &= not retried
                 return await self._compare(attempt, error)
+            except failures.ConfigMismatch:
+                tried.add(attempt.address)
+                if not (replicas := await self._configured_otherwise(attempt) - tried):
+                    raise
             except (Unavailable, failures.ModelGone, ReplicaLost) as error:
                 if attempt.address:
                     tried.add(attempt.address)
@@ -71,6 +77,19 @@ class Router:
             else:
                 self._admission.record_success(model, attempt.address)
                 return attempt
+
+    async def _configured_otherwise(self, refused: Attempt) -> frozenset[str]:
+        """The replicas that may take what one refused, as while a new config is rolled out."""
+        name, version = refused.model.name, refused.model.version
+        if len(holders := self._cluster.holders(name, version)) > 1:
+            await self._cluster.check_config(name, refused.context.deadline - monotonic())
+        held = {each.address: each.model(name, version) for each in holders}
+        signatures = {address: model.signature for address, model in held.items() if model}
+        return frozenset(
+            address
+            for address in self._admission.available(refused.model)
+            if signatures.get(address) == refused.model.signature != signatures.get(refused.address)
+        )
 
     async def _compare(self, failed: Attempt, error: failures.Raised) -> Attempt:
         """Raises the model's error, unless the request is run on another replica and served."""

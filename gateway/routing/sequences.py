@@ -31,6 +31,15 @@ class SequenceRouter:
         self._table = SequenceTable(state_dir.path("sequences"))
 
     async def send(self, context: RequestContext, model: Model, request: Request) -> Attempt:
+        """Sends a step once the one before it has been answered."""
+        if context.position:
+            context.enter("queue")
+            await context.position.first.wait()
+        attempt = await self._send(context, model, request)
+        context.leave_position()
+        return attempt
+
+    async def _send(self, context: RequestContext, model: Model, request: Request) -> Attempt:
         name, sequence = model.name, _sequence_id(model, request)
         starts = request.parameters.get("sequence_start") is True
         # A sequence stays on its replica even if another has a newer version of the model.
@@ -38,6 +47,8 @@ class SequenceRouter:
             replica.address: model.as_version(replica.catalog.models[name][context.version].version)
             for replica in self._cluster.holders(name, context.version)
         }
+        if starts:
+            held = {address: held[address] for address in self._may_begin(context, model)}
         order = self._order(sequence, held, starts)
         if not order:
             raise self._admission.unavailable(model)
@@ -74,6 +85,16 @@ class SequenceRouter:
             "the replica that held this sequence was lost, and its state with it; this step did "
             "not run: begin again with sequence_start"
         )
+
+    def _may_begin(self, context: RequestContext, model: Model) -> list[str]:
+        """The replicas with the newest version, and of those the ones with the same config."""
+        version = (self._cluster.known(model.name, context.version) or model).version
+        held = {
+            r.address: found
+            for r in self._cluster.live()
+            if (found := r.model(model.name, version))
+        }
+        return [a for a, each in held.items() if each.signature == model.signature] or [*held]
 
     def _order(self, sequence: object, held: dict[str, Model], starts: bool) -> list[str]:
         """The replicas to try. A new sequence avoids those that are cold or ejected."""

@@ -20,6 +20,11 @@ _GRACE = 0.3
 _AFTER_A_RESPONSE = 0.002
 _CANCEL_AT_THE_LATEST = 0.7
 
+# A decoupled model may give no response to a step until the next has come, and Triton does not say
+# when it has received one. So the next step follows once this one must long have arrived.
+_STEP_ARRIVES_WITHIN = 0.05
+_STEP_BYTES_PER_SECOND = 50e6
+
 
 def new_attempt(context: RequestContext, model: Model, request: Request) -> Attempt:
     return (StreamAttempt if model.decoupled else Attempt)(context, model, request)
@@ -44,6 +49,13 @@ class StreamAttempt(Attempt):
         if isinstance(item, Exception):
             raise item
         return item
+
+    def about_to_send(self) -> list[tuple[str, str]]:
+        metadata = super().about_to_send()
+        if position := self.context.position:
+            delay = _STEP_ARRIVES_WITHIN + self.request.size / _STEP_BYTES_PER_SECOND
+            self.first.get_loop().call_later(delay, position.leave)
+        return metadata
 
     def fail(self, error: Exception) -> None:
         super().fail(error)

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 
 from gateway.errors import InvalidRequest
-from gateway.tensors.model import Model
-from gateway.tensors.tensor import BYTES, Reply, Request, Tensor, element_spans
+from gateway.tensors.model import Model, TensorSpec
+from gateway.tensors.tensor import BYTES, Reply, Request, Shape, Tensor, element_spans
 
 
 def split_work(request: Request) -> int:
@@ -54,29 +54,56 @@ def _rows(tensor: Tensor, rows: int, start: int = 0, end: int = 0) -> Tensor:
     return Tensor(tensor.name, tensor.datatype, (rows, *tensor.shape[1:]), [data])
 
 
-def join(replies: list[Reply], model: Model, rows: int) -> Reply:
-    def refusal(why: str) -> InvalidRequest:
-        return InvalidRequest(
-            f'a batch of {rows} runs in pieces of {model.max_batch} on model "{model.name}", and '
-            f"they cannot be joined: {why}; send at most {model.max_batch} items in a request"
-        )
+def has_batch_axis(output: Tensor, spec: TensorSpec | None) -> bool:
+    """Triton does not check a reply against the config, and some models leave this axis out."""
+    return spec is None or len(output.shape) > len(spec.dims)
 
+
+def check_piece(reply: Reply, piece_rows: int, model: Model, rows: int) -> None:
+    """Raises unless each output can be shared out among the piece's items."""
+    for output in reply.outputs:
+        if _is_one_item(output, model):
+            continue
+        spec = model.outputs.get(output.name)
+        # With `dims: [4]`, a reply of [4] to four items is one item's worth, and not one for each.
+        as_one_item = spec and piece_rows > 1 and spec.dims[:1] == (piece_rows,)
+        if output.shape[:1] != (piece_rows,) or (as_one_item and not has_batch_axis(output, spec)):
+            why = f"has the shape {list(output.shape)} for {piece_rows} items, with no batch axis"
+            raise _cannot_join(model, rows, f'output "{output.name}" {why}')
+
+
+def join(replies: list[Reply], model: Model, rows: int) -> Reply:
+    """Each reply has passed `check_piece`."""
     first = replies[0]
     by_name = [{tensor.name: tensor for tensor in reply.outputs} for reply in replies]
     if any(outputs.keys() != by_name[0].keys() for outputs in by_name):
-        raise refusal("they have different outputs")
+        raise _cannot_join(model, rows, "they have different outputs")
     if any(reply.version != first.version for reply in replies):
-        raise refusal("the model's version changed between them")
+        raise _cannot_join(model, rows, "the model's version changed between them")
     joined = []
     for head in first.outputs:
-        pieces = [outputs[head.name] for outputs in by_name]
-        for index, piece in enumerate(pieces):
-            expected = (min(model.max_batch, rows - index * model.max_batch), *head.shape[1:])
-            if piece.shape != expected:
-                raise refusal(
-                    f'output "{head.name}" has the shape {list(piece.shape)} in one, '
-                    f"where {list(expected)} is needed"
-                )
+        pieces, item = [outputs[head.name] for outputs in by_name], _item_shape(head, model)
+        for piece in pieces:
+            if (piece.datatype, _item_shape(piece, model)) != (head.datatype, item):
+                both = " and ".join(f"{t.datatype} {list(t.shape)}" for t in (head, piece))
+                raise _cannot_join(model, rows, f'output "{head.name}" has the shapes {both}')
         chunks = [chunk for piece in pieces for chunk in piece.chunks]
-        joined.append(Tensor(head.name, head.datatype, (rows, *head.shape[1:]), chunks))
+        joined.append(Tensor(head.name, head.datatype, (rows, *item), chunks))
     return Reply(first.version, joined, first.parameters)
+
+
+def _is_one_item(output: Tensor, model: Model) -> bool:
+    """A model that takes one item at a time can answer for it without the batch axis."""
+    spec = model.outputs.get(output.name)
+    return model.max_batch == 1 and not (output.shape[:1] == (1,) and has_batch_axis(output, spec))
+
+
+def _item_shape(output: Tensor, model: Model) -> Shape:
+    return output.shape if _is_one_item(output, model) else output.shape[1:]
+
+
+def _cannot_join(model: Model, rows: int, why: str) -> InvalidRequest:
+    return InvalidRequest(
+        f'a batch of {rows} runs in pieces of {model.max_batch} on model "{model.name}", and '
+        f"they cannot be joined: {why}; send at most {model.max_batch} items in a request"
+    )

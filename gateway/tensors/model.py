@@ -71,6 +71,11 @@ class Model:
         """Its own name, and those of its steps."""
         return [self.name, *(step.rpartition("/")[0] for step in self.steps)]
 
+    @property
+    def signature(self) -> object:
+        """All of the config that decides whether a request is valid, and how it is decoded."""
+        return self.inputs, self.outputs, self.max_batch, self.decoupled, bool(self.sequence_slots)
+
     def as_version(self, version: str) -> "Model":
         """For a request that was decoded for this version, and goes to another."""
         return self if version == self.version else replace(self, version=version)

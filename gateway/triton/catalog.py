@@ -55,9 +55,19 @@ class Catalog:
         self.used: set[str] = set()
         self._read_config = read_config
         self._configs: dict[tuple[str, str], tuple[float, Any]] = {}
+        self._changed: set[str] = set()  # names whose configs the next update must read
 
     def forget_configs(self) -> None:
         self._configs = {}
+
+    async def has_changed(self, name: str) -> bool:
+        """Asks Triton. If so, the next update reads the configs of all the model's versions."""
+        newest = self.models.get(name, {}).get("")
+        known = newest and self._configs.get((name, newest.version))
+        if not known or await self._read_config(name, "") == known[1]:
+            return False
+        self._changed.add(name)
+        return True
 
     async def update(self, model_stats: Any) -> None:
         counters = {model_key(each.name, each.version): Counters.of(each) for each in model_stats}
@@ -69,7 +79,8 @@ class Catalog:
         by_age = sorted(configs, key=lambda key: configs[key][0])
         stale = [key for key in by_age if now - configs[key][0] > _CONFIG_MAX_AGE]
         due = {*stale[:_REREADS_PER_POLL], *(key for key in stale if key[0] in self.used)}
-        due |= {key for key in configs if model_key(*key) in reloaded}
+        due |= {key for key in configs if model_key(*key) in reloaded or key[0] in self._changed}
+        self._changed = set()
         self.used -= {name for name, _ in due}
         changed = False
         for key in listed:
@@ -141,6 +152,10 @@ def _describe(config: Any, version: str, others: dict[tuple[str, str], tuple[Any
     )
     named = [(step.model_name, str(step.model_version)) for step in config.ensemble_scheduling.step]
     steps = [_describe(*others[step], others) for step in named if step in others]
+    if len(steps) < len(named):
+        # A step whose name is in two repositories cannot be asked about. It may batch.
+        unseen = dataclasses.replace(model, capacity=model.max_batch or 1, mixes_requests=batching)
+        steps.append(unseen)
     if not steps:
         return model
     return dataclasses.replace(
@@ -154,7 +169,9 @@ def _describe(config: Any, version: str, others: dict[tuple[str, str], tuple[Any
         sequence_idle=max(step.sequence_idle for step in steps),
         string_sequence_ids=any(step.string_sequence_ids for step in steps),
         cached=model.cached or any(step.cached for step in steps),
-        steps=tuple(dict.fromkeys(key for step in steps for key in (step.key, *step.steps))),
+        steps=tuple(
+            {key: None for step in steps for key in (step.key, *step.steps) if key != model.key}
+        ),
     )
 
 

@@ -1,8 +1,9 @@
 """The long-lived connections from one worker to one Triton."""
 
 from collections import deque
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import grpc
 from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
@@ -30,13 +31,19 @@ _ROTATE_AFTER_BYTES = 64 * 1024
 _CALL_BYTES = 1024  # each call counts as this many bytes on top of its tensors
 
 
-class Channel(NamedTuple):
+@dataclass(eq=False, slots=True)
+class Channel:
     connection: Any
     stub: Any
+    # A channel connects again only when asked, so this grows whenever its connection was replaced.
+    times_unready: int = 0
 
     @property
     def ready(self) -> bool:
-        return self.connection.get_state(try_to_connect=True) is grpc.ChannelConnectivity.READY
+        if self.connection.get_state(try_to_connect=True) is grpc.ChannelConnectivity.READY:
+            return True
+        self.times_unready += 1
+        return False
 
 
 class Channels:

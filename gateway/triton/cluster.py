@@ -6,7 +6,7 @@ import socket
 from collections.abc import Callable
 
 from gateway.config.live import LiveSettings
-from gateway.errors import NotFound, Unavailable, nearest, quoted
+from gateway.errors import InvalidRequest, NotFound, Unavailable, nearest, quoted
 from gateway.runtime.background import BackgroundTasks
 from gateway.tensors.model import Model
 from gateway.triton.replica import Replica
@@ -82,6 +82,11 @@ class Cluster:
         self.any_live()
         if any(replica.model(name, version) for replica in self.replicas.values()):
             raise Unavailable(f"the replicas that have model {quoted(name)} are down; retry")
+        if any(name in replica.statistics.ambiguous for replica in self.live()):
+            raise InvalidRequest(
+                f"several of Triton's repositories hold a model {quoted(name)}, so that name is "
+                "ambiguous; call it through its ensemble, or rename it"
+            )
         start = f"Request for unknown model: '{quoted(name)[1:-1]}'"
         if versions := self.versions(name):
             raise NotFound(
@@ -89,6 +94,12 @@ class Cluster:
                 f"the loaded versions are {', '.join(versions)}; name none for the latest"
             )
         raise NotFound(f"{start} is not found; {nearest(name, self.names())}")
+
+    async def check_config(self, name: str, seconds_left: float) -> None:
+        """Brings the model's config up to date, as far as time and the rate limit allow."""
+        asked = [replica for replica in self.holders(name) if not replica.control_is_late]
+        if checks := [check for each in asked if (check := each.config_checks.start(name))]:
+            await asyncio.wait(checks, timeout=min(seconds_left / 2, _REFRESH_TIMEOUT))
 
     def versions(self, name: str) -> list[str]:
         found = {v for replica in self.holders(name) for v in replica.catalog.models[name] if v}
@@ -103,7 +114,7 @@ class Cluster:
         for address in names.keys() - self.replicas.keys():
             host = names[address].rpartition(":")[0].strip("[]")
             self.replicas[address] = Replica(
-                address, host, self._settings.current, lambda: self.on_change()
+                address, host, self._settings, lambda: self.on_change()
             )
         for address in self.replicas.keys() - names.keys():
             self._draining.append(self.replicas.pop(address))

@@ -17,7 +17,7 @@ from gateway.triton import messages
 
 
 class NotSent(Unavailable):
-    """There was no connection to send the request on."""
+    """There was no connection to send the request on, or Triton did not let it in."""
 
 
 class Stopping(Unavailable):
@@ -40,6 +40,10 @@ class RefusedByTriton(InvalidRequest):
     """Triton's own checks refused the request, so it never reached the model."""
 
 
+class ConfigMismatch(RefusedByTriton):
+    """The request does not fit the model's config on this replica."""
+
+
 class SequenceUnknown(InvalidRequest):
     """This replica holds no state for the sequence."""
 
@@ -52,8 +56,9 @@ class NeverAnswered(MayStillRun):
     """The gateway stopped waiting for Triton's answer."""
 
 
+RESTRICTION = "Triton refuses the gateway's call, under --grpc-restricted-protocol"
+
 _INCONCLUSIVE = (StatusCode.UNAVAILABLE, StatusCode.CANCELLED, StatusCode.DEADLINE_EXCEEDED)
-_NO_CHOSEN_STATUS = (StatusCode.INTERNAL, StatusCode.UNKNOWN, None)
 
 _PATH = re.compile(r"(?<![\w/])(?:/[\w.@+~-]+){2,}/?")
 
@@ -66,9 +71,20 @@ def lost(why: str) -> ReplicaLost:
     )
 
 
+def restriction(text: str) -> str:
+    """The cause and the fix, if Triton's error is that of a restricted call. Otherwise empty."""
+    if not (match := messages.RESTRICTED.match(text)):
+        return ""
+    return f"{RESTRICTION}; give {match['header']} its value in the setting triton_metadata"
+
+
 def classify(status: StatusCode | None, text: str, model: str, connected: bool) -> GatewayError:
     """`status` is None for an error inside a stream."""
     said = public_message(text)
+    if status in (StatusCode.INVALID_ARGUMENT, None) and messages.CONFIG_MISMATCH.match(text):
+        return ConfigMismatch(said)
+    if status is StatusCode.UNIMPLEMENTED and messages.DECOUPLED.match(text):
+        return ConfigMismatch(said)
     if status is StatusCode.INVALID_ARGUMENT or (
         status is None and messages.CALLERS_MISTAKE.search(text)
     ):
@@ -80,6 +96,10 @@ def classify(status: StatusCode | None, text: str, model: str, connected: bool) 
     if messages.names_unknown_model(text, model) and not messages.IN_A_STEP.search(text):
         return ModelGone(said)
     if status in (StatusCode.UNAVAILABLE, None):
+        if messages.NOT_ACCEPTED.match(text):
+            return NotSent("Triton is shutting down; retry")
+        if restricted := restriction(text):
+            return NotSent(restricted)
         if messages.QUEUE_REFUSED.search(text):
             message = f'Triton\'s queue for model "{model}" is full ({said}); retry later'
             return Overloaded(message, reason="triton_queue")
@@ -91,8 +111,21 @@ def classify(status: StatusCode | None, text: str, model: str, connected: bool) 
         unsure and (not connected or messages.BROKEN_CONNECTION.search(text))
     ):
         return lost(text)
-    kind = MayStillRun if unsure else Raised if status in _NO_CHOSEN_STATUS else ModelError
-    return kind(f'model "{model}" failed: {said}', detail=text)
+    return model_error(status, text, model)
+
+
+def may_be_the_models_words(failure: GatewayError, text: str) -> bool:
+    """A model that calls a service of its own can pass on "Connection refused" or the like."""
+    return isinstance(failure, ReplicaLost | Stopping) and not messages.BROKEN_STREAM.match(text)
+
+
+def model_error(status: StatusCode | None, text: str, model: str) -> ModelError:
+    message = f'model "{model}" failed: {public_message(text)}'
+    if status is None or status is StatusCode.INTERNAL:
+        return Raised(message, detail=text)
+    error = (MayStillRun if status in _INCONCLUSIVE else ModelError)(message, detail=text)
+    error.model_status = status.name
+    return error
 
 
 def public_message(text: str) -> str:

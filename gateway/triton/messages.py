@@ -9,14 +9,22 @@ import re
 # Errors of an inference.
 CALLERS_MISTAKE = re.compile(  # needed inside a stream, where an error has no status
     r"unexpected shape|batch-size must be|must specify (the START|a non-zero)|invalid value type"
-    r"|unexpected inference (in|out)put|expected \d+ inputs|correlation ID"
+    r"|unexpected inference (in|out)put|expected (\d+|number of) inputs|correlation ID"
+    r"|inference input '.*?' data-type is"
 )
+# Those of the above that may only show that the model's config has changed.
+CONFIG_MISMATCH = re.compile(
+    r"^(\[request id: .*?\] )?(unexpected (shape for|inference) (in|out)put|inference input '"
+    r"|inference request batch-size must be|expected (\d+|number of) inputs)"
+)
+DECOUPLED = re.compile("^ModelInfer RPC doesn't support models with decoupled")
 SEQUENCE_NOT_STARTED = re.compile("must specify the START flag")
-PROCESS_GONE = re.compile(r"Stub process '.*?' is not healthy")
+PROCESS_GONE = re.compile(r"Stub process ('.*?' )?is not healthy")
 QUEUE_REFUSED = re.compile("Exceeds maximum queue size|Request timeout expired")
 STOPPING = re.compile("Server (is stopping|not ready|exiting)")
+NOT_ACCEPTED = re.compile("^GRPC server is shutting down and has stopped accepting")  # since 2.58
 IN_A_STEP = re.compile("in ensemble")
-OUTPUT_TOO_LARGE = re.compile("should be at least")  # an output did not fit in shared memory
+OUTPUT_TOO_LARGE = re.compile("shared memory size specified with the request .* should be at least")
 
 
 def names_unknown_model(text: str, model: str) -> bool:
@@ -34,10 +42,15 @@ WRAPPING = re.compile(
 )
 TRACEBACK = re.compile(r"\n+At:\n.*|Traceback \(most recent call last\):(\n [^\n]*)*", re.DOTALL)
 
+# Errors of any call, under --grpc-restricted-protocol.
+RESTRICTED = re.compile(r"^This protocol is restricted, expecting header '(?P<header>[^']*)'")
+
 # Errors of other calls.
-MODEL_NOT_LOADED = re.compile("unknown model|is not available")
+MODEL_NOT_LOADED = re.compile(r"unknown model|is not available|\d+ identifiers of model")
 # ModelStatistics fails with this if a model is unloaded during the call.
 ABOUT_A_MODEL = re.compile("model")
+# Under --model-namespacing, ModelStatistics for all models always fails with this.
+NAMESPACED = re.compile(r"unknown model: '[^']*::")
 SHM_DISABLED = re.compile("allow-client-shm|disabled|restricted", re.IGNORECASE)
 NO_LOAD_FAILURE = ("", "unloaded")  # the reasons in the repository index that are not errors
 
@@ -48,7 +61,11 @@ BROKEN_CONNECTION = re.compile(
     r"|[Ee]ndpoint (closing|shutdown)|Channel is closed|transport closed|^CANCELLED$"
 )
 # "Internal error from Core" can come in place of a status when Triton is killed during a stream.
-BROKEN_STREAM = re.compile(r"^(Stream removed|Received RST_STREAM|Internal error from Core)")
+# The last two are Envoy's, when it stands between the gateway and Triton.
+BROKEN_STREAM = re.compile(
+    "^(Stream removed|Received RST_STREAM|Internal error from Core"
+    "|upstream connect error|no healthy upstream)"
+)
 
 # Lines in the log of a supervised Triton.
 LOG_LOADING = re.compile(r"loading: (?P<model>[^':]+)")

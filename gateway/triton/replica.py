@@ -1,6 +1,7 @@
 """One Triton server, polled to learn whether it is up and which models it has."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable
 from time import monotonic
 from typing import Any
@@ -8,14 +9,16 @@ from typing import Any
 import grpc
 from tritonclient.grpc import service_pb2
 
-from gateway.config.settings import Settings
+from gateway.config.live import LiveSettings
 from gateway.errors import GatewayError, NotFound, Unavailable
 from gateway.runtime.background import BackgroundTasks, cancel_all
 from gateway.tensors.model import Model
 from gateway.triton import messages
 from gateway.triton.catalog import Catalog
-from gateway.triton.channels import Channels
-from gateway.triton.failures import public_message
+from gateway.triton.channels import Channel, Channels
+from gateway.triton.config_checks import ConfigChecks
+from gateway.triton.failures import public_message, restriction
+from gateway.triton.statistics import StatisticsReader
 from gateway.triton.wire import as_json
 
 _POLL_EVERY = 0.5
@@ -26,16 +29,21 @@ _CONTROL_TIMEOUT = 3.0
 _POLL_TIMEOUT = 30.0
 _POLL_IS_LATE_AFTER = 1.0
 _PING_TIMEOUT = 2.0
+_IS_LIVE_TIMEOUT = 0.5
 _PING = service_pb2.ModelInferRequest(model_name="triton-gateway liveness check")
 
 
 class Replica:
     def __init__(
-        self, address: str, name: str, settings: Settings, on_change: Callable[[], None]
+        self, address: str, name: str, settings: LiveSettings, on_change: Callable[[], None]
     ) -> None:
         self.address = address
-        self.channels = Channels(address, name, settings.channels, settings.triton_tls)
+        self.channels = Channels(
+            address, name, settings.current.channels, settings.current.triton_tls
+        )
         self.catalog = Catalog(self._read_config)
+        self.statistics = StatisticsReader(self._ask_patiently)
+        self.config_checks = ConfigChecks(self._check_config, monotonic)
         self.up = False
         self.problem = "not connected yet"
         self.frozen_since: float | None = None  # set while Triton is connected but does not answer
@@ -44,6 +52,7 @@ class Replica:
         self.polls = 0
         self.answered_at = 0.0  # when it last gave a response to an inference
         self.control_is_late = False
+        self._settings = settings
         self._on_change = on_change
         self._wake = asyncio.Event()
         self._poll_ended = asyncio.Event()
@@ -56,6 +65,7 @@ class Replica:
 
     async def refresh(self) -> None:
         asked = monotonic()
+        self.statistics.expire_names()
         while self.polled_at < asked:
             self._wake.set()
             await self._poll_ended.wait()
@@ -73,7 +83,18 @@ class Replica:
         """Makes a gRPC call other than inference. Raises grpc's own errors."""
         message = getattr(service_pb2, f"{method}Request")(**fields)
         stub = self.channels.next_for_control().stub
-        return await getattr(stub, method)(message, timeout=timeout)
+        return await getattr(stub, method)(message, timeout=timeout, metadata=self._metadata())
+
+    async def is_live(self, channel: Channel) -> bool:
+        """Whether Triton answers on the channel's present connection, and is not shutting down."""
+        times_unready, message = channel.times_unready, service_pb2.ServerLiveRequest()
+        try:
+            reply = await channel.stub.ServerLive(
+                message, timeout=_IS_LIVE_TIMEOUT, metadata=self._metadata()
+            )
+        except grpc.aio.AioRpcError:
+            return False
+        return bool(reply.live) and channel.ready and channel.times_unready == times_unready
 
     async def ask_json(self, method: str, **fields: object) -> dict[str, Any]:
         """Like `ask`, but for a caller: it returns JSON and raises a GatewayError."""
@@ -82,9 +103,32 @@ class Replica:
         except grpc.aio.AioRpcError as error:
             raise _control_failure(error) from None
 
+    async def all_statistics(self) -> dict[str, Any]:
+        """For a caller. Under --model-namespacing it holds the models that have unique names."""
+        try:
+            async with asyncio.timeout(_CONTROL_TIMEOUT):
+                return {"model_stats": [as_json(each) for each in await self.statistics.read()]}
+        except grpc.aio.AioRpcError as error:
+            raise _control_failure(error) from None
+        except TimeoutError:
+            raise Unavailable("Triton did not answer; retry") from None
+
     async def close(self) -> None:
         await self._background.close()
+        await self.config_checks.close()
         await self.channels.close()
+
+    def _metadata(self) -> list[tuple[str, str]] | None:
+        return [*self._settings.current.triton_metadata.items()] or None
+
+    async def _ask_patiently(self, method: str, **fields: object) -> Any:
+        return await self.ask(method, _POLL_TIMEOUT, **fields)
+
+    async def _check_config(self, name: str) -> None:
+        """Polls at once if Triton's config for this model is not the one in the catalog."""
+        with contextlib.suppress(grpc.aio.AioRpcError):
+            if await self.catalog.has_changed(name):
+                await self.refresh()
 
     async def _poll(self) -> None:
         await asyncio.sleep(max(self.polled_at + _MIN_POLL_GAP - monotonic(), 0))
@@ -111,22 +155,28 @@ class Replica:
         self._on_change()
 
     async def _read_catalog(self) -> None:
-        # One call lists the ready models, shows their progress and proves the connection.
-        stats = await self.ask("ModelStatistics", _POLL_TIMEOUT)
+        if not self.up:
+            self.statistics.forget()
+        # This lists the ready models, shows their progress and proves the connection.
+        stats = await self.statistics.read()
         if not self.up:
             self.catalog.forget_configs()
-        await self.catalog.update(stats.model_stats)
+            await self._ping()
+        await self.catalog.update(stats)
 
     async def _ping(self) -> None:
-        """Raises if Triton's inference threads are silent too.
+        """Raises if Triton's inference threads are silent, or do not let the gateway in.
 
         It asks for a model that does not exist. They refuse that at once, and no model runs.
         """
-        sent_at = monotonic()
+        sent_at, stub = monotonic(), self.channels.next_for_control().stub
         try:
-            await self.channels.next_for_control().stub.ModelInfer(_PING, timeout=_PING_TIMEOUT)
+            await stub.ModelInfer(_PING, timeout=_PING_TIMEOUT, metadata=self._metadata())
         except grpc.aio.AioRpcError as error:
-            if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED and self.answered_at < sent_at:
+            silent = (
+                error.code() is grpc.StatusCode.DEADLINE_EXCEEDED and self.answered_at < sent_at
+            )
+            if silent or restriction(error.details() or ""):
                 raise
         self.answered_at, self.frozen_since = monotonic(), None
 
@@ -138,6 +188,9 @@ class Replica:
             self.frozen_since = self.frozen_since or began
             silence = _POLL_IS_LATE_AFTER + _PING_TIMEOUT
             self.mark_down(f"connected, but no answer for {silence:.0f} s")
+        elif restricted := restriction(text):
+            self.frozen_since = None
+            self.mark_down(restricted)
         elif self.up and messages.ABOUT_A_MODEL.search(text):
             self._wake.set()
         else:
@@ -149,7 +202,7 @@ class Replica:
 
     async def _read_config(self, name: str, version: str) -> Any | None:
         try:
-            return (await self.ask("ModelConfig", _POLL_TIMEOUT, name=name, version=version)).config
+            return (await self._ask_patiently("ModelConfig", name=name, version=version)).config
         except grpc.aio.AioRpcError as error:
             if isinstance(_control_failure(error), NotFound):
                 return None
@@ -160,4 +213,4 @@ def _control_failure(error: Any) -> GatewayError:
     text = error.details() or ""
     if messages.MODEL_NOT_LOADED.search(text):
         return NotFound(public_message(text))
-    return Unavailable("Triton did not answer; retry", detail=text)
+    return Unavailable(restriction(text) or "Triton did not answer; retry", detail=text)

@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 import grpc
 
 from gateway.config.settings import MIB, Settings
-from gateway.errors import GatewayError, ReplicaLost
+from gateway.errors import GatewayError, ReplicaLost, Unavailable
 from gateway.runtime.executor import CpuExecutor
 from gateway.telemetry.metrics import Metrics
 from gateway.tensors.model import Model
@@ -53,7 +53,7 @@ class Transport:
         shm = call.settings.shm
         planner = None if shm.mode == "off" else self._planner(call.model)
         threshold = 1 if call.force_shm else shm.min_bytes
-        layout = planner and planner.plan(call.request, threshold, call.may_run_twice)
+        layout = planner and planner.plan(call.request, threshold, _repeatable(call))
         reply = await self._shared(replica, call, layout) if layout else None
         if reply is None:
             message = wire.to_message(call.request, call.model, call.version)
@@ -90,8 +90,8 @@ class Transport:
             if messages.names_unknown_region(error.detail, slot.region.name):
                 self._shm.forget(replica, slot.region)  # Triton restarted; the model did not run
                 return None
-            outgrown = layout.outputs and messages.OUTPUT_TOO_LARGE.search(error.detail)
-            if outgrown and call.may_run_twice:
+            if layout.outputs and messages.OUTPUT_TOO_LARGE.search(error.detail):
+                self._planner(call.model).outgrown(layout)
                 self._metrics.retries(call.model.name, "output_size").inc()
                 return None
             raise
@@ -102,10 +102,11 @@ class Transport:
         self, replica: Replica, call: InferenceCall, message: Any, inline_bytes: int = 0
     ) -> Any:
         channel, metadata = _prepare(replica, call, inline_bytes)
+        times_unready = channel.times_unready
         try:
             response = await channel.stub.ModelInfer(message, metadata=metadata)
         except grpc.aio.AioRpcError as error:
-            raise _failure(error, replica, channel, call) from None
+            raise await _failure(error, replica, channel, times_unready, call) from None
         replica.answered_at = monotonic()
         return response
 
@@ -123,20 +124,26 @@ class Transport:
         # The header triton_grpc_error would give errors a status. It is not sent, because it
         # crashes Triton releases from before 2026.
         rpc = channel.stub.ModelStreamInfer(iter([message]), metadata=metadata)
+        times_unready = channel.times_unready
         try:
             async for item in rpc:
                 replica.answered_at, response = monotonic(), item.infer_response
                 final = response.parameters["triton_final_response"].bool_param
                 if item.error_message:
-                    yield failures.classify(None, item.error_message, call.model.name, True)
+                    yield await _explain(None, item.error_message, replica, channel, True, call)
                 elif response.outputs or not final:
                     yield wire.from_message(response)
                 if final:
                     yield None
         except grpc.aio.AioRpcError as error:
-            raise _failure(error, replica, channel, call) from None
+            raise await _failure(error, replica, channel, times_unready, call) from None
         finally:
             rpc.cancel()
+
+
+def _repeatable(call: InferenceCall) -> bool:
+    """Only a probe is forced through shared memory, and repeating one does no harm."""
+    return call.may_run_twice or call.force_shm
 
 
 def _prepare(
@@ -150,9 +157,24 @@ def _prepare(
     return channel, call.about_to_send() or None  # any metadata slows a small request by 7%
 
 
-def _failure(error: Any, replica: Replica, channel: Channel, call: InferenceCall) -> GatewayError:
-    failure = failures.classify(error.code(), error.details() or "", call.model.name, channel.ready)
-    if isinstance(failure, ReplicaLost | failures.Stopping | failures.ModelGone):
+async def _failure(
+    error: Any, replica: Replica, channel: Channel, times_unready: int, call: InferenceCall
+) -> GatewayError:
+    """`times_unready` is the channel's count from when the call was sent."""
+    connected = channel.ready and channel.times_unready == times_unready
+    return await _explain(error.code(), error.details() or "", replica, channel, connected, call)
+
+
+async def _explain(
+    status: Any, text: str, replica: Replica, channel: Channel, connected: bool, call: InferenceCall
+) -> GatewayError:
+    failure = failures.classify(status, text, call.model.name, connected)
+    doubtful = connected and failures.may_be_the_models_words(failure, text)
+    if doubtful and await replica.is_live(channel):
+        return failures.model_error(status, text, call.model.name)
+    if messages.RESTRICTED.match(text):
+        replica.mark_down(failure.message)
+    if isinstance(failure, ReplicaLost | Unavailable | failures.ModelGone):
         replica.recheck()
     return failure
 

@@ -90,6 +90,15 @@ def _mistakes(gateway):
         "a large body": _announce_upload(gateway, 7 * 10**6),
         "a model that raises": gateway.infer("puppet", X, parameters={"fail": "as ordered"}),
         "a refusal by Triton's queue": gateway.infer("expiring", X),
+        "a model's own NOT_FOUND on /infer": gateway.infer(
+            "puppet", X, parameters={"status": "NOT_FOUND"}
+        ),
+        **{
+            f"a model's own {status} on /v2": gateway.http.post(
+                "/v2/models/puppet/generate", json={**X, "status": status}
+            )
+            for status in ("NOT_FOUND", "UNAVAILABLE", "UNSUPPORTED", "ALREADY_EXISTS")
+        },
     }
 
 

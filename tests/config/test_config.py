@@ -102,6 +102,31 @@ def test_only_a_probes_files_are_anchored_to_the_config_file(load, tmp_path):
     assert probe.parameters == {"file": "d"}
 
 
+@pytest.mark.parametrize("value", ["0123", "no", "1e3", "null", "a b"])
+def test_triton_metadata_arrives_as_it_was_typed(load, value):
+    from_file, _ = load(f"triton_metadata:\n  Some_File: {value}\n")
+    assert from_file.triton_metadata == {"some_file": value}
+    assert "some_file" not in repr(from_file)
+    overridden, _ = load("triton_metadata: {A-B: old, c: d}", TRITON_METADATA__A_B=value)
+    assert overridden.triton_metadata == {"a-b": value, "c": "d"}
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["hush", "[hush]", "{a: [hush]}", "{a: hüsh}", "{a=hush}", "{a: hush, A: hush}", "{a: }"],
+)
+def test_a_bad_triton_metadata_is_refused_without_showing_it(load, text):
+    with pytest.raises(SetupError, match="bad setting triton_metadata") as error:
+        load(f"triton_metadata: {text}")
+    assert not re.search("h.sh", str(error.value))
+
+
+@pytest.mark.parametrize("name", ["x-.*", "Priority", "sequence_id", "triton_x", "a:b"])
+def test_a_header_that_cannot_be_forwarded_is_refused(load, name):
+    with pytest.raises(SetupError, match=f"forward_headers.*{re.escape(name)}"):
+        load(f"forward_headers: [x-tenant, '{name}']")
+
+
 def test_settings_reach_a_worker_unchanged(load):
     text = "models: {a: {probe: {inputs: {X: [.nan, 1], Y: {file: b}}}}}\ntimeout_ms: 7"
     settings, _ = load(text, HEALTH__REQUIRED_MODELS="a, b")

@@ -45,6 +45,10 @@ class HttpInference(Downstream):
         read_request_headers(self.exchange, self.context)
         return self.read_url()
 
+    def header_values(self, name: str) -> list[bytes]:
+        wanted = name.encode()
+        return [value for found, value in self.exchange.scope["headers"] if found == wanted]
+
     def body_size(self) -> int:
         return declared_length(self.exchange)
 

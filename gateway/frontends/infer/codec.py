@@ -8,9 +8,10 @@ import orjson
 from gateway.errors import InvalidRequest, quoted
 from gateway.pipeline.codec import Codec, Encoded
 from gateway.tensors import fields
+from gateway.tensors.batches import has_batch_axis
 from gateway.tensors.files import Upload
 from gateway.tensors.json_reply import parameters_json, tensor_json
-from gateway.tensors.model import Model
+from gateway.tensors.model import Model, TensorSpec
 from gateway.tensors.named_inputs import decode_inputs, form_json
 from gateway.tensors.tensor import Reply, Request
 
@@ -40,13 +41,15 @@ class InferCodec(Codec):
         names = fields.read_list(body.get("outputs"), '"outputs"')
         self._outputs = [fields.read_text(name, 'a name in "outputs"') for name in names]
         self._parameters = fields.read_parameters(body.get("parameters"))
+        self.sequence_id = self._parameters.get("sequence_id")
         self._single = False
+        self._specs: dict[str, TensorSpec] = {}
 
     def decode(self, model: Model, request_id: str) -> Request:
         self._id = request_id if self._id is None else self._id
         model.check_outputs(self._outputs)
         tensors, self._single = decode_inputs(self._inputs, model, self._max_values)
-        rows = model.check_inputs(tensors)
+        rows, self._specs = model.check_inputs(tensors), model.outputs
         outputs: dict[str, Any] = {name: {} for name in self._outputs}
         self._inputs = {}  # frees the body while the request waits its turn
         return Request(tensors, outputs, self._parameters, self._id, rows)
@@ -54,7 +57,8 @@ class InferCodec(Codec):
     def encode(self, reply: Reply) -> Encoded:
         outputs = {}
         for tensor in reply.outputs:
-            drop_axis = self._single and tensor.shape[:1] == (1,)
+            spec = self._specs.get(tensor.name)
+            drop_axis = self._single and tensor.shape[:1] == (1,) and has_batch_axis(tensor, spec)
             outputs[tensor.name] = tensor_json(tensor, tensor.shape[drop_axis:])
         body = {"id": self._id, "model": self.model, "version": reply.version, "outputs": outputs}
         # An ensemble returns sequence_* parameters even for a request that is in no sequence.

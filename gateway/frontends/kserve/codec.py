@@ -55,6 +55,7 @@ class V2Codec(Codec):
             raise InvalidRequest('"inputs" must be a list here; values by name go to POST /infer')
         self._id = fields.read_id(body.get("id"))
         self._parameters = fields.read_parameters(body.get("parameters"))
+        self.sequence_id = self._parameters.get("sequence_id")
         self._binary_by_default = fields.pop_flag(self._parameters, "binary_data_output", self._raw)
         self._inputs = [
             fields.read_object(entry, "an input", _INPUT_FIELDS)

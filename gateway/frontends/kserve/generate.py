@@ -24,6 +24,7 @@ class GenerateCodec(Codec):
         if twice := sorted(given.keys() & nested.keys()):
             raise InvalidRequest(f'"{twice[0][:80]}" is also in "parameters"; keep one')
         self._given = given | nested
+        self.sequence_id = self._given.get("sequence_id")
 
     def decode(self, model: Model, request_id: str) -> Request:
         given = dict(self._given)

@@ -62,7 +62,7 @@ async def server_metadata(request: Request) -> Response:
 @router.get("/models/stats")
 async def all_statistics(request: Request) -> Response:
     """The statistics of one replica."""
-    return JSONResponse(await request.state.worker.cluster.any_live().ask_json("ModelStatistics"))
+    return JSONResponse(await request.state.worker.cluster.any_live().all_statistics())
 
 
 @_model_route("")

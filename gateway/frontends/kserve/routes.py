@@ -3,7 +3,7 @@
 import re
 from collections.abc import AsyncIterator
 
-from gateway.errors import InvalidRequest
+from gateway.errors import GatewayError, InvalidRequest, ModelError
 from gateway.frontends.http import compression
 from gateway.frontends.http.exchange import JSON
 from gateway.frontends.http.inference import HttpInference
@@ -15,6 +15,15 @@ from gateway.tensors.model import Model
 from gateway.tensors.tensor import Buffer
 
 _MODEL = r"/v2/models/([^/]+)(?:/versions/([^/]+))?"
+# What Triton's HTTP port answers when a model gives its error one of these gRPC statuses.
+_MODELS_OWN_STATUSES = {
+    "NOT_FOUND": 404,
+    "UNAVAILABLE": 503,
+    "UNIMPLEMENTED": 501,
+    "ALREADY_EXISTS": 400,
+    "CANCELLED": 400,
+    "UNKNOWN": 400,
+}
 
 
 class _ModelRoute(HttpInference):
@@ -23,6 +32,11 @@ class _ModelRoute(HttpInference):
         self._json_length = self.exchange.count_header(b"inference-header-content-length")
         self._model, self._version = self.match[1], fields.read_version(self.match[2])
         return self._model, self._version
+
+    def present(self, error: GatewayError) -> GatewayError:
+        if isinstance(error, ModelError):
+            error.status = _MODELS_OWN_STATUSES.get(error.model_status, error.status)
+        return error
 
 
 class V2Infer(_ModelRoute):

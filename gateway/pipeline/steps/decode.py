@@ -23,8 +23,5 @@ async def decode(
     services: Services, context: RequestContext, model: Model, codec: Codec
 ) -> Request:
     request = await services.cpu.decoding.run(codec.decode_work, codec.decode, model, context.id)
-    if model.decoupled or model.sequence_slots:
-        kind = "streams" if model.decoupled else "keeps state"
-        model.check_batch(request.rows, f"it {kind}, so its batches cannot be split")
     context.claim.grow(request.size)
     return request

@@ -11,6 +11,11 @@ from gateway.tensors.model import Model
 from gateway.tensors.tensor import Reply, Request
 
 
+def refuse_if_unsplittable(model: Model, request: Request) -> None:
+    kind = "streams" if model.decoupled else "keeps state"
+    model.check_batch(request.rows, f"it {kind}, so its batches cannot be split")
+
+
 async def send_in_pieces(
     services: Services, context: RequestContext, model: Model, whole: Request
 ) -> Reply:
@@ -23,6 +28,7 @@ async def send_in_pieces(
     async def send_some() -> None:
         for index, piece in pieces:
             reply = await send(services, context, model, piece, committed=index > 0)
+            batches.check_piece(reply, piece.rows, model, whole.rows)
             replies[index] = reply
             context.claim.set(context.claim.size + reply.size)
             if (expected := reply.size * whole.rows // piece.rows) > limit:

@@ -9,6 +9,10 @@ from gateway.triton.shm.slots import aligned
 
 _HEADROOM = 1.25
 _DECAY = 0.99
+# An output that outgrows its place makes the request run twice. Guesses may cause that this many
+# times in a row, and after that for only this share of the requests.
+_MISSES_IN_A_ROW = 2
+_MISSES_PER_REQUEST = 0.02
 
 
 @dataclass(slots=True)
@@ -27,7 +31,8 @@ class Layout:
 class Planner:
     """Plans the layouts of one model's requests.
 
-    It predicts the size of a variable output from earlier requests of a similar size.
+    An output's size comes from the config, until a reply contradicts that. Otherwise it is
+    predicted from earlier requests of a similar size.
     """
 
     def __init__(self, model: Model) -> None:
@@ -36,6 +41,7 @@ class Planner:
         self._largest_item = max(self._item_bytes.values(), default=0)
         # (output name, bit length of the request's size) -> (request bytes, output bytes)
         self._seen: dict[tuple[str, int], tuple[int, float]] = {}
+        self._misses_left = float(_MISSES_IN_A_ROW)
 
     def plan(self, request: Request, threshold: int, may_run_twice: bool) -> Layout | None:
         """Places each tensor of at least `threshold` bytes. None if there is none."""
@@ -45,17 +51,23 @@ class Planner:
         for tensor in request.inputs:
             if tensor.size >= threshold:
                 layout.inputs[tensor.name] = layout.place(tensor.size)
-        for name in request.outputs or outputs:
+        # If a place is too small, Triton fails the request after the model has run. Even a size in
+        # the config may be wrong, so outputs get a place only if the request may be sent again.
+        self._misses_left = min(self._misses_left + _MISSES_PER_REQUEST, _MISSES_IN_A_ROW)
+        for name in (request.outputs or outputs) if may_run_twice else ():
             # Triton cannot apply `classification` to an output in shared memory.
             if not request.outputs.get(name):
                 size = self._item_bytes[name] * (request.rows if outputs[name].batched else 1)
-                # If the guess is too small, Triton fails the request after the model has run.
-                # So guess only if the request may be sent again.
-                if not size and may_run_twice:
+                if not size and self._misses_left >= 1:
                     size = self._guess(name, request.size)
                 if size >= threshold:
                     layout.outputs[name] = layout.place(size)
         return layout if layout.size else None
+
+    def outgrown(self, layout: Layout) -> None:
+        """One of the layout's outputs did not fit its place."""
+        self._misses_left = max(self._misses_left - 1, 0)
+        self._item_bytes |= dict.fromkeys(layout.outputs.keys() & self._item_bytes.keys(), 0)
 
     def learn(self, request_size: int, reply: Reply, min_bytes: int) -> None:
         for tensor in reply.outputs:

@@ -23,7 +23,7 @@ FALLBACK_MESSAGES = {
     "not_shared": "Triton cannot open the gateway's files in /dev/shm; run both on one host, with "
     "one /dev/shm and as one user (or see shm.file_mode), or set shm.mode: off",
     "disabled": "Triton has client shared memory switched off; start it with "
-    "--allow-client-shm=true, or set shm.mode: off",
+    "--allow-client-shm=true, or set triton_metadata if it is restricted, or set shm.mode: off",
     "no_permission": "Triton and the gateway may not open the same files in /dev/shm; run both "
     'as one user, or set shm.file_mode: "0660" and give them one group',
     "no_room": "the gateway's share of /dev/shm (a quarter, up to shm.max_bytes) is used up; "

@@ -13,6 +13,11 @@ too many bytes: *shed
 a deadline out of reach: *shed
 a refusal by Triton's queue: *shed
 a model that raises: {status: 502, body: {code: model_error}}
+a model's own NOT_FOUND on /infer: {status: 502, body: {code: model_error}}
+a model's own NOT_FOUND on /v2: {status: 404, body: {code: model_error}}
+a model's own UNAVAILABLE on /v2: {status: 503, body: {code: model_error}}
+a model's own UNSUPPORTED on /v2: {status: 501, body: {code: model_error}}
+a model's own ALREADY_EXISTS on /v2: {status: 400, body: {code: model_error}}
 a killed replica: {status: 502, body: {code: replica_lost}}
 no replica: {status: 503, body: {code: unavailable}, headers: {retry-after: "1"}}
 not ready:

@@ -49,17 +49,19 @@ def test_an_outputs_place_holds_nothing_of_the_caller_before(triton, gateway):
 
 
 @pytest.mark.parametrize(
-    ("order", "code", "kept"),
+    ("order", "status", "code", "kept"),
     [
-        ({"status": "INTERNAL"}, "model_error", True),
-        ({"status": "CANCELLED"}, "model_error", False),
-        ({"status": "UNAVAILABLE", "message": "Socket closed"}, "replica_lost", False),
+        ({"status": "INTERNAL"}, 502, "model_error", True),
+        ({"status": "CANCELLED"}, 400, "model_error", False),
+        ({"status": "UNAVAILABLE", "message": "Received RST_STREAM"}, 502, "replica_lost", False),
     ],
     ids=["finished", "may still run", "lost"],
 )
-def test_a_region_is_kept_only_if_the_error_shows_that_triton_is_done(gateway, order, code, kept):
+def test_a_region_is_kept_only_if_the_error_shows_that_triton_is_done(
+    gateway, order, status, code, kept
+):
     mark, shared = np.float32(4321.8765), gateway.metric("shm_requests_total")
     assert send(gateway, 1).status_code == 200
     assert gateway.metric("shm_requests_total") == shared + 1
-    assert_error(send(gateway, mark, parameters=order), 502, code)
+    assert_error(send(gateway, mark, parameters=order), status, code)
     assert copies_of(mark, gateway) == kept
