@@ -5,19 +5,25 @@ services:
     build: !reset null
     image: nvcr.io/nvidia/tritonserver:${TRITON_VERSION:-25.08}-py3
     # From release 26.04 on, shared memory needs TRITON_ARGS=--allow-client-shm=true.
+    # The prefix begins with Triton's default one, under which no client may register a region.
     command: >-
-      python3 /opt/watchdog.py --leftovers /dev/shm/triton-models_*
+      python3 /opt/watchdog.py
+      --leftovers /dev/shm/triton_python_backend_shm_region_triton-models_*
       http://gateway:8080/health/triton
       tritonserver --model-repository=/models
-      --backend-config=python,shm-region-prefix-name=triton-models_ ${TRITON_ARGS:-}
+      --backend-config=python,shm-region-prefix-name=triton_python_backend_shm_region_triton-models_
+      ${TRITON_ARGS:-}
     environment:
       HOME: /tmp
+      HF_HOME: /var/cache/huggingface # the `weights` volume
+      XDG_CACHE_HOME: /var/cache/huggingface/other # for PyTorch's and vLLM's downloads
       USER: triton # the image has no name for this user id, and PyTorch asks for one
     read_only: false
     ulimits: {memlock: -1, stack: 67108864}
-    volumes: !override
-      - shm:/dev/shm:nocopy
-      - ./deploy/watchdog.py:/opt/watchdog.py:ro
+    volumes: # in addition to those in docker-compose.yml
+      # A new volume takes its permissions from the image's folder. This image has no folder for
+      # downloads, so without this second mount only root could write to the volume.
+      - weights:/var/tmp
       - type: bind
         source: ${MODEL_REPOSITORY:?set it to the folder of your models}
         target: /models

@@ -18,7 +18,7 @@ from gateway.triton.shm import files
 
 # Kills Triton's process group and removes its files once the script's stdin closes. The kernel
 # closes that pipe even if this process is killed.
-_CLEANUP_SCRIPT = 'read _; kill -9 "-$1"; sleep 0.2; rm -rf "$2" "$3" "$3"_*'
+_CLEANUP_SCRIPT = 'read _; kill -9 "-$1"; sleep 0.2; rm -rf "$2" "$3" "$4"*'
 
 
 def check_repository(repository: str) -> None:
@@ -39,7 +39,7 @@ class LocalTriton:
             undo.callback(owner.remove_with_companions)
             command += [
                 f"--model-repository={repository}",
-                f"--backend-config=python,shm-region-prefix-name={owner.name}_",
+                f"--backend-config=python,shm-region-prefix-name={owner.companion_prefix}",
                 *_client_shm_flag(command[0], environment, arguments),
                 *arguments,
             ]
@@ -52,7 +52,8 @@ class LocalTriton:
                 stderr=subprocess.STDOUT if capture else None,
                 start_new_session=True,
             )
-            to_remove = (str(self.process.pid), scratch, str(owner.path))
+            companions = files.FOLDER / owner.companion_prefix
+            to_remove = (str(self.process.pid), scratch, str(owner.path), str(companions))
             self._cleanup = subprocess.Popen(
                 ["/bin/sh", "-c", _CLEANUP_SCRIPT, "cleanup", *to_remove],
                 stdin=subprocess.PIPE,

@@ -91,6 +91,14 @@ def test_ports_stay_on_loopback_and_mounted_files_exist(options, tmp_path):
     assert ("build" in triton) != ("image" in triton)
 
 
+def test_the_gpu_file_keeps_downloads_and_tritons_guard(tmp_path):
+    triton = compose_services(*GPU, MODEL_REPOSITORY=str(tmp_path))["triton"]
+    kept = [volume["target"] for volume in triton["volumes"] if volume["source"] == "weights"]
+    for name in "HF_HOME", "XDG_CACHE_HOME":
+        assert triton["environment"][name].startswith(tuple(kept))
+    assert "prefix-name=triton_python_backend_shm_region_" in " ".join(triton["command"])
+
+
 def test_a_large_tensor_goes_through_shared_memory(stack):
     assert 'gateway_shm_requests_total{model="audio_segments"}' in metrics(stack)
 

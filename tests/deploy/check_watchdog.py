@@ -12,6 +12,7 @@ from tests.support.repository import Control, puppet, write_repository
 from tests.support.servers import is_running, wait_for
 
 PROGRAMS = Path(sys.executable).parent
+RESERVED = "triton_python_backend_shm_region_"
 IMPATIENT = {"GATEWAY_HEALTH__HUNG_AFTER_MS": "2000", "GATEWAY_HEALTH__RESTART_AFTER_MS": "500"}
 
 
@@ -48,7 +49,7 @@ def test_a_hung_triton_exits_and_serves_again_once_restarted(image, tmp_path):
     control = Control(repository, "puppet")
 
     with triton, gateway:
-        family, files = triton.family(), list(Path("/dev/shm").glob(f"{prefix}*"))
+        family, files = triton.family(), list(Path("/dev/shm").glob(f"{RESERVED}{prefix}*"))
         assert files or image == "ours"
         assert triton.process.poll() is None  # though it began with no gateway to ask
         control.set("hang")

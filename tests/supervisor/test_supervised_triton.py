@@ -13,6 +13,8 @@ from tests.support import repository as models
 from tests.support.repository import Control
 from tests.support.servers import is_running, wait_for
 
+RESERVED = "triton_python_backend_shm_region_"  # Triton lets no client register such a file
+
 
 class Run:
     """The processes and /dev/shm files of the Triton that a gateway runs now."""
@@ -22,10 +24,11 @@ class Run:
         self.server = psutil.Process(pids[-1])
         self.processes = [self.server, *self.server.children(recursive=True)]
         self.prefix = re.search(r"prefix-name=(\S+)_", " ".join(self.server.cmdline()))[1]
+        self.owner = Path("/dev/shm", self.prefix.removeprefix(RESERVED))
         assert len(self.processes) > 1 and len(self.files()) > 1
 
     def files(self):
-        return list(Path("/dev/shm").glob(f"{self.prefix}*"))
+        return list(Path("/dev/shm").glob(f"*{self.owner.name}*"))
 
     def wait_until_gone(self):
         wait_for(lambda: not any(map(is_running, self.processes)) and not self.files())
@@ -47,6 +50,17 @@ def gateway(shared_gateway):
 def wait_until_replaced(gateway, run, model, inputs):
     run.wait_until_gone()
     wait_for(lambda: gateway.infer(model, inputs).status_code == 200, every=0.2)
+
+
+def test_the_backends_regions_have_tritons_reserved_prefix_and_the_gateways_do_not(gateway):
+    def mapped(processes):
+        paths = [Path(each.path) for process in processes for each in process.memory_maps()]
+        return {path.name for path in paths if path.parent == Path("/dev/shm")}
+
+    assert gateway.infer("m", {"X": [1] * 500_000}).status_code == 200
+    ours, backends = mapped(gateway.workers()), mapped(Run(gateway).processes[1:])
+    assert {name.startswith(RESERVED) for name in backends} == {True}
+    assert {name.startswith(RESERVED) for name in ours} == {False}
 
 
 def test_an_inference_that_outlasts_every_threshold_completes(gateway):

@@ -15,6 +15,9 @@ from pathlib import Path
 
 FOLDER = Path("/dev/shm")
 _PREFIX = "triton-gateway-"
+# Triton lets no client register a file whose name begins so. That protects the Python backend's
+# own regions, and would shut out the gateway's.
+_BACKEND_PREFIX = "triton_python_backend_shm_region_"
 
 
 def local_prefix() -> str:
@@ -28,7 +31,7 @@ def local_prefix() -> str:
 
 
 class OwnedFile:
-    """A new, locked file. Files named `<its name>_*` are companions, and are cleaned up with it."""
+    """A new, locked file. Files that begin with `companion_prefix` are cleaned up with it."""
 
     def __init__(self, mode: int = 0o600) -> None:
         self.name = local_prefix() + secrets.token_hex(12)
@@ -36,6 +39,10 @@ class OwnedFile:
         self.fd = os.open(self.path, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)
         fcntl.flock(self.fd, fcntl.LOCK_EX)
         os.fchmod(self.fd, mode)
+
+    @property
+    def companion_prefix(self) -> str:
+        return f"{_BACKEND_PREFIX}{self.name}_"
 
     def remove(self) -> None:
         self.path.unlink(missing_ok=True)
@@ -51,7 +58,7 @@ def _owned_paths() -> Iterator[Path]:
 
 
 def _remove_all(name: str) -> None:
-    for path in FOLDER.glob(f"{name}_*"):
+    for path in FOLDER.glob(f"*{name}_*"):
         path.unlink(missing_ok=True)
     (FOLDER / name).unlink(missing_ok=True)
 
