@@ -1,4 +1,4 @@
-"""The fast decoder for long JSON arrays of numbers.
+"""The fast decoder for long JSON arrays of numbers or booleans.
 
 simdjson parses the text a piece at a time, so that memory stays small and other threads can run.
 It flattens nested lists, so the shape is checked separately, on the outline. The outline is the
@@ -13,13 +13,12 @@ import re
 from typing import Any
 
 import numpy as np
-import simdjson
 
 from gateway.errors import InvalidRequest
-from gateway.tensors import few_floats, json_body, values
+from gateway.tensors import fast_values, few_floats, json_body, values
 from gateway.tensors.json_body import ArrayText
 from gateway.tensors.offload import require_thread, stop_if_abandoned
-from gateway.tensors.tensor import BYTES, DTYPES, FLOATS, MAX_RANK, Buffer, Shape, raw
+from gateway.tensors.tensor import MAX_RANK, Buffer, Shape, raw
 
 WHOLE_BYTES = 4 * 1024 * 1024  # text up to this size is one piece: splitting it is 10% slower
 PIECE_BYTES = 512 * 1024
@@ -31,7 +30,6 @@ LONG_ROW_BYTES = 512
 
 _SPARSE_GAP_BYTES = 2048  # brackets further apart than this are counted faster by find than numpy
 _OPENING = re.compile(rb"(?:\[\s*+){1,64}")
-_WIDE = {"d": np.float64, "i": np.int64, "u": np.uint64}
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b"[],"))
 
 
@@ -136,24 +134,16 @@ def _decode_fast(
 
     The values are None if any may be wrong. The outline is None unless it is cheap to build.
     """
-    if datatype in ("BOOL", BYTES):
-        return None, None
-    kind = "d" if datatype in FLOATS else "u" if datatype == "UINT64" else "i"
     try:
-        document: Any = simdjson.Parser().parse(piece)
-        wide = np.frombuffer(document.as_buffer(of_type=kind), _WIDE[kind])
+        found, document = fast_values.decode(piece, datatype)
+        if found is None:
+            return None, None
         outline = _outline(document, rank) if lists * LONG_ROW_BYTES <= len(piece) else None
     except (ValueError, TypeError, RuntimeError):
         return None, None
     if outline and outline.count(b"[") != lists:  # some lists are nested deeper than the first row
         outline = None
-    if datatype in FLOATS:
-        narrow, doubtful = values.round_floats(wide, datatype)
-        exact = not len(doubtful)
-    else:
-        narrow = wide.astype(DTYPES[datatype], copy=False)
-        exact = bool((narrow == wide).all())
-    return (raw(narrow), len(narrow)) if exact else None, outline
+    return (raw(found), len(found)), outline
 
 
 def _outline(lists: Any, rank: int) -> bytes:

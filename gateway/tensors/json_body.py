@@ -93,7 +93,7 @@ def loads(text: bytes, decoder: json.JSONDecoder = _PLAIN) -> Any:
 
 def _text(body: bytes) -> str:
     try:
-        return body.decode(json.detect_encoding(body))
+        return body.decode(json.detect_encoding(body)).rstrip("\0")  # C programs send the NUL too
     except UnicodeDecodeError:
         raise InvalidRequest(
             "the body is not UTF-8 text; save JSON as UTF-8, or to send a file name the model "

@@ -38,9 +38,10 @@ def _decode_input(value: Any, spec: TensorSpec, max_values: int) -> tuple[Shape,
         if value.is_file or spec.datatype == BYTES:
             return decode_file(value.data, spec)
         value = form_json(value, spec.label, max_values)
-    if type(value) is str and takes_file(spec):
-        raise InvalidRequest(f'{spec.label} takes bytes, not text; write {{"b64": "..."}}')
-    if type(value) is dict and takes_file(spec):
+    if type(value) in (str, dict) and takes_file(spec):
+        if not values.is_base64(value):
+            given = "text" if type(value) is str else "this object"
+            raise InvalidRequest(f'{spec.label} takes bytes, not {given}; write {{"b64": "..."}}')
         try:
             data = values.element_bytes(value)
         except values.BadValue as bad:

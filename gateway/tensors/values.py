@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gateway.errors import InvalidRequest, quoted
+from gateway.tensors import json_text
 from gateway.tensors.json_body import ArrayText, too_deep
 from gateway.tensors.offload import MANY, require_thread
 from gateway.tensors.tensor import (
@@ -157,13 +158,24 @@ def element_bytes(value: Any, index: int = 0) -> bytes:
     try:
         if type(value) is str:
             return value.encode()
-        if type(value) is dict and list(value) == ["b64"] and type(value["b64"]) is str:
+        if is_base64(value):
+            if type(value["b64"]) is not str:
+                raise BadValue(index, f'"b64" must be a string, not {show(value["b64"])}')
             return base64.b64decode("".join(value["b64"].split()), validate=True)
+        if type(value) is dict:
+            return json_text.dumps(value)
+    except RecursionError:
+        raise BadValue(index, "this object is nested too deeply; send it as a string") from None
     except UnicodeEncodeError:
         raise BadValue(index, 'this text holds half a surrogate pair; use {"b64": ...}') from None
     except ValueError as error:
         raise BadValue(index, f'"b64" is not standard, padded base64 ({error})') from None
-    raise BadValue(index, f'{show(value)} is not BYTES; write a string or {{"b64": "..."}}')
+    advice = 'write a string, a JSON object or {"b64": "..."}'
+    raise BadValue(index, f"{show(value)} is not BYTES; {advice}")
+
+
+def is_base64(value: Any) -> bool:
+    return type(value) is dict and len(value) == 1 and "b64" in value
 
 
 def show(value: Any) -> str:

@@ -11,7 +11,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from gateway.errors import InvalidRequest, TooLarge
-from gateway.tensors import array_text, few_floats, json_body
+from gateway.tensors import array_text, few_floats, json_body, whole_numbers
 from gateway.tensors.json_body import ArrayText
 from gateway.tensors.tensor import DTYPES
 from gateway.tensors.values import decode_nested
@@ -154,3 +154,58 @@ def test_an_array_inside_a_string_stays_text():
 def test_values_outside_number_arrays_are_limited(body):
     with pytest.raises(TooLarge, match=r"limits\.max_json_values"):
         json_body.parse(body, 500)
+
+
+@st.composite
+def spellings(draw):
+    """A number at or beside a whole one, a limit or a tie, with its point and exponent anywhere."""
+    edges = [0, 3, 2049, 2**24 + 1, 10**15, 2**53, 2**63, 10**19, 2**64]
+    whole = draw(st.one_of(st.sampled_from(edges), st.integers(0, 2**64), st.integers(0, 999)))
+    whole = abs(whole + draw(st.sampled_from([0, 0, -1, 1])))
+    tail = "0" * draw(st.sampled_from([0, 1, 1, 2, 14, 30])) + draw(st.sampled_from(["", "", "1"]))
+    exponent = draw(st.sampled_from([0, 0, 0, 1, -1, 18, -30]))
+    digits = f"{Decimal(f'{whole}.{tail}e{-exponent}'):f}"
+    mark = draw(st.sampled_from(["e{}", "E{:+03}"])).format(exponent) if exponent else ""
+    return draw(st.sampled_from(["", "", "-"])) + digits + mark
+
+
+@settings(max_examples=1500)
+@given(
+    st.lists(spellings(), min_size=1, max_size=3),
+    st.sampled_from(["INT64", "INT64", "UINT64", "INT32", "FP16", "BF16", "FP32"]),
+    st.sampled_from([1, 5, 1000]),
+)
+@example(["1e-999", "3.0"], "INT32", 1000)
+@example(["3.0", "3.00000000000000000001"], "INT32", 1)
+@example(["9007199254740993.0", "-9223372036854775808.0"], "INT64", 1000)
+@example(["9223372036854775808.0"], "INT64", 1000)
+@example(["18446744073709551616.0"], "UINT64", 1000)
+@example(["NaN", "1.6e308"], "FP64", 1000)
+def test_it_agrees_on_every_way_to_write_a_number(numbers, datatype, cached_bytes):
+    text = f"[{','.join(numbers)}]".encode()
+    with patch.object(whole_numbers, "_CACHED_BYTES", cached_bytes):
+        array = ArrayText(text, 0, len(text), 1000)
+        found = outcome(lambda: array_text.decode_value(array, datatype, "X"))
+    assert found == outcome(lambda: decode_nested(json_body.loads(text), datatype, "X"))
+
+
+@pytest.mark.parametrize(
+    ("numbers", "datatype"),
+    [
+        ("3.0, 0.0, -0.0, 7", "UINT8"),
+        ("3.00, -2.5e1, 3.000000000000000000e+00, 0e0", "INT32"),
+        ("9007199254740993.0, -9223372036854775808.0, 1e+18", "INT64"),
+        ("18446744073709551615.0, 1.0", "UINT64"),
+        ("true, false", "BOOL"),
+        ('0.5, NaN, "NaN", Infinity, "-Infinity"', "FP32"),
+        ("2049, 2051.0, 0.5", "FP16"),
+        ("16777217, 1", "FP32"),
+    ],
+)
+def test_other_usual_spellings_take_the_fast_way_too(numbers, datatype):
+    body = f'{{"X": [{", ".join([numbers] * 5000)}]}}'.encode()
+    expected = outcome(lambda: decode_nested(json_body.loads(body)["X"], datatype, "X"))
+    text = json_body.parse(body, 10)["X"]
+    with patch.object(json_body, "loads", side_effect=AssertionError("the slow way")):
+        assert outcome(lambda: array_text.decode_value(text, datatype, "X")) == expected
+    assert expected[0] != "refused"

@@ -41,7 +41,7 @@ def parameter(name: str, place: str, schema: Schema) -> Schema:
 TEXT: Schema = {"type": "string"}
 MILLIS: Schema = {"type": "number", "exclusiveMinimum": 0}
 VALUE: Schema = {
-    "description": 'A number, boolean, string or {"b64": "..."}, or lists of them, nested to shape.'
+    "description": 'A number, boolean, string, object or {"b64": "..."}, or nested lists of them.'
 }
 PARAMETERS = map_of({"type": ["string", "number", "boolean"]})
 EVENTS: Schema = {"text/event-stream": {}}

@@ -1,0 +1,45 @@
+"""Writes part of a parsed body back as JSON text, with every digit that the caller sent."""
+
+import json
+from decimal import Decimal
+from typing import Any
+
+from gateway.errors import TooLarge
+from gateway.tensors import json_body
+from gateway.tensors.json_body import ArrayText
+from gateway.tensors.offload import require_thread, stop_if_abandoned
+
+_plain_text = json.JSONEncoder(ensure_ascii=False).encode
+
+
+def dumps(value: Any) -> bytes:
+    """Raises RecursionError if the value is nested very deeply."""
+    require_thread()
+    return _text(value).encode(errors="backslashreplace")  # as JSON escapes half a surrogate pair
+
+
+def _text(value: Any) -> str:
+    if type(value) is dict:
+        members = [f"{_plain_text(key)}:{_text(item)}" for key, item in value.items()]
+        return f"{{{','.join(members)}}}"
+    if type(value) is list:
+        return f"[{','.join(map(_text, value))}]"
+    if type(value) is Decimal:
+        # Decimal writes 1e0 as 1, which the model would read as an integer.
+        return f"{value}.0" if value.as_tuple().exponent == 0 else str(value)
+    if type(value) is ArrayText:
+        return _array_text(value)
+    return _plain_text(value)
+
+
+def _array_text(array: ArrayText) -> str:
+    stop_if_abandoned()
+    limit = array.max_values
+    if json_body.count_values(array.body, array.start, array.end, limit) > limit:
+        raise TooLarge(
+            f"an array inside an object holds more than {limit} values (limits.max_json_values); "
+            "send the object as a string of JSON"
+        )
+    text = array.body[array.start : array.end]
+    json_body.loads(text)  # nothing has checked its syntax yet
+    return text.decode()
