@@ -2,6 +2,7 @@
 
 import asyncio
 
+from gateway.server.half_close import HalfClosedTransport
 from gateway.tensors.tensor import Buffer
 
 
@@ -9,7 +10,7 @@ class CorkedTransport:
     """The part of a transport through which uvicorn writes a reply."""
 
     def __init__(self, transport: asyncio.Transport) -> None:
-        self._transport = transport
+        self.target: asyncio.Transport | HalfClosedTransport = transport
         self._held: list[Buffer] | None = None
         self.is_closing = transport.is_closing
 
@@ -19,14 +20,14 @@ class CorkedTransport:
     def uncork(self) -> None:
         held, self._held = self._held, None
         if held and not self.is_closing():
-            self._transport.writelines(held)
+            self.target.writelines(held)
 
     def write(self, data: Buffer) -> None:
         if self._held is None:
-            self._transport.write(data)
+            self.target.write(data)
         else:
             self._held.append(data)
 
     def close(self) -> None:
         self.uncork()
-        self._transport.close()
+        self.target.close()

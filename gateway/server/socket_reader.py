@@ -40,6 +40,9 @@ class SocketReader(asyncio.BufferedProtocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.connection.connection_made(transport)  # type: ignore[arg-type]
 
+    def eof_received(self) -> bool:
+        return self.connection.end_of_input()
+
     def connection_lost(self, exc: Exception | None) -> None:
         self.connection.connection_lost(exc)
 

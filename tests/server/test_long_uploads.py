@@ -10,28 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.client import binary_outputs, binary_request, open_request
+from tests.support.client import SharedFile, binary_outputs, binary_request, open_request
 from tests.support.servers import Gateway, wait_for
 
 KIB = 1024
 PATH = "/v2/models/file/infer"
 
 
-class Replies:
-    """Lets http.client read several replies from one buffered file, without closing it."""
-
-    def __init__(self, connection):
-        self._file = connection.makefile("rb")
-
-    def makefile(self, _):
-        return self
-
-    def close(self):
-        pass
-
-    def __getattr__(self, name):
-        return getattr(self._file, name)
-
+class Replies(SharedFile):
     def next(self):
         reply = http.client.HTTPResponse(self)
         reply.begin()

@@ -73,3 +73,22 @@ def open_request(port, body, path="/infer", length=None, headers=""):
     connection = socket.create_connection(("127.0.0.1", port), timeout=60)
     connection.sendall(f"{head}\r\n".encode() + body)
     return connection
+
+
+class SharedFile:
+    """Lets http.client read several replies from one buffered file, without closing it."""
+
+    def __init__(self, connection):
+        self._file = connection.makefile("rb")
+
+    def makefile(self, _):
+        return self
+
+    def close(self):
+        pass
+
+    def release(self):
+        self._file.close()
+
+    def __getattr__(self, name):
+        return getattr(self._file, name)
