@@ -13,7 +13,8 @@ from gateway.config.sources import load_settings
 from gateway.demo import demo_repository
 from gateway.errors import SetupError
 from gateway.supervisor.local_triton import LocalTriton, check_repository, describe_exit
-from gateway.telemetry.logs import configure_logs, log
+from gateway.telemetry.log_writer import LogWriter
+from gateway.telemetry.logs import configure_logs, log, unblocked_stderr
 
 
 def main() -> NoReturn:
@@ -146,6 +147,7 @@ def _flags(options: argparse.Namespace) -> dict[str, object]:
 
 def _settings(options: argparse.Namespace) -> Settings:
     settings, warnings = load_settings(_flags(options), options.config)
+    sys.stderr = unblocked_stderr()  # for warnings, tracebacks and the last error too
     configure_logs(settings.log)
     for warning in warnings:
         log.warning(warning)
@@ -169,7 +171,8 @@ def _demo(options: argparse.Namespace, for_triton: Sequence[str]) -> int:
 
     with Master(_settings(options)) as master, demo_repository() as demo:
         banner = f"\nReady. Try:\n\n  curl {master.url}/infer -d '{demo.example}'\n"
-        master.run(demo.repository, for_triton, lambda: print(banner, flush=True))
+        stdout = LogWriter(1)  # it may be the same full pipe as the log
+        master.run(demo.repository, for_triton, lambda: stdout.write(f"{banner}\n".encode()))
     return 0
 
 

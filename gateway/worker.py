@@ -19,7 +19,7 @@ from gateway.routing.router import Router
 from gateway.runtime.background import BackgroundTasks
 from gateway.runtime.fifo import FifoQueues
 from gateway.runtime.state_dir import SharedStateDir
-from gateway.telemetry.logs import Throttle
+from gateway.telemetry.logs import Throttle, stderr_writer
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.metrics_server import metrics_server
 from gateway.telemetry.tracing import tracing_from_environment
@@ -57,6 +57,7 @@ class Worker(Services):
         metrics.limit.set_all(limit)
         metrics.health = self.health.gauges()
         metrics.timings.flush()
+        metrics.log_drops.publish()
         metrics.held_bytes.set(self.budget.held)
         metrics.shm_reserved.set(sum(region.size for region in regions))
         metrics.shm_used.set(sum(region.slots.used for region in regions))
@@ -68,6 +69,7 @@ async def run_worker(
     settings: LiveSettings, state_name: str | None, keys: ApiKeys
 ) -> AsyncIterator[Worker]:
     async with contextlib.AsyncExitStack() as stack:
+        stack.callback(stderr_writer.drain)  # uvicorn ends by a signal, which skips atexit
         state_dir = stack.enter_context(contextlib.closing(SharedStateDir(state_name)))
         metrics = stack.enter_context(contextlib.closing(Metrics(state_dir)))
         cpu = stack.enter_context(contextlib.closing(CpuLoad()))

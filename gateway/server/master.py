@@ -15,6 +15,7 @@ from gateway.runtime.state_dir import SharedStateDir, private_name
 from gateway.server.preflight import check_files
 from gateway.server.worker_process import WorkerProcess, listen
 from gateway.supervisor.supervisor import Supervisor
+from gateway.telemetry.log_drops import LogDrops
 from gateway.telemetry.logs import fields, log
 from gateway.triton.shm import files
 
@@ -57,7 +58,7 @@ class Master:
         self,
         repository: str | None,
         for_triton: Sequence[str],
-        on_ready: Callable[[], None] | None = None,
+        on_ready: Callable[[], object] | None = None,
     ) -> None:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN or number == signal.SIGINT:
@@ -78,7 +79,9 @@ class Master:
             ]
             stack.callback(self._stop_workers, workers)
             log.info("listening on %s", self.url, extra=fields(workers=len(workers)))
+            log_drops = LogDrops(self._state_dir)
             while not self._signals:
+                log_drops.publish()
                 reports = self._state_dir.worker_reports()
                 for worker in workers:
                     worker.supervise(reports.get(worker.process.pid, {}).get("alive_at"))

@@ -84,7 +84,8 @@ class Server(uvicorn.Server):
 def main() -> None:
     arguments = json.loads(sys.stdin.readline())
     settings = Settings.model_validate(arguments["settings"])
-    configure_logs(settings.log)
+    # Standard error is a file, or a pipe that the master reads. Only the master sees a terminal.
+    configure_logs(settings.log.model_copy(update={"format": arguments["log_format"]}), sys.stderr)
     # Parsing an integer takes quadratic time, and no datatype holds more digits than this.
     sys.set_int_max_str_digits(640)
     uvicorn_log = logging.getLogger("uvicorn.error")

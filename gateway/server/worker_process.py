@@ -14,8 +14,9 @@ from gateway.config.live import LiveSettings
 from gateway.errors import SetupError
 from gateway.runtime.addresses import listen_address
 from gateway.runtime.state_dir import SharedStateDir
+from gateway.server.log_relay import LogRelay
 from gateway.supervisor.local_triton import describe_exit
-from gateway.telemetry.logs import fields, log
+from gateway.telemetry.logs import chosen_format, fields, log, stderr_has_reader
 
 _HEARTBEAT_TIMEOUT = 60.0  # a worker whose event loop is blocked for this long is replaced
 _START_TIMEOUT = 300.0  # long, because many workers on few cores start slowly
@@ -69,16 +70,21 @@ class WorkerProcess:
 
     def _start(self) -> None:
         self._started_at, self._overdue_ticks = monotonic(), 0
+        self._relay = LogRelay() if stderr_has_reader() else None
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", "gateway.server.worker_main"],
             stdin=subprocess.PIPE,  # stays open: EOF tells the worker that the master has died
+            stderr=self._relay.worker_end if self._relay else None,
             pass_fds=self._sockets,
             env={**_ALLOCATOR, **os.environ},
             start_new_session=True,
             bufsize=0,
         )
+        if self._relay:
+            os.close(self._relay.worker_end)
         arguments = {
             "settings": self._settings.current.model_dump(),
+            "log_format": chosen_format(self._settings.current.log),
             "state_name": self._state_dir.folder.name,
             "sockets": self._sockets,
         }
@@ -99,11 +105,12 @@ class WorkerProcess:
             if self._overdue_ticks > 40:
                 self.process.kill()
         elif code >= 0 and not self._has_reported:
+            self._reap()
             raise SetupError(f"a worker {describe_exit(code)} as it started; see the log above")
         elif monotonic() - self._started_at > _RESTART_GAP:
+            self._reap()
             details = fields(worker=self.process.pid)
             log.warning("a worker %s; starting another", describe_exit(code), extra=details)
-            self.process.communicate()
             self._start()
 
     def ask_to_stop(self) -> None:
@@ -112,4 +119,11 @@ class WorkerProcess:
 
     def kill(self) -> None:
         self.process.kill()
-        self.process.communicate()
+        self._reap()
+
+    def _reap(self) -> None:
+        if self.process.stdin:
+            self.process.stdin.close()
+        self.process.wait()
+        if self._relay:
+            self._relay.finish()

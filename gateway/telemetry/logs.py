@@ -1,12 +1,17 @@
 """Log lines: JSON for machines, plain text on a terminal."""
 
+import atexit
+import io
 import json
 import logging
+import os
+import stat
 import sys
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, TextIO
 
 from gateway.config.settings import Log
+from gateway.telemetry.log_writer import LogWriter
 
 log = logging.getLogger("gateway")
 
@@ -40,10 +45,41 @@ class TextLines(logging.Formatter):
         return f"{line}\n{self.formatException(record.exc_info)}" if record.exc_info else line
 
 
-def configure_logs(settings: Log) -> None:
-    readable = settings.format == "text" or (settings.format == "auto" and sys.stderr.isatty())
-    handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(TextLines() if readable else JsonLines())
+def _report_drops(count: int) -> None:
+    log.warning("log lines were dropped: standard error was not read", extra=fields(dropped=count))
+
+
+stderr_writer = LogWriter(2, _report_drops)
+atexit.register(stderr_writer.drain)
+
+
+def stderr_has_reader() -> bool:
+    """Whether a write may have to wait for another program, as with a pipe or a terminal."""
+    try:
+        return not stat.S_ISREG(os.fstat(2).st_mode)
+    except OSError:
+        return False
+
+
+def unblocked_stderr() -> TextIO:
+    """Standard error, as a stream that never makes its writer wait for a reader."""
+    return _BUFFERED_STDERR if stderr_has_reader() else sys.stderr
+
+
+_BUFFERED_STDERR = io.TextIOWrapper(
+    stderr_writer, "utf-8", errors="backslashreplace", line_buffering=True
+)
+
+
+def chosen_format(settings: Log) -> str:
+    if settings.format != "auto":
+        return settings.format
+    return "text" if sys.stderr.isatty() else "json"
+
+
+def configure_logs(settings: Log, stream: TextIO | None = None) -> None:
+    handler = logging.StreamHandler(stream or unblocked_stderr())
+    handler.setFormatter(TextLines() if chosen_format(settings) == "text" else JsonLines())
     for logger in (log, logging.getLogger("asyncio")):
         logger.handlers = [handler]
         logger.propagate = False
