@@ -31,7 +31,6 @@ _MAX_HEAD_BYTES = 64 * 1024
 # way. So what follows a refused request is read and discarded, within these limits.
 _LINGER = 2.0
 _MAX_DISCARDED_BYTES = 16 * 1024 * 1024
-_PROMPT_HALF_CLOSE = 0.05  # an end of input that comes later after the request is likely a hang-up
 _REFUSAL_HEAD = (
     b"content-type: application/json\r\nconnection: close\r\n"
     b"x-request-id: %b\r\ncontent-length: %d\r\n\r\n"
@@ -50,7 +49,6 @@ class Connection(HttpToolsProtocol):
         self._body_bytes: int | None = None
         self._idle_since = 0.0
         self._unsent = (0, math.inf)  # bytes that the caller has yet to read, and since when
-        self._received_at = 0.0  # when the newest request was complete
         # Set once no more requests will be read: what to send after the replies that are due.
         self._last_words: bytes | None = None
         self._half_closed = False
@@ -121,7 +119,6 @@ class Connection(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         if not self.parser.should_upgrade():
             self._body_bytes, self.cycle.more_body = None, False
-            self._received_at = self.loop.time()
             self.cycle.message_event.set()
             if not self.pipeline:
                 self.flow.resume_reading()  # a paused connection would not notice a hang-up
@@ -143,17 +140,8 @@ class Connection(HttpToolsProtocol):
         self._stop_parsing(self._last_words or b"")
         if not self._reply_is_due():
             return False
-        running = self.zero_copy.cycle
-        late = self.loop.time() - self._received_at > _PROMPT_HALF_CLOSE
-        if running.chunked_encoding:  # a stream has begun
-            if late:  # a proxy would not pass the probe on
-                return False
-            self.transport.write(b"0")  # a leading zero for the size of the next chunk
-        self.zero_copy.writes.target = HalfClosedTransport(
-            self.transport,
-            between_replies=lambda: not self.zero_copy.cycle.response_started,
-            interim=late and running.scope["http_version"] == "1.1",
-        )
+        zero_copy = self.zero_copy
+        zero_copy.writes.target = HalfClosedTransport(self.transport, lambda: zero_copy.cycle)
         return True
 
     def connection_lost(self, exc: Exception | None) -> None:

@@ -12,6 +12,7 @@ from time import monotonic
 from typing import Any
 
 MAX_WAITING_BYTES = 1024 * 1024
+_BATCH_BYTES = 128 * 1024  # with small writes, this thread would fall behind one that logs a flood
 _STALLED_AFTER = 1.0  # at exit, a reader that takes nothing for this long is given up
 _LONGEST_DRAIN = 5.0
 
@@ -35,6 +36,10 @@ class LogWriter(io.RawIOBase):
 
     def writable(self) -> bool:
         return True
+
+    @property
+    def name(self) -> int:
+        return self._fd
 
     def fileno(self) -> int:
         return self._fd
@@ -79,13 +84,12 @@ class LogWriter(io.RawIOBase):
                 self._on_recovery(missed)
 
     def _next_batch(self) -> bytes:
-        """A pipe takes PIPE_BUF bytes whole or not at all, so an exit leaves no half line in it."""
         with self._changed:
             self._changed.wait_for(lambda: self._waiting)
-            batch = self._waiting.popleft()
-            while self._waiting and len(batch) + len(self._waiting[0]) <= select.PIPE_BUF:
+            batch = bytearray()
+            while self._waiting and len(batch) < _BATCH_BYTES:
                 batch += self._waiting.popleft()
-        return batch
+        return bytes(batch)
 
     def _write_fully(self, batch: bytes) -> bool:
         self._lock(fcntl.LOCK_EX)
@@ -102,6 +106,6 @@ class LogWriter(io.RawIOBase):
         return True
 
     def _lock(self, operation: int) -> None:
-        """Keeps the lines of gunicorn's other workers out of a long line, where the system can."""
+        """Keeps the lines of gunicorn's other workers out of a batch, where the system can."""
         with contextlib.suppress(OSError):
             fcntl.lockf(self._fd, operation)

@@ -3,7 +3,6 @@
 import http.client
 import json
 import socket
-import time
 
 import pytest
 
@@ -190,10 +189,11 @@ def test_what_is_no_request_is_refused_in_its_turn(gateway, good, bad, status):
     assert "Traceback" not in gateway.log()[logged:]
 
 
-def test_stray_bytes_do_not_cut_a_stream_short(gateway):
+@pytest.mark.parametrize("half_close", [False, True])
+def test_neither_stray_bytes_nor_a_half_close_cut_a_stream_short(gateway, half_close):
     with Caller(gateway.port, post('{"count": 5, "pause_ms": 50}', target=STREAM)) as caller:
         reply = caller.reply()
-        caller.send("\0")
+        (caller.send_and_half_close if half_close else caller.send)("\0")
         assert [data["N"] for _, data in events(reply.read().decode().split("\n"))] == [*range(5)]
 
 
@@ -221,12 +221,11 @@ def hung(triton, gateway):
     wait_for(lambda: gateway.infer("puppet", {"X": [1]}).status_code == 200)
 
 
-def test_also_long_after_its_request(gateway, hung):
+def test_also_while_its_request_runs(gateway, hung):
     with Caller(gateway.port, post(body(id="late"))) as caller:
         wait_for(lambda: "late" in hung.lines())
-        time.sleep(0.1)  # the gateway probes in another way after 50 ms
         caller.socket.shutdown(socket.SHUT_WR)
-        assert caller.socket.recv(12, socket.MSG_PEEK | socket.MSG_WAITALL) == b"HTTP/1.1 100"
+        assert caller.socket.recv(1, socket.MSG_PEEK) == b"H"  # the first probe
         hung.clear("hang")
         assert [caller.answer(), caller.rest()] == [7, b""]
 
