@@ -8,12 +8,13 @@ from benchmarks.overload.testbed import INSTANT, callers
 from tests.support.log_pipe import LogPipe
 from tests.support.servers import Gateway
 
-RATE = 1000  # each request is logged, so the pipe and the gateway's bound fill within 6 s
+RATE = 400
+SECONDS = 18  # the lines fill the pipe at once, and the gateway's own bound after about 14 s
 
 
 def log_pipe(testbed, title):
-    """1,000 requests a second, each logged to a pipe that nobody reads"""
-    seconds, found = max(testbed.seconds, 8), {}
+    """400 requests a second, each logged to a pipe that nobody reads"""
+    seconds, found = max(testbed.seconds, SECONDS), {}
     with LogPipe(testbed.folder) as pipe:
         for name, prefix in ("a file", ()), ("the unread pipe", pipe.prefix):
             folder, log = testbed.folder / "logging", {"every_request": True}
