@@ -39,7 +39,7 @@ class Router:
         self, context: RequestContext, model: Model, request: Request, committed: bool = False
     ) -> Attempt:
         """Returns the attempt that was answered. `committed`: part of the request has run."""
-        if model.sequence_slots:
+        if model.sequence_slots and model.needs_sequence(request):
             return await self._sequences.send(context, model, request)
         may_run_twice = (
             context.settings.for_model(model.name).retry and "sequence_id" not in request.parameters

@@ -12,7 +12,9 @@ from gateway.tensors.values import show
 
 MAX_NAME = 1024
 MAX_PARAMETERS = 256
-_RANGES = {"sequence_id": (0, 2**64 - 1), "priority": (0, 2**64 - 1), "timeout": (0, 2**63 - 1)}
+SHARED_MEMORY = "shared_memory_region"  # its offset and size mean nothing without it
+_MAX_SEQUENCE_ID = 128  # Triton's limit, which it reports as if the model had failed
+_RANGES = dict.fromkeys(["sequence_id", "priority", "timeout"], (0, 2**64 - 1))
 
 
 def read_object(value: Any, what: str, known: Collection[str] = ()) -> dict[str, Any]:
@@ -80,12 +82,15 @@ def read_parameters(value: Any, what: str = '"parameters"') -> Parameters:
 
 def _parameter(key: str, value: Any) -> bool | int | float | str:
     what = f"parameter {quoted(key)}"
-    if key.startswith("shared_memory_"):
-        raise Forbidden(f"{what} is not allowed: the gateway manages shared memory; send the data")
+    if key == SHARED_MEMORY:
+        raise shared_memory_is_forbidden()
     if key.startswith("triton_"):
         raise InvalidRequest(f"{what}: names that begin with triton_ are reserved; rename it")
     if type(value) is str:
-        return read_text(value, what, math.inf)
+        text = read_text(value, what, math.inf)
+        if key == "sequence_id" and len(text.encode()) > _MAX_SEQUENCE_ID:
+            raise InvalidRequest(f"{what} is longer than {_MAX_SEQUENCE_ID} bytes; shorten it")
+        return text
     if type(value) is Decimal:
         if value.is_finite() and math.isinf(float(value)):
             raise InvalidRequest(f"{what}: {show(value)} does not fit a 64-bit float")
@@ -95,7 +100,15 @@ def _parameter(key: str, value: Any) -> bool | int | float | str:
     low, high = _RANGES.get(key, (-(2**63), 2**63 - 1))
     if not low <= value <= high:
         raise InvalidRequest(f"{what}: {show(value)} is outside {low} to {high}")
-    return value
+    # Triton's gRPC port takes no longer timeout than this, which is 290,000 years.
+    return min(value, 2**63 - 1) if key == "timeout" else value
+
+
+def shared_memory_is_forbidden() -> Forbidden:
+    return Forbidden(
+        f'parameter "{SHARED_MEMORY}" is not allowed: the gateway manages shared memory; '
+        "send the data"
+    )
 
 
 def pop_flag(parameters: Parameters, key: str, default: bool = False) -> bool:

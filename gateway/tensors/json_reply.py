@@ -42,10 +42,11 @@ def json_size(tensor: Tensor) -> int:
 
 
 def parameters_json(parameters: Parameters) -> dict[str, Any]:
-    return {
-        key: _not_finite(value) if type(value) is float and not math.isfinite(value) else value
-        for key, value in parameters.items()
-    }
+    return {key: scalar_json(value) for key, value in parameters.items()}
+
+
+def scalar_json(value: Any) -> Any:
+    return _not_finite(value) if type(value) is float and not math.isfinite(value) else value
 
 
 def _pieces(array: Array, floats: bool) -> Iterator[bytes]:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 
 from gateway.errors import InvalidRequest, nearest, quoted
-from gateway.tensors.tensor import Shape, Tensor
+from gateway.tensors.tensor import BYTES, Parameters, Request, Shape, Tensor
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,6 +15,7 @@ class TensorSpec:
     dims: Shape  # without the batch axis; -1 is any length
     batched: bool = False
     optional: bool = False
+    padded: bool = False  # in one of TensorRT's layouts, which may take more bytes than its shape
 
     @property
     def shape(self) -> Shape:
@@ -58,8 +59,11 @@ class Model:
     sequence_slots: int = 0  # 0 for a stateless model
     sequence_idle: float = 0.0
     string_sequence_ids: bool = False
+    iterative: bool = False  # Triton makes a sequence of a request that names none
     cached: bool = False
     steps: tuple[str, ...] = ()  # the keys of an ensemble's steps, at every depth
+    nested: bool = False  # an ensemble that has another as a step
+    stateless_outputs: frozenset[str] = frozenset()  # of an ensemble: no stateful step feeds them
     warmup: dict[str, WarmupInput] = field(default_factory=dict)
     key: str = field(init=False)  # Triton runs each version by itself, so most state is kept by key
 
@@ -93,6 +97,28 @@ class Model:
         for name in names:
             if name not in self.outputs:
                 self._unknown("output", name, self.outputs)
+
+    def check_classification(self, outputs: dict[str, Parameters]) -> None:
+        """Triton 2.51 divides by the size of an element, which is 0 for BYTES, and dies."""
+        for name, parameters in outputs.items():
+            if "classification" in parameters and self.outputs[name].datatype == BYTES:
+                raise InvalidRequest(
+                    f'output "{name}" is BYTES, and only numbers can be ranked; '
+                    'leave "classification" out'
+                )
+
+    def needs_sequence(self, request: Request) -> bool:
+        """For a stateful model. An ensemble runs only the steps that the wanted outputs need."""
+        stateless = request.outputs and self.stateless_outputs.issuperset(request.outputs)
+        return bool(request.parameters.get("sequence_id")) or not (self.iterative or stateless)
+
+    def check_nested_sequence(self, request: Request) -> None:
+        """Triton reads the inner ensemble's string id as a pointer, and dies."""
+        if type(request.parameters.get("sequence_id")) is str:
+            raise InvalidRequest(
+                f'model "{self.name}" has an ensemble as a step, and Triton cannot pass a string '
+                "sequence_id through that; use a whole number"
+            )
 
     def _unknown(self, kind: str, name: str, known: Collection[str]) -> TensorSpec:
         raise InvalidRequest(

@@ -121,7 +121,8 @@ def _describe_all(configs: dict[tuple[str, str], Any]) -> dict[str, dict[str, Mo
 
 def _describe(config: Any, version: str, others: dict[tuple[str, str], tuple[Any, str]]) -> Model:
     batching = config.max_batch_size > 0
-    instances = sum(group.count * max(len(group.gpus), 1) for group in config.instance_group) or 1
+    groups = [group for group in config.instance_group if not group.passive]  # those get no work
+    instances = sum(group.count * max(len(group.gpus), 1) for group in groups) or 1
     stateful, sequences = config.HasField("sequence_batching"), config.sequence_batching
     dynamic = batching and config.HasField("dynamic_batching")
     slots = sequences.oldest.max_candidate_sequences or max(config.max_batch_size, 1)
@@ -143,6 +144,7 @@ def _describe(config: Any, version: str, others: dict[tuple[str, str], tuple[Any
             for entry in sequences.control_input
             for control in entry.control
         ),
+        iterative=sequences.iterative_sequence,
         cached=config.response_cache.enable,
         warmup={
             name: WarmupInput(tuple(entry.dims), entry.random_data, entry.input_data_file)
@@ -158,6 +160,7 @@ def _describe(config: Any, version: str, others: dict[tuple[str, str], tuple[Any
         steps.append(unseen)
     if not steps:
         return model
+    nested = any(step.steps for step in steps)
     return dataclasses.replace(
         model,
         instances=max(step.instances for step in steps),
@@ -167,12 +170,27 @@ def _describe(config: Any, version: str, others: dict[tuple[str, str], tuple[Any
         decoupled=any(step.decoupled for step in steps),
         sequence_slots=min((s.sequence_slots for s in steps if s.sequence_slots), default=0),
         sequence_idle=max(step.sequence_idle for step in steps),
-        string_sequence_ids=any(step.string_sequence_ids for step in steps),
+        # A probe with a string id would crash Triton: see Model.check_nested_sequence.
+        string_sequence_ids=not nested and any(step.string_sequence_ids for step in steps),
+        nested=nested,
+        stateless_outputs=frozenset(model.outputs) - _fed_by_state(config, steps),
+        iterative=all(step.iterative for step in steps if step.sequence_slots),
         cached=model.cached or any(step.cached for step in steps),
         steps=tuple(
             {key: None for step in steps for key in (step.key, *step.steps) if key != model.key}
         ),
     )
+
+
+def _fed_by_state(ensemble: Any, steps: list[Model]) -> set[str]:
+    """The tensors that a stateful step gives, and all that are computed from them."""
+    stateful = {step.name for step in steps if step.sequence_slots}
+    found: set[str] = set()
+    for _ in steps if stateful else ():  # the steps may be listed in any order
+        for step in ensemble.ensemble_scheduling.step:
+            if step.model_name in stateful or found.intersection(step.input_map.values()):
+                found.update(step.output_map.values())
+    return found
 
 
 def _spec(entry: Any, batching: bool) -> TensorSpec:
@@ -183,4 +201,5 @@ def _spec(entry: Any, batching: bool) -> TensorSpec:
         dims=tuple(entry.dims),
         batched=batching and not entry.is_shape_tensor,
         optional=getattr(entry, "optional", False),
+        padded=entry.is_non_linear_format_io,
     )

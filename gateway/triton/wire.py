@@ -3,10 +3,12 @@
 import math
 from typing import Any
 
+import numpy as np
 from google.protobuf.descriptor import FieldDescriptor
 from tritonclient.grpc import service_pb2
 
 from gateway.errors import ModelError
+from gateway.tensors.json_reply import scalar_json
 from gateway.tensors.model import Model
 from gateway.tensors.tensor import (
     BYTES,
@@ -28,6 +30,8 @@ _PARAMETER_FIELDS = {
     str: "string_param",
 }
 _INLINE = Layout()
+# An older Triton does not know these, and would refuse a config that has them even as 0.
+_NEWER_FIELDS = {"inference.ModelEnsembling.max_inflight_requests"}
 
 
 def to_message(
@@ -118,6 +122,8 @@ def as_json(message: Any) -> dict[str, Any]:
         if field.has_presence and not message.HasField(field.name):
             continue
         value = getattr(message, field.name)
+        if not value and field.full_name in _NEWER_FIELDS:
+            continue
         if field.message_type and field.message_type.GetOptions().map_entry:
             kind = field.message_type.fields_by_name["value"]
             document[field.name] = {str(key): _json_value(kind, value[key]) for key in value}
@@ -132,4 +138,6 @@ def _json_value(field: FieldDescriptor, value: Any) -> Any:
     if field.enum_type:
         known = field.enum_type.values_by_number.get(value)
         return known.name if known else value
-    return as_json(value) if field.message_type else value
+    if field.type == field.TYPE_FLOAT:
+        value = float(str(np.float32(value)))  # 0.1, not 0.10000000149011612
+    return as_json(value) if field.message_type else scalar_json(value)

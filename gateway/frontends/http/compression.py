@@ -1,5 +1,6 @@
 """gzip and deflate, for request bodies and for replies."""
 
+import functools
 import re
 import zlib
 from collections.abc import Iterator, Sequence
@@ -12,7 +13,7 @@ _WBITS = {"gzip": 31, "deflate": 15}
 _EITHER_HEADER = 47
 _STEP = 1024 * 1024
 _SLICE = 256 * 1024
-_REFUSED = re.compile(r"q\s*=\s*0(\.0*)?\s*$")
+_WEIGHT = re.compile(r";\s*q\s*=\s*(\d+\.?\d*|\.\d+)")
 
 
 def request_coding(content_encoding: str) -> str:
@@ -26,12 +27,16 @@ def request_coding(content_encoding: str) -> str:
     return coding
 
 
+@functools.lru_cache(32)  # a client sends the same header with every request
 def reply_coding(accept_encoding: str) -> str:
+    """The first of the offers with the highest weight. Empty for no compression."""
+    best, most = "", 0.0
     for offer in accept_encoding.lower().split(","):
         coding = offer.partition(";")[0].strip()
-        if coding in _WBITS and not _REFUSED.search(offer):
-            return coding
-    return ""
+        weight = float(stated[1]) if (stated := _WEIGHT.search(offer)) else 1.0
+        if weight > most and (coding in _WBITS or coding == "identity"):
+            best, most = coding, weight
+    return best if best in _WBITS else ""
 
 
 def inflate(chunks: Sequence[Buffer], coding: str) -> Iterator[bytes]:

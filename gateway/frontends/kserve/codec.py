@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import orjson
 
-from gateway.errors import InvalidRequest, quoted
+from gateway.errors import InvalidRequest
+from gateway.frontends.kserve import typos
 from gateway.pipeline.codec import Codec, Encoded
 from gateway.tensors import fields, json_body
 from gateway.tensors.array_text import decode_value
@@ -28,9 +29,7 @@ from gateway.tensors.tensor import (
 )
 from gateway.tensors.values import show
 
-# KServe's own client repeats the model in the body.
-_FIELDS = ("inputs", "outputs", "parameters", "id", "model_name", "model_version")
-_INPUT_FIELDS = ("name", "shape", "datatype", "data", "parameters")
+_MOST_CLASSES = 2**31 - 1  # that Triton's gRPC port takes; no output that it can send has more
 _OCTETS = (b"content-type", b"application/octet-stream")
 
 
@@ -40,55 +39,56 @@ class V2Codec(Codec):
     ) -> None:
         self.model, self.version = model, version
         size = sum(map(len, chunks))
+        self._raw = json_length == 0
         if json_length is None:
             json_length = size
         elif json_length > size:
             raise InvalidRequest(
                 f"Inference-Header-Content-Length is {json_length}, but the body has {size} bytes"
             )
-        self._raw = json_length == 0 < size
         self._binary = cut(chunks, json_length, size)
         header = b"".join(cut(chunks, 0, json_length) if self._binary else chunks)
-        body = {} if self._raw else json_body.parse(header, limit)
-        fields.read_object(body, "the body", _FIELDS)
+        # Triton's parser stops at a NUL, so a C client may send the one that ends its string.
+        body = {} if self._raw else json_body.parse(_without_final_nul(header), limit)
+        has_config = "input" in fields.read_object(body, "the body")
+        (typos.BODY_WITH_CONFIG if has_config else typos.BODY).check([body], "the body")
         if type(body.get("inputs")) is dict:
             raise InvalidRequest('"inputs" must be a list here; values by name go to POST /infer')
         self._id = fields.read_id(body.get("id"))
         self._parameters = fields.read_parameters(body.get("parameters"))
         self.sequence_id = self._parameters.get("sequence_id")
         self._binary_by_default = fields.pop_flag(self._parameters, "binary_data_output", self._raw)
-        self._inputs = [
-            fields.read_object(entry, "an input", _INPUT_FIELDS)
-            for entry in fields.read_list(body.get("inputs"), '"inputs"')
-        ]
+        inputs = fields.read_list(body.get("inputs"), '"inputs"')
+        self._inputs = typos.INPUT.check(inputs, "an input")
         self._outputs: dict[str, Parameters] = {}
         self._binary_outputs: dict[str, bool] = {}
-        for entry in fields.read_list(body.get("outputs"), '"outputs"'):
-            self._add_output(fields.read_object(entry, "an output", ("name", "parameters")))
+        if outputs := fields.read_list(body.get("outputs"), '"outputs"'):
+            self._add_outputs(typos.OUTPUT.check(outputs, "an output"))
         self.binary_reply = all(self._binary_outputs.values() or [self._binary_by_default])
         scans_binary = self._binary and any(
             e.get("datatype") in (BYTES, "BOOL") for e in self._inputs
         )
         self.decode_work = size if scans_binary else json_length
 
-    def _add_output(self, entry: dict[str, Any]) -> None:
-        name = fields.read_text(entry.get("name"), 'an output\'s "name"')
-        parameters = fields.read_parameters(entry.get("parameters"))
-        self._binary_outputs[name] = fields.pop_flag(
-            parameters, "binary_data", self._binary_by_default
-        )
-        fields.read_object(
-            parameters,
-            f"the parameters of output {quoted(name)}",
-            ("classification", "binary_data"),
-        )
-        classes = parameters.get("classification", 0)
-        if type(classes) is not int or not 0 <= classes < 2**31:
-            raise InvalidRequest(f'"classification" must be a count, not {show(classes)}')
-        self._outputs[name] = parameters if classes else {}
+    def _add_outputs(self, entries: list[dict[str, Any]]) -> None:
+        given = list(map(_tensor_parameters, entries))
+        typos.OUTPUT_PARAMETERS.check(given, 'an output\'s "parameters"')
+        for entry, parameters in zip(entries, given, strict=True):
+            name = fields.read_text(entry.get("name"), 'an output\'s "name"')
+            binary = fields.pop_flag(parameters, "binary_data", self._binary_by_default)
+            classes = parameters.get("classification", 0)
+            if type(classes) is not int or classes < 0:
+                raise InvalidRequest(f'"classification" must be a count, not {show(classes)}')
+            if name not in self._outputs:  # as in Triton, the first mention counts
+                self._binary_outputs[name] = binary
+                self._outputs[name] = (
+                    {"classification": min(classes, _MOST_CLASSES)} if classes else {}
+                )
 
     def decode(self, model: Model, request_id: str) -> Request:
-        model.check_outputs(self._outputs)
+        if self._outputs:
+            model.check_outputs(self._outputs)
+            model.check_classification(self._outputs)
         entries, binary = self._inputs, self._binary
         if self._raw:
             entries, binary = _describe_raw(model, binary)
@@ -151,6 +151,21 @@ class V2Codec(Codec):
         return Encoded([header, *binary], [_OCTETS, json_length])
 
 
+def _without_final_nul(text: bytes) -> bytes:
+    # In UTF-16 and UTF-32, a NUL at the end is part of a character.
+    return text[:-1] if text.endswith(b"\0") and b"\0" not in text[:4] else text
+
+
+def _tensor_parameters(entry: dict[str, Any]) -> dict[str, Any]:
+    """Triton reads a few of them, and passes none to the model. So the rest may hold anything."""
+    parameters = entry.get("parameters")
+    if type(parameters) is not dict:
+        return {}
+    if fields.SHARED_MEMORY in parameters:
+        raise fields.shared_memory_is_forbidden()
+    return parameters
+
+
 def _declared_shape(entry: dict[str, Any], spec: TensorSpec) -> Shape:
     if entry.get("datatype") != spec.datatype:
         raise InvalidRequest(
@@ -170,16 +185,21 @@ def _declared_shape(entry: dict[str, Any], spec: TensorSpec) -> Shape:
 
 
 def _binary_size(entry: dict[str, Any], spec: TensorSpec) -> int | None:
-    parameters = fields.read_parameters(entry.get("parameters"))
+    parameters = _tensor_parameters(entry)
     size = parameters.get("binary_data_size")
-    if (size is None) == (entry.get("data") is None):
+    if size is None and "data" in entry:
+        return None
+    if size is None or entry.get("data") is not None:
+        typos.INPUT_PARAMETERS.check([parameters], f'the "parameters" of {spec.label}')
         raise InvalidRequest(f'{spec.label} needs either "data" or the parameter binary_data_size')
-    if size is not None and (type(size) is not int or size < 0):
+    if type(size) is not int or size < 0:
         raise InvalidRequest(f"{spec.label}: binary_data_size must be a count, not {show(size)}")
     return size
 
 
 def _from_json(data: Any, spec: TensorSpec, shape: Shape) -> Tensor:
+    if data is None and 0 in shape:  # Go writes an empty slice as null
+        data = []
     found, chunks = decode_value(data, spec.datatype, spec.label)
     if math.prod(found) != math.prod(shape):
         raise InvalidRequest(
@@ -207,7 +227,7 @@ def _from_binary(chunks: list[Buffer], spec: TensorSpec, shape: Shape) -> Tensor
             f"{spec.label}: {error} of {tensor.count}; each BYTES element is a 4-byte "
             "little-endian length and then that many bytes"
         ) from None
-    if needed != tensor.size:
+    if needed != tensor.size and not (spec.padded and needed < tensor.size):
         raise InvalidRequest(
             f"{spec.label}: {spec.datatype} {list(shape)} takes {needed} bytes, "
             f"but {tensor.size} were sent"

@@ -5,7 +5,7 @@ from typing import Any
 
 import orjson
 
-from gateway.errors import InvalidRequest
+from gateway.errors import InvalidRequest, quoted
 from gateway.pipeline.codec import Codec, Encoded
 from gateway.tensors import fields, json_body
 from gateway.tensors.array_text import decode_value
@@ -21,8 +21,9 @@ class GenerateCodec(Codec):
         given = fields.read_object(json_body.parse(body or b"{}", max_values), "the body")
         self._id = fields.read_id(given.get("id"))
         nested = fields.read_object(given.pop("parameters", None) or {}, '"parameters"')
-        if twice := sorted(given.keys() & nested.keys()):
-            raise InvalidRequest(f'"{twice[0][:80]}" is also in "parameters"; keep one')
+        for key in sorted(given.keys() & nested.keys()):
+            if type(given[key]) is not type(nested[key]) or given[key] != nested[key]:
+                raise InvalidRequest(f'{quoted(key)} has another value in "parameters"; keep one')
         self._given = given | nested
         self.sequence_id = self._given.get("sequence_id")
 
@@ -33,7 +34,9 @@ class GenerateCodec(Codec):
         ]
         rows = model.check_inputs(tensors)
         model.check_batch(rows, "send fewer values")
-        given.pop("id", None)
+        if given.get("id") is None:
+            given.pop("id", None)
+        given.pop("triton_enable_empty_final_response", None)  # only a gRPC stream heeds it
         self._given = {}  # frees the body while the request waits its turn
         return Request(tensors, {}, fields.read_parameters(given), self._id or request_id, rows)
 
@@ -49,7 +52,7 @@ class GenerateCodec(Codec):
 def _tensor(value: Any, spec: TensorSpec) -> Tensor:
     """Shapes a flat list as Triton does: the last variable axis grows to hold all the values."""
     found, chunks = decode_value(value, spec.datatype, spec.label)
-    if len(found) > 1:
+    if math.prod(found[1:]) != 1:  # Triton counts only the outer list
         raise InvalidRequest(f"{spec.label}: generate takes a value or a flat list")
     count = math.prod(found)
     shape = [abs(length) for length in spec.shape]

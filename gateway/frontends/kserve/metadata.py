@@ -7,6 +7,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
 from gateway.errors import Forbidden, HungUp, InvalidRequest, SlowBody, TooLarge, Unavailable
+from gateway.frontends.kserve import typos
 from gateway.health import explain
 from gateway.tensors import fields, json_body
 from gateway.tensors.model import Model
@@ -102,13 +103,15 @@ def _named(request: Request, model: Model) -> dict[str, str]:
 
 
 @router.post("/repository/index")
+@router.post("/repository/{repository}/index", include_in_schema=False)  # Triton ignores the name
 async def repository_index(request: Request) -> Response:
     """The models in one replica's repository; with `{"ready": true}`, only the ready ones."""
     worker: Worker = request.state.worker
     body = await _small_body(
         request, request.state.exchange.settings.limits.upload_timeout_ms / 1000
     )
-    ready = fields.read_object(json_body.loads(body or b"{}"), "the body", ["ready"]).get("ready")
+    given = json_body.loads(body or b"{}") or {}  # some clients write no options as null or []
+    ready = typos.INDEX_BODY.check([given], "the body")[0].get("ready")
     if not isinstance(ready, bool | None):
         raise InvalidRequest('"ready" must be true or false')
     index = await worker.cluster.any_live().ask_json("RepositoryIndex", ready=bool(ready))
@@ -137,6 +140,7 @@ async def _forbidden() -> None:
 
 for _path in (
     "/repository/models/{rest:path}",
+    "/repository/{repository}/models/{rest:path}",
     "/systemsharedmemory/{rest:path}",
     "/cudasharedmemory/{rest:path}",
     "/trace/setting",

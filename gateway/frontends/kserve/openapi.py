@@ -7,6 +7,7 @@ from gateway.tensors.tensor import BYTES, DTYPES, MAX_RANK
 SCHEMAS = {
     "V2Tensor": api.object_of(
         ["name", "shape", "datatype"],
+        False,
         name=TEXT,
         shape={**api.list_of({"type": "integer", "minimum": 0}), "maxItems": MAX_RANK},
         datatype={"enum": [*DTYPES, BYTES]},
@@ -15,9 +16,10 @@ SCHEMAS = {
     ),
     "V2Request": api.object_of(
         [],
+        False,
         id=TEXT,
         inputs=api.list_of(api.ref("V2Tensor")),
-        outputs=api.list_of(api.object_of(["name"], name=TEXT, parameters=PARAMETERS)),
+        outputs=api.list_of(api.object_of(["name"], False, name=TEXT, parameters=PARAMETERS)),
         parameters=PARAMETERS,
     ),
     "V2Reply": api.object_of(

@@ -23,5 +23,7 @@ async def decode(
     services: Services, context: RequestContext, model: Model, codec: Codec
 ) -> Request:
     request = await services.cpu.decoding.run(codec.decode_work, codec.decode, model, context.id)
+    if model.nested:
+        model.check_nested_sequence(request)
     context.claim.grow(request.size)
     return request
