@@ -46,6 +46,25 @@ def total(slots=64):
     return ModelSource("total", config)
 
 
+def witness(config, instances=1):
+    return ModelSource("witness", config + tensor("output", "SEEN", "BYTES", [1]), instances)
+
+
+def ensemble(config, *steps):
+    """Each step is a model's name, its input map and its output map, and may end in a version."""
+
+    def step(model, inputs, outputs, version=-1):
+        maps = [
+            f'{side}_map {{ key: "{key}" value: "{value}" }}'
+            for side, names in (("input", inputs), ("output", outputs))
+            for key, value in names.items()
+        ]
+        return f'step {{ model_name: "{model}" model_version: {version} {" ".join(maps)} }}\n'
+
+    scheduling = "".join(step(*each) for each in steps)
+    return ModelSource(None, f"{config} ensemble_scheduling {{ {scheduling} }}")
+
+
 # One optional input of each datatype, named after it.
 ECHO = ModelSource("echo", "".join(both(t, t, [-1, -1], "optional: true") for t in DATATYPES))
 PARAMETERS = ModelSource("echo", tensor("output", "PARAMETERS", "BYTES", [1]))

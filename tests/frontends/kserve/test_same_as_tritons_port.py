@@ -1,24 +1,28 @@
 """Valid v2 requests get the same answers from the gateway as from Triton's own HTTP port."""
 
-import httpx
+import json
+
 import numpy as np
 import pytest
 import tritonclient.http as client
+from tritonclient.grpc import model_config_pb2, service_pb2
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from tests.support.client import assert_error, events
+from tests.support.ports import Ports, entry
+
+WITHOUT_DATA = {"name": "FILE", "datatype": "UINT8", "shape": [2]}
+FILE = WITHOUT_DATA | {"data": [1, 2]}
 
 
 @pytest.fixture
-def both(gateway, triton):
-    def ask(method, path, **options):
-        replies = [
-            httpx.request(method, s.url + path, verify=False, **options) for s in (gateway, triton)
-        ]
-        assert [reply.status_code for reply in replies] == [200, 200], [r.text for r in replies]
-        return replies
+def ports(gateway, triton):
+    return Ports(gateway, triton)
 
-    return ask
+
+@pytest.fixture
+def both(ports):
+    return ports.served
 
 
 @pytest.fixture
@@ -30,8 +34,8 @@ def clients(gateway, triton):
 
 
 def tensor(name, array, binary):
-    entry = client.InferInput(name, list(array.shape), np_to_triton_dtype(array.dtype))
-    return entry.set_data_from_numpy(array, binary)
+    given = client.InferInput(name, list(array.shape), np_to_triton_dtype(array.dtype))
+    return given.set_data_from_numpy(array, binary)
 
 
 @pytest.mark.parametrize(
@@ -137,10 +141,104 @@ def test_sequences_and_the_clients_other_calls(clients):
             each.get_model_metadata("nothing")
 
 
-def test_a_raw_binary_request(both):
+@pytest.mark.parametrize("content", [b"\0raw", b""])
+def test_a_raw_binary_request(both, content):
     headers = {"Inference-Header-Content-Length": "0"}
-    ours, theirs = both("POST", "/v2/models/file/infer", content=b"\0raw", headers=headers)
+    ours, theirs = both("POST", "/v2/models/file/infer", content=content, headers=headers)
     assert ours.content == theirs.content
+
+
+def field_names(*messages):
+    """As in the .proto file, and as in protobuf's JSON."""
+    return {n for m in messages for f in m.DESCRIPTOR.fields for n in (f.name, f.json_name)}
+
+
+def test_every_field_of_the_protocol_the_config_and_the_metadata_is_accepted(ports):
+    request, metadata = service_pb2.ModelInferRequest, service_pb2.ModelMetadataResponse
+    config = model_config_pb2
+    of_tensors = field_names(
+        config.ModelInput, config.ModelOutput, metadata.TensorMetadata, request.InferInputTensor
+    )
+    of_bodies = field_names(request, service_pb2.ModelInferResponse, metadata, config.ModelConfig)
+    for name in of_tensors | {"data", "binary_data", "classification"}:
+        ports.same("file", {name: 1} | FILE, outputs=[{name: 1, "name": "FILE"}])
+    for name in of_bodies - {"id", "parameters", "inputs", "outputs", "input", "output"}:
+        ports.same_reply("file", json={name: 1, "inputs": [FILE]})
+
+
+def test_a_request_may_be_copied_from_the_metadata_or_the_config(ports):
+    metadata = ports.same_json("GET", "/v2/models/file")
+    ports.same_reply("file", json=metadata | {"inputs": [metadata["inputs"][0] | FILE]})
+    config = ports.same_json("GET", "/v2/models/file/config")
+    ports.same_reply("file", json=config | {"inputs": [config["input"][0] | FILE]})
+    ports.same("file", FILE, outputs=config["output"])
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"model_name": "other", "model_version": None, "id": "", "outputs": [], "parameters": {}},
+        {"inputs": [FILE | {"parameters": {"content_type": "np", "headers": {"a": [None]}}}]},
+        {"inputs": [FILE | {"parameters": None}], "outputs": [{"name": "FILE", "parameters": []}]},
+        {"inputs": [entry("FILE", "UINT8", None, [0])]},
+        {"outputs": [{"name": "FILE", "parameters": {"binary_data_size": 2, "content_type": {}}}]},
+        {"outputs": [{"name": "FILE", "parameters": {"classification": 0}}]},
+        {"outputs": [{"name": "FILE"}, {"name": "FILE", "parameters": {"binary_data": True}}]},
+        {"parameters": {"shared_memory_offset": 0, "sequence_id": 0, "sequence_end": False}},
+        {"trace": {"sampled": True}},
+    ],
+)
+def test_what_other_clients_add_is_accepted(ports, fields):
+    ports.same_reply("file", json={"inputs": [FILE]} | fields)
+
+
+def test_the_json_may_end_as_a_c_string_does(ports):
+    ports.same_reply("file", content=json.dumps({"inputs": [FILE]}).encode() + b"\0")
+
+
+@pytest.mark.parametrize(
+    ("body", "meant"),
+    [
+        ({"input": [FILE]}, "inputs"),
+        ({"Inputs": [FILE]}, "inputs"),
+        ({"inputs": [FILE], "output": [{"name": "FILE"}]}, "outputs"),
+        ({"inputs": [FILE], "params": {}}, "parameters"),
+        ({"inputs": [FILE | {"paramters": {}}]}, "parameters"),
+        ({"inputs": [{"name": "FILE", "data_type": "UINT8"}]}, "datatype"),
+        ({"inputs": [{"name": "FILE", "dims": [1]}]}, "shape"),
+        (
+            {"inputs": [WITHOUT_DATA | {"parameters": {"binary_size": 1}}]},
+            "binary_data_size",
+        ),
+        ({"inputs": [FILE], "outputs": [{"nmae": "FILE"}]}, "name"),
+        ({"outputs": [{"name": "FILE", "parameters": {"clasification": 1}}]}, "classification"),
+        ({"outputs": [{"name": "FILE", "parameters": {"binaryData": True}}]}, "binary_data"),
+    ],
+)
+def test_a_likely_typo_is_refused_with_the_nearest_name(gateway, body, meant):
+    reply = gateway.http.post("/v2/models/file/infer", json=body)
+    assert_error(reply, 400, "invalid_request", f'did you mean "{meant}"?')
+
+
+@pytest.mark.parametrize("body", [b"", b"null", b'{"ready": true, "repository_name": ""}'])
+def test_the_index_as_clients_ask_for_it(ports, body):
+    ports.same_json("POST", "/v2/repository/any/index", content=body)
+
+
+@pytest.mark.parametrize(
+    "accepted", ["gzip;q=0.5, deflate", "deflate;q=0.1,gzip;q=0.9", "identity, gzip;q=0.5", "br"]
+)
+def test_the_coding_with_the_highest_weight_is_chosen(both, accepted):
+    options = {"json": {"inputs": [FILE]}, "headers": {"Accept-Encoding": accepted}}
+    ours, theirs = both("POST", "/v2/models/file/infer", **options)
+    assert ours.headers.get("content-encoding") == theirs.headers.get("content-encoding")
+
+
+def test_a_sequence_id_that_is_too_long_is_the_callers_mistake(ports):
+    ports.same("file", FILE, parameters={"sequence_id": "é" * 64})
+    ours, theirs = ports.infer("file", FILE, parameters={"sequence_id": "é" * 64 + "a"})
+    assert theirs.is_error
+    assert_error(ours, 400, "invalid_request", "longer than 128 bytes")
 
 
 @pytest.mark.parametrize(
@@ -149,6 +247,8 @@ def test_a_raw_binary_request(both):
         ("batch", {"TEXT": "a", "VECTOR": [0.5, 2], "GRID": [1, 2, 3, 4, 5, 6]}),
         ("batch", {"id": "7", "parameters": {"TEXT": ["a", "b"]}}),
         ("signs", {"X": [1, 2, 3]}),
+        ("counter", {"tag": "a", "parameters": {"tag": "a"}}),
+        ("counter", {"triton_enable_empty_final_response": True}),
         ("parameters", {"id": "7", "a": 1, "parameters": {"b": "x", "c": 0.5, "d": False}}),
         ("counter", {"tag": "one"}),
     ],
@@ -182,6 +282,7 @@ def test_generate_stream(both, model, body, count):
     [
         "/v2/repository/models/echo/load",
         "/v2/repository/models/echo/unload",
+        "/v2/repository/any/models/echo/load",
         "/v2/systemsharedmemory/unregister",
         "/v2/systemsharedmemory/region/r/register",
         "/v2/cudasharedmemory/status",
@@ -196,9 +297,9 @@ def test_routes_that_change_the_server_are_forbidden(gateway, path):
 
 def test_shared_memory_parameters_are_forbidden(gateway):
     region = {"parameters": {"shared_memory_region": "r", "shared_memory_byte_size": 4}}
-    entry = {"name": "X", "datatype": "FP32", "shape": [1]}
+    x = {"name": "X", "datatype": "FP32", "shape": [1]}
     for body in (
-        {"inputs": [entry | region]},
-        {"inputs": [entry | {"data": [1]}], "outputs": [{"name": "Y"} | region]},
+        {"inputs": [x | region]},
+        {"inputs": [x | {"data": [1]}], "outputs": [{"name": "Y"} | region]},
     ):
         assert_error(gateway.http.post("/v2/models/puppet/infer", json=body), 403, "forbidden")
