@@ -1,5 +1,7 @@
 """The long-lived connections from one worker to one Triton."""
 
+import asyncio
+import contextlib
 from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +29,8 @@ _OPTIONS = (
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 400),
 )
+_RECONNECT_TIMEOUT = 0.25
+_CONNECTING = (grpc.ChannelConnectivity.IDLE, grpc.ChannelConnectivity.CONNECTING)
 _ROTATE_AFTER_BYTES = 64 * 1024
 _CALL_BYTES = 1024  # each call counts as this many bytes on top of its tensors
 
@@ -75,6 +79,15 @@ class Channels:
             if self._channels[0].ready:
                 return self._channels[0]
         return None
+
+    async def reconnected(self) -> Channel | None:
+        """With --grpc-max-connection-age, a healthy Triton closes connections too."""
+        connection = self._channels[0].connection
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_RECONNECT_TIMEOUT):
+                while (state := connection.get_state(try_to_connect=True)) in _CONNECTING:
+                    await connection.wait_for_state_change(state)
+        return self.next_ready()
 
     def next_for_control(self) -> Channel:
         """A channel for a call other than inference. Also makes every idle channel connect."""

@@ -101,7 +101,8 @@ class Transport:
     async def _call(
         self, replica: Replica, call: InferenceCall, message: Any, inline_bytes: int = 0
     ) -> Any:
-        channel, metadata = _prepare(replica, call, inline_bytes)
+        channel = replica.channels.take(inline_bytes) or await _reconnect(replica)
+        metadata = _metadata(call)
         times_unready = channel.times_unready
         try:
             response = await channel.stub.ModelInfer(message, metadata=metadata)
@@ -120,7 +121,8 @@ class Transport:
         """
         message = wire.to_message(call.request, call.model, call.version)
         message.parameters["triton_enable_empty_final_response"].bool_param = True
-        channel, metadata = _prepare(replica, call, call.request.size)
+        channel = replica.channels.take(call.request.size) or await _reconnect(replica)
+        metadata = _metadata(call)
         # The header triton_grpc_error would give errors a status. It is not sent, because it
         # crashes Triton releases from before 2026.
         rpc = channel.stub.ModelStreamInfer(iter([message]), metadata=metadata)
@@ -146,15 +148,17 @@ def _repeatable(call: InferenceCall) -> bool:
     return call.may_run_twice or call.force_shm
 
 
-def _prepare(
-    replica: Replica, call: InferenceCall, inline_bytes: int
-) -> tuple[Channel, list[tuple[str, str]] | None]:
-    """Returns the channel and the metadata for a call. The call must be sent right away."""
-    channel = replica.channels.take(inline_bytes)
+async def _reconnect(replica: Replica) -> Channel:
+    channel = await replica.channels.reconnected() if replica.up else None
     if channel is None:
         replica.mark_down("the connection was lost")
         raise failures.NotSent("the connection to Triton is down; retry")
-    return channel, call.about_to_send() or None  # any metadata slows a small request by 7%
+    return channel
+
+
+def _metadata(call: InferenceCall) -> list[tuple[str, str]] | None:
+    """The call must be sent right away."""
+    return call.about_to_send() or None  # any metadata slows a small request by 7%
 
 
 async def _failure(

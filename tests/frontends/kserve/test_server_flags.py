@@ -94,3 +94,20 @@ def test_models_that_are_broken_loaded_later_or_unloaded(ports):
     ports.triton.request("POST", "/v2/repository/models/later/unload").raise_for_status()
     wait_for(lambda: "unloaded" in ports.triton.request("POST", "/v2/repository/index").text)
     agree("later", 404)
+
+
+def test_connections_that_triton_closes_for_their_age(tmp_path):
+    with (
+        Triton(tmp_path / "t", {"m": MODELS["later"]}, "--grpc-max-connection-age=200") as triton,
+        Gateway(tmp_path / "g", triton, channels=1) as gateway,
+    ):
+        (worker,), connections = gateway.workers(), set()
+
+        def served_over_several_connections():
+            reply = gateway.infer("m", {"X": [1]})
+            assert reply.status_code == 200, reply.text
+            to_triton = [c for c in worker.net_connections() if triton.grpc_port in c.raddr]
+            connections.update(c.laddr for c in to_triton)
+            return len(connections) > 5
+
+        wait_for(served_over_several_connections, every=0.01)
