@@ -11,7 +11,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.server.test_http_as_spoken import ONLY_ON_TRITON, Caller, post
 from tests.support.client import assert_error, binary_request, events
+from tests.support.instrumented import Instrumented
 from tests.support.ports import Ports, entry, meaning, seen
 from tests.support.repository import ECHO, both, counter, ensemble, puppet, tensor, witness
 from tests.support.servers import Gateway, Triton, wait_for
@@ -410,3 +412,59 @@ def test_extensions(ports):
     ours, theirs = (set(reply.json()["extensions"]) for reply in ports.served("GET", "/v2"))
     assert ours - theirs == {"generate"}
     assert {"system_shared_memory", "model_repository", "trace", "logging"} <= theirs - ours
+
+
+# HTTP, and what needs servers of its own
+
+
+def both_ports(ports):
+    return ports.gateway.port, ports.triton.http_port
+
+
+@difference(
+    "A request is not valid HTTP/1.1: it states its length twice, or has a malformed header or URL"
+)
+def test_invalid_http(ports):
+    for text in ONLY_ON_TRITON.values():
+        for port, expected in zip(both_ports(ports), (400, 7), strict=True):
+            with Caller(port, text) as caller:
+                assert caller.answer() == expected
+
+
+@difference("Stray bytes follow a request")
+def test_stray_bytes(ports):
+    for port, rest in zip(both_ports(ports), (b"HTTP/1.1 400", b""), strict=True):
+        with Caller(port, post() + "\1\r\n") as caller:
+            assert (caller.answer(), caller.rest()[:12]) == (7, rest)
+
+
+@difference("A client half-closes, and the gateway uses TLS or runs under uvicorn or gunicorn")
+def test_half_close(ports, tmp_path):
+    with Instrumented(tmp_path, ports.triton, health={"required_models": ["puppet"]}) as uvicorn:
+        for port, start in [(uvicorn.port, b""), (ports.triton.http_port, b"HTTP/1.1 200")]:
+            with Caller(port) as caller:
+                caller.send_and_half_close(post())
+                assert caller.rest()[:12] == start
+
+
+@difference("A BYTES value is a JSON object")
+def test_objects(ports):
+    (text,) = values(only_triton_refuses(echo(ports, "BYTES", [{"top_k": 1}], [1, 1])))
+    assert json.loads(text) == {"top_k": 1}
+
+
+@difference("A model gives its error a status, such as `NOT_FOUND`")
+def test_a_models_own_status(ports):
+    replies = generate(ports, "counter", "generate_stream", fail_at=0, status="NOT_FOUND")
+    assert statuses(replies) == [502, 400]
+    assert statuses(generate(ports, "puppet", X=1, status="NOT_FOUND")) == [404, 400]
+
+
+@difference("A client asks for all models' `stats`, under `--model-namespacing`")
+def test_namespaced_statistics(tmp_path):
+    with (
+        Triton(tmp_path / "triton", {"echo": ECHO}, "--model-namespacing=true") as triton,
+        Gateway(tmp_path, triton) as gateway,
+    ):
+        reply = only_triton_refuses(Ports(gateway, triton).ask("GET", "/v2/models/stats"))
+    assert [each["name"] for each in reply.json()["model_stats"]] == ["echo"]
