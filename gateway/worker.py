@@ -10,6 +10,7 @@ from time import monotonic
 from gateway.admission.budget import ByteBudget
 from gateway.admission.controller import AdmissionController
 from gateway.admission.cpu import CpuLoad
+from gateway.admission.replies import ReplyQueue
 from gateway.config.live import LiveSettings
 from gateway.health.monitor import HealthMonitor
 from gateway.health.prober import Prober
@@ -81,10 +82,12 @@ async def run_worker(
         inflight = InflightAttempts(cluster, admission, Transport(shm, metrics, cpu.encoding))
         prober = Prober(settings, inflight, metrics)
         health = HealthMonitor(settings, state_dir, cluster, admission, inflight, shm, prober)
+        budget = ByteBudget()
         worker = Worker(
             keys=keys,
             cluster=cluster,
-            budget=ByteBudget(),
+            budget=budget,
+            replies=ReplyQueue(budget, monotonic),
             cpu=cpu,
             admission=admission,
             router=Router(cluster, admission, inflight, state_dir, metrics),
@@ -118,4 +121,5 @@ async def _measure_lag_and_gauges(worker: Worker) -> None:
         lag = max(monotonic() - due, 0.0)
         worker.cpu.record_lag(lag)
         worker.metrics.loop_lag.observe(lag)
+        worker.replies.review()
         worker.update_gauges()

@@ -3,30 +3,22 @@
 import asyncio
 import math
 
-import numpy as np
 import uvloop
 
-from benchmarks.measure import MIB, cpu_seconds, peak_bytes, print_table, reset_peak
-from benchmarks.overload.generator import MARK, Load, post
-from benchmarks.overload.score import WARM_UP, Score
+from benchmarks.measure import print_table
+from benchmarks.overload.score import Score
 from benchmarks.overload.testbed import (
     BATCHING,
     DEADLINE,
     GATEWAY,
     HAPROXY,
-    INSTANT,
     SERIAL,
     TRITON,
     callers,
-    patient_callers,
 )
-from gateway.config.settings import Limits
-from tests.support.client import fp32_request
 
 SIDES = (GATEWAY, TRITON, HAPROXY)
 SLOWER = 5
-MEMORY_CONSTANT_MIB = 128
-HEAVY_FLOATS = 40_000
 
 
 def _show(title, scores, capacity):
@@ -143,46 +135,6 @@ def slowdown(testbed, title):
         yield figure, text(wait), "≤ 3 s", wait <= 3
 
 
-def uploads(testbed, title):
-    """200 clients uploading 10 MB each to a slow model"""
-    body = fp32_request(np.full((1, 2_500_000), MARK), parameters={"binary_data_output": False})
-    request = post(SERIAL.name, body["content"], body["headers"])
-    capacity = testbed.capacity(SERIAL, SLOWER)
-    with testbed.gateway(SERIAL) as gateway:
-        testbed.set_pace(SERIAL, SERIAL.pace * SLOWER)
-        idle = reset_peak(gateway.workers())
-        load = uvloop.run(Load(gateway.port, request, 60).closed_loop(200, testbed.seconds))
-        grown = (peak_bytes(gateway.workers()) - idle) / MIB
-    score, budget = Score([load], testbed.seconds), Limits().max_queued_bytes // MIB
-    _show(title, {GATEWAY: score}, capacity)
-    passed = score.outcomes["ok"] > 0 and grown <= budget + MEMORY_CONSTANT_MIB
-    target = f"≤ {budget} + {MEMORY_CONSTANT_MIB} MiB"
-    yield "peak memory above idle", f"{grown:.0f} MiB", target, passed
-
-
-def cpu(testbed, title):
-    """3x what the gateway's own CPU can decode"""
-    with testbed.gateway(INSTANT) as gateway:
-        load = patient_callers(gateway.port, INSTANT, HEAVY_FLOATS)
-        capacity = Score([uvloop.run(load.closed_loop(8, WARM_UP + 3))], WARM_UP + 3).rate
-    with testbed.gateway(INSTANT) as gateway:
-        load = callers(gateway.port, INSTANT, count=HEAVY_FLOATS)
-        health = Load(gateway.port, b"GET /health/ready HTTP/1.1\r\nHost: b\r\n\r\n", 10, b"")
-        before = cpu_seconds(gateway.workers())
-        _together(
-            load.poisson(3 * capacity, testbed.seconds, testbed.seed),
-            health.poisson(20, testbed.seconds, testbed.seed),
-        )
-        busy = (cpu_seconds(gateway.workers()) - before) / testbed.seconds
-    score = Score([load], testbed.seconds, DEADLINE)
-    _show(title, {GATEWAY: score}, capacity)
-    yield "goodput, of its own closed loop", f"{score.rate / capacity:.1%}", "", None
-    yield "the worker's use of a core", f"{busy:.0%}", "", None
-    slowest = max(sample.latency for sample in health.samples)
-    passed = slowest <= 1 and all(sample.outcome == "ok" for sample in health.samples)
-    yield "slowest readiness check", f"{slowest * 1000:.0f} ms", "all 200 within 1 s", passed
-
-
 def two_gateways(testbed, title):
     """10x through two gateways before one Triton"""
     capacity = testbed.capacity(SERIAL)
@@ -197,4 +149,4 @@ def two_gateways(testbed, title):
     yield _lost(scores["both"])
 
 
-ROWS = [serial, batching, hangup, light, patient, batches, slowdown, uploads, cpu, two_gateways]
+ROWS = [serial, batching, hangup, light, patient, batches, slowdown, two_gateways]

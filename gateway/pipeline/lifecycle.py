@@ -13,7 +13,7 @@ from gateway.errors import InvalidRequest
 from gateway.pipeline.codec import Codec, Encoded
 from gateway.pipeline.downstream import Downstream
 from gateway.pipeline.services import Services
-from gateway.pipeline.steps.admit import admit_decoding, admit_parsing, admit_upload
+from gateway.pipeline.steps.admit import admit_decoding, admit_parsing, admit_upload, expect_reply
 from gateway.pipeline.steps.authenticate import authenticate
 from gateway.pipeline.steps.decode import decode, parse
 from gateway.pipeline.steps.encode import encode, encode_streamed
@@ -40,10 +40,10 @@ async def serve(services: Services, context: RequestContext, downstream: Downstr
     context.stop()
     try:
         record(services, context, error)  # metrics, the log line and the span
-        context.claim.set(reply.size if reply else 0)  # only the reply is still in memory
+        context.claim.release(keep=reply.size if reply else 0)  # only the reply is in memory
         await downstream.finish(reply, error)
     finally:
-        context.claim.set(0)
+        context.claim.release()
 
 
 async def _handle(
@@ -103,6 +103,7 @@ async def _infer(
     if 0 < model.max_batch < request.rows:
         reply = await send_in_pieces(services, context, model, request)
     else:
+        expect_reply(services, context, model, codec, request)
         reply = await send(services, context, model, request)
     return await encode(services, context, codec, request, reply)
 
@@ -113,6 +114,7 @@ async def _infer_each(
     if not model.decoupled:
         yield await _infer(services, context, model, codec, request)
         return
+    expect_reply(services, context, model, codec, request)
     async with aclosing(send_streaming(services, context, model, request)) as replies:
         async for reply in replies:
-            yield await encode_streamed(services, codec, reply)
+            yield await encode_streamed(services, context, codec, reply)

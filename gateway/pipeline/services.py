@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from gateway.admission.budget import ByteBudget
 from gateway.admission.controller import AdmissionController
 from gateway.admission.cpu import CpuLoad
+from gateway.admission.replies import ReplyQueue
 from gateway.context import RequestContext
 from gateway.routing.router import Router
 from gateway.runtime.fifo import FifoQueues
@@ -22,6 +23,7 @@ class Services:
     keys: ApiKeys
     cluster: Cluster
     budget: ByteBudget
+    replies: ReplyQueue
     cpu: CpuLoad
     admission: AdmissionController
     router: Router

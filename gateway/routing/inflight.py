@@ -33,14 +33,23 @@ class InflightAttempts:
 
     async def send(self, attempt: Attempt) -> None:
         """Waits for a permit, calls Triton, and returns once the first response has come."""
+        attempt.context.claim.cancel_reply()  # a retry must not keep room that it cannot use yet
         attempt.context.enter("queue")
         await self._admission.admit(attempt.model, attempt)
+        waiting_since, forecast = attempt.granted_at, attempt.context.forecast
+        if forecast and forecast.needs_room:
+            try:
+                await forecast.queue.reserve(attempt.context.claim, forecast, attempt)
+            except BaseException:
+                self._admission.release(attempt.model, attempt)
+                raise
+            waiting_since = monotonic()
         attempt.context.enter("triton")
         replica = self._cluster.replicas.get(attempt.address)
         if replica is None:
             self._admission.release(attempt.model, attempt)
             raise failures.NotSent("the replica has left; retry")
-        attempt.replica, attempt.waiting_since = replica, attempt.granted_at
+        attempt.replica, attempt.waiting_since = replica, waiting_since
         self._attempts.add(attempt)
         attempt.task = attempt.first.get_loop().create_task(self._run(attempt))
         try:

@@ -55,6 +55,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self.zero_copy.transport = transport
         self.zero_copy.writes = CorkedTransport(transport)
 
     def data_received(self, data: Buffer) -> None:
@@ -190,11 +191,11 @@ class Connection(HttpToolsProtocol):
         """Applies the header, download and idle timeouts. The server calls it twice a second."""
         if self._head_since < now - limits.upload_timeout_ms / 1000:
             self._refuse(SlowBody("the headers did not arrive in time (limits.upload_timeout_ms)"))
-        elif unsent := self.transport.get_write_buffer_size():
-            if unsent != self._unsent[0]:
+        elif self.transport.get_write_buffer_size():
+            if (unsent := self.zero_copy.unread()) != self._unsent[0]:
                 self._unsent = unsent, now
             elif now - self._unsent[1] > limits.download_timeout_ms / 1000:
-                self.transport.abort()
+                self.zero_copy.abort()
         elif self.cycle is None or self.cycle.response_complete:
             self._idle_since = self._idle_since or now
             if now - self._idle_since > limits.idle_timeout_ms / 1000:

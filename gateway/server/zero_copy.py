@@ -1,5 +1,12 @@
 """The ASGI extension of `serve`: it reads long bodies, reports hang-ups and joins writes."""
 
+import asyncio
+import contextlib
+import fcntl
+import socket
+import struct
+import sys
+import termios
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -23,6 +30,7 @@ class UvicornZeroCopy:
     """One for each connection. `cycle` is uvicorn's record of the request that is running."""
 
     cycle: RequestResponseCycle
+    transport: asyncio.Transport
     writes: CorkedTransport
     upload: LongBody | None = None
     on_hang_up: Callable[[], None] | None = None
@@ -45,6 +53,22 @@ class UvicornZeroCopy:
                 upload.space = None
         if upload.left:
             raise HungUp()
+
+    def unread(self) -> int:
+        """Includes the kernel's buffer, which hides megabytes of a slow reader's progress."""
+        unread = self.transport.get_write_buffer_size()
+        with contextlib.suppress(AttributeError, OSError, ValueError):  # the socket is closed
+            descriptor = self.transport.get_extra_info("socket").fileno()
+            queued = fcntl.ioctl(descriptor, termios.TIOCOUTQ, bytes(4))
+            unread += int.from_bytes(queued, sys.byteorder)
+        return unread
+
+    def abort(self) -> None:
+        # Without this option, the kernel would keep what it has buffered, and go on offering it.
+        with contextlib.suppress(AttributeError, OSError):
+            connection = self.transport.get_extra_info("socket")
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        self.transport.abort()
 
     def watch(self, on_hang_up: Callable[[], None] | None) -> None:
         self.on_hang_up = on_hang_up

@@ -77,6 +77,7 @@ class Metrics:
         self.requests = _counter("requests", "Callers' inference requests.", "model", "code")
         self.timings = Timings()
         self.shed = _counter("shed", "Requests refused with 429.", "model", "reason")
+        self.dropped_replies = _counter("dropped_replies", "Slow readers cut off.", "model")
         self.retries = _counter("retries", "Requests sent a second time.", "model", "reason")
         self.ejections = _counter("ejections", "Replicas taken out of use by a worker.", "model")
         self.inflight = _gauge("inflight_requests", "Requests inside Triton.", "model")

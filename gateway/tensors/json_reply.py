@@ -14,6 +14,7 @@ from gateway.tensors.offload import require_thread, stop_if_abandoned
 from gateway.tensors.tensor import BYTES, DTYPES, FLOATS, Array, Parameters, Shape, Tensor
 from gateway.tensors.values import round_floats
 
+JSON_BYTES_PER_VALUE = 12
 _VALUES_AT_ONCE = 2**20  # limits how long one call of orjson holds the GIL
 
 
@@ -38,7 +39,7 @@ def tensor_json(tensor: Tensor, shape: Shape) -> orjson.Fragment:
 
 def json_size(tensor: Tensor) -> int:
     """About how long the tensor's JSON will be."""
-    return tensor.size if tensor.datatype == BYTES else 12 * tensor.count
+    return tensor.size if tensor.datatype == BYTES else JSON_BYTES_PER_VALUE * tensor.count
 
 
 def parameters_json(parameters: Parameters) -> dict[str, Any]:

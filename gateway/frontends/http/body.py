@@ -1,5 +1,6 @@
 """Reads a request's body, and refuses one that is too large or arrives too slowly."""
 
+import functools
 import io
 import math
 from collections.abc import Callable
@@ -7,9 +8,11 @@ from time import monotonic
 
 import numpy as np
 
+from gateway.admission.budget import TINY
+from gateway.admission.transfers import Transfer, Transfers
 from gateway.config.settings import Limits
 from gateway.context import RequestContext
-from gateway.errors import HungUp, TooLarge
+from gateway.errors import HungUp, SlowBody, TooLarge
 from gateway.frontends.http import compression
 from gateway.frontends.http.exchange import HttpExchange, ZeroCopyExtension
 from gateway.runtime.executor import CpuExecutor
@@ -17,6 +20,10 @@ from gateway.tensors.tensor import Buffer
 
 _PROGRESS_BYTES = 64 * 1024  # an upload has stalled if less arrives within upload_timeout_ms
 _MIN_CHUNK_BYTES = 4096
+_DROPPED = (
+    "the upload was slow, and other requests needed its memory (limits.max_queued_bytes); "
+    "send the body faster, or retry later"
+)
 
 
 def declared_length(exchange: HttpExchange) -> int:
@@ -34,7 +41,11 @@ def _check_size(size: int, limits: Limits) -> None:
 
 
 async def read_body(
-    exchange: HttpExchange, context: RequestContext, executor: CpuExecutor, binary: bool
+    exchange: HttpExchange,
+    context: RequestContext,
+    transfers: Transfers,
+    executor: CpuExecutor,
+    binary: bool,
 ) -> list[Buffer]:
     """`context.claim` must already cover the declared length.
 
@@ -43,7 +54,7 @@ async def read_body(
     claim, limits = context.claim, context.settings.limits
     coding = exchange.header(b"content-encoding")
     coding = coding and compression.request_coding(coding)
-    size = size_at_progress = 0
+    declared, size, size_at_progress = claim.size, 0, 0
 
     def arrived(count: int) -> None:
         nonlocal size, size_at_progress
@@ -53,16 +64,21 @@ async def read_body(
                 size,
                 monotonic() + limits.upload_timeout_ms / 1000,
             )
-        if size > claim.size:
+        if size > declared:
             _check_size(size, limits)
             claim.grow(size)
 
     exchange.body_begun = True
-    if exchange.zero_copy and exchange.zero_copy.uploading:
-        chunks = [await _read_whole(exchange.zero_copy, claim.size, arrived, binary)]
-        exchange.body_read = True
-    else:
+    if 0 < declared <= TINY:
         chunks = await _read_chunks(exchange, arrived)
+    else:
+        drop = functools.partial(context.interrupt, SlowBody(_DROPPED))
+        with transfers.watch(Transfer(claim, lambda: size, drop, declared, context.deadline)):
+            if exchange.zero_copy and exchange.zero_copy.uploading:
+                chunks = [await _read_whole(exchange.zero_copy, declared, arrived, binary)]
+                exchange.body_read = True
+            else:
+                chunks = await _read_chunks(exchange, arrived)
     context.stalls_at = math.inf
     context.enter("decode")
     if coding:

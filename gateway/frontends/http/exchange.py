@@ -52,6 +52,12 @@ class ZeroCopyExtension(Protocol):
     def watch(self, on_hang_up: Callable[[], None] | None) -> None:
         """Reports a hang-up without the task that plain ASGI needs for it."""
 
+    def unread(self) -> int:
+        """The bytes that were written, and that the caller has yet to take."""
+
+    def abort(self) -> None:
+        """Resets the connection, and discards those bytes."""
+
 
 class HttpExchange:
     def __init__(self, scope: Scope, receive: Receive, send: Send, settings: Settings) -> None:
@@ -64,6 +70,7 @@ class HttpExchange:
         self.request_id = given.decode() if given and _TOKEN.fullmatch(given) else new_request_id()
         self.zero_copy: ZeroCopyExtension | None = scope.get("extensions", {}).get(ZERO_COPY)
         self.started = False
+        self.written = 0  # bytes that `write_all` has handed to the server
         self.body_begun = self.body_read = False
         self._listener: asyncio.Task[None] | None = None
 
@@ -109,6 +116,15 @@ class HttpExchange:
     def write(self, data: Buffer, more: bool = True) -> Awaitable[None]:
         return self.send({"type": "http.response.body", "body": data, "more_body": more})
 
+    async def write_all(self, chunks: Sequence[Buffer]) -> None:
+        """Writes in pieces, and waits for the caller between them."""
+        for chunk in chunks:
+            for start in range(0, len(chunk), _WRITE_BYTES):
+                piece = memoryview(chunk)[start : start + _WRITE_BYTES]
+                # Another server cannot be made to let go of a view, which keeps the whole chunk.
+                await self.write(piece if self.zero_copy else bytes(piece))
+                self.written += len(piece)
+
     async def reply(self, status: int, headers: Headers, chunks: Sequence[Buffer]) -> None:
         size = sum(map(len, chunks))
         headers.append((b"content-length", b"%d" % size))
@@ -121,9 +137,7 @@ class HttpExchange:
             if short:
                 await self.write(chunks[0], more=False)
                 return
-            for chunk in chunks:
-                for start in range(0, len(chunk), _WRITE_BYTES):
-                    await self.write(memoryview(chunk)[start : start + _WRITE_BYTES])
+            await self.write_all(chunks)
         finally:
             if writes:
                 writes.uncork()

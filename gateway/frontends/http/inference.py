@@ -1,10 +1,13 @@
 """The part of an inference route that is the same for every HTTP front end."""
 
+import asyncio
 import re
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Awaitable
 from typing import ClassVar
 
+from gateway.admission.budget import TINY
+from gateway.admission.transfers import Transfer
 from gateway.context import RequestContext
 from gateway.errors import GatewayError, HungUp
 from gateway.frontends.http.body import declared_length, read_body
@@ -55,7 +58,8 @@ class HttpInference(Downstream):
     async def read_body(self) -> list[Buffer]:
         size = self.context.claim.size
         binary = self.parse_work(size) < size
-        return await read_body(self.exchange, self.context, self.services.cpu.parsing, binary)
+        transfers, executor = self.services.budget.transfers, self.services.cpu.parsing
+        return await read_body(self.exchange, self.context, transfers, executor, binary)
 
     def watch_for_hang_up(self) -> None:
         self.exchange.on_hang_up(self._hung_up)
@@ -67,16 +71,47 @@ class HttpInference(Downstream):
         """Streams the responses as server-sent events."""
         # Wait for the first response before sending 200, so that an early error gets its status.
         first = await anext(responses, None)
-        self._events = EventStream(self.exchange, named)
+        self._events = EventStream(self.exchange, named, self._download)
         await self._events.run(first, responses, [server_timing(self.context.spent())])
+
+    def _download(self, writing: Awaitable[None], size: int) -> Awaitable[None]:
+        """Awaits `writing`, which writes `size` bytes. Raises HungUp if the reader is dropped."""
+        return writing if self.context.claim.total <= TINY else self._watch_reader(writing, size)
+
+    async def _watch_reader(self, writing: Awaitable[None], size: int) -> None:
+        exchange, zero_copy, before = self.exchange, self.exchange.zero_copy, self.exchange.written
+
+        def moved() -> int:
+            return exchange.written - before - (zero_copy.unread() if zero_copy else 0)
+
+        def drop() -> None:
+            self.services.metrics.dropped_replies(self.context.model_name).inc()
+            if zero_copy:
+                zero_copy.abort()
+            else:
+                limit.reschedule(0)  # the server closes a connection whose reply is unfinished
+
+        try:
+            async with asyncio.timeout(None) as limit:
+                with self.services.budget.transfers.watch(
+                    Transfer(self.context.claim, moved, drop, size)
+                ):
+                    await writing
+        except TimeoutError:
+            raise HungUp() from None
 
     async def finish(self, reply: Encoded | None, error: GatewayError | None) -> None:
         exchange = self.exchange
         exchange.on_hang_up(None)
         timing = server_timing(self.context.seconds_by_stage)
         if reply:
-            await exchange.reply(200, [*(reply.headers or [JSON]), timing], reply.chunks)
+            writing = exchange.reply(200, [*(reply.headers or [JSON]), timing], reply.chunks)
+            try:
+                await self._download(writing, self.context.claim.reply)
+            except HungUp:
+                return
         elif error and self._events and exchange.started:
-            await self._events.fail(error)
+            if not isinstance(error, HungUp):
+                await self._events.fail(error)
         elif error:
             await exchange.refuse(error, [timing])

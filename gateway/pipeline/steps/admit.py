@@ -13,6 +13,7 @@ from gateway.pipeline.downstream import Downstream
 from gateway.pipeline.services import Services
 from gateway.runtime.executor import INLINE_BYTES
 from gateway.tensors.model import Model
+from gateway.tensors.tensor import Request
 
 
 def admit_upload(
@@ -38,6 +39,13 @@ def admit_decoding(services: Services, context: RequestContext, model: Model, co
     context.claim.assign(context.model_name, context.priority)
     encode_work = 0 if codec.binary_reply else services.cpu.last_encode_work.get(model.name, 0)
     _refuse_if_hopeless(services, context, model, codec.decode_work, encode_work)
+
+
+def expect_reply(
+    services: Services, context: RequestContext, model: Model, codec: Codec, request: Request
+) -> None:
+    """If the reply is likely to be large, the request will be sent only once there is room."""
+    context.forecast = services.replies.forecast(model, request, codec.binary_reply)
 
 
 def _deadline_is_final(context: RequestContext, downstream: Downstream) -> bool:

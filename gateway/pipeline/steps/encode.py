@@ -1,22 +1,37 @@
 """Turns Triton's reply into the caller's format. Large replies wait their turn for the CPU."""
 
+from gateway.admission.replies import DECAY
 from gateway.context import RequestContext
 from gateway.pipeline.codec import Codec, Encoded
 from gateway.pipeline.services import Services
 from gateway.tensors.tensor import Reply, Request
+
+# Behind the response that its caller is reading, a stream holds three more. gRPC holds about as
+# much again.
+_RESPONSES_HELD = 7
 
 
 async def encode(
     services: Services, context: RequestContext, codec: Codec, request: Request, reply: Reply
 ) -> Encoded:
     context.enter("encode")
-    context.claim.set(max(context.claim.size, request.size + reply.size))
     work = codec.encode_work(reply)
+    size = reply.size + work
+    if context.forecast:
+        context.forecast.learn(size)
+    context.claim.hold_reply(request.size, size)
     if not codec.binary_reply:
         services.cpu.last_encode_work[context.model_name] = work
     return await services.cpu.encoding.run(work, codec.encode, reply)
 
 
-async def encode_streamed(services: Services, codec: Codec, reply: Reply) -> Encoded:
+async def encode_streamed(
+    services: Services, context: RequestContext, codec: Codec, reply: Reply
+) -> Encoded:
     """Triton works on the next response meanwhile, so this time counts as Triton's."""
-    return await services.cpu.encoding.run(codec.encode_work(reply), codec.encode, reply)
+    claim, work = context.claim, codec.encode_work(reply)
+    size = _RESPONSES_HELD * reply.size + work
+    if context.forecast:
+        context.forecast.learn(size)
+    claim.hold_reply(claim.size, max(size, int(claim.reply * DECAY)))
+    return await services.cpu.encoding.run(work, codec.encode, reply)

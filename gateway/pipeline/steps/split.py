@@ -23,19 +23,19 @@ async def send_in_pieces(
     work = batches.split_work(whole)
     pieces = enumerate(await services.cpu.decoding.run(work, batches.split, whole, model))
     replies: dict[int, Reply] = {}
-    limit = int(context.settings.limits.max_collected_bytes)
+    claimed, limit = context.claim.size, int(context.settings.limits.max_collected_bytes)
 
     async def send_some() -> None:
         for index, piece in pieces:
             reply = await send(services, context, model, piece, committed=index > 0)
             batches.check_piece(reply, piece.rows, model, whole.rows)
             replies[index] = reply
-            context.claim.set(context.claim.size + reply.size)
             if (expected := reply.size * whole.rows // piece.rows) > limit:
                 raise TooLarge(
                     f"the outputs of this batch would take about {expected} bytes, and the "
                     f"limit is {limit} (limits.max_collected_bytes); send fewer items"
                 )
+            context.claim.grow(claimed + expected)
 
     at_once = 2 * model.instances * max(len(services.cluster.holders(model.name)), 1)
     senders = [asyncio.create_task(send_some()) for _ in range(at_once)]
