@@ -39,6 +39,9 @@ class Forecast:
     def learn(self, size: int) -> None:
         older = self.size * DECAY
         self.size = older if size < older < math.inf else size
+        while self.first:
+            if (claim := self.first.pop()).reply:
+                claim.hold(claim.size, size)
 
 
 @dataclass(eq=False, slots=True)

@@ -16,6 +16,7 @@ _SLOW_SECONDS = 30.0  # a caller is slow if it would take longer to move as much
 # Slow callers that will finish keep this much of the budget. Otherwise, where all callers are
 # slow, each would be dropped for the next and none would finish.
 _KEPT_SHARE = 1 / 4
+_KEPT_SECONDS = 120.0  # one caller may keep more than that share, if it finishes this soon
 
 
 class Holder(Protocol):
@@ -84,7 +85,8 @@ class Transfers:
         kept = 0
         while order and not order[-1].hopeless:
             claim = order[-1].claim
-            if kept and kept + claim.total > claim.limits.max_queued_bytes * _KEPT_SHARE:
+            fits = kept + claim.total <= claim.limits.max_queued_bytes * _KEPT_SHARE
+            if not fits and (kept or slow[order[-1]] > _KEPT_SECONDS):
                 break
             kept += order.pop().claim.total
         self.droppable = dict.fromkeys(order)

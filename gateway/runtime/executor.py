@@ -21,19 +21,21 @@ T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
 INLINE_BYTES = 128 * 1024
-_MAX_LOOP_BYTES = 4 * 1024 * 1024
+MAX_LOOP_BYTES = 4 * 1024 * 1024
 # The threads share the GIL. The second exists only so that one huge job does not block the rest.
 _THREADS = 2
+_RATE_SAMPLES = 15
 
 
 class _JobQueue:
     """Limits how many jobs run at once, and estimates how long the waiting ones will take."""
 
-    def __init__(self, slots: int) -> None:
+    def __init__(self, slots: int, clock: Callable[[], float]) -> None:
+        self._clock = clock
         self._slots = slots
         self._free = asyncio.Semaphore(slots)
         self._bytes = 0
-        self._seconds_per_byte: deque[float] = deque(maxlen=5)
+        self._seconds_per_byte: deque[float] = deque(maxlen=_RATE_SAMPLES)
         self._freed_at = 0.0
 
     @contextlib.asynccontextmanager
@@ -44,38 +46,39 @@ class _JobQueue:
         """
         self._bytes += work
         try:
-            asked = monotonic()
+            asked = self._clock()
             await self._free.acquire()
             yield functools.partial(self._release, work, max(asked, self._freed_at))
         finally:
             self._bytes -= work
 
     def _release(self, work: int, began: float) -> None:
-        self._freed_at = monotonic()
+        self._freed_at = self._clock()
         self._seconds_per_byte.append((self._freed_at - began) / work)
         self._free.release()
 
-    def backlog(self, work: int) -> float:
-        if not (self._bytes and self._free.locked() and self._seconds_per_byte):
+    def backlog(self, work: int, coming: int = 0) -> float:
+        ahead = coming + (self._bytes if self._free.locked() else 0)
+        if not (ahead and self._seconds_per_byte):
             return 0.0
         rates = sorted(self._seconds_per_byte)
-        return (self._bytes / self._slots + work) * rates[len(rates) // 2]
+        return (ahead / self._slots + work) * rates[len(rates) // 2]
 
 
 class CpuExecutor:
     """Runs the jobs of one stage, and knows how long its backlog will take."""
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], float] = monotonic) -> None:
         self._threads = ThreadPoolExecutor(_THREADS)
         # Jobs wait in these queues, because the thread pool's would keep a cancelled job's body.
-        self._loop_queue, self._thread_queue = _JobQueue(1), _JobQueue(_THREADS)
+        self._loop_queue, self._thread_queue = _JobQueue(1, clock), _JobQueue(_THREADS, clock)
 
     async def run(self, work: int, job: Callable[[*Args], T], *arguments: *Args) -> T:
         """`work` is the size of the job, in bytes of JSON."""
         if work < INLINE_BYTES:
             return job(*arguments)
         whole = functools.partial(job, *arguments)
-        if work <= _MAX_LOOP_BYTES:
+        if work <= MAX_LOOP_BYTES:
             with contextlib.suppress(ThreadRequired):
                 return await self._run_on_loop(work, whole)
         return await self._run_in_thread(work, whole)
@@ -100,10 +103,11 @@ class CpuExecutor:
             finally:
                 flag.set()
 
-    def backlog(self, work: int) -> float:
+    def backlog(self, work: int, coming: int = 0) -> float:
+        """The seconds until a new job would be done, behind `coming` bytes of jobs for the loop."""
         if work < INLINE_BYTES:
             return 0.0
-        return self._loop_queue.backlog(work) + self._thread_queue.backlog(work)
+        return self._loop_queue.backlog(work, coming) + self._thread_queue.backlog(work)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False)

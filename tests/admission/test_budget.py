@@ -29,11 +29,11 @@ def test_a_flood_leaves_room_for_other_models_and_for_small_requests():
         fill(budget, "a", MB // 10),
         fill(budget, "c", MB // 10),
     ]
-    assert [len(claims) for claims in groups] == [50, 25, 12, 0, 130]
+    assert [len(claims) for claims in groups] == [50, 25, 12, 31, 99]
     assert budget.held == 100 * MB
     for claims in groups:
         for claim in claims:
-            claim.set(0)
+            claim.release()
     assert budget.held == sum(budget.by_model.values()) == 0
 
 

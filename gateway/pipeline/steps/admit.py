@@ -6,6 +6,7 @@ last word is the model's queue, which the request enters when it is sent.
 
 from time import monotonic
 
+from gateway.admission.cpu import Stage
 from gateway.admission.entry import QueueEntry
 from gateway.context import RequestContext
 from gateway.pipeline.codec import Codec
@@ -21,24 +22,29 @@ def admit_upload(
 ) -> None:
     """Also claims the body's bytes. `model` is None if only the body names it."""
     size = downstream.body_size()
+    work = downstream.parse_work(size)
     if model and _deadline_is_final(context, downstream):
-        _refuse_if_hopeless(services, context, model, downstream.parse_work(size))
+        _refuse_if_hopeless(services, context, model, Stage.UPLOAD, work)
     context.claim.assign(context.model_name, context.priority)
     context.claim.grow(size)
+    if work >= INLINE_BYTES:
+        services.cpu.expect_body(context.claim, work)
 
 
 def admit_parsing(
     services: Services, context: RequestContext, model: Model | None, downstream: Downstream
 ) -> None:
     work = downstream.parse_work(context.claim.size)
-    if work >= INLINE_BYTES and model and _deadline_is_final(context, downstream):
-        _refuse_if_hopeless(services, context, model, work)
+    if work >= INLINE_BYTES:
+        services.cpu.forget_body(context.claim)
+        if model and _deadline_is_final(context, downstream):
+            _refuse_if_hopeless(services, context, model, Stage.PARSE, work)
 
 
 def admit_decoding(services: Services, context: RequestContext, model: Model, codec: Codec) -> None:
     context.claim.assign(context.model_name, context.priority)
     encode_work = 0 if codec.binary_reply else services.cpu.last_encode_work.get(model.name, 0)
-    _refuse_if_hopeless(services, context, model, codec.decode_work, encode_work)
+    _refuse_if_hopeless(services, context, model, Stage.DECODE, codec.decode_work, encode_work)
 
 
 def expect_reply(
@@ -57,12 +63,14 @@ def _refuse_if_hopeless(
     services: Services,
     context: RequestContext,
     model: Model,
+    stage: Stage,
     decode_work: int,
     encode_work: int = 0,
 ) -> None:
     if model.sequence_slots:
         return  # it may be a later step of a sequence, which must not be refused
-    services.cpu.refuse_if_hopeless(context.deadline - monotonic(), decode_work, encode_work)
+    left = context.deadline - monotonic()
+    services.cpu.refuse_if_hopeless(model.name, stage, left, decode_work, encode_work)
     queue = services.admission.queues.get(model.key)
     if queue and queue.waiting:
         entry = QueueEntry(context.settings, context.deadline, context.priority)

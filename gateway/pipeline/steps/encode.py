@@ -4,6 +4,7 @@ from gateway.admission.replies import DECAY
 from gateway.context import RequestContext
 from gateway.pipeline.codec import Codec, Encoded
 from gateway.pipeline.services import Services
+from gateway.runtime.executor import INLINE_BYTES
 from gateway.tensors.tensor import Reply, Request
 
 # Behind the response that its caller is reading, a stream holds three more. gRPC holds about as
@@ -20,6 +21,9 @@ async def encode(
     if context.forecast:
         context.forecast.learn(size)
     context.claim.hold_reply(request.size, size)
+    if codec.decode_work + work >= INLINE_BYTES:
+        (_, sent), (_, answered) = context.stages[-2:]
+        services.cpu.record_answer(context.model_name, answered - sent)
     if not codec.binary_reply:
         services.cpu.last_encode_work[context.model_name] = work
     return await services.cpu.encoding.run(work, codec.encode, reply)
