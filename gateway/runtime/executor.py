@@ -8,8 +8,8 @@ does value by value.
 import asyncio
 import contextlib
 import functools
+import math
 import threading
-from collections import deque
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from time import monotonic
@@ -24,7 +24,9 @@ INLINE_BYTES = 128 * 1024
 MAX_LOOP_BYTES = 4 * 1024 * 1024
 # The threads share the GIL. The second exists only so that one huge job does not block the rest.
 _THREADS = 2
-_RATE_SAMPLES = 15
+# The seconds over which a queue's rate is averaged. A rate taken from the last few jobs swings, and
+# requests are then let in and shut out in waves.
+_RATE_WINDOW = 0.5
 
 
 class _JobQueue:
@@ -35,7 +37,7 @@ class _JobQueue:
         self._slots = slots
         self._free = asyncio.Semaphore(slots)
         self._bytes = 0
-        self._seconds_per_byte: deque[float] = deque(maxlen=_RATE_SAMPLES)
+        self._seconds_spent = self._bytes_done = 0.0  # recent ones weigh more
         self._freed_at = 0.0
 
     @contextlib.asynccontextmanager
@@ -53,16 +55,17 @@ class _JobQueue:
             self._bytes -= work
 
     def _release(self, work: int, began: float) -> None:
-        self._freed_at = self._clock()
-        self._seconds_per_byte.append((self._freed_at - began) / work)
+        now = self._clock()
+        weight, self._freed_at = math.exp((self._freed_at - now) / _RATE_WINDOW), now
+        self._seconds_spent = self._seconds_spent * weight + now - began
+        self._bytes_done = self._bytes_done * weight + work
         self._free.release()
 
     def backlog(self, work: int, coming: int = 0) -> float:
         ahead = coming + (self._bytes if self._free.locked() else 0)
-        if not (ahead and self._seconds_per_byte):
+        if not (ahead and self._bytes_done):
             return 0.0
-        rates = sorted(self._seconds_per_byte)
-        return (ahead / self._slots + work) * rates[len(rates) // 2]
+        return (ahead / self._slots + work) * self._seconds_spent / self._bytes_done
 
 
 class CpuExecutor:
