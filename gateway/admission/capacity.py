@@ -1,12 +1,18 @@
 """How much of one model's work one replica has, and whether it can take more."""
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gateway.admission.ejection import Ejection
 from gateway.admission.entry import QueueEntry
+from gateway.admission.latency import LatencyEstimate
 from gateway.admission.limit import DEFAULT_LIMIT, ConcurrencyLimit
 from gateway.admission.max_inflight import MaxInflight
+from gateway.tensors.model import Timing
+
+_MARGIN = 0.01  # seconds; an answer that comes just too late wastes the model's time
+# A slow replica is tried again with one request, which may miss its deadline. So that is rare.
+_RETRY_AFTER_REQUESTS, _RETRY_AFTER_SECONDS = 200, 30.0
 
 
 class Standby(enum.IntEnum):
@@ -30,8 +36,16 @@ class ReplicaCapacity:
     load: int = 0  # batch items that count against the limit
     sequence_steps: int = 0  # later steps of sequences, which do not count against it
     inflight: int = 0
-    was_reached: bool = False  # the limit has held something back since it was last adapted
+    streams: int = 0  # those in flight that have begun to respond
     last_granted: float = 0.0
+    passed_over: int = 0  # for being slow, since it last got a request
+    latency: LatencyEstimate = field(default_factory=LatencyEstimate)
+    # Sums over the calls that have ended since the last poll, and their means at that poll.
+    _calls: int = 0
+    _costs: int = 0
+    _loads: int = 0
+    _mean_cost: float = 1.0
+    _mean_load: float = 0.0
 
     def serves(self, entry: QueueEntry) -> bool:
         allowed = entry.replicas is None or self.address in entry.replicas
@@ -48,8 +62,36 @@ class ReplicaCapacity:
             return self.sequence_steps < self.limit.value + DEFAULT_LIMIT
         if self.load < self.limit.value:
             return True
-        self.was_reached = True
+        self.limit.was_reached = True
         return False
+
+    def has_idle_instance(self, entry: QueueEntry) -> bool:
+        """Whether the entry would wait behind nothing of this worker's."""
+        return not self.load or self.load + entry.cost <= self.limit.parallel
+
+    def estimate(self, now: float) -> LatencyEstimate:
+        self.latency.summarise(self.limit.ahead, self.inflight, now)
+        return self.latency
+
+    def speed(self, now: float) -> float:
+        """The usual seconds for a lone request. 0 if that is not known, or is to be found anew."""
+        age = self.latency.age(now)
+        due = self.passed_over > _RETRY_AFTER_REQUESTS or age > _RETRY_AFTER_SECONDS
+        if age > 0 and due and not self.inflight:
+            return 0.0
+        usual = self.estimate(now).usual(self.limit.parallel)
+        # Calls that have not come back show a slowdown sooner than those that have.
+        waits = self.load and not self.streams
+        return max(usual, now - self.latency.silent_since) if waits else usual
+
+    def time_to_answer(self, entry: QueueEntry, load: int, now: float) -> float:
+        """The seconds that the entry needs if it is sent on top of `load`."""
+        position = max(min(load, self.limit.value - 1) + entry.cost, self.limit.parallel)
+        latency = self.estimate(now)
+        usual = latency.usual(position)
+        # Where some calls take longer than its whole timeout, it may still be one of the others.
+        spare = max(entry.deadline - entry.queued_at - usual, 0.0)
+        return min(latency.slow(position) + _MARGIN, usual + spare / 2)
 
     def grant(self, entry: QueueEntry, now: float) -> bool:
         """Gives the entry a permit, unless `max_inflight` has none left for it."""
@@ -58,15 +100,44 @@ class ReplicaCapacity:
             keep_one_for_steps = starts and self.cap.size > 1
             if not self.cap.acquire(entry, entry.rank, reserve=keep_one_for_steps):
                 return False
+        if not self.load and not entry.probe:
+            self.latency.resume(now)
         self._count(entry, 1)
         self.last_granted = entry.granted_at = now
-        entry.address = self.address
+        self.passed_over = 0
+        entry.address, entry.position = self.address, self.load
+        entry.beside = self.limit.workers.load
         return True
+
+    def stream_began(self, entry: QueueEntry) -> None:
+        entry.streaming = True
+        self.streams += 1
+        self.limit.streams_running(self.streams)
+
+    def record(self, entry: QueueEntry, answered_after: float, backlog: bool, now: float) -> None:
+        position, parallel = entry.position, self.limit.parallel
+        loaded, held = backlog or position >= 2 * parallel, now - entry.granted_at
+        self.latency.record(answered_after, held, max(position, parallel), loaded, now)
+        self._calls += 1
+        self._costs += entry.cost
+        self._loads += position + entry.beside
 
     def release(self, entry: QueueEntry) -> None:
         self._count(entry, -1)
+        self.streams -= entry.streaming
         if self.cap:
             self.cap.release(entry)
+
+    def adapt(self, timing: Timing | None, now: float) -> None:
+        """Takes in Triton's statistics since the last poll."""
+        # Triton counts a call when it ends. So the load of ours that its figures show is not the
+        # present one, but the one that those calls found when they were sent.
+        if self._calls:
+            self._mean_cost, self._mean_load = self._costs / self._calls, self._loads / self._calls
+            self._calls = self._costs = self._loads = 0
+        elif not self.load:
+            self._mean_load = self.limit.workers.load
+        self.limit.adapt(timing, self._mean_load, self._mean_cost, self.streams, now)
 
     def _count(self, entry: QueueEntry, sign: int) -> None:
         self.inflight += sign

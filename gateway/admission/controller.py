@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from time import monotonic
 
@@ -10,9 +11,9 @@ from gateway.admission.capacity import ReplicaCapacity, Standby
 from gateway.admission.cpu import CpuLoad
 from gateway.admission.ejection import Ejection
 from gateway.admission.entry import QueueEntry
-from gateway.admission.limit import ConcurrencyLimit
+from gateway.admission.limit import ConcurrencyLimit, OtherWorkers
 from gateway.admission.max_inflight import MaxInflight
-from gateway.admission.model_queue import ModelQueue
+from gateway.admission.model_queue import REVIEW_EVERY, ModelQueue
 from gateway.config.live import LiveSettings
 from gateway.errors import Unavailable
 from gateway.runtime.state_dir import SharedStateDir
@@ -22,6 +23,9 @@ from gateway.triton.cluster import Cluster
 _POLL_EVERY = 0.001  # for a permit of `max_inflight` that another worker may have freed
 _LONGEST_PAUSE = 3.0
 _REFUSE_BEFORE_DEADLINE = 0.05
+_NO_WORKERS = OtherWorkers()
+
+Load = tuple[str, str, int, bool]  # a replica, a model key, the items there, and whether more wait
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +58,7 @@ class AdmissionController:
         self._polls_seen: dict[str, int] = {}  # by replica
         self._followed: object = None  # the settings at the last `follow_cluster`
         self._polling: set[ModelQueue] = set()
+        self._other_workers: dict[tuple[str, str], OtherWorkers] = {}
         self._any_paused = False
 
     async def admit(self, model: Model, entry: QueueEntry) -> None:
@@ -70,6 +75,32 @@ class AdmissionController:
 
     def release(self, model: Model, entry: QueueEntry, answered_after: float | None = None) -> None:
         self.queues[model.key].release(entry, answered_after)
+
+    def stream_began(self, model: Model, entry: QueueEntry) -> None:
+        queue = self.queues[model.key]
+        queue.capacities[entry.address].stream_began(entry)
+        if queue.waiting:
+            queue.dispatch()  # the limit may have grown
+
+    def loads(self) -> list[Load]:
+        """What this worker tells the others."""
+        return [
+            (address, key, capacity.load, bool(queue.waiting))
+            for key, queue in self.queues.items()
+            for address, capacity in queue.capacities.items()
+            if capacity.load or queue.waiting
+        ]
+
+    def set_other_workers(self, loads: Iterable[Load]) -> None:
+        """Without this, a gateway's workers would take each other for Triton's other clients."""
+        found: dict[tuple[str, str], OtherWorkers] = {}
+        for address, key, load, waiting in loads:
+            rest = found.get((address, key), _NO_WORKERS)
+            found[address, key] = OtherWorkers(rest.load + load, rest.waiting + waiting)
+        for address, key in found.keys() | self._other_workers.keys():
+            if (queue := self.queues.get(key)) and (capacity := queue.capacities.get(address)):
+                capacity.limit.workers = found.get((address, key), _NO_WORKERS)
+        self._other_workers = found
 
     def record_success(self, model: Model, address: str) -> None:
         queue = self.queues.get(model.key)
@@ -114,9 +145,8 @@ class AdmissionController:
         loop = asyncio.get_running_loop()
         outcome: asyncio.Future[None] = loop.create_future()
         queue.wait(entry, outcome)
-        if queue.capped and queue not in self._polling:
-            self._polling.add(queue)
-            loop.call_later(_POLL_EVERY, self._poll, queue)
+        if queue not in self._polling:
+            self._poll_later(queue)
         timer, max_wait = None, queue.max_wait(entry)
         if max_wait < math.inf and not entry.committed:
             timer = loop.call_later(max_wait, queue.waited_too_long, entry)
@@ -131,10 +161,15 @@ class AdmissionController:
             if timer:
                 timer.cancel()
 
+    def _poll_later(self, queue: ModelQueue) -> None:
+        self._polling.add(queue)
+        delay = _POLL_EVERY if queue.capped else REVIEW_EVERY
+        asyncio.get_running_loop().call_later(delay, self._poll, queue)
+
     def _poll(self, queue: ModelQueue) -> None:
         queue.dispatch()
         if queue.waiting:
-            asyncio.get_running_loop().call_later(_POLL_EVERY, self._poll, queue)
+            self._poll_later(queue)
         else:
             self._polling.discard(queue)
 
@@ -150,9 +185,8 @@ class AdmissionController:
             new_statistics = self._polls_seen.get(replica.address) != replica.polls
             for model in replica.catalog.by_key.values():
                 present.add(capacity := self._capacity(replica.address, model))
-                if new_statistics and (timing := replica.catalog.timing(model)):
-                    capacity.limit.adapt(timing, capacity.was_reached)
-                    capacity.was_reached = False
+                if new_statistics:
+                    capacity.adapt(replica.catalog.timing(model), replica.polled_at)
         self._polls_seen = {replica.address: replica.polls for replica in self._cluster.live()}
         for key, queue in list(self.queues.items()):
             self._update(queue, present)
@@ -187,7 +221,7 @@ class AdmissionController:
             if not capacity.present and not capacity.inflight:
                 del queue.capacities[address]
         if changed:
-            for entry in [each for each in queue.waiting.in_order() if not queue.serves(each)]:
+            for entry in [each for each in queue.waiting if not queue.serves(each)]:
                 queue.refuse(entry, self.unavailable(model))
 
     def _set_caps(self) -> None:

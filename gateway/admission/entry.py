@@ -44,6 +44,9 @@ class QueueEntry:
     # Once it has a permit.
     address: str = ""  # of the replica that the permit is for
     granted_at: float = 0.0
+    position: int = 0  # this worker's batch items inside that replica then, with its own
+    beside: int = 0  # those of the gateway's other workers
+    streaming: bool = False  # it is a stream, and has begun to respond
 
     @property
     def hung_up(self) -> bool:
@@ -52,5 +55,8 @@ class QueueEntry:
 
     @property
     def rank(self) -> float:
-        """Its place among the entries of all workers: by priority, then by arrival."""
-        return self.priority * 1e9 + self.queued_at
+        """Its place among the entries of all workers: by priority, then by half its time.
+
+        Workers take no turns, so a patient entry must come to the front well before its deadline.
+        """
+        return self.priority * 1e9 + (self.queued_at + self.deadline) / 2

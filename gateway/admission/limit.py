@@ -1,45 +1,123 @@
-"""The adaptive limit on how much of a model's work is inside one Triton at a time.
+"""The adaptive limit on how much of a model's work one worker has inside one Triton. No I/O.
 
 The limit should keep the model's batches full, and no more. A request that waits inside Triton
 can be neither reordered nor dropped.
 
 The signal is Triton's own queue time, divided by the time of one execution. A ratio of about 1
 means that the next batch is ready just as this one ends. Latency would be a misleading signal,
-because with dynamic batching it rises together with throughput. Queue time also includes other
-clients' load, so separate workers and gateways share a model without talking to each other.
+because with dynamic batching it rises together with throughput.
+
+Shrinking helps only while the queue is ours. So the limit stops at two batches for each instance,
+and rises beside other clients that keep more there. Both give way to callers with short deadlines.
 """
 
 import math
+from dataclasses import dataclass
 
+from gateway.admission.other_clients import OtherClients
 from gateway.tensors.model import Model, Timing
 
 DEFAULT_LIMIT = 256
+_MOST_BESIDE_OTHERS = 4096
 _GROW_BELOW, _SHRINK_ABOVE = 1.25, 2.5  # queue time, as a multiple of the execution time
 # Extra seconds of queue time. A fast model needs more than one batch queued in Triton, to stay busy
 # during the round trip to the gateway.
 _ROUND_TRIP = 0.005
+_SHARE_OF_TIMEOUT = 0.6  # what a request may spend inside Triton, where the limit decides that
+_TIMEOUT_REMEMBERED = 5.0
+_HANDS_OVER_WITHIN = 0.01  # a decoupled model this quick leaves its streams to an engine
+
+
+@dataclass(frozen=True, slots=True)
+class OtherWorkers:
+    """What this gateway's other workers have for the same model and replica."""
+
+    load: int = 0
+    waiting: int = 0  # how many of them have callers in their queue
 
 
 class ConcurrencyLimit:
     def __init__(self, model: Model) -> None:
         self.model = model
-        # For two kinds of model, queue time does not show how busy they are. A decoupled model does
-        # its own batching. In a stateful model, a new sequence queues until another one ends.
-        self._fixed = model.decoupled or model.sequence_slots > 0
-        if model.sequence_slots:
-            self.value = 2 * model.sequence_slots
-        else:
-            self.value = DEFAULT_LIMIT if model.decoupled else 2 * model.capacity
+        self.value = 2 * (model.sequence_slots or model.capacity + model.decoupled)
+        self.parallel = self.value if model.sequence_slots else model.capacity  # run side by side
+        self.others = OtherClients()
+        self.workers = OtherWorkers()
+        self.was_reached = False  # it has held something back since it was last adapted
+        self._needed = float(self.value)  # to keep the model busy
         self._ceiling = max(DEFAULT_LIMIT, 4 * self.value)
         self._delay = model.batch_delay + _ROUND_TRIP
+        # For two kinds of model, queue time does not show how busy they are. In a stateful model, a
+        # new sequence queues until another one ends. An engine does its own batching.
+        self._fixed = model.sequence_slots > 0
+        self._is_engine = False
+        self._matching = False
+        self._shortest, self._shortest_at = math.inf, 0.0  # of callers' recent timeouts
+        self._possible = 0.0  # no limit of ours could meet a timeout shorter than this
 
-    def adapt(self, timing: Timing, was_reached: bool) -> None:
-        if self._fixed:
+    @property
+    def ahead(self) -> float:
+        """The batch items inside Triton that are not this worker's."""
+        return 0.0 if self._fixed or self._is_engine else self.others.load + self.workers.load
+
+    def note_timeout(self, timeout: float, now: float) -> None:
+        if self._possible < timeout <= self._shortest:
+            self._shortest, self._shortest_at = timeout, now
+
+    def streams_running(self, count: int) -> None:
+        """More streams at once than instances show an engine, which runs them side by side."""
+        if count > self.model.capacity + 1 and not self._fixed:
+            self._open_for_engine(max(self.value, min(4 * count, DEFAULT_LIMIT)))
+
+    def adapt(
+        self, timing: Timing | None, ours: float, cost: float, streams: int, now: float
+    ) -> None:
+        """Called after each poll. `ours` is the load that the calls in `timing` found, in items."""
+        was_reached, self.was_reached = self.was_reached, False
+        if self.model.decoupled and was_reached and not self._fixed:
+            # An engine may also keep silent until a stream's only response.
+            silent = timing.execution < _HANDS_OVER_WITHIN if timing else not streams
+            if silent or self._is_engine:
+                self._open_for_engine(max(self.value, DEFAULT_LIMIT))
+        if self._is_engine and timing and timing.queue > timing.execution > _HANDS_OVER_WITHIN:
+            self._is_engine = streams > self.model.capacity + 1  # or it was only slow to respond
+        if self._fixed or self._is_engine:
             return
+        if timing:
+            self.others.update(timing, ours, cost, self._matching, now)
+            self._follow(timing, ours, was_reached, now)
+        elif not ours:
+            self.others.idle(now)
+
+    def _open_for_engine(self, value: int) -> None:
+        self._is_engine = True
+        self.value = self.parallel = value
+
+    def _follow(self, timing: Timing, ours: float, was_reached: bool, now: float) -> None:
         low = _GROW_BELOW * timing.execution + self._delay
         high = _SHRINK_ABOVE * timing.execution + self._delay
         if timing.queue > high:
-            self.value = max(math.floor(self.value * max(high / timing.queue, 0.5)), 1)
+            self._needed = max(math.floor(self._needed * max(high / timing.queue, 0.5)), 1)
         elif timing.queue < low and was_reached:
             step = self.value if timing.queue < low / 3 else math.ceil(self.value / 8)
-            self.value = min(self.value + step, self._ceiling)
+            self._needed = min(self.value + step, self._ceiling)
+
+        workers = 1 + self.workers.waiting
+        two_batches = 2 * self.model.capacity / workers
+        share = min(self.others.allowance, _MOST_BESIDE_OTHERS) / workers
+        affordable = self._affordable(timing, ours, now) / workers
+        alone = max(self._needed, two_batches)
+        self._matching = min(share, affordable) > alone + 0.5
+        least = min(self._needed, two_batches)
+        self.value = max(round(max(least, min(max(alone, share), affordable))), 1)
+        self.parallel = max(self.model.capacity, int(self._needed) // 4)
+
+    def _affordable(self, timing: Timing, ours: float, now: float) -> float:
+        """The load of ours at which the shortest recent timeout can still be met."""
+        latency, total = timing.queue + timing.execution, max(ours + self.others.load, 1)
+        self._possible = timing.execution + timing.queue * self.others.base / total
+        shortest = self._shortest
+        if now - self._shortest_at > _TIMEOUT_REMEMBERED:
+            self._shortest = math.inf
+        # All gateways scale their own load. If each took all the room, they would overshoot.
+        return max(ours, 1) * _SHARE_OF_TIMEOUT * shortest / max(latency, 1e-6)

@@ -3,15 +3,18 @@
 import math
 from collections.abc import Callable, Hashable
 
+from gateway.admission import refusals
 from gateway.admission.capacity import ReplicaCapacity, Standby
 from gateway.admission.entry import Outcome, Priority, QueueEntry
-from gateway.admission.latency import LatencyEstimate
+from gateway.admission.forecast import Forecast, forecast
+from gateway.admission.placement import place, time_to_answer
 from gateway.admission.priority_queue import PriorityQueue, group_of
 from gateway.errors import GatewayError, Overloaded
 
-# An answer that comes just too late wastes the model's time, so estimates get a margin.
-_MARGIN_ON_ARRIVAL = 1.15  # a factor
-_MARGIN_ON_SENDING = 0.01  # seconds
+REVIEW_EVERY = 0.05  # seconds; the owner calls `dispatch` at least so often while entries wait
+_REVIEW_PER_ENTRY = 0.00004  # a longer queue is reviewed less often, so the cost stays the same
+_FORECAST_LASTS = 0.02
+_MARGIN_ON_ARRIVAL = 1.15  # so that an entry that was let in is seldom refused later
 
 
 class ModelQueue:
@@ -20,24 +23,27 @@ class ModelQueue:
     ) -> None:
         self.capacities: dict[str, ReplicaCapacity] = {}  # by the replica's address
         self.waiting = PriorityQueue()
-        # These differ for a stream, which answers long before it gives its permit back.
-        self._permit_time, self._answer_time = LatencyEstimate(), LatencyEstimate()
         self.model = model
         self._clock = clock
         self._cpu_wait = cpu_wait
+        self._forecasts: dict[Hashable, Forecast] = {}  # by the replicas that they are for
+        self._forecast_at = self._review_at = self._released_at = 0.0
 
     def serves(self, entry: QueueEntry) -> bool:
         """Whether any replica could take this entry, now or after a wait."""
         return bool(self._candidates(entry))
 
     def try_enter(self, entry: QueueEntry) -> bool:
-        """Grants a free permit whatever the estimates say: one slow call must lock nobody out."""
+        """Grants a free permit, if there is one that would do the entry any good."""
         now = entry.queued_at = self._clock()
         # A free permit is normally one that no waiting entry can use. Under `max_inflight`,
         # though, another worker may have freed one unnoticed, and those who wait come first.
         if self.waiting and self.capped:
             self.dispatch()
-        return self._grant(entry, now, set())
+        candidates = self._candidates(entry)
+        for capacity in candidates:
+            capacity.limit.note_timeout(entry.deadline - now, now)
+        return place(entry, candidates, now, arriving=True)
 
     def wait(self, entry: QueueEntry, outcome: Outcome) -> None:
         """Queues the entry, or raises if it is refused."""
@@ -55,7 +61,11 @@ class ModelQueue:
 
     def leave(self, entry: QueueEntry, hung_up: bool) -> None:
         if entry in self.waiting:
-            self.waiting.remove(entry, gave_up=hung_up)
+            now = self._clock()
+            self.waiting.remove(entry, now - entry.queued_at if hung_up else None)
+            if self.waiting.newest_first and hung_up:
+                for capacity in self.capacities.values():
+                    capacity.limit.note_timeout(now - entry.queued_at, now)
             self._announce()
 
     def refuse(self, entry: QueueEntry, error: GatewayError) -> None:
@@ -70,40 +80,72 @@ class ModelQueue:
         return limit_ms / 1000 if limit_ms else math.inf
 
     def waited_too_long(self, entry: QueueEntry) -> None:
-        self.refuse(entry, self._over_max_wait(entry, self._expected_wait(entry)))
+        wait = self.forecast(entry).wait(*self.ahead_of(entry))
+        self.refuse(entry, refusals.over_max_wait(self.model, self.max_wait(entry), wait))
 
     def release(self, entry: QueueEntry, answered_after: float | None = None) -> None:
         """Takes a permit back. `answered_after` is the time to the first response, if any came."""
-        if answered_after is not None and self.waiting and not entry.probe:
-            now = self._clock()
-            concurrency = sum(capacity.inflight for capacity in self.capacities.values())
-            self._permit_time.record(now - entry.granted_at, concurrency, now)
-            self._answer_time.record(answered_after, concurrency, now)
-        self.capacities[entry.address].release(entry)
-        if self.waiting:
+        capacity, backlog = self.capacities[entry.address], bool(self.waiting)
+        now = self._released_at = self._clock()
+        if answered_after is not None and not entry.probe:
+            capacity.record(entry, answered_after, backlog, now)
+        capacity.release(entry)
+        if backlog:
             self.dispatch()
 
     def dispatch(self) -> None:
-        """Hands out the free permits, and refuses the entries whose turn has come too late."""
-        now, answer_time = self._clock(), self._answer_time
-        needed = answer_time.slow + _MARGIN_ON_SENDING if answer_time.known(now) else 0.0
-        granted, too_late = [], []
-        full, blocked = set[ReplicaCapacity](), set[Hashable]()
-        for entry in self.waiting.in_order(blocked):
-            if not entry.outcome or entry.outcome.done():
+        """Hands out the free permits, and refuses the entries that can no longer be in time."""
+        now, blocked = self._clock(), set[Hashable]()
+        while entry := self.waiting.first(now, blocked):
+            if self._settle(entry, now):
                 continue
-            if now + needed > entry.deadline > now and not entry.committed:
-                too_late.append(entry)
-            elif self._grant(entry, now, full):
-                entry.outcome.set_result(None)
-                granted.append(entry)
-            else:
+            # A slow replica may have room for an entry that has more time.
+            other = self.waiting.most_patient(entry) if len(self.capacities) > 1 else entry
+            if other is entry or not self._settle(other, now):
                 blocked.add(group_of(entry))
-        for entry in granted:
-            self.waiting.remove(entry)
-        for entry in too_late:
-            self.refuse(entry, self._too_late(entry, needed, self._expected_wait(entry)))
+        if now >= self._review_at:
+            self._review(now)
         self._announce()
+
+    def _settle(self, entry: QueueEntry, now: float) -> bool:
+        """Gives the entry a permit or refuses it. False if it is to wait on."""
+        if not entry.outcome or entry.outcome.done():
+            self.leave(entry, entry.hung_up)
+            return True
+        candidates = self._candidates(entry)
+        if place(entry, candidates, now):
+            self.waiting.take(entry)
+            entry.outcome.set_result(None)
+            return True
+        # Until a call ends, nobody knows how far those in Triton have got.
+        needed = time_to_answer(entry, candidates, now, entry.queued_at > self._released_at)
+        if needed and now + needed > entry.deadline and not entry.committed:
+            self.refuse(entry, self._too_late(entry, needed, 0, 0))
+            return True
+        return False
+
+    def _review(self, now: float) -> None:
+        """Refuses the entries that were let in on no estimate, or on one that no longer holds."""
+        self._review_at = now + max(REVIEW_EVERY / 2, _REVIEW_PER_ENTRY * len(self.waiting))
+        ahead: dict[Hashable, tuple[int, int]] = {}  # entries and items, by their replicas
+        longest: dict[Hashable, tuple[Forecast, float]] = {}  # spares most entries the full check
+        hopeless = []
+        for entry in self.waiting:
+            entries, items = ahead.get(entry.replicas, (0, 0))
+            if (kind := (entry.replicas, entry.cost)) not in longest:
+                patient = QueueEntry(entry.settings, math.inf, cost=entry.cost)
+                answer = time_to_answer(patient, self._candidates(entry), now, at_best=False)
+                longest[kind] = self.forecast(entry), answer
+            expected, answer = longest[kind]
+            at_risk = now + expected.certain_wait(entries, items) + answer > entry.deadline > now
+            if at_risk and not entry.committed:
+                needed = self._needed(entry, entries, items, now)
+                if now + needed > entry.deadline:
+                    hopeless.append((entry, self._too_late(entry, needed, entries, items)))
+                    continue
+            ahead[entry.replicas] = entries + 1, items + entry.cost
+        for entry, error in hopeless:
+            self.refuse(entry, error)
 
     @property
     def capped(self) -> bool:
@@ -123,18 +165,6 @@ class ModelQueue:
         best = min([capacity.standby_at(now) for capacity in serving])
         return [capacity for capacity in serving if capacity.standby_at(now) is best]
 
-    def _grant(self, entry: QueueEntry, now: float, full: set[ReplicaCapacity]) -> bool:
-        """Tries the least loaded replica first. `full` collects those that had no room."""
-        candidates = self._candidates(entry)
-        if len(candidates) > 1:
-            candidates.sort(key=lambda each: (each.load / each.limit.value, each.last_granted))
-        for capacity in candidates:
-            if entry.next_step or entry.probe or capacity not in full:
-                if capacity.has_room(entry) and capacity.grant(entry, now):
-                    return True
-                full.add(capacity)
-        return False
-
     def _announce(self) -> None:
         """Tells the other workers what waits here for a permit of `max_inflight`."""
         for capacity in self.capacities.values():
@@ -146,62 +176,61 @@ class ModelQueue:
                     capacity.cap.announce(0, 0)
 
     def _first_for(self, capacity: ReplicaCapacity) -> QueueEntry | None:
-        elsewhere = set[Hashable]()
-        for entry in self.waiting.in_order(elsewhere):
-            if capacity.serves(entry):
-                return entry
+        now, elsewhere = self._clock(), set[Hashable]()
+        while (entry := self.waiting.first(now, elsewhere)) and not capacity.serves(entry):
             elsewhere.add(group_of(entry))
-        return None
+        return entry
 
-    def _expected_wait(self, entry: QueueEntry) -> float:
-        """By Little's law: each permit serves one entry in the time for which a permit is held."""
-        if not self._permit_time.known(self._clock()):
-            return 0.0
-        candidates = self._candidates(entry)
-        items = sum(max(capacity.limit.value, capacity.load) for capacity in candidates)
-        rounds = (self.waiting.cost_ahead(entry.priority) + entry.cost) / max(items, 1)
-        if caps := [capacity.cap for capacity in candidates if capacity.cap]:
-            ahead = self.waiting.count_ahead(entry.priority)
-            if entry.priority >= Priority.NORMAL and not self.waiting.newest_first:
-                ahead += max(cap.queued_elsewhere() for cap in caps)
-            rounds = max(rounds, (ahead + 1) / sum(cap.size for cap in caps))
-        return rounds * self._permit_time.usual
+    def forecast(self, entry: QueueEntry, entries: int = 0) -> Forecast:
+        """For the replicas that the entry may go to, and for `entries` besides those that wait."""
+        now = self._clock()
+        if entries:
+            return forecast(self._candidates(entry), len(self.waiting) + entries, now)
+        if now - self._forecast_at > _FORECAST_LASTS:
+            self._forecasts, self._forecast_at = {}, now
+        if entry.replicas not in self._forecasts:
+            self._forecasts[entry.replicas] = self.forecast(entry, 1)
+        return self._forecasts[entry.replicas]
+
+    def ahead_of(self, entry: QueueEntry) -> tuple[float, float]:
+        """The entries and the batch items that would be served before a new one."""
+        entries, items = self.waiting.ahead_of(entry)
+        # Other workers do not say what their deadlines are, so they are taken to be like ours.
+        if self.capped and entries and entry.priority >= Priority.NORMAL:
+            caps = [capacity.cap for capacity in self.capacities.values() if capacity.cap]
+            entries *= 1 + max(cap.queued_elsewhere() for cap in caps) / len(self.waiting)
+        return entries, items
 
     def refuse_if_hopeless(self, entry: QueueEntry) -> None:
         """Raises if the queue is full, or if waiting in it would take the entry too long."""
         is_full = len(self.waiting) >= entry.settings.limits.max_queued_requests
         if is_full and not self.waiting.first_to_shed(entry.priority):
             raise self._full(entry)
-        if wait := self._expected_wait(entry):
-            if wait > self.max_wait(entry):
-                raise self._over_max_wait(entry, wait)
-            certain = min(wait, self._permit_time.horizon)
-            needed = (certain + self._answer_time.slow) * _MARGIN_ON_ARRIVAL + self._cpu_wait()
-            if self._clock() + needed > entry.deadline:
-                raise self._too_late(entry, needed, wait)
+        now = self._clock()
+        entry.queued_at = entry.queued_at or now
+        if not (expected := self.forecast(entry)).horizon:
+            return
+        entries, items = self.ahead_of(entry)
+        if (wait := expected.wait(entries + 1, items + entry.cost)) > self.max_wait(entry):
+            raise refusals.over_max_wait(self.model, self.max_wait(entry), wait)
+        needed = self._needed(entry, entries, items, now)
+        needed = needed * (_MARGIN_ON_ARRIVAL if entries else 1) + self._cpu_wait()
+        if now + needed > entry.deadline:
+            raise self._too_late(entry, needed, entries, items)
 
-    def _too_late(self, entry: QueueEntry, needed: float, wait: float) -> Overloaded:
-        left = max(entry.deadline - self._clock(), 0)
-        return Overloaded(
-            f'model "{self.model}" is overloaded: an answer would take about '
-            f"{needed * 1000:.0f} ms, and the deadline leaves {left * 1000:.0f} ms; "
-            "retry later, or allow more with X-Timeout-Ms",
-            reason="deadline",
-            retry_after=wait,
-        )
+    def _needed(self, entry: QueueEntry, entries: float, items: float, now: float) -> float:
+        """The seconds until the entry is answered, behind so many others."""
+        wait = self.forecast(entry).certain_wait(entries, items)
+        return wait + time_to_answer(entry, self._candidates(entry), now, at_best=not entries)
 
-    def _over_max_wait(self, entry: QueueEntry, wait: float) -> Overloaded:
-        return Overloaded(
-            f'model "{self.model}" is overloaded: the wait is longer than '
-            f"{self.max_wait(entry) * 1000:.0f} ms (max_queue_ms); retry later",
-            reason="queue_time",
-            retry_after=wait,
-        )
+    def _too_late(
+        self, entry: QueueEntry, needed: float, entries: float, items: float
+    ) -> Overloaded:
+        expected, left = self.forecast(entry), entry.deadline - self._clock()
+        wait, fit = expected.wait(entries, items), expected.entries_within(left, entry.cost)
+        return refusals.too_late(self.model, max(needed, wait), left, wait, entries, fit)
 
     def _full(self, entry: QueueEntry) -> Overloaded:
-        return Overloaded(
-            f'model "{self.model}" is overloaded: {len(self.waiting)} requests are waiting '
-            "(limits.max_queued_requests); retry later",
-            reason="queue_full",
-            retry_after=self._expected_wait(QueueEntry(entry.settings, math.inf)),
-        )
+        everything = self.ahead_of(QueueEntry(entry.settings, math.inf))
+        wait = self.forecast(entry).wait(*everything)
+        return refusals.queue_full(self.model, len(self.waiting), wait)

@@ -1,15 +1,19 @@
-"""The order of the entries that wait for one model."""
+"""The order of the entries that wait for one model. No I/O."""
 
 import heapq
+import itertools
+import math
+from bisect import bisect_left, insort
 from collections import OrderedDict
-from collections.abc import Container, Hashable, Iterable, Iterator
-from itertools import takewhile
+from collections.abc import Container, Hashable, Iterator
 from operator import attrgetter
 
 from gateway.admission.entry import Priority, QueueEntry
 
-_Group = OrderedDict[QueueEntry, None]
 _ARRIVAL = attrgetter("queued_at")
+# How many may pass the oldest entry before it gets a turn: at first, and after half of its time.
+_PASSES, _PASSES_WHEN_LATE = 4, 1
+_Place = tuple[float, int, QueueEntry]  # the deadline, and a number that breaks ties
 
 
 def group_of(entry: QueueEntry) -> Hashable:
@@ -17,11 +21,20 @@ def group_of(entry: QueueEntry) -> Hashable:
     return entry.priority, entry.replicas, entry.next_step, entry.probe, entry.committed
 
 
-class PriorityQueue:
-    """Entries leave by priority, and then oldest first.
+class _Group:
+    def __init__(self) -> None:
+        self.by_arrival: OrderedDict[QueueEntry, _Place] = OrderedDict()
+        self.by_deadline: list[_Place] = []
+        self.cost = 0
 
-    While callers keep hanging up, the order turns to newest first. The oldest are the next to
-    give up, and Triton would work for callers who have left.
+
+class PriorityQueue:
+    """Entries leave by priority, and then by deadline.
+
+    Short deadlines could keep a patient entry waiting for ever, so the oldest gets regular turns.
+
+    While callers keep hanging up, their deadlines mean nothing, and the order turns to newest
+    first. The oldest are the next to give up, and Triton would work for callers who have left.
 
     Entries are kept in groups, so that those which wait for one busy replica can be passed over
     in one step, however many they are.
@@ -29,66 +42,104 @@ class PriorityQueue:
 
     def __init__(self) -> None:
         self._levels: list[dict[Hashable, _Group]] = [{} for _ in Priority]
-        self._counts = [0] * len(Priority)
-        self._costs = [0] * len(Priority)
+        self._passes = [0] * len(Priority)  # since the oldest entry last had a turn
+        self._numbers = itertools.count()
         self._length = 0
         self._giving_up = 0.0  # the share of recent entries whose caller hung up
+        self._patience = 0.0  # how long those callers had waited
 
     def __len__(self) -> int:
         return self._length
 
     def __contains__(self, entry: QueueEntry) -> bool:
-        return entry in self._levels[entry.priority].get(group_of(entry), ())
+        group = self._levels[entry.priority].get(group_of(entry))
+        return group is not None and entry in group.by_arrival
 
-    def in_order(self, skipped: Container[Hashable] = ()) -> Iterator[QueueEntry]:
-        """The caller may add groups to `skipped` as it goes."""
-        newest_first = self.newest_first
+    def __iter__(self) -> Iterator[QueueEntry]:
+        """In order, but for the turns of the oldest."""
         for level in self._levels:
-            if level:
-                groups = [
-                    _until_skipped(reversed(group) if newest_first else group, key, skipped)
-                    for key, group in level.items()
-                ]
-                yield from heapq.merge(*groups, key=_ARRIVAL, reverse=newest_first)
+            if self.newest_first:
+                newest = [reversed(group.by_arrival) for group in level.values()]
+                yield from heapq.merge(*newest, key=_ARRIVAL, reverse=True)
+            else:
+                places = heapq.merge(*[group.by_deadline for group in level.values()])
+                yield from (place[2] for place in places)
 
     @property
     def newest_first(self) -> bool:
         return self._giving_up > 0.15
 
+    def first(self, now: float, skipped: Container[Hashable] = ()) -> QueueEntry | None:
+        """The entry whose turn it is, outside the groups in `skipped`."""
+        for level, passes in zip(self._levels, self._passes, strict=True):
+            if level and (groups := [group for key, group in level.items() if key not in skipped]):
+                if passes:
+                    oldest = _oldest(groups)
+                    if passes >= self._passes_allowed(oldest, now):
+                        return oldest
+                if self.newest_first:
+                    return max([next(reversed(each.by_arrival)) for each in groups], key=_ARRIVAL)
+                return min([group.by_deadline[0] for group in groups])[2]
+        return None
+
+    def most_patient(self, like: QueueEntry) -> QueueEntry:
+        """The entry with the latest deadline in the same group."""
+        return self._levels[like.priority][group_of(like)].by_deadline[-1][2]
+
+    def _passes_allowed(self, oldest: QueueEntry, now: float) -> float:
+        waited = now - oldest.queued_at
+        if self.newest_first and waited < 2 * self._patience:
+            return math.inf
+        return _PASSES if waited < oldest.deadline - now else _PASSES_WHEN_LATE
+
     def add(self, entry: QueueEntry) -> None:
-        self._levels[entry.priority].setdefault(group_of(entry), OrderedDict())[entry] = None
-        self._count(entry, 1)
-
-    def remove(self, entry: QueueEntry, gave_up: bool = False) -> None:
         level, key = self._levels[entry.priority], group_of(entry)
-        del level[key][entry]
-        if not level[key]:
+        group = level.get(key) or level.setdefault(key, _Group())
+        place = group.by_arrival[entry] = entry.deadline, next(self._numbers), entry
+        insort(group.by_deadline, place)
+        group.cost += entry.cost
+        self._length += 1
+
+    def take(self, entry: QueueEntry) -> None:
+        """Removes an entry that has got its permit."""
+        passes = entry.queued_at > _oldest(list(self._levels[entry.priority].values())).queued_at
+        self._passes[entry.priority] = self._passes[entry.priority] + 1 if passes else 0
+        self.remove(entry)
+
+    def remove(self, entry: QueueEntry, hung_up_after: float | None = None) -> None:
+        level, key = self._levels[entry.priority], group_of(entry)
+        group = level[key]
+        del group.by_deadline[bisect_left(group.by_deadline, group.by_arrival.pop(entry)[:2])]
+        group.cost -= entry.cost
+        if not group.by_arrival:
             del level[key]
-        self._count(entry, -1)
-        self._giving_up += 0.1 * (gave_up - self._giving_up)
+        self._length -= 1
+        self._giving_up += 0.1 * ((hung_up_after is not None) - self._giving_up)
+        if hung_up_after is not None:
+            self._patience = max(hung_up_after, 0.9 * self._patience)
 
-    def _count(self, entry: QueueEntry, sign: int) -> None:
-        self._length += sign
-        self._counts[entry.priority] += sign
-        self._costs[entry.priority] += sign * entry.cost
-
-    def cost_ahead(self, priority: Priority) -> int:
-        """The batch items that would be served before a new entry of this priority."""
-        return sum(self._costs[: priority + (not self.newest_first)])
-
-    def count_ahead(self, priority: Priority) -> int:
-        return sum(self._counts[: priority + (not self.newest_first)])
+    def ahead_of(self, entry: QueueEntry) -> tuple[float, float]:
+        """About how many entries, and batch items, would be served before a new one."""
+        count = cost = 0.0
+        for level in self._levels[: entry.priority]:
+            for group in level.values():
+                count, cost = count + len(group.by_deadline), cost + group.cost
+        if not self.newest_first:
+            for group in self._levels[entry.priority].values():
+                size = len(group.by_deadline)
+                earlier = bisect_left(group.by_deadline, (entry.deadline, math.inf))
+                served = min(earlier + earlier // _PASSES, size)
+                count, cost = count + served, cost + group.cost * served / size
+        return count, cost
 
     def first_to_shed(self, for_priority: Priority) -> QueueEntry | None:
         """The newest entry of the lowest priority, if that is lower than `for_priority`."""
         for level in reversed(self._levels[for_priority + 1 :]):
-            newest = [next(reversed(group)) for group in level.values()]
+            newest = [next(reversed(group.by_arrival)) for group in level.values()]
             if sheddable := [entry for entry in newest if not entry.committed]:
                 return max(sheddable, key=_ARRIVAL)
         return None
 
 
-def _until_skipped(
-    entries: Iterable[QueueEntry], key: Hashable, skipped: Container[Hashable]
-) -> Iterator[QueueEntry]:
-    return takewhile(lambda _: key not in skipped, entries)
+def _oldest(groups: list[_Group]) -> QueueEntry:
+    return min([next(iter(group.by_arrival)) for group in groups], key=_ARRIVAL)

@@ -2,11 +2,12 @@
 
 import asyncio
 import contextlib
+import os
 from collections.abc import Iterator
 from time import monotonic
 from typing import Any
 
-from gateway.admission.controller import AdmissionController
+from gateway.admission.controller import AdmissionController, Load
 from gateway.config.live import LiveSettings
 from gateway.health.advice import routing_advice
 from gateway.health.changes import ChangeLog
@@ -103,18 +104,21 @@ class HealthMonitor:
 
     async def _tick(self) -> None:
         self._asked_at = {n: at for n, at in self._asked_at.items() if monotonic() - at < 60}
+        loads = self._admission.loads()
         self._state_dir.write_worker_report(
             {
                 "alive_at": int(monotonic()),
                 "observations": [
                     (*key, found) for key, found in self._inflight.observations().items()
                 ],
+                "loads": loads,
                 "asked_at": self._asked_at,
                 "waiting_callers": list(self._admission.paused_callers),
                 "shm": bool(self._shm.pool.regions),
                 "problem": self._own_problem(),
             }
         )
+        self._admission.set_other_workers(self._loads_of_other_workers() if loads else ())
         supervisor = self._state_dir.read("supervisor") or {}
         self._prober.repository = supervisor.get("repository")
         if not self._evaluator:
@@ -134,6 +138,11 @@ class HealthMonitor:
         self._admission.set_health(routing_advice(self.snapshot, restarting, monotonic()))
         self._ticked.set()
         self._ticked = asyncio.Event()
+
+    def _loads_of_other_workers(self) -> Iterator[Load]:
+        for pid, report in self._state_dir.worker_reports().items():
+            if pid != os.getpid():
+                yield from report["loads"]
 
     def _send(self, evaluator: HealthEvaluator, orders: list[ProbeOrder]) -> None:
         async def probe(order: ProbeOrder) -> None:

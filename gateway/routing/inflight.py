@@ -57,6 +57,8 @@ class InflightAttempts:
         except BaseException:
             attempt.abandon()
             raise
+        if attempt.model.decoupled and attempt in self._attempts:
+            self._admission.stream_began(attempt.model, attempt)
 
     async def _run(self, attempt: Attempt) -> None:
         observations = self._observations[attempt.address, attempt.model.key]

@@ -42,6 +42,7 @@ class Timing:
 
     queue: float
     execution: float
+    total: float = 0.0  # the sum of both, over all of those requests
 
 
 @dataclass(frozen=True, slots=True)

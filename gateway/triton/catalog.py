@@ -41,7 +41,7 @@ class Counters:
         if scale <= 0:
             return None
         queue, compute = self.queue_ns - earlier.queue_ns, self.compute_ns - earlier.compute_ns
-        return Timing(queue / scale, compute / scale)
+        return Timing(queue / scale, compute / scale, (queue + compute) / 1e9)
 
 
 class Catalog:
@@ -104,7 +104,8 @@ class Catalog:
         found = [self.timings[n] for n in model.steps or [model.key] if n in self.timings]
         if not found:
             return None
-        return Timing(sum(t.queue for t in found), max(t.execution for t in found))
+        execution, total = max(t.execution for t in found), max(t.total for t in found)
+        return Timing(sum(t.queue for t in found), execution, total)
 
 
 def _describe_all(configs: dict[tuple[str, str], Any]) -> dict[str, dict[str, Model]]:

@@ -1,0 +1,43 @@
+"""What a caller is told when a model's queue refuses it."""
+
+from gateway.errors import Overloaded
+
+
+def too_late(
+    model: str, needed: float, left: float, wait: float, ahead: float, fit: int
+) -> Overloaded:
+    room = f", in which about {fit} requests can start, with {ahead:.0f} ahead of this one"
+    return Overloaded(
+        f'model "{model}" is overloaded: an answer would take about {needed * 1000:.0f} ms, and '
+        f"the deadline leaves {max(left, 0) * 1000:.0f} ms{room if ahead > fit else ''}; "
+        "retry later, or allow more with X-Timeout-Ms",
+        reason="deadline",
+        retry_after=wait,
+    )
+
+
+def too_many_items(model: str, rows: int, needed: float, timeout: float, fit: int) -> Overloaded:
+    return Overloaded(
+        f'model "{model}" would take about {needed * 1000:.0f} ms for these {rows} items, and the '
+        f"deadline is {timeout * 1000:.0f} ms; about {fit} items would fit: send fewer in a "
+        "request, or allow more with X-Timeout-Ms",
+        reason="deadline",
+    )
+
+
+def over_max_wait(model: str, max_wait: float, wait: float) -> Overloaded:
+    return Overloaded(
+        f'model "{model}" is overloaded: the wait is longer than {max_wait * 1000:.0f} ms '
+        "(max_queue_ms); retry later",
+        reason="queue_time",
+        retry_after=wait,
+    )
+
+
+def queue_full(model: str, waiting: int, wait: float) -> Overloaded:
+    return Overloaded(
+        f'model "{model}" is overloaded: {waiting} requests are waiting '
+        "(limits.max_queued_requests); retry later",
+        reason="queue_full",
+        retry_after=wait,
+    )
