@@ -40,10 +40,7 @@ class ModelQueue:
         # though, another worker may have freed one unnoticed, and those who wait come first.
         if self.waiting and self.capped:
             self.dispatch()
-        candidates = self._candidates(entry)
-        for capacity in candidates:
-            capacity.limit.note_timeout(entry.deadline - now, now)
-        return place(entry, candidates, now, arriving=True)
+        return place(entry, self._candidates(entry), now, arriving=True)
 
     def wait(self, entry: QueueEntry, outcome: Outcome) -> None:
         """Queues the entry, or raises if it is refused."""

@@ -12,7 +12,7 @@ all do. If the load then falls back, it came from gateways, and less is matched 
 from gateway.tensors.model import Timing
 
 _MATCHED = 0.85  # below 1, so that two gateways leave each other at their least
-_REGAINED_PER_SECOND = 0.002
+_REGAINED_PER_SECOND = 0.01
 _EXECUTIONS_PER_READING = 4  # Triton counts a request when it ends, so fewer give a coarse figure
 _GROWN = 1.4
 
@@ -26,7 +26,7 @@ class OtherClients:
         self._matched = _MATCHED
         self._steady = False
         self._check_until: float | None = None
-        self._load_before_check = 0.0
+        self._peak = 0.0
         self._read_at: float | None = None
         self._seconds = 0.0  # that all clients' requests have spent in Triton since then
 
@@ -49,20 +49,21 @@ class OtherClients:
         self._matched = min(self._matched + _REGAINED_PER_SECOND * elapsed, _MATCHED)
 
         if self._check_until:
-            if now >= self._check_until:
+            self._peak = max(self._peak, self.load)
+            if now >= self._check_until and _alike(self.load, earlier):
                 self._end_check(ours)
         elif not matching:
-            self.base, self._steady = self.load, self.load <= _GROWN * earlier
+            self.base, self._steady = self.load, _alike(self.load, earlier)
         elif max(self.load, earlier) < self.base:  # one reading may be off
             self.base = max(self.load, earlier)
         elif min(self.load, earlier) > _GROWN * self.base:
             # What is in the queue must drain, and what follows it must be counted.
-            self._check_until = now + 1.5 * (timing.queue + timing.execution) + 1.5 * elapsed
-            self._load_before_check = self.load
+            self._check_until = now + 2 * (timing.queue + timing.execution) + 1.5 * elapsed
+            self._peak = self.load
         return None
 
     def _end_check(self, ours: float) -> None:
-        if self.load < (self.base + self._load_before_check) / 2:
+        if self.load < (self.base + self._peak) / 2:
             # Half of what would keep us where we are now.
             self._matched = min(self._matched, ours / max(self.load, 1)) / 2
         self._check_until, self.base = None, self.load
@@ -70,3 +71,7 @@ class OtherClients:
     def idle(self, now: float) -> None:
         """The model has ended nothing since the last poll, and we have nothing in it."""
         self.load, self._read_at, self._seconds = 0.0, now, 0.0
+
+
+def _alike(one: float, other: float) -> bool:
+    return max(one, other) <= _GROWN * min(one, other) + 1

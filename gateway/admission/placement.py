@@ -15,12 +15,15 @@ def place(
     An arriving entry gets an idle instance whatever the estimates say. Otherwise a few slow calls
     could lock everybody out, with no call to show that the model has recovered.
     """
-    slow = _slow_among(candidates, now)
+    slow = []
     if len(candidates) > 1:
+        slow = _slow_among(candidates, now)
         candidates.sort(key=lambda c: (c in slow, c.load / c.limit.value, c.last_granted))
         for capacity in slow:
             capacity.passed_over += arriving
     for capacity in candidates:
+        if arriving and capacity not in slow:
+            capacity.limit.note_timeout(entry.deadline - now, now)
         if not capacity.has_room(entry):
             continue
         if capacity in slow:

@@ -16,10 +16,10 @@ def too_late(
     )
 
 
-def too_many_items(model: str, rows: int, needed: float, timeout: float, fit: int) -> Overloaded:
+def too_many_items(model: str, rows: int, needed: float, left: float, fit: int) -> Overloaded:
     return Overloaded(
         f'model "{model}" would take about {needed * 1000:.0f} ms for these {rows} items, and the '
-        f"deadline is {timeout * 1000:.0f} ms; about {fit} items would fit: send fewer in a "
+        f"deadline leaves {left * 1000:.0f} ms; about {fit} items would fit: send fewer in a "
         "request, or allow more with X-Timeout-Ms",
         reason="deadline",
     )

@@ -1,7 +1,10 @@
 """Runs a batch that is too large for its model in pieces, and joins their replies."""
 
 import asyncio
+from time import monotonic
 
+from gateway.admission.entry import QueueEntry
+from gateway.admission.split_batch import SplitBatch
 from gateway.context import RequestContext
 from gateway.errors import TooLarge
 from gateway.pipeline.services import Services
@@ -20,6 +23,7 @@ async def send_in_pieces(
     services: Services, context: RequestContext, model: Model, whole: Request
 ) -> Reply:
     """Only a few pieces are queued at a time, so that other callers get their turn."""
+    batch = _admit(services, context, model, whole.rows)
     work = batches.split_work(whole)
     pieces = enumerate(await services.cpu.decoding.run(work, batches.split, whole, model))
     replies: dict[int, Reply] = {}
@@ -36,6 +40,8 @@ async def send_in_pieces(
                     f"limit is {limit} (limits.max_collected_bytes); send fewer items"
                 )
             context.claim.grow(claimed + expected)
+            if batch:
+                batch.piece_ended(monotonic())
 
     at_once = 2 * model.instances * max(len(services.cluster.holders(model.name)), 1)
     senders = [asyncio.create_task(send_some()) for _ in range(at_once)]
@@ -45,3 +51,13 @@ async def send_in_pieces(
         for sender in senders:
             sender.cancel()
     return batches.join([replies[index] for index in sorted(replies)], model, whole.rows)
+
+
+def _admit(
+    services: Services, context: RequestContext, model: Model, rows: int
+) -> SplitBatch | None:
+    """None if the model has no queue. The router then looks for another version."""
+    queue = services.admission.queues.get(model.key)
+    cost = model.max_batch if model.mixes_requests else 1
+    piece = QueueEntry(context.settings, context.deadline, context.priority, cost)
+    return SplitBatch(queue, piece, rows, model.max_batch, monotonic()) if queue else None

@@ -1,0 +1,51 @@
+"""Refuses a batch that runs in pieces, as soon as it is clear that it cannot end in time. No I/O."""
+
+import math
+
+from gateway.admission import refusals
+from gateway.admission.entry import QueueEntry
+from gateway.admission.model_queue import ModelQueue
+
+_CHECK_EVERY = 0.02
+_MIN_PIECES = 3
+_FIT_MARGIN = 0.8  # a caller who sends as much as we say would fit should be served
+
+
+class SplitBatch:
+    def __init__(
+        self, queue: ModelQueue, piece: QueueEntry, rows: int, rows_per_piece: int, now: float
+    ) -> None:
+        """`piece` stands for each of them. Raises if the model's recent rate is too low."""
+        self._queue, self._piece = queue, piece
+        self._rows, self._rows_per_piece = rows, rows_per_piece
+        self._pieces = self._left = math.ceil(rows / rows_per_piece)
+        self._time = piece.deadline - now
+        self._first_ended: float | None = None
+        self._check_at = now
+        expected, items = queue.forecast(piece, self._pieces), self._pieces * piece.cost
+        if expected.certain_wait(self._pieces, items) > self._time:
+            self._refuse(expected.wait(self._pieces, items) / self._pieces)
+
+    def piece_ended(self, now: float) -> None:
+        """Raises if the rest would take too long at the pace so far."""
+        self._left -= 1
+        if self._first_ended is None:
+            self._first_ended = now  # the pace counts from here, as the first may have had to wait
+        measured, ended = now - self._first_ended, self._pieces - self._left - 1
+        if ended < _MIN_PIECES or not self._left or now < self._check_at:
+            return
+        self._check_at = now + _CHECK_EVERY
+        each, time_left = measured / ended, self._piece.deadline - now
+        trust = measured / (measured + min(self._time / 10, 1.0))  # a start is not typical
+        if not trust * each * self._left > time_left > 0:
+            return
+        # Other callers may be in the way only for a moment, so at first they do not count.
+        expected = self._queue.forecast(self._piece, ended)
+        alone = expected.wait(self._left, self._left * self._piece.cost)
+        if alone > time_left or measured > self._time / 4:
+            self._refuse(each)
+
+    def _refuse(self, each: float) -> None:
+        fit = math.floor(_FIT_MARGIN * self._time / each) * self._rows_per_piece
+        needed = each * self._pieces
+        raise refusals.too_many_items(self._queue.model, self._rows, needed, self._time, fit)
