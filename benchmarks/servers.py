@@ -26,7 +26,8 @@ defaults
 listen triton
     bind 127.0.0.1:{port}
     monitor-uri /health/live
-    server triton 127.0.0.1:{triton_port} maxconn {maxconn}
+    balance leastconn
+    default-server maxconn {maxconn}
 """
 
 
@@ -69,8 +70,9 @@ def proxy(folder, triton, kind):
     return Peer(folder, command, port, {"TRITON": triton.address})
 
 
-def haproxy(folder, triton, **tuning):
+def haproxy(folder, *tritons, **tuning):
     port, config = free_port(), folder / "haproxy.cfg"
     peer = Peer(folder, [program("haproxy"), "-db", "-f", config], port)
-    config.write_text(_HAPROXY.format(port=port, triton_port=triton.http_port, **tuning))
+    servers = [f"    server t{each.http_port} 127.0.0.1:{each.http_port}\n" for each in tritons]
+    config.write_text(_HAPROXY.format(port=port, **tuning) + "".join(servers))
     return peer

@@ -5,10 +5,9 @@ import resource
 from pathlib import Path
 
 from benchmarks.measure import met, print_machine, print_table
-from benchmarks.overload import log_pipe
+from benchmarks.overload import log_pipe, sharing, simulated, stalls, uneven
 from benchmarks.overload.rows import ROWS
 from benchmarks.overload.score import WARM_UP
-from benchmarks.overload.stalls import ROWS as STALLS
 from benchmarks.overload.sweep import sweep
 from benchmarks.overload.testbed import Testbed
 from benchmarks.servers import scratch
@@ -17,7 +16,8 @@ PLOT = Path(__file__).parents[2] / "docs/goodput.svg"
 
 
 def main():
-    rows = {row.__name__.replace("_", "-"): row for row in [*ROWS, *STALLS, *log_pipe.ROWS]}
+    every = [*ROWS, *sharing.ROWS, *uneven.ROWS, *stalls.ROWS, *log_pipe.ROWS, *simulated.ROWS]
+    rows = {row.__name__.replace("_", "-"): row for row in every}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.overload", description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=[*rows, "sweep"], default=[*rows, "sweep"])
     parser.add_argument("--seconds", type=float, default=8, help="of each load (8)")

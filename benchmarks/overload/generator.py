@@ -24,8 +24,8 @@ class Sample:
         return self.ended - self.due
 
 
-def post(model, body, headers):
-    lines = [f"POST /v2/models/{model}/infer HTTP/1.1", "Host: bench"]
+def post(model, body, headers, route="infer"):
+    lines = [f"POST /v2/models/{model}/{route} HTTP/1.1", "Host: bench"]
     lines += [f"{k}: {v}" for k, v in {"Content-Length": len(body), **headers}.items()]
     return "\r\n".join([*lines, "", ""]).encode() + body
 
@@ -91,6 +91,11 @@ class Load:
                 while (wait := due - monotonic()) > 0:
                     await asyncio.sleep(max(wait, 0.001))
                 group.create_task(self._send_one(due))
+        return self._finish()
+
+    async def at_once(self, count):
+        self.began = monotonic()
+        await asyncio.gather(*(self._send_one(self.began) for _ in range(count)))
         return self._finish()
 
     async def closed_loop(self, clients, seconds):

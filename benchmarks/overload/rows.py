@@ -21,27 +21,41 @@ SIDES = (GATEWAY, TRITON, HAPROXY)
 SLOWER = 5
 
 
-def _show(title, scores, capacity):
+def _show(title, scores, capacity=None):
+    """With no capacity, it shows the share of the requests that were served in time."""
+
     def ms(value):
         return "" if math.isnan(value) else f"{value:.1f}"
 
-    head = ["Side", "Goodput", "Shed", "Neither", "Served p50, ms", "Refusal p50, ms"]
+    head = [
+        "Side",
+        "Goodput" if capacity else "Served",
+        "Shed",
+        "Neither",
+        "Served p50, ms",
+        "Refusal p50, ms",
+    ]
     rows = [
         [
             side,
-            *(f"{share:.1%}" for share in (score.rate / capacity, score.shed, score.lost)),
+            f"{score.rate / capacity if capacity else score.served:.1%}",
+            *(f"{share:.1%}" for share in (score.shed, score.lost)),
             *map(ms, (score.served_ms, score.refusal_ms, score.lateness_ms)),
             ", ".join(f"{name} {count}" for name, count in score.outcomes.most_common()),
         ]
         for side, score in scores.items()
     ]
     head += ["Generator's lateness p99, ms", "All outcomes"]
-    print_table(head, rows, f"{title} (capacity {capacity:.0f} a second)")
+    print_table(head, rows, f"{title} (capacity {capacity:.0f} a second)" if capacity else title)
 
 
 def _goodput(score, capacity, target):
     share = score.rate / capacity
     return "goodput", f"{share:.1%}", f"≥ {target:.0%}", share >= target
+
+
+def _served(score, target, figure="served in time"):
+    return figure, f"{score.served:.1%}", f"≥ {target:.0%}", score.served >= target
 
 
 def _lost(score):
@@ -145,6 +159,8 @@ def two_gateways(testbed, title):
     scores = {name: Score([load], testbed.seconds, DEADLINE) for name, load in loads.items()}
     scores["both"] = Score(list(loads.values()), testbed.seconds, DEADLINE)
     _show(title, scores, capacity)
+    share = scores["first"].rate / scores["both"].rate
+    yield "the first one's share", f"{share:.0%}", "40% to 60%", 0.4 <= share <= 0.6
     yield _goodput(scores["both"], capacity, 0.95)
     yield _lost(scores["both"])
 

@@ -13,19 +13,19 @@ def percentile_ms(seconds, percent):
 
 
 class Score:
-    def __init__(self, loads, seconds, deadline=math.inf):
+    def __init__(self, loads, seconds, deadline=math.inf, warm_up=WARM_UP):
         self._began, self._seconds = loads[0].began, seconds
         samples = [sample for load in loads for sample in load.samples]
         self._good = [s for s in samples if s.outcome == "ok" and s.latency <= deadline]
         self.outcomes = Counter(sample.outcome for sample in samples)
-        self.rate = self.rate_between(WARM_UP, seconds)
+        self.rate = self.rate_between(warm_up, seconds)
 
         def latencies(among):
-            return [sample.latency for sample in among if sample.due >= self._began + WARM_UP]
+            return [sample.latency for sample in among if sample.due >= self._began + warm_up]
 
         served, shed = latencies(self._good), latencies(s for s in samples if s.outcome == "shed")
         count = max(len(latencies(samples)), 1)
-        self.shed = len(shed) / count
+        self.served, self.shed = len(served) / count, len(shed) / count
         self.lost = 1 - (len(served) + len(shed)) / count
         self.served_ms = percentile_ms(served, 50)
         self.refusal_ms = percentile_ms(shed, 50)

@@ -22,6 +22,14 @@ class Model:
     name: str
     pace: float  # seconds for a batch
     batch: int = 1
+    instances: int = 1
+    code: str = "paced"  # a file in benchmarks/models/
+
+    @property
+    def config(self):
+        config = f"max_batch_size: {self.batch}" + " dynamic_batching {}" * (self.batch > 1)
+        config += " instance_group { kind: KIND_CPU }" * (self.instances - 1)
+        return config + " model_transaction_policy { decoupled: true }" * (self.code == "streaming")
 
 
 SERIAL, BATCHING, INSTANT = Model("serial", 0.02), Model("batching", 0.04, 16), Model("instant", 0)
@@ -44,14 +52,20 @@ def patient_callers(port, model, count=1):
 
 
 class Testbed:
-    def __init__(self, folder, seconds, seed):
+    def __init__(self, folder, seconds, seed, models=(SERIAL, BATCHING, INSTANT)):
         self.folder, self.seconds, self.seed = folder, seconds, seed
         self.triton = Triton(folder / "triton", {})
         self._capacities = {}
-        for model in SERIAL, BATCHING, INSTANT:
-            more = f"max_batch_size: {model.batch}" + " dynamic_batching {}" * (model.batch > 1)
-            add_model(self.triton, model.name, "paced", [-1], [1], more)
+        for model in models:
+            add_model(self.triton, model.name, model.code, [-1], [1], model.config)
             self.set_pace(model, model.pace)
+
+    @contextlib.contextmanager
+    def another(self, name, *models, seconds=None):
+        """A Triton of its own, for a load that needs other models or several replicas."""
+        testbed = Testbed(self.folder / name, seconds or self.seconds, self.seed, models)
+        with testbed.triton:
+            yield testbed
 
     def set_pace(self, model, seconds):
         draft = self.folder / "pace"
@@ -87,15 +101,15 @@ class Testbed:
         self.drain(model)
 
     @contextlib.contextmanager
-    def port(self, side, model, workers=1):
+    def port(self, side, model, workers=1, deadline=DEADLINE):
         if side == GATEWAY:
             with self.gateway(model, workers=workers) as gateway:
                 yield gateway.port
         elif side == HAPROXY:
             # HAProxy lets two batches into Triton. Its queue timeout is the deadline, less the time
             # for those two batches and one more.
-            queue_ms = math.floor((DEADLINE - 3 * model.pace) * 1000) - 30
-            tuning = {"maxconn": 2 * model.batch, "queue_ms": queue_ms}
+            queue_ms = math.floor((deadline - 3 * model.pace) * 1000) - 30
+            tuning = {"maxconn": 2 * model.batch * model.instances, "queue_ms": queue_ms}
             with haproxy(self.folder / "haproxy", self.triton, **tuning) as peer:
                 yield peer.port
         else:
@@ -105,7 +119,7 @@ class Testbed:
     def offer(self, side, model, times, deadline=DEADLINE, named=True, workers=1):
         """Offers Poisson arrivals at `times` the model's capacity, and scores the result."""
         rate = times * self.capacity(model)
-        with self.port(side, model, workers) as port:
+        with self.port(side, model, workers, deadline) as port:
             load = callers(port, model, deadline, named)
             uvloop.run(load.poisson(rate, self.seconds, self.seed))
         return Score([load], self.seconds, deadline)

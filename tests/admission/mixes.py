@@ -2,7 +2,6 @@
 
 import heapq
 import random
-import statistics
 from dataclasses import dataclass
 
 from gateway.admission.entry import Priority
@@ -163,6 +162,6 @@ def ratio(mix):
 
 
 def ratios(seeds):
-    """The median, and each mix's ratio, worst first."""
+    """Each mix's ratio, worst first."""
     found = [(value, mix) for mix in map(Mix.draw, seeds) if (value := ratio(mix)) is not None]
-    return statistics.median(value for value, _ in found), sorted(found, key=lambda each: each[0])
+    return sorted(found, key=lambda each: each[0])

@@ -196,7 +196,10 @@ class Simulation(Clock):
         self, timeout=0.5, patience=None, priority=Priority.NORMAL, then=None, work=1.0, queue=None
     ):
         """`work` may be a function that draws it."""
-        queue, entry = queue or self.rng.choice(self.queues), self.entry(self.now + timeout, priority)
+        queue, entry = (
+            queue or self.rng.choice(self.queues),
+            self.entry(self.now + timeout, priority),
+        )
         caller = Caller(self, queue, entry, self.now, work() if callable(work) else work, then)
         self.callers.append(caller)
         self.at(self.now + (patience or timeout), self._give_up, caller, bool(patience))
