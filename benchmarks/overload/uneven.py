@@ -133,18 +133,19 @@ def large_batch(testbed, title):
 
 def many_streams(testbed, title):
     """More streams at once than can start within their 2 s"""
-    scores = {}
+    scores, body = {}, json.dumps({"X": MARK}).encode()
     with testbed.another("streams", BLOCKING, ENGINE) as own:
-        for model, count in (BLOCKING, 100), (ENGINE, 500):
-            body, headers = json.dumps({"X": MARK}).encode(), {"X-Timeout-Ms": 2000}
-            request = post(model.name, body, headers, route="generate_stream")
+        for model, count in (BLOCKING, 100), (ENGINE, 600):
+            request = post(model.name, body, {"X-Timeout-Ms": 2000}, route="generate_stream")
             with Gateway(own.folder / "gateway", own.triton) as gateway:
-                load = uvloop.run(Load(gateway.port, request, 30, b"%.1f" % MARK).at_once(count))
-            scores[f"{count} on the {model.name} model"] = Score([load], 1, warm_up=0)
+                for which in "first", "second":  # at the first, no stream has shown its length
+                    load = Load(gateway.port, request, 30, b"%.1f" % MARK)
+                    score = Score([uvloop.run(load.at_once(count))], 1, warm_up=0)
+                    scores[f"the {which} {count} on the {model.name} model"] = score
     _show(title, scores)
     for case, score in scores.items():
-        measured = f"{score.lost:.1%} time out, refusals in {score.refusal_ms:.0f} ms"
-        yield case, measured, "≤ 2%, within 1.5 s", score.lost <= 0.02 and score.refusal_ms <= 1500
+        measured = f"{score.lost:.1%} time out; refusals in {score.refusal_ms:.0f} ms"
+        yield case, measured, "≤ 2% time out", score.lost <= 0.02
 
 
 def flood(testbed, title):

@@ -67,7 +67,8 @@ class ReplicaCapacity:
 
     def has_idle_instance(self, entry: QueueEntry) -> bool:
         """Whether the entry would wait behind nothing of this worker's."""
-        return not self.load or self.load + entry.cost <= self.limit.parallel
+        limit = self.limit
+        return not self.load or self.load + entry.cost <= limit.parallel or limit.side_by_side
 
     def estimate(self, now: float) -> LatencyEstimate:
         self.latency.summarise(self.limit.ahead, self.inflight, now)
@@ -79,14 +80,14 @@ class ReplicaCapacity:
         due = self.passed_over > _RETRY_AFTER_REQUESTS or age > _RETRY_AFTER_SECONDS
         if age > 0 and due and not self.inflight:
             return 0.0
-        usual = self.estimate(now).usual(self.limit.parallel)
+        usual = self.estimate(now).usual(self.limit.position(1))
         # Calls that have not come back show a slowdown sooner than those that have.
-        waits = self.load and not self.streams
+        waits = self.load and not self.limit.side_by_side and not self.streams
         return max(usual, now - self.latency.silent_since) if waits else usual
 
     def time_to_answer(self, entry: QueueEntry, load: int, now: float) -> float:
         """The seconds that the entry needs if it is sent on top of `load`."""
-        position = max(min(load, self.limit.value - 1) + entry.cost, self.limit.parallel)
+        position = self.limit.position(min(load, self.limit.value - 1) + entry.cost)
         latency = self.estimate(now)
         usual = latency.usual(position)
         # Where some calls take longer than its whole timeout, it may still be one of the others.
@@ -100,7 +101,7 @@ class ReplicaCapacity:
             keep_one_for_steps = starts and self.cap.size > 1
             if not self.cap.acquire(entry, entry.rank, reserve=keep_one_for_steps):
                 return False
-        if not self.load and not entry.probe:
+        if not self.load and not entry.probe and not self.limit.side_by_side:
             self.latency.resume(now)
         self._count(entry, 1)
         self.last_granted = entry.granted_at = now
@@ -115,9 +116,9 @@ class ReplicaCapacity:
         self.limit.streams_running(self.streams)
 
     def record(self, entry: QueueEntry, answered_after: float, backlog: bool, now: float) -> None:
-        position, parallel = entry.position, self.limit.parallel
-        loaded, held = backlog or position >= 2 * parallel, now - entry.granted_at
-        self.latency.record(answered_after, held, max(position, parallel), loaded, now)
+        position, limit, held = entry.position, self.limit, now - entry.granted_at
+        loaded = backlog or limit.shows_rate(position)
+        self.latency.record(answered_after, held, limit.position(position), loaded, now)
         self._calls += 1
         self._costs += entry.cost
         self._loads += position + entry.beside
@@ -137,7 +138,9 @@ class ReplicaCapacity:
             self._calls = self._costs = self._loads = 0
         elif not self.load:
             self._mean_load = self.limit.workers.load
-        self.limit.adapt(timing, self._mean_load, self._mean_cost, self.streams, now)
+        if self.limit.model.decoupled:
+            self.limit.adapt_to_streams(timing, self._mean_load, self.load, self.streams)
+        self.limit.adapt(timing, self._mean_load, self._mean_cost, now)
 
     def _count(self, entry: QueueEntry, sign: int) -> None:
         self.inflight += sign

@@ -17,44 +17,49 @@ class Forecast:
     per_item: float = 0.0  # seconds
     per_entry: float = 0.0  # where `max_inflight` is set
     horizon: float = 0.0  # the longest wait that it is trusted to predict
-    trust: float = 1.0  # a burst's first calls are slow, since its first batches are not full
+    first: float = 0.0  # until a permit is free, where streams hold them all
 
     def wait(self, entries: float, items: float) -> float:
-        return max(entries * self.per_entry, items * self.per_item)
+        return self.first + max(entries * self.per_entry, items * self.per_item)
 
     def certain_wait(self, entries: float, items: float) -> float:
-        return min(self.trust * self.wait(entries, items), self.horizon)
+        return min(self.wait(entries, items), self.horizon)
 
     def entries_within(self, seconds: float, cost: int) -> int:
-        """How many entries of this cost are served in that time."""
-        each = self.wait(1, cost)
-        return max(math.floor(seconds / each), 0) if each else 0
+        """How many entries of this cost get a permit in that time."""
+        each = max(self.per_entry, cost * self.per_item)
+        return max(math.floor((seconds - self.first) / each), 0) if each else 0
 
 
 def forecast(capacities: list[ReplicaCapacity], entries: int, now: float) -> Forecast:
     """For a queue of so many entries."""
-    item_rates, entry_rates, measured, trust = [], [], 0.0, 1.0
-    for capacity in capacities:
-        limit, latency = capacity.limit, capacity.estimate(now)
-        permits = max(limit.value, limit.parallel)
+    item_rates, entry_rates, measured = [], [], 0.0
+    silences = [_silence(capacity, now) for capacity in capacities]
+    for capacity, silence in zip(capacities, silences, strict=True):
+        limit, latency, calls = capacity.limit, capacity.estimate(now), entries // len(capacities)
         if latency.known(now):
-            calls = entries // len(capacities)
-            held = latency.held(permits, calls)
-            if (seconds := latency.seconds_under_load(now)) > measured:
-                measured, trust = seconds, seconds / (seconds + held)
-        elif capacity.streams and capacity.load >= limit.value:
-            # Too few streams have ended to tell. Those that run are taken to be half way.
-            held = 2 * (now - capacity.last_granted)
-            measured = max(measured, held / 2)
+            held = latency.held(limit.position(limit.value), calls)
+            measured = max(measured, latency.seconds_under_load(now), silence)
+        elif silence:  # too few streams have ended, so those that run are taken to be half way
+            held = 2 * silence
+            measured = max(measured, silence)
         else:
             continue
-        item_rates.append(permits / max(held, 1e-6))
-        if cap := capacity.cap:
-            if latency.known(now):
-                held = latency.held(max(capacity.load, limit.parallel), calls)
-            entry_rates.append(cap.size / max(held, 1e-6))
+        item_rates.append(max(limit.value, limit.parallel) / max(held, 1e-6))
+        if capacity.cap:
+            # Under the cap, a call waits behind fewer others than the limit would allow.
+            now_ahead, most = (
+                limit.ahead + limit.position(n) for n in (capacity.load, limit.value)
+            )
+            entry_rates.append(capacity.cap.size / max(held * now_ahead / most, 1e-6))
     if not item_rates:
         return Forecast()
     known = len(item_rates) / len(capacities)  # the rest are taken to be as quick
     per_item, per_entry = known / sum(item_rates), known / sum(entry_rates or [math.inf])
-    return Forecast(per_item, per_entry, HORIZON * measured, trust)
+    return Forecast(per_item, per_entry, HORIZON * measured, min(silences) / 4)
+
+
+def _silence(capacity: ReplicaCapacity, now: float) -> float:
+    """For how long running streams have held every permit, with none of them ending."""
+    full = capacity.load >= capacity.limit.value or (capacity.cap and capacity.cap.full)
+    return now - capacity.last_granted if capacity.streams and full else 0.0

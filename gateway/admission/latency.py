@@ -10,6 +10,7 @@ from itertools import islice
 _KEPT = 1024
 _FEWEST, _MOST = 5, 32  # calls that count as recent
 _MIN_SAMPLES = 3
+_YOUNG = 3  # until there are this many times the recent calls, the quickest gives the rate
 _FORGET_AFTER = 2.0  # seconds, besides twice the time of a call
 _RESTED_AFTER = 1.0
 _SUMMARISE_EVERY = 0.01
@@ -59,7 +60,10 @@ class LatencyEstimate:
         answers = sorted([answer / (ahead + position) for answer, _, position in recent])
         # A rare costly request says nothing of the next one, so these are not means.
         self._usual, self._slow = answers[(len(answers) - 1) // 2], answers[len(answers) * 9 // 10]
-        self._held = self._mean_held(count)
+        if len(self._calls) > _YOUNG * count:
+            self._held = self._mean_held(count)
+        else:  # a burst's first batches are not full, and reading the burst delays their answers
+            self._held = min([held / (ahead + position) for _, held, position in self._calls])
 
     def known(self, now: float) -> bool:
         """Whether there is enough to refuse a request on."""

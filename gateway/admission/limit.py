@@ -40,58 +40,70 @@ class ConcurrencyLimit:
     def __init__(self, model: Model) -> None:
         self.model = model
         self.value = 2 * (model.sequence_slots or model.capacity + model.decoupled)
-        self.parallel = self.value if model.sequence_slots else model.capacity  # run side by side
+        self.parallel = model.capacity  # the batch items that need not wait for each other
+        # For two kinds of model, queue time does not show how busy they are. In a stateful model, a
+        # new sequence queues until another one ends. An engine, such as vLLM, is a decoupled model
+        # that does its own batching. Their calls run side by side, up to a fixed limit.
+        self.side_by_side = model.sequence_slots > 0
         self.others = OtherClients()
         self.workers = OtherWorkers()
         self.was_reached = False  # it has held something back since it was last adapted
-        self._needed = float(self.value)  # to keep the model busy
+        self._needed = self.value  # to keep the model busy
         self._ceiling = max(DEFAULT_LIMIT, 4 * self.value)
         self._delay = model.batch_delay + _ROUND_TRIP
-        # For two kinds of model, queue time does not show how busy they are. In a stateful model, a
-        # new sequence queues until another one ends. An engine does its own batching.
-        self._fixed = model.sequence_slots > 0
-        self._is_engine = False
         self._matching = False
         self._shortest, self._shortest_at = math.inf, 0.0  # of callers' recent timeouts
         self._possible = 0.0  # no limit of ours could meet a timeout shorter than this
 
     @property
     def ahead(self) -> float:
-        """The batch items inside Triton that are not this worker's."""
-        return 0.0 if self._fixed or self._is_engine else self.others.load + self.workers.load
+        """The batch items that a call waits behind, and that are not this worker's."""
+        return 0.0 if self.side_by_side else self.others.load + self.workers.load
+
+    def position(self, load: int) -> int:
+        """What a call's time grows with. `load` is this worker's, and includes the call."""
+        return 1 if self.side_by_side else max(load, self.parallel)
+
+    def shows_rate(self, load: int) -> bool:
+        """Whether a call under this load shows how quickly the model works through a queue."""
+        return self.side_by_side if self.model.decoupled else load >= 2 * self.parallel
 
     def note_timeout(self, timeout: float, now: float) -> None:
         if self._possible < timeout <= self._shortest:
             self._shortest, self._shortest_at = timeout, now
 
     def streams_running(self, count: int) -> None:
-        """More streams at once than instances show an engine, which runs them side by side."""
-        if count > self.model.capacity + 1 and not self._fixed:
-            self._open_for_engine(max(self.value, min(4 * count, DEFAULT_LIMIT)))
+        """More streams respond at once than the model has instances: it is an engine."""
+        if count > self.model.capacity + 1 and not self.model.sequence_slots:
+            self.side_by_side, self.value = True, max(self.value, min(4 * count, DEFAULT_LIMIT))
 
-    def adapt(
-        self, timing: Timing | None, ours: float, cost: float, streams: int, now: float
-    ) -> None:
+    def adapt_to_streams(self, timing: Timing | None, ours: float, load: int, streams: int) -> None:
+        """Tells an engine from a decoupled model whose streams each hold an instance."""
+        crowd = self.model.capacity + 1
+        if self.model.sequence_slots or not (ours or load):
+            return
+        if not timing:  # an engine may keep silent until a stream's only response
+            is_engine = self.side_by_side or (self.was_reached and not streams)
+        elif timing.execution < _HANDS_OVER_WITHIN or streams > crowd:
+            is_engine = True
+        elif timing.queue > timing.execution:
+            is_engine = False
+        else:
+            is_engine = self.side_by_side or (ours > crowd and timing.queue < timing.execution / 4)
+        self.side_by_side = is_engine
+        if is_engine:
+            self.value = max(self.value, DEFAULT_LIMIT)
+
+    def adapt(self, timing: Timing | None, ours: float, cost: float, now: float) -> None:
         """Called after each poll. `ours` is the load that the calls in `timing` found, in items."""
         was_reached, self.was_reached = self.was_reached, False
-        if self.model.decoupled and was_reached and not self._fixed:
-            # An engine may also keep silent until a stream's only response.
-            silent = timing.execution < _HANDS_OVER_WITHIN if timing else not streams
-            if silent or self._is_engine:
-                self._open_for_engine(max(self.value, DEFAULT_LIMIT))
-        if self._is_engine and timing and timing.queue > timing.execution > _HANDS_OVER_WITHIN:
-            self._is_engine = streams > self.model.capacity + 1  # or it was only slow to respond
-        if self._fixed or self._is_engine:
+        if self.side_by_side:
             return
         if timing:
             self.others.update(timing, ours, cost, self._matching, now)
             self._follow(timing, ours, was_reached, now)
         elif not ours:
             self.others.idle(now)
-
-    def _open_for_engine(self, value: int) -> None:
-        self._is_engine = True
-        self.value = self.parallel = value
 
     def _follow(self, timing: Timing, ours: float, was_reached: bool, now: float) -> None:
         low = _GROW_BELOW * timing.execution + self._delay
@@ -110,7 +122,7 @@ class ConcurrencyLimit:
         self._matching = min(share, affordable) > alone + 0.5
         least = min(self._needed, two_batches)
         self.value = max(round(max(least, min(max(alone, share), affordable))), 1)
-        self.parallel = max(self.model.capacity, int(self._needed) // 4)
+        self.parallel = max(self.model.capacity, self._needed // 4)
 
     def _affordable(self, timing: Timing, ours: float, now: float) -> float:
         """The load of ours at which the shortest recent timeout can still be met."""

@@ -63,6 +63,10 @@ class MaxInflight:
         """Tells the other workers that this one waits. It must be repeated while that lasts."""
         self._waiters[self._own_row] = (self._clock() if queued else -np.inf, rank, queued)
 
+    @property
+    def full(self) -> bool:
+        return bool(np.count_nonzero(self._taken) >= self.size)
+
     def queued_elsewhere(self) -> int:
         return int(self._other_waiters(self._clock())["queued"].sum())
 

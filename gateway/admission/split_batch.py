@@ -1,4 +1,4 @@
-"""Refuses a batch that runs in pieces, as soon as it is clear that it cannot end in time. No I/O."""
+"""Refuses a batch that runs in pieces, once it is clear that it cannot end in time. No I/O."""
 
 import math
 

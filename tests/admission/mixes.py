@@ -1,4 +1,4 @@
-"""Seeded mixes of traffic, served by the gateway's queues and by a scheduler that knows all costs."""
+"""Seeded mixes of traffic, served by the real queues and by a scheduler that knows all costs."""
 
 import heapq
 import random
