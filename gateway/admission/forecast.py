@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from gateway.admission.capacity import ReplicaCapacity
 
-# The start of a burst is not typical. So no wait counts as longer than this many times the time for
-# which the model has been measured under load.
-HORIZON = 10
+# The start of a burst is not typical, so a wait is believed only as far as the model has been
+# measured under load: up to so many times that long, and half of it after so many seconds.
+_HORIZON, _HALF_BELIEVED_AFTER = 10, 0.15
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,14 +16,15 @@ class Forecast:
 
     per_item: float = 0.0  # seconds
     per_entry: float = 0.0  # where `max_inflight` is set
-    horizon: float = 0.0  # the longest wait that it is trusted to predict
+    measured: float = 0.0  # seconds under load
     first: float = 0.0  # until a permit is free, where streams hold them all
 
     def wait(self, entries: float, items: float) -> float:
         return self.first + max(entries * self.per_entry, items * self.per_item)
 
     def certain_wait(self, entries: float, items: float) -> float:
-        return min(self.wait(entries, items), self.horizon)
+        believed = self.measured / (self.measured + _HALF_BELIEVED_AFTER)
+        return min(believed * self.wait(entries, items), _HORIZON * self.measured)
 
     def entries_within(self, seconds: float, cost: int) -> int:
         """How many entries of this cost get a permit in that time."""
@@ -56,7 +57,7 @@ def forecast(capacities: list[ReplicaCapacity], entries: int, now: float) -> For
         return Forecast()
     known = len(item_rates) / len(capacities)  # the rest are taken to be as quick
     per_item, per_entry = known / sum(item_rates), known / sum(entry_rates or [math.inf])
-    return Forecast(per_item, per_entry, HORIZON * measured, min(silences) / 4)
+    return Forecast(per_item, per_entry, measured, min(silences) / 4)
 
 
 def _silence(capacity: ReplicaCapacity, now: float) -> float:

@@ -205,7 +205,7 @@ class ModelQueue:
             raise self._full(entry)
         now = self._clock()
         entry.queued_at = entry.queued_at or now
-        if not (expected := self.forecast(entry)).horizon:
+        if not (expected := self.forecast(entry)).measured:
             return
         entries, items = self.ahead_of(entry)
         if (wait := expected.wait(entries + 1, items + entry.cost)) > self.max_wait(entry):
