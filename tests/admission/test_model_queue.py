@@ -12,7 +12,7 @@ from tests.admission.simulation import Simulation
 
 @pytest.mark.parametrize(
     ("seconds", "batch", "workers", "load"),
-    [(0.02, 1, 2, 10), (0.04, 16, 1, 2), (0.02, 1, 10, 10), (0.04, 16, 4, 4)],
+    [(0.02, 1, 2, 10), (0.04, 16, 1, 2), (0.02, 1, 10, 10), (0.04, 16, 4, 4), (0.2, 1, 1, 100)],
 )
 def test_overload_keeps_goodput_and_refuses_on_arrival(seconds, batch, workers, load):
     sim = Simulation(seconds, batch, workers)
@@ -40,8 +40,7 @@ def test_moderate_load_is_never_refused():
 @pytest.mark.parametrize("batch", [1, 16])
 def test_patient_clients_are_never_refused_and_fill_the_batches(batch):
     sim = Simulation(0.04, batch, workers=2)
-    for _ in range(64):
-        sim.keep_calling()
+    sim.keep_calling(64)
     sim.run(20)
     assert sim.share("shed") == sim.share("late") == 0
     assert sim.goodput(over=20) >= 0.95
@@ -60,8 +59,7 @@ def test_goodput_follows_a_model_that_slows_and_recovers():
 def test_the_limit_grows_for_a_fast_model_and_shrinks_for_a_slow_one():
     sim = Simulation(0.0005)
     limit = sim.queues[0].capacities["a"].limit
-    for _ in range(32):
-        sim.keep_calling()
+    sim.keep_calling(32)
     sim.run(3)
     assert limit.value >= 8
     sim.seconds = 0.1
@@ -124,7 +122,7 @@ def test_work_that_has_begun_is_neither_refused_nor_shed_by_a_full_queue():
         queue.wait(entry, Future())
     with pytest.raises(Overloaded):
         queue.wait(sim.entry(200, Priority.HIGH), Future())
-    assert list(queue.waiting.in_order()) == begun
+    assert list(queue.waiting) == begun
 
 
 @pytest.mark.parametrize("committed", [False, True])
@@ -180,10 +178,8 @@ def test_a_step_of_a_live_sequence_never_waits_behind_starts():
 
 
 def two_replicas():
-    sim = Simulation(10)
-    queue = sim.queues[0]
-    queue.capacities["b"] = sim.capacity("b")
-    return sim, queue
+    sim = Simulation(10, replicas="ab")
+    return sim, sim.queues[0]
 
 
 @pytest.mark.parametrize("capped", [False, True])
@@ -237,7 +233,7 @@ def test_pinned_and_free_entries_keep_their_order_of_arrival():
         queue.release(last)
         assert entry.address == "a"
         last = entry
-    assert list(queue.waiting.in_order()) == waiting[:1]
+    assert list(queue.waiting) == waiting[:1]
 
 
 def test_a_replica_on_standby_is_used_only_while_no_other_is_better():
