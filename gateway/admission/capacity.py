@@ -117,8 +117,11 @@ class ReplicaCapacity:
 
     def record(self, entry: QueueEntry, answered_after: float, backlog: bool, now: float) -> None:
         position, limit, held = entry.position, self.limit, now - entry.granted_at
-        loaded = backlog or limit.shows_rate(position)
-        self.latency.record(answered_after, held, limit.position(position), loaded, now)
+        busy = 1.0 if backlog or self.load > limit.value else self.load / limit.value
+        self.latency.record(answered_after, held, limit.position(position), entry.cost, busy, now)
+        if backlog or limit.shows_rate(position):
+            self.latency.was_under_load(entry.granted_at, now)
+        limit.note_answer(held)
         self._calls += 1
         self._costs += entry.cost
         self._loads += position + entry.beside

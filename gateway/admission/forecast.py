@@ -39,7 +39,10 @@ def forecast(capacities: list[ReplicaCapacity], entries: int, now: float) -> For
     for capacity, silence in zip(capacities, silences, strict=True):
         limit, latency, calls = capacity.limit, capacity.estimate(now), entries // len(capacities)
         if latency.known(now):
-            held = latency.held(limit.position(limit.value), calls)
+            # A long queue is judged by as many past calls, so that a few costly ones do not count
+            # for all. The recent calls count if they were quicker: then the model has sped up.
+            lately = latency.seconds_per_item(max(calls, 4 * limit.value)) * limit.value
+            held = min(lately, latency.held(limit.position(limit.value)))
             measured = max(measured, latency.seconds_under_load(now), silence)
         elif silence:  # too few streams have ended, so those that run are taken to be half way
             held = 2 * silence

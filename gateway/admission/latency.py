@@ -10,7 +10,7 @@ from itertools import islice
 _KEPT = 1024
 _FEWEST, _MOST = 5, 32  # calls that count as recent
 _MIN_SAMPLES = 3
-_YOUNG = 3  # until there are this many times the recent calls, the quickest gives the rate
+_YOUNG = 3  # until there are this many times the recent calls, the quickest are believed
 _FORGET_AFTER = 2.0  # seconds, besides twice the time of a call
 _RESTED_AFTER = 1.0
 _SUMMARISE_EVERY = 0.01
@@ -21,6 +21,7 @@ class LatencyEstimate:
         # Newest first: seconds to the first response, seconds to the end, and the position.
         # The two times differ only for a stream.
         self._calls: deque[tuple[float, float, int]] = deque(maxlen=_KEPT)
+        self._gaps: deque[tuple[float, int]] = deque(maxlen=_KEPT)  # busy seconds, and batch items
         self._unseen = 0  # calls that the summary lacks
         self._summarised_at = self._expires = 0.0
         self._loaded_since = self._loaded_at = self._loaded_expires = 0.0
@@ -29,6 +30,7 @@ class LatencyEstimate:
 
         # Of the recent calls, in seconds for each position.
         self._usual = self._slow = self._held = 0.0
+        self._most = 0.0  # seconds; a costly call at the front says little of a place far behind
 
     def resume(self, now: float) -> None:
         """A call is sent to an idle replica. After a rest, whatever slowed it may have gone."""
@@ -36,17 +38,23 @@ class LatencyEstimate:
             self._expires = self._loaded_expires = min(self._expires, now - _RESTED_AFTER)
         self.silent_since = now
 
-    def record(self, answer: float, held: float, position: int, loaded: bool, now: float) -> None:
-        """`loaded`: the model had a backlog. Only then does it show its rate."""
+    def record(
+        self, answer: float, held: float, position: int, items: int, busy: float, now: float
+    ) -> None:
+        """`busy` is the share of the permits that was in use, or 1 under a backlog."""
         if now - held > self._expires:
             self._calls.clear()
+            self._gaps.clear()
         self._calls.appendleft((answer, held, position))
+        self._gaps.appendleft((min(now - self.silent_since, held) * busy, items))
         self._unseen, self.silent_since = self._unseen + 1, now
-        expires = self._expires = max(self._expires, now + _FORGET_AFTER + 2 * held)
-        if loaded:
-            if now - held > self._loaded_expires:
-                self._loaded_since = now - held
-            self._loaded_at, self._loaded_expires = now, expires
+        self._expires = max(self._expires, now + _FORGET_AFTER + 2 * held)
+
+    def was_under_load(self, since: float, now: float) -> None:
+        """The last call met a backlog. Only then does a model show its rate."""
+        if since > self._loaded_expires:
+            self._loaded_since = since
+        self._loaded_at, self._loaded_expires = now, self._expires
 
     def summarise(self, ahead: float, concurrency: int, now: float) -> None:
         """Call this before reading an estimate. `ahead` is what others have inside Triton."""
@@ -56,13 +64,16 @@ class LatencyEstimate:
             return
         self._unseen, self._summarised_at, self._ahead = 0, now, ahead
         count = min(max(concurrency, _FEWEST), _MOST)
-        recent = islice(self._calls, count)
+        recent = list(islice(self._calls, count))
         answers = sorted([answer / (ahead + position) for answer, _, position in recent])
-        # A rare costly request says nothing of the next one, so these are not means.
-        self._usual, self._slow = answers[(len(answers) - 1) // 2], answers[len(answers) * 9 // 10]
+        self._most = 2 * max(recent)[0]
+        median = answers[(len(answers) - 1) // 2]
         if len(self._calls) > _YOUNG * count:
-            self._held = self._mean_held(count)
+            # A rare costly request says nothing of the next one, so these are not means.
+            self._usual, self._slow = median, answers[len(answers) * 9 // 10]
+            self._held = sum([call[1] for call in recent]) / sum([ahead + c[2] for c in recent])
         else:  # a burst's first batches are not full, and reading the burst delays their answers
+            self._usual, self._slow = answers[0], median
             self._held = min([held / (ahead + position) for _, held, position in self._calls])
 
     def known(self, now: float) -> bool:
@@ -75,24 +86,20 @@ class LatencyEstimate:
 
     def usual(self, position: int) -> float:
         """The median time to the first response. 0 if nothing has been measured."""
-        return self._usual * (self._ahead + position)
+        return min(self._usual * (self._ahead + position), self._most)
 
     def slow(self, position: int) -> float:
         """A time to the first response that few calls exceed."""
-        return self._slow * (self._ahead + position)
+        return min(self._slow * (self._ahead + position), self._most)
 
-    def held(self, position: int, calls: int) -> float:
-        """The mean time for which each of the next `calls` will hold its permit.
+    def held(self, position: int) -> float:
+        """The mean time for which a call holds its permit."""
+        return self._held * (self._ahead + position)
 
-        A long queue is judged by as many past calls, so that a few costly ones do not count for
-        all. The recent calls count if they were quicker: then the model has sped up.
-        """
-        mean = min(self._held, self._mean_held(calls)) if calls > _FEWEST else self._held
-        return mean * (self._ahead + position)
+    def seconds_per_item(self, calls: int) -> float:
+        """The rate at which so many calls have ended, as if the replica had been kept busy."""
+        seconds, items = zip(*islice(self._gaps, calls), strict=True)
+        return float(sum(seconds) / max(sum(items), 1))
 
     def seconds_under_load(self, now: float) -> float:
         return self._loaded_at - self._loaded_since if now <= self._loaded_expires else 0.0
-
-    def _mean_held(self, count: int) -> float:
-        _, held, positions = zip(*islice(self._calls, count), strict=True)
-        return float(sum(held) / (sum(positions) + self._ahead * len(held)))

@@ -224,7 +224,11 @@ class ModelQueue:
         self, entry: QueueEntry, needed: float, entries: float, items: float
     ) -> Overloaded:
         expected, left = self.forecast(entry), entry.deadline - self._clock()
-        wait, fit = expected.wait(entries, items), expected.entries_within(left, entry.cost)
+        answer = time_to_answer(entry, self._candidates(entry), self._clock(), at_best=False)
+        wait, fit = (
+            expected.wait(entries, items),
+            expected.entries_within(left - answer, entry.cost),
+        )
         return refusals.too_late(self.model, max(needed, wait), left, wait, entries, fit)
 
     def _full(self, entry: QueueEntry) -> Overloaded:

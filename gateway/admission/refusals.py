@@ -6,10 +6,10 @@ from gateway.errors import Overloaded
 def too_late(
     model: str, needed: float, left: float, wait: float, ahead: float, fit: int
 ) -> Overloaded:
-    room = f", in which about {fit} requests can start, with {ahead:.0f} ahead of this one"
+    room = f" (about {fit} requests can start in time, and {ahead:.0f} are ahead of this one)"
     return Overloaded(
         f'model "{model}" is overloaded: an answer would take about {needed * 1000:.0f} ms, and '
-        f"the deadline leaves {max(left, 0) * 1000:.0f} ms{room if ahead > fit else ''}; "
+        f"the deadline leaves {max(left, 0) * 1000:.0f} ms{room if ahead >= max(fit / 2, 1) else ''}; "
         "retry later, or allow more with X-Timeout-Ms",
         reason="deadline",
         retry_after=wait,

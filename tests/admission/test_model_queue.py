@@ -145,7 +145,7 @@ def test_retry_after_is_the_time_that_the_queue_needs():
         sim.call(timeout=60)
     sim.run(2)
     with pytest.raises(Overloaded) as refusal:
-        sim.queues[0].refuse_if_hopeless(sim.entry(sim.now + 1))
+        sim.queues[0].refuse_if_hopeless(sim.entry(sim.now + 1, Priority.LOW))
     assert refusal.value.retry_after == pytest.approx(8, rel=0.2)
 
 

@@ -76,7 +76,7 @@ def test_the_earliest_deadline_goes_first(triton, gateway):
             wait_for(lambda n=queued: gateway.metric("queued_requests", model="single") == n)
         control.clear("hang")
         assert {connection.recv(12) for connection in connections} == {b"HTTP/1.1 200"}
-    assert control.lines() == ["running", "first", "second", "last"]
+    assert [name for name in control.lines() if name in timeouts] == ["first", "second", "last"]
 
 
 def test_a_batch_that_cannot_end_in_time_is_told_what_would_fit(triton, gateway):

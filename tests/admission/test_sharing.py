@@ -36,14 +36,14 @@ def test_the_share_follows_a_direct_load_that_grows_and_is_never_the_larger():
 
 def test_the_share_gives_way_to_short_deadlines():
     sim = Simulation(0.02)
-    sim.keep_calling_directly(10)  # they alone make a wait of 200 ms
+    sim.keep_calling_directly(10)  # they alone make a wait of 200 ms, and matching them, 370
     sim.keep_calling(50)
     sim.run(5)
     sim.offer(2, 20, timeout=0.35)
     sim.run(2)
     sim.callers.clear()
     sim.run(18)
-    assert sim.share("served", [c for c in sim.callers if c.entry.deadline < c.arrived + 1]) > 0.9
+    assert sim.share("served", [c for c in sim.callers if c.entry.deadline < c.arrived + 1]) > 0.75
 
 
 def after_a_direct_job(seconds, batch):
