@@ -11,6 +11,7 @@ from gateway.admission.max_inflight import MaxInflight
 from gateway.tensors.model import Timing
 
 _MARGIN = 0.01  # seconds; an answer that comes just too late wastes the model's time
+_SPEED_LASTS = 0.005
 # A slow replica is tried again with one request, which may miss its deadline. So that is rare.
 _RETRY_AFTER_REQUESTS, _RETRY_AFTER_SECONDS = 200, 30.0
 
@@ -40,6 +41,8 @@ class ReplicaCapacity:
     last_granted: float = 0.0
     passed_over: int = 0  # for being slow, since it last got a request
     latency: LatencyEstimate = field(default_factory=LatencyEstimate)
+    _speed: float = 0.0
+    _speed_at: float = 0.0
     # Sums over the calls that have ended since the last poll, and their means at that poll.
     _calls: int = 0
     _costs: int = 0
@@ -76,6 +79,11 @@ class ReplicaCapacity:
 
     def speed(self, now: float) -> float:
         """The usual seconds for a lone request. 0 if that is not known, or is to be found anew."""
+        if now - self._speed_at > _SPEED_LASTS or not self._speed:
+            self._speed, self._speed_at = self._find_speed(now), now
+        return self._speed
+
+    def _find_speed(self, now: float) -> float:
         age = self.latency.age(now)
         due = self.passed_over > _RETRY_AFTER_REQUESTS or age > _RETRY_AFTER_SECONDS
         if age > 0 and due and not self.inflight:
@@ -84,6 +92,12 @@ class ReplicaCapacity:
         # Calls that have not come back show a slowdown sooner than those that have.
         waits = self.load and not self.limit.side_by_side and not self.streams
         return max(usual, now - self.latency.silent_since) if waits else usual
+
+    def in_time(self, entry: QueueEntry, now: float) -> bool:
+        """Whether the entry would be answered before its deadline, if it were sent now."""
+        left = entry.deadline - now
+        plenty = left > self.latency.bound + _MARGIN
+        return plenty or left >= self.time_to_answer(entry, self.load, now)
 
     def time_to_answer(self, entry: QueueEntry, load: int, now: float) -> float:
         """The seconds that the entry needs if it is sent on top of `load`."""
@@ -121,7 +135,9 @@ class ReplicaCapacity:
         self.latency.record(answered_after, held, limit.position(position), entry.cost, busy, now)
         if backlog or limit.shows_rate(position):
             self.latency.was_under_load(entry.granted_at, now)
-        limit.note_answer(held)
+        limit.latest = held
+        if limit.value < limit.two_batches:
+            limit.recover()
         self._calls += 1
         self._costs += entry.cost
         self._loads += position + entry.beside

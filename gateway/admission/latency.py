@@ -26,6 +26,7 @@ class LatencyEstimate:
         self._summarised_at = self._expires = 0.0
         self._loaded_since = self._loaded_at = self._loaded_expires = 0.0
         self._ahead = 0.0
+        self.bound = 0.0  # seconds that no estimate exceeds; it spares most requests the rest
         self.silent_since = 0.0  # when a call last ended, or was sent to an idle replica
 
         # Of the recent calls, in seconds for each position.
@@ -46,9 +47,12 @@ class LatencyEstimate:
             self._calls.clear()
             self._gaps.clear()
         self._calls.appendleft((answer, held, position))
-        self._gaps.appendleft((min(now - self.silent_since, held) * busy, items))
+        gap = now - self.silent_since
+        self._gaps.appendleft((busy * (gap if gap < held else held), items))
         self._unseen, self.silent_since = self._unseen + 1, now
-        self._expires = max(self._expires, now + _FORGET_AFTER + 2 * held)
+        self.bound = 3 * answer if 3 * answer > self.bound else 0.99 * self.bound
+        if (expires := now + _FORGET_AFTER + 2 * held) > self._expires:
+            self._expires = expires
 
     def was_under_load(self, since: float, now: float) -> None:
         """The last call met a backlog. Only then does a model show its rate."""

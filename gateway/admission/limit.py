@@ -51,8 +51,8 @@ class ConcurrencyLimit:
         self._needed = self.value  # to keep the model busy
         self._ceiling = max(DEFAULT_LIMIT, 4 * self.value)
         self._delay = model.batch_delay + _ROUND_TRIP
-        self._two_batches = 0.0  # this worker's part of them
-        self._latest = math.inf  # the seconds that the last call took
+        self.two_batches = 0.0  # this worker's part of them
+        self.latest = math.inf  # the seconds that the last call took
         self._matching = False
         self._shortest, self._shortest_at = math.inf, 0.0  # of callers' recent timeouts
         self._possible = 0.0  # no limit of ours could meet a timeout shorter than this
@@ -64,7 +64,7 @@ class ConcurrencyLimit:
 
     def position(self, load: int) -> int:
         """What a call's time grows with. `load` is this worker's, and includes the call."""
-        return 1 if self.side_by_side else max(load, self.parallel)
+        return 1 if self.side_by_side else load if load > self.parallel else self.parallel
 
     def shows_rate(self, load: int) -> bool:
         """Whether a call under this load shows how quickly the model works through a queue."""
@@ -74,11 +74,10 @@ class ConcurrencyLimit:
         if self._possible < timeout <= 1.1 * self._shortest:  # equal timeouts arrive a little apart
             self._shortest, self._shortest_at = timeout, now
 
-    def note_answer(self, seconds: float) -> None:
+    def recover(self) -> None:
         """A quick answer shows that Triton's queue has gone, well before its statistics do."""
-        self._latest = seconds
-        if self.value < self._two_batches and seconds < _SHARE_OF_TIMEOUT / 2 * self._shortest:
-            self.value = round(self._two_batches)
+        if self.latest < _SHARE_OF_TIMEOUT / 2 * self._shortest:
+            self.value = round(self.two_batches)
 
     def streams_running(self, count: int) -> None:
         """More streams respond at once than the model has instances: it is an engine."""
@@ -123,7 +122,7 @@ class ConcurrencyLimit:
             self._needed = min(self.value + step, self._ceiling)
 
         workers = 1 + self.workers.waiting
-        two_batches = self._two_batches = 2 * self.model.capacity / workers
+        two_batches = self.two_batches = 2 * self.model.capacity / workers
         share = min(self.others.allowance, _MOST_BESIDE_OTHERS) / workers
         affordable = self._affordable(timing, ours, now) / workers
         alone = max(self._needed, two_batches)
@@ -135,7 +134,7 @@ class ConcurrencyLimit:
     def _affordable(self, timing: Timing, ours: float, now: float) -> float:
         """The load of ours at which the shortest recent timeout can still be met."""
         latency, total = timing.queue + timing.execution, max(ours + self.others.load, 1)
-        if self._latest < latency / 4:  # the queue has gone since
+        if self.latest < latency / 4:  # the queue has gone since
             return math.inf
         self._possible = timing.execution + timing.queue * self.others.base / total
         shortest = self._shortest

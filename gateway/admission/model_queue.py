@@ -95,6 +95,8 @@ class ModelQueue:
         now, blocked = self._clock(), set[Hashable]()
         while entry := self.waiting.first(now, blocked):
             if self._settle(entry, now):
+                if entry.address and entry.priority is not Priority.URGENT and self._all_full():
+                    break
                 continue
             # A slow replica may have room for an entry that has more time.
             other = self.waiting.most_patient(entry) if len(self.capacities) > 1 else entry
@@ -103,6 +105,13 @@ class ModelQueue:
         if now >= self._review_at:
             self._review(now)
         self._announce()
+
+    def _all_full(self) -> bool:
+        for capacity in self.capacities.values():
+            if capacity.load < capacity.limit.value:
+                return False
+            capacity.limit.was_reached |= bool(self.waiting)
+        return True
 
     def _settle(self, entry: QueueEntry, now: float) -> bool:
         """Gives the entry a permit or refuses it. False if it is to wait on."""
@@ -207,6 +216,13 @@ class ModelQueue:
         entry.queued_at = entry.queued_at or now
         if not (expected := self.forecast(entry)).measured:
             return
+        # Most entries have time for the whole queue, and need no closer look.
+        longest = expected.wait(0, self.waiting.cost + entry.cost) + self._cpu_wait()
+        for capacity in self.capacities.values():
+            longest += capacity.latency.bound
+        has_time = 2 * longest < min(entry.deadline - now, self.max_wait(entry))
+        if has_time and not expected.per_entry:
+            return
         entries, items = self.ahead_of(entry)
         if (wait := expected.wait(entries + 1, items + entry.cost)) > self.max_wait(entry):
             raise refusals.over_max_wait(self.model, self.max_wait(entry), wait)
@@ -224,12 +240,9 @@ class ModelQueue:
         self, entry: QueueEntry, needed: float, entries: float, items: float
     ) -> Overloaded:
         expected, left = self.forecast(entry), entry.deadline - self._clock()
-        answer = time_to_answer(entry, self._candidates(entry), self._clock(), at_best=False)
-        wait, fit = (
-            expected.wait(entries, items),
-            expected.entries_within(left - answer, entry.cost),
-        )
-        return refusals.too_late(self.model, max(needed, wait), left, wait, entries, fit)
+        wait, certain = expected.wait(entries, items), expected.certain_wait(entries, items)
+        fit = expected.entries_within(left - (needed - certain), entry.cost)
+        return refusals.too_late(self.model, needed - certain + wait, left, wait, entries, fit)
 
     def _full(self, entry: QueueEntry) -> Overloaded:
         everything = self.ahead_of(QueueEntry(entry.settings, math.inf))

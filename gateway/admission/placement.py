@@ -26,15 +26,14 @@ def place(
             capacity.limit.note_timeout(entry.deadline - now, now)
         if not capacity.has_room(entry):
             continue
-        if capacity in slow:
-            wanted = now + capacity.time_to_answer(entry, capacity.load, now) <= entry.deadline
-        else:
-            wanted = (
+        wanted = capacity.in_time(entry, now) or (
+            capacity not in slow
+            and (
                 entry.committed
                 or (arriving and capacity.has_idle_instance(entry))
                 or not capacity.latency.known(now)
-                or now + capacity.time_to_answer(entry, capacity.load, now) <= entry.deadline
             )
+        )
         if wanted and capacity.grant(entry, now):
             return True
     return False
@@ -58,5 +57,7 @@ def _slow_among(candidates: list[ReplicaCapacity], now: float) -> list[ReplicaCa
     if len(candidates) < 2:
         return []
     speeds = [capacity.speed(now) for capacity in candidates]
+    if max(speeds) <= _SLOW_SECONDS:
+        return []
     bound = _SLOW_FACTOR * min(filter(None, speeds), default=0.0) + _SLOW_SECONDS
     return [each for each, speed in zip(candidates, speeds, strict=True) if speed > bound]

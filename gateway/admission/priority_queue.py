@@ -45,6 +45,7 @@ class PriorityQueue:
         self._passes = [0] * len(Priority)  # since the oldest entry last had a turn
         self._numbers = itertools.count()
         self._length = 0
+        self.cost = 0  # the batch items of all entries
         self._giving_up = 0.0  # the share of recent entries whose caller hung up
         self._patience = 0.0  # how long those callers had waited
 
@@ -98,6 +99,7 @@ class PriorityQueue:
         place = group.by_arrival[entry] = entry.deadline, next(self._numbers), entry
         insort(group.by_deadline, place)
         group.cost += entry.cost
+        self.cost += entry.cost
         self._length += 1
 
     def take(self, entry: QueueEntry) -> None:
@@ -113,6 +115,7 @@ class PriorityQueue:
         group.cost -= entry.cost
         if not group.by_arrival:
             del level[key]
+        self.cost -= entry.cost
         self._length -= 1
         self._giving_up += 0.1 * ((hung_up_after is not None) - self._giving_up)
         if hung_up_after is not None:
@@ -142,4 +145,6 @@ class PriorityQueue:
 
 
 def _oldest(groups: list[_Group]) -> QueueEntry:
+    if len(groups) == 1:
+        return next(iter(groups[0].by_arrival))
     return min([next(iter(group.by_arrival)) for group in groups], key=_ARRIVAL)

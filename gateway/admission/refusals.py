@@ -7,9 +7,10 @@ def too_late(
     model: str, needed: float, left: float, wait: float, ahead: float, fit: int
 ) -> Overloaded:
     room = f" (about {fit} requests can start in time, and {ahead:.0f} are ahead of this one)"
+    room = room if ahead >= max(fit / 2, 1) else ""  # otherwise the queue is not the cause
     return Overloaded(
         f'model "{model}" is overloaded: an answer would take about {needed * 1000:.0f} ms, and '
-        f"the deadline leaves {max(left, 0) * 1000:.0f} ms{room if ahead >= max(fit / 2, 1) else ''}; "
+        f"the deadline leaves {max(left, 0) * 1000:.0f} ms{room}; "
         "retry later, or allow more with X-Timeout-Ms",
         reason="deadline",
         retry_after=wait,
