@@ -43,6 +43,7 @@ services:
     command: triton-gateway serve --host 0.0.0.0
     environment:
       GATEWAY_TRITON: triton:8001
+      GATEWAY_MODELS__EMBED__MERGE: "true" # the example model treats each text by itself
       GATEWAY_WORKERS: ${GATEWAY_WORKERS:-2}
     ports: ["127.0.0.1:8080:8080"]
     tmpfs: ["/tmp:mode=1777"]

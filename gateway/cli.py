@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from gateway.config.settings import Settings
 from gateway.config.sources import load_settings
-from gateway.demo import demo_repository
+from gateway.demo import demo_repository, with_demo_defaults
 from gateway.errors import SetupError
 from gateway.supervisor.local_triton import LocalTriton, check_repository, describe_exit
 from gateway.telemetry.log_writer import LogWriter
@@ -169,7 +169,7 @@ def _serve(options: argparse.Namespace, for_triton: Sequence[str]) -> int:
 def _demo(options: argparse.Namespace, for_triton: Sequence[str]) -> int:
     from gateway.server.master import Master
 
-    with Master(_settings(options)) as master, demo_repository() as demo:
+    with Master(with_demo_defaults(_settings(options))) as master, demo_repository() as demo:
         banner = f"\nReady. Try:\n\n  curl {master.url}/infer -d '{demo.example}'\n"
         stdout = LogWriter(1)  # it may be the same full pipe as the log
         master.run(demo.repository, for_triton, lambda: stdout.write(f"{banner}\n".encode()))

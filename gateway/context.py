@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from collections.abc import Hashable
 from time import monotonic
 from typing import Any
 
@@ -31,13 +32,16 @@ class RequestContext:
         # What the caller sent.
         self.authorization = b""
         self.priority = Priority.NORMAL
+        self.peer: Hashable = None  # the same for all requests of one connection
         self.traceparent = ""
+        self.sampled = False  # its traceparent asks for a trace
         self.timeout_is_stated = False
 
         # What the pipeline has found out.
         self.model_name = ""  # becomes a metric label, so it is only ever a name that Triton has
         self.version = ""  # empty for the latest
         self.sent = False  # some attempt has reached Triton
+        self.callers = 1  # more only for a merged call
         self.answered = False  # and some attempt has had a response
         self.position: Position | None = None  # among the steps that must stay in order
         self.span: Any = None

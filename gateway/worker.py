@@ -14,6 +14,7 @@ from gateway.admission.replies import ReplyQueue
 from gateway.config.live import LiveSettings
 from gateway.health.monitor import HealthMonitor
 from gateway.health.prober import Prober
+from gateway.merging.models import MergedModels
 from gateway.pipeline.services import Services
 from gateway.routing.inflight import InflightAttempts
 from gateway.routing.router import Router
@@ -53,11 +54,12 @@ class Worker(Services):
             for capacity in queue.capacities.values():
                 inflight[queue.model] += capacity.inflight
                 limit[queue.model] += capacity.limit.value * (capacity.present and capacity.healthy)
+        self.merging.count(queued, inflight)
         metrics.queued.set_all(queued)
         metrics.inflight.set_all(inflight)
         metrics.limit.set_all(limit)
         metrics.health = self.health.gauges()
-        metrics.timings.flush()
+        metrics.flush()
         metrics.log_drops.publish()
         metrics.held_bytes.set(self.budget.held)
         metrics.shm_reserved.set(sum(region.size for region in regions))
@@ -80,6 +82,8 @@ async def run_worker(
         shm = ShmRegistry(settings, cluster, state_dir, metrics)
         admission = AdmissionController(settings, cluster, state_dir, cpu)
         inflight = InflightAttempts(cluster, admission, Transport(shm, metrics, cpu.encoding))
+        router = Router(cluster, admission, inflight, state_dir, metrics)
+        merging = MergedModels(admission, router, cpu.encoding, metrics, state_dir)
         prober = Prober(settings, inflight, metrics)
         health = HealthMonitor(settings, state_dir, cluster, admission, inflight, shm, prober)
         budget = ByteBudget()
@@ -90,7 +94,8 @@ async def run_worker(
             replies=ReplyQueue(budget, monotonic),
             cpu=cpu,
             admission=admission,
-            router=Router(cluster, admission, inflight, state_dir, metrics),
+            router=router,
+            merging=merging,
             unparsed=FifoQueues(),
             sequences=FifoQueues(),
             metrics=metrics,
@@ -101,7 +106,7 @@ async def run_worker(
             health=health,
         )
         background = BackgroundTasks()
-        for part in (cluster, shm, inflight, health, background):
+        for part in (cluster, shm, inflight, merging, health, background):
             stack.push_async_callback(part.close)
 
         if port := settings.current.metrics.port:

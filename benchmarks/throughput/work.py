@@ -1,9 +1,10 @@
 """The requests that are measured, each with the values that its answer must hold."""
 
+import gzip
 import http.client
 import json
 import shutil
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from tests.support.servers import Triton
 IMAGE = 3 * 224 * 224
 LARGE = 11_000_000 // 4
 CLASSES = 1000
+BATCHING = {"batching": "mirror", "looping": "looping"}  # each model's code
 
 
 @dataclass
@@ -37,6 +39,8 @@ class Work:
     def check(self, response, content):
         if response.status != 200:
             raise RuntimeError(f"{self.path} answered {response.status}: {content[:300]!r}")
+        if response.headers["Content-Encoding"] == "gzip":
+            content = gzip.decompress(content)
         if "Inference-Header-Content-Length" in self.headers:
             found = np.frombuffer(binary_outputs(response.headers, content)["Y"][2], np.float32)
         else:
@@ -54,6 +58,10 @@ def triton_for(folder, model):
     if model == "embed":
         with demo_repository() as demo:
             shutil.copytree(f"{demo.repository}/embed", triton.repository / "embed", symlinks=True)
+    elif model in BATCHING:
+        add_model(
+            triton, model, BATCHING[model], [-1], [-1], "max_batch_size: 64 dynamic_batching {}"
+        )
     else:
         # Three axes, so that /infer gets lists that are really nested.
         y_dims = [-1, -1, -1] if model == "echo" else [CLASSES]
@@ -63,8 +71,8 @@ def triton_for(folder, model):
 
 def _tensor(model, count):
     shape = (count // 224**2, 224, 224) if count % 224**2 == 0 else (1, 1, count)
-    x = np.random.default_rng(0).random(shape, np.float32)
-    return x, x.ravel()[: None if model == "echo" else CLASSES]
+    x = np.random.default_rng(0).random((1, count) if model in BATCHING else shape, np.float32)
+    return x, x.ravel()[: CLASSES if model == "head" else None]
 
 
 def _compact(body):
@@ -86,6 +94,11 @@ def as_binary(model, count):
     x, y = _tensor(model, count)
     request = fp32_request(x)
     return Work(f"/v2/models/{model}/infer", request["content"], y, request["headers"])
+
+
+def accepting_gzip(work):
+    """With the header that requests, httpx and aiohttp send unasked."""
+    return replace(work, headers={**work.headers, "Accept-Encoding": "gzip, deflate"})
 
 
 def as_sentence(triton):

@@ -120,6 +120,11 @@ class AdmissionController:
         capacities = self.queues[model.key].capacities if model.key in self.queues else {}
         return {a: each for a, each in capacities.items() if each.present and each.healthy}
 
+    def idle_instances(self, model: Model) -> int:
+        """How many instances have no call of this worker's, and no call waiting for them."""
+        queue = self.queues.get(model.key)
+        return queue.idle_instances() if queue else 0
+
     def unavailable(self, model: Model) -> Unavailable:
         reasons = [why for (_, key), why in self._health.unhealthy.items() if key == model.key]
         why = reasons[0] if reasons else "on no replica that is up"

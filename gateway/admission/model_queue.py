@@ -158,6 +158,13 @@ class ModelQueue:
         """Under `max_inflight`, other workers free permits too, so `dispatch` must be polled."""
         return any(capacity.cap for capacity in self.capacities.values())
 
+    def idle_instances(self) -> int:
+        if self.waiting:
+            return 0
+        now, capacities = self._clock(), self.capacities.values()
+        serving = [c for c in capacities if c.present and c.healthy and not c.standby_at(now)]
+        return sum([max(each.limit.model.instances - each.inflight, 0) for each in serving])
+
     def paused_for(self, entry: QueueEntry) -> bool:
         """Whether the entry would meet a probe that needs its replica alone."""
         candidates = self._candidates(entry)

@@ -12,6 +12,8 @@ from pydantic import (
     ConfigDict,
     Field,
     PlainSerializer,
+    TypeAdapter,
+    ValidationError,
     ValidationInfo,
     field_validator,
     model_validator,
@@ -29,6 +31,15 @@ def _word(value: object) -> object:
     if value is False:  # YAML reads a bare `off` as false
         return "off"
     return value.strip().lower() if isinstance(value, str) else value
+
+
+def _switch(value: object) -> object:
+    if isinstance(value, bool) or (value := _word(value)) == "auto":
+        return value
+    try:
+        return TypeAdapter(bool).validate_python(value)
+    except ValidationError:
+        raise ValueError("expected auto, true or false") from None
 
 
 def _items(value: object) -> object:
@@ -120,6 +131,7 @@ class ModelSettings(Section):
     hung_after_ms: Millis | None = None
     retry: bool = True
     cancel: bool = True
+    merge: Annotated[bool | Literal["auto"], BeforeValidator(_switch)] = "auto"
     probe: Annotated[Probe | Literal["auto", "off"], _Word] = "auto"
 
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from gateway.config.settings import Settings
 from gateway.errors import SetupError
 from gateway.runtime.state_dir import scratch_folder
 
@@ -27,6 +28,15 @@ _AUDIO_EXAMPLE = {
 class Demo:
     repository: str
     example: str  # a request body that works
+
+
+def with_demo_defaults(settings: Settings) -> Settings:
+    """`embed` treats each text by itself, so it is merged unless the user has said otherwise."""
+    embed = settings.for_model("embed")
+    if "merge" in embed.model_fields_set:
+        return settings
+    models = {**settings.models, "embed": embed.model_copy(update={"merge": True})}
+    return settings.model_copy(update={"models": models})
 
 
 @contextlib.contextmanager

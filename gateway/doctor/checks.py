@@ -5,7 +5,7 @@ import contextlib
 import http.client
 import logging
 import time
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 
 from gateway.config.live import LiveSettings
 from gateway.config.settings import MetricsSettings, Settings, variable_spelling
@@ -78,6 +78,7 @@ async def _examine(settings: Settings) -> list[Finding]:
         for replica in list(worker.cluster.replicas.values()):
             findings += [finding async for finding in _examine_replica(worker, replica, settings)]
         if worker.cluster.live():
+            findings += _examine_merging(worker, settings)
             findings += _examine_names(settings, worker.cluster.names())
         return findings
 
@@ -186,6 +187,15 @@ def _model_finding(health: ModelHealth, newest: bool) -> Finding:
         return Finding(check, Result.FAILED, found, explain.fix(health))
     fix = f"fix the model, or models.{health.name}.probe"
     return Finding(check, Result.FAILED, f"its probe fails: {probes.error}", fix)
+
+
+def _examine_merging(worker: Worker, settings: Settings) -> Iterator[Finding]:
+    for model in filter(None, map(worker.cluster.known, sorted(worker.cluster.names()))):
+        check, why = f"merge {model.name}", worker.merging.why_not(model, settings)
+        if why and settings.for_model(model.name).merge is True:
+            yield Finding(check, Result.NOTE, f"not merged: {why}", "change that, or unset merge")
+        else:
+            yield Finding(check, Result.PASSED, f"not merged: {why}" if why else "merged")
 
 
 def _examine_names(settings: Settings, loaded: set[str]) -> list[Finding]:

@@ -18,6 +18,7 @@ from gateway.pipeline.steps.authenticate import authenticate
 from gateway.pipeline.steps.decode import decode, parse
 from gateway.pipeline.steps.encode import encode, encode_streamed
 from gateway.pipeline.steps.forward import forward_headers
+from gateway.pipeline.steps.merge import send_merged
 from gateway.pipeline.steps.order import join_sequence, note_arrival
 from gateway.pipeline.steps.recheck import another_config, changed_too_late
 from gateway.pipeline.steps.record import as_gateway_error, record, start_span
@@ -104,7 +105,8 @@ async def _infer(
         reply = await send_in_pieces(services, context, model, request)
     else:
         expect_reply(services, context, model, codec, request)
-        reply = await send(services, context, model, request)
+        merged = model.max_batch > 1 and send_merged(services, context, model, request)
+        reply = (merged and await merged) or await send(services, context, model, request)
     return await encode(services, context, codec, request, reply)
 
 

@@ -7,6 +7,7 @@ from gateway.admission.controller import AdmissionController
 from gateway.admission.cpu import CpuLoad
 from gateway.admission.replies import ReplyQueue
 from gateway.context import RequestContext
+from gateway.merging.models import MergedModels
 from gateway.routing.router import Router
 from gateway.runtime.fifo import FifoQueues
 from gateway.telemetry.logs import Throttle
@@ -27,6 +28,7 @@ class Services:
     cpu: CpuLoad
     admission: AdmissionController
     router: Router
+    merging: MergedModels
     unparsed: FifoQueues  # large bodies that may be steps of a sequence
     sequences: FifoQueues  # the steps of each sequence, by model
     metrics: Metrics

@@ -58,7 +58,9 @@ class Attempt(QueueEntry):
             await self._call(transport, observations)
         except Exception as error:
             if isinstance(error, GatewayError):
-                observations.record_failure(error, monotonic(), self.probe)
+                # A merged call's requests are sent again, and only then is it known who fails.
+                uncounted = self.probe or self.context.callers > 1
+                observations.record_failure(error, monotonic(), uncounted)
             self.fail(error)
 
     def fail(self, error: Exception) -> None:
@@ -88,5 +90,6 @@ class Attempt(QueueEntry):
         self.answered_after, self.context.answered = now - self.granted_at, True
         if not self.probe:
             observations.record_served(self.model, self.request, self.context.timeout, now)
+            observations.served += self.context.callers - 1
         if not self.first.done():
             self.first.set_result(reply)

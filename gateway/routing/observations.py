@@ -49,12 +49,12 @@ class Observations:
             self.shapes = orjson.dumps(dims, option=orjson.OPT_SORT_KEYS).decode()
             self.shapes_size = request.size // request.rows
 
-    def record_failure(self, error: GatewayError, now: float, probe: bool) -> None:
+    def record_failure(self, error: GatewayError, now: float, uncounted: bool) -> None:
         if isinstance(error, ProcessGone):
             self.process_gone_at = now
         elif isinstance(error, Overloaded):
             self.rejected_at = now
-        if isinstance(error, ModelError) and not probe:
+        if isinstance(error, ModelError) and not uncounted:
             self.failed, self.failed_at, self.error = self.failed + 1, now, error.message
 
     def add(self, other: "Observations") -> None:

@@ -61,6 +61,10 @@ class SharedStateDir:
             return False
         return True
 
+    def has_happened(self, *key: str) -> bool:
+        """Whether any worker has called `first_time` with this key."""
+        return self.path("said", *key).exists()
+
     def try_lock(self, name: str) -> bool:
         """Takes a lock that is held until this process ends."""
         try:

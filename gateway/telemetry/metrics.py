@@ -18,7 +18,7 @@ from gateway.telemetry.health_gauges import HealthGauges
 from gateway.telemetry.log_drops import LogDrops
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
-_bucket = functools.partial(bisect_left, _SECONDS)
+_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 
 
 class LabelledMetric:
@@ -56,9 +56,25 @@ class Timings:
         self.pending.clear()
 
 
-def _observe(histogram: Any, seconds: list[float]) -> None:
-    histogram._sum.inc(sum(seconds))  # prometheus-client has no public way to do this
-    for bucket, count in Counter(map(_bucket, seconds)).items():
+class CallSizes:
+    """The histogram of requests in a call, also written in bulk."""
+
+    def __init__(self) -> None:
+        text = "Requests in each successful call to a model that is merged."
+        self._sizes = _metric(
+            prometheus.Histogram, "merged_call_requests", text, ("model",), buckets=_SIZES
+        )
+        self.pending: defaultdict[str, list[float]] = defaultdict(list)  # by model
+
+    def flush(self) -> None:
+        for model, sizes in self.pending.items():
+            _observe(self._sizes(model), sizes, _SIZES)
+        self.pending.clear()
+
+
+def _observe(histogram: Any, found: list[float], bounds: tuple[float, ...] = _SECONDS) -> None:
+    histogram._sum.inc(sum(found))  # prometheus-client has no public way to do this
+    for bucket, count in Counter(map(functools.partial(bisect_left, bounds), found)).items():
         histogram._buckets[bucket].inc(count)
 
 
@@ -76,6 +92,7 @@ class Metrics:
 
         self.requests = _counter("requests", "Callers' inference requests.", "model", "code")
         self.timings = Timings()
+        self.merged_calls = CallSizes()
         self.shed = _counter("shed", "Requests refused with 429.", "model", "reason")
         self.dropped_replies = _counter("dropped_replies", "Slow readers cut off.", "model")
         self.retries = _counter("retries", "Requests sent a second time.", "model", "reason")
@@ -117,8 +134,13 @@ class Metrics:
     def render(self) -> bytes:
         return prometheus.generate_latest(self)
 
-    def close(self) -> None:
+    def flush(self) -> None:
+        """Writes what is gathered in bulk."""
         self.timings.flush()
+        self.merged_calls.flush()
+
+    def close(self) -> None:
+        self.flush()
         self._remove_gauges(os.getpid())
 
 

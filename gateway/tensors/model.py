@@ -62,6 +62,8 @@ class Model:
     string_sequence_ids: bool = False
     iterative: bool = False  # Triton makes a sequence of a request that names none
     cached: bool = False
+    # Why it may answer differently when requests are joined. Empty if Triton itself joins them.
+    sees_requests_apart: str = "its backend is not known"
     steps: tuple[str, ...] = ()  # the keys of an ensemble's steps, at every depth
     nested: bool = False  # an ensemble that has another as a step
     stateless_outputs: frozenset[str] = frozenset()  # of an ensemble: no stateful step feeds them

@@ -9,6 +9,7 @@ from typing import Any
 from tritonclient.grpc import model_config_pb2
 
 from gateway.tensors.model import Model, TensorSpec, Timing, WarmupInput, model_key
+from gateway.triton.backends import why_apart, why_step_is_apart
 
 _CONFIG_MAX_AGE = 1.0  # seconds; a model that is in use has its config read again after this
 # Each poll also reads this many of the oldest configs, so its cost does not grow with idle models.
@@ -147,6 +148,7 @@ def _describe(config: Any, version: str, others: dict[tuple[str, str], tuple[Any
         ),
         iterative=sequences.iterative_sequence,
         cached=config.response_cache.enable,
+        sees_requests_apart=why_apart(config),
         warmup={
             name: WarmupInput(tuple(entry.dims), entry.random_data, entry.input_data_file)
             for sample in config.model_warmup[:1]
@@ -177,6 +179,9 @@ def _describe(config: Any, version: str, others: dict[tuple[str, str], tuple[Any
         stateless_outputs=frozenset(model.outputs) - _fed_by_state(config, steps),
         iterative=all(step.iterative for step in steps if step.sequence_slots),
         cached=model.cached or any(step.cached for step in steps),
+        sees_requests_apart=next(
+            (why_step_is_apart(step, model) for step in steps if step.sees_requests_apart), ""
+        ),
         steps=tuple(
             {key: None for step in steps for key in (step.key, *step.steps) if key != model.key}
         ),

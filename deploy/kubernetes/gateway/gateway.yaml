@@ -34,6 +34,8 @@ spec:
           env:
             - {name: GATEWAY_WORKERS, value: "2"}
             - {name: GATEWAY_SHUTDOWN__DELAY_MS, value: "5000"}
+            # The example model treats each text by itself. Remove this if `embed` is your own.
+            - {name: GATEWAY_MODELS__EMBED__MERGE, value: "true"}
           ports:
             - {name: http, containerPort: 8080}
           startupProbe:

@@ -7,13 +7,18 @@ from collections.abc import Iterator, Sequence
 
 from gateway.errors import InvalidRequest, TooLarge, quoted
 from gateway.tensors.offload import require_thread
-from gateway.tensors.tensor import Buffer
+from gateway.tensors.tensor import Buffer, cut
 
 _WBITS = {"gzip": 31, "deflate": 15}
 _EITHER_HEADER = 47
 _STEP = 1024 * 1024
 _SLICE = 256 * 1024
 _WEIGHT = re.compile(r";\s*q\s*=\s*(\d+\.?\d*|\.\d+)")
+# zlib is slower than a fast network, except on data that shrinks a lot. Most HTTP libraries list
+# several codings unasked. A client that names only one has usually been told to, for a slow link.
+_PAYS_UNASKED, _PAYS_IF_ASKED = 1 / 3, 0.7  # the compressed size, as a share of the whole
+_TOO_SMALL_TO_PAY, _TOO_SMALL_TO_SAMPLE = 2048, 16 * 1024
+_SAMPLES, _SAMPLE_BYTES = 4, 768
 
 
 def request_coding(content_encoding: str) -> str:
@@ -73,6 +78,18 @@ def inflated_size(chunks: Sequence[Buffer], coding: str, limit: int) -> int:
                 "send less in one request, or raise the limit"
             )
     return size
+
+
+def pays(chunks: Sequence[Buffer], size: int, accept_encoding: str) -> bool:
+    """Whether a reply is worth compressing, judged by a few pieces spread over it."""
+    asked = "," not in accept_encoding
+    if size < (_TOO_SMALL_TO_SAMPLE if asked else _TOO_SMALL_TO_PAY):
+        return asked
+    count = _SAMPLES if size >= _TOO_SMALL_TO_SAMPLE else 1
+    starts = [size * (2 * index + 1) // (2 * count) for index in range(count)]
+    sample = b"".join([part for at in starts for part in cut(chunks, at, at + _SAMPLE_BYTES)])
+    share = len(zlib.compress(sample, 1)) / len(sample)
+    return share <= (_PAYS_IF_ASKED if asked else _PAYS_UNASKED)
 
 
 def deflate(chunks: Sequence[Buffer], coding: str) -> list[Buffer]:

@@ -33,6 +33,7 @@ class HttpInference(Downstream):
         self.match = match
         self.context = context = RequestContext(exchange.request_id, settings, services.budget)
         context.authorization = exchange.headers.get(b"authorization", b"")
+        context.peer = tuple(exchange.scope.get("client") or ())
         context.traceparent = exchange.traceparent()
         context.stalls_at = context.arrived + settings.limits.upload_timeout_ms / 1000
         self._events: EventStream | None = None

@@ -25,7 +25,7 @@ async def list_models(request: Request) -> Response:
     worker: Worker = request.state.worker
     worker.cluster.any_live()
     models = [worker.cluster.known(name) for name in sorted(worker.cluster.names())]
-    return JSONResponse({"models": [_describe(worker, model) for model in models if model]})
+    return JSONResponse({"models": [_describe(request, model) for model in models if model]})
 
 
 @router.get("/models/{name}")
@@ -33,10 +33,12 @@ async def show_model(request: Request, name: str) -> Response:
     """One model, with a body for POST /infer as `example`."""
     worker: Worker = request.state.worker
     model = await worker.cluster.find(name)
-    return JSONResponse({**_describe(worker, model), "example": _example(model)})
+    return JSONResponse({**_describe(request, model), "example": _example(model)})
 
 
-def _describe(worker: Worker, model: Model) -> dict[str, Any]:
+def _describe(request: Request, model: Model) -> dict[str, Any]:
+    worker: Worker = request.state.worker
+    why_not_merged = worker.merging.why_not(model, request.state.exchange.settings)
     health = worker.health.snapshot.best(model.name)
     return {
         "name": model.name,
@@ -47,6 +49,8 @@ def _describe(worker: Worker, model: Model) -> dict[str, Any]:
         "max_batch_size": model.max_batch,
         "decoupled": model.decoupled,
         "stateful": model.sequence_slots > 0,
+        "merged": not why_not_merged,
+        "why_not_merged": why_not_merged or None,
     }
 
 

@@ -60,7 +60,8 @@ class V2Infer(_ModelRoute):
 
     async def compress(self, reply: Encoded) -> Encoded:
         accepted = self.exchange.header(b"accept-encoding")
-        if not (coding := accepted and compression.reply_coding(accepted)):
+        coding = accepted and compression.reply_coding(accepted)
+        if not (coding and compression.pays(reply.chunks, reply.size, accepted)):
             return reply
         executor, work = self.services.cpu.encoding, 8 * reply.size
         chunks = await executor.run(work, compression.deflate, reply.chunks, coding)

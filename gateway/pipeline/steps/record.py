@@ -29,6 +29,8 @@ def as_gateway_error(
 
 
 def start_span(services: Services, context: RequestContext, route: str) -> None:
+    if context.traceparent:
+        context.sampled = bool(int(context.traceparent[-1], 16) & 1)
     if services.tracing:
         context.span, context.traceparent = services.tracing.start_span(
             route, context.id, context.traceparent, context.arrived

@@ -1,0 +1,197 @@
+"""Sends one model's merged calls. When one fails, finds whose request it was."""
+
+import asyncio
+from collections.abc import Callable
+from time import monotonic
+
+from gateway.context import RequestContext
+from gateway.errors import GatewayError, InvalidRequest, ModelError, Overloaded
+from gateway.merging.call import Member, MergedCall
+from gateway.merging.suspects import Suspects
+from gateway.routing.router import Router
+from gateway.runtime.executor import CpuExecutor
+from gateway.telemetry.metrics import Metrics
+from gateway.tensors import merged
+from gateway.tensors.model import Model
+from gateway.tensors.tensor import Reply, Request
+from gateway.triton import failures
+
+_MAX_FILLED_BYTES = 4 * 2**20
+_LIKE_DEADLINES = 1.25  # a member with this many times the time of the earliest shares its refusal
+
+
+class Sender:
+    def __init__(
+        self,
+        router: Router,
+        executor: CpuExecutor,
+        metrics: Metrics,
+        stop: Callable[[Model, str], None],
+    ) -> None:
+        """`stop` is told why the model cannot be merged after all."""
+        self.suspects = Suspects(monotonic)
+        self.calls: set[MergedCall] = set()
+        self.call_seconds = 0.0  # of the last that succeeded
+        self._router = router
+        self._executor = executor
+        self._metrics = metrics
+        self._stop = stop
+        self._one_suspect = asyncio.Lock()
+        self._fails_whole_batches = False
+        self._out = self._begun = 0
+
+    async def send_alone(
+        self, context: RequestContext, model: Model, request: Request
+    ) -> Reply | None:
+        """None if it failed where another call may have been to blame. It is then a suspect."""
+        begun = self._begun = self._begun + 1
+        self._out += 1
+        had_company = self._out > 1
+        try:
+            attempt = await self._router.send(context, model, request)
+        except GatewayError as error:
+            if not _may_be_bad_input(error):
+                raise
+            self._blame(context, model, request, error)
+            if self._fails_whole_batches and (had_company or self._begun != begun):
+                return None
+            raise
+        finally:
+            self._out -= 1
+        self._succeeded(model, 1, attempt.granted_at)
+        return attempt.first.result()
+
+    async def send_suspect(self, member: Member, model: Model) -> None:
+        if not self.suspects.delay_others:
+            await self._send_suspect(member, model)
+            return
+        async with self._one_suspect:
+            await asyncio.sleep(self.suspects.pause(member.context.deadline))
+            await self._send_suspect(member, model)
+
+    async def _send_suspect(self, member: Member, model: Model) -> None:
+        began = monotonic()
+        if error := await self._call([member], model, suspect=True):
+            self.suspects.charge(monotonic() - began)
+            self._blame(member.context, model, member.request, error)
+            member.fail(error)
+        else:
+            self.suspects.remove(member.context.peer, member.request)
+
+    async def send(self, members: list[Member], model: Model, on_reply: Callable[[], None]) -> None:
+        """Gives every member its outcome. Calls `on_reply` once the first call has ended."""
+        began = monotonic()
+        if not (error := await self._call(members, model, on_reply)):
+            return
+        self._metrics.retries(model.name, "merged_call").inc(len(members))
+        self._fails_whole_batches = isinstance(error, failures.Raised) and model.mixes_requests
+        guilty: list[tuple[Member, GatewayError]] = []
+        if len(members) > 1 or self._fails_whole_batches:
+            await self._search(members, model, guilty, known_to_fail=True)
+        else:
+            guilty.append((members[0], error))
+        self.suspects.charge(monotonic() - began)
+        for member, error in guilty:
+            self._blame(member.context, model, member.request, error)
+            pause = self.suspects.pause(member.context.deadline)
+            member.outcome.get_loop().call_later(pause, member.fail, error)
+
+    async def _search(
+        self,
+        members: list[Member],
+        model: Model,
+        guilty: list[tuple[Member, GatewayError]],
+        known_to_fail: bool,
+    ) -> bool:
+        """Serves the good members by halves. Returns whether there was a failure among these.
+
+        An error is handed only to a member that was alone in its call, since it may quote inputs.
+        """
+        if len(members) == 1:
+            if error := await self._call(members, model, suspect=True):
+                guilty.append((members[0], error))
+            return error is not None
+        if not known_to_fail and not await self._call(members, model):
+            return False
+        half = len(members) // 2
+        found = await self._search(members[:half], model, guilty, known_to_fail=False)
+        await self._search(members[half:], model, guilty, known_to_fail=not found)
+        return True
+
+    async def _call(
+        self,
+        members: list[Member],
+        model: Model,
+        on_reply: Callable[[], None] = lambda: None,
+        suspect: bool = False,
+    ) -> GatewayError | None:
+        """Returns an error that may be the fault of a member. Any other goes to all of them."""
+        while members := [member for member in members if not member.outcome.done()]:
+            call = MergedCall(members, self._copies(members[0].request, model) if suspect else 1)
+            self.calls.add(call)
+            self._out, self._begun = self._out + 1, self._begun + 1
+            try:
+                attempt = await self._router.send(call, model, call.request)
+            except GatewayError as error:
+                if _may_be_bad_input(error) or isinstance(error, failures.RefusedByTriton):
+                    return error
+                for member in _concerned(call, error):
+                    member.fail(error)
+                continue
+            except asyncio.CancelledError:
+                if not (call.interruption and call.waiter) or call.waiter.uncancel():
+                    raise
+                continue  # its members have all left, but the task may have others to serve
+            finally:
+                call.waiter = None
+                self.calls.remove(call)
+                self._out -= 1
+                on_reply()
+            self._succeeded(model, len(call.members), attempt.granted_at)
+            await self._hand_out(call, model, attempt.first.result())
+        return None
+
+    async def _hand_out(self, call: MergedCall, model: Model, reply: Reply | None) -> None:
+        replies: list[Reply | None] = [reply] * len(call.members)
+        if reply and len(call.parts) > 1:
+            work = merged.share_work(reply)
+            try:
+                replies[:] = await self._executor.run(work, merged.share, reply, call.parts, model)
+            except merged.CannotShare as why:
+                self._stop(model, str(why))
+                replies = [None] * len(call.members)
+        for member, each in zip(call.members, replies, strict=False):  # copies have no member
+            member.context.answered = each is not None
+            member.answer(each)
+
+    def _copies(self, request: Request, model: Model) -> int:
+        """Triton adds no other request to a full batch, so none can fail it or fail with it."""
+        copies = model.max_batch // request.rows
+        fills = self._fails_whole_batches and copies * request.size <= _MAX_FILLED_BYTES
+        return copies if fills else 1
+
+    def _succeeded(self, model: Model, requests: int, granted_at: float) -> None:
+        self.call_seconds = monotonic() - granted_at
+        self.suspects.served_others(self.call_seconds)
+        self._metrics.merged_calls.pending[model.name].append(requests)
+
+    def _blame(
+        self, context: RequestContext, model: Model, request: Request, error: GatewayError
+    ) -> None:
+        self._fails_whole_batches = isinstance(error, failures.Raised) and model.mixes_requests
+        if _may_be_bad_input(error):
+            self.suspects.add(context.peer, request)
+
+
+def _may_be_bad_input(error: GatewayError) -> bool:
+    """Input that killed a process is not looked for, since the search would kill more."""
+    others = failures.ProcessGone | failures.NeverAnswered | failures.RefusedByTriton
+    return isinstance(error, ModelError | InvalidRequest) and not isinstance(error, others)
+
+
+def _concerned(call: MergedCall, error: GatewayError) -> list[Member]:
+    """A refusal for lack of time is about the earliest deadline. The other members go on."""
+    if not (isinstance(error, Overloaded) and error.reason == "deadline"):
+        return call.members
+    latest = call.deadline + max(call.deadline - monotonic(), 0) * (_LIKE_DEADLINES - 1)
+    return [member for member in call.members if member.context.deadline <= latest]

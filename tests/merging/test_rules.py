@@ -1,0 +1,102 @@
+"""Which models are merged, from their configs. Of these backends, only Python's runs here."""
+
+import pytest
+from google.protobuf import text_format
+from tritonclient.grpc import model_config_pb2
+
+from gateway.config.settings import ModelSettings
+from gateway.merging.rules import why_not_merged
+from gateway.merging.suspects import Suspects
+from gateway.tensors.merged import CannotShare, share
+from gateway.tensors.tensor import Reply, Request, Tensor
+from gateway.triton.catalog import _describe_all
+from tests.support.repository import both
+
+BATCHING = "max_batch_size: 8 dynamic_batching {}"
+ONNX, PYTHON = f'backend: "onnxruntime" {BATCHING}', f'backend: "python" {BATCHING}'
+
+
+def ensemble(*steps):
+    listed = "".join(f'step {{ model_name: "{name}" model_version: -1 }}' for name in steps)
+    return f"max_batch_size: 8 ensemble_scheduling {{ {listed} }}"
+
+
+def model(text, dims=(4,)):
+    texts = {"m": text, "onnx": ONNX, "python": PYTHON, "inner": ensemble("onnx", "python")}
+    configs = {
+        (name, "1"): text_format.Parse(
+            f'name: "{name}" {both("X", "FP32", list(dims))} {text}', model_config_pb2.ModelConfig()
+        )
+        for name, text in texts.items()
+    }
+    return _describe_all(configs)["m"][""]
+
+
+@pytest.mark.parametrize(
+    ("config", "auto", "true"),
+    [
+        (ONNX, "", ""),
+        (f'backend: "tensorrt" {BATCHING}', "", ""),
+        (ensemble("onnx", "onnx"), "", ""),
+        (PYTHON, "Python model", ""),
+        (f'backend: "pytorch" runtime: "model.py" {BATCHING}', "Python model", ""),
+        (f'backend: "home_made" {BATCHING}', "its backend", ""),
+        ('backend: "onnxruntime" max_batch_size: 8', "no dynamic batching", ""),
+        (f'{ONNX} input {{ name: "R" allow_ragged_batch: true }}', "ragged", ""),
+        (ensemble("onnx", "inner"), '"python", a Python model', ""),
+        (ensemble("onnx", "ambiguous"), "cannot be read", ""),
+        (f"{ONNX} response_cache {{ enable: true }}", "cache", "cache"),
+        (f"{ONNX} model_transaction_policy {{ decoupled: true }}", "decoupled", "decoupled"),
+        ('backend: "onnxruntime" max_batch_size: 8 sequence_batching {}', "state", "state"),
+        ('backend: "onnxruntime"', "max_batch_size", "max_batch_size"),
+        (f'{ONNX} input {{ name: "S" is_shape_tensor: true }}', "shape tensor", "shape tensor"),
+    ],
+)
+def test_what_auto_and_true_merge(config, auto, true):
+    for merge, expected in [("auto", auto), (" TRUE ", true), ("off", "merge is false")]:
+        why = why_not_merged(model(config), ModelSettings(merge=merge))
+        assert expected in why and bool(why) == bool(expected)
+    assert why_not_merged(model(config), ModelSettings(merge=True, retry=False))
+
+
+def request(value=b"1234"):
+    return Request([Tensor("X", "FP32", (1, 1), [value])])
+
+
+@pytest.mark.parametrize(
+    ("shape", "parameters"),
+    [((3, 1, 4), {}), ((2, 4), {}), ((), {}), ((2, 1, 4), {"tokens": 7})],
+    ids=["too many rows", "two boxes and no batch axis", "one value", "parameters"],
+)
+def test_replies_that_cannot_be_shared_out(shape, parameters):
+    reply = Reply("1", [Tensor("X", "FP32", shape, [bytes(32)])], parameters)
+    with pytest.raises(CannotShare):
+        share(reply, [request(), request()], model(ONNX, dims=(-1, 4)))
+
+
+def test_a_suspect_is_known_by_its_input_or_its_connection_for_a_while():
+    now = 0.0
+    suspects = Suspects(lambda: now)
+    suspects.add("first", request(b"bad!"))
+    assert suspects.include("first", request()) and suspects.include("second", request(b"bad!"))
+    assert not suspects.include("second", request())
+    suspects.remove("first", request())
+    assert not suspects.include("first", request())
+    now = 11
+    assert not suspects.include("second", request(b"bad!"))
+    for number in range(5000):
+        suspects.add((number,), request(number.to_bytes(4)))
+    assert len(suspects.marks) <= 1024
+
+
+@pytest.mark.parametrize("others", [True, False])
+def test_failures_take_less_than_half_of_a_model_that_others_want(others):
+    now, failing = 100.0, 0.0
+    suspects = Suspects(lambda: now)
+    while now < 110:
+        if others:
+            suspects.served_others(0.01)
+        now, failing = now + 0.02, failing + 0.02
+        suspects.charge(0.02)
+        now += suspects.pause(deadline=now + 60)
+    assert failing < 4 if others else failing > 9.9
