@@ -71,10 +71,18 @@ def check_log(gateway, faults, results):
         results.violate("a poisoned replica kept its callers", f"{errors} got its errors")
 
 
+def check_merging(gateway, results):
+    requests, calls = (gateway.metric(f"merged_call_requests_{x}") for x in ("sum", "count"))
+    print(f"The merged model served {requests:.0f} requests in {calls:.0f} calls.")
+    if requests <= calls:
+        results.violate("nothing was merged", "use more callers")
+
+
 def soak(options, folder, results):
     with contextlib.ExitStack() as stack:
         tritons = [stack.enter_context(Triton(folder / name, MODELS)) for name in "ab"]
-        settings = {"workers": WORKERS, "models": {"capped": {"max_inflight": MAX_INFLIGHT}}}
+        models = {"capped": {"max_inflight": MAX_INFLIGHT}, "merged": {"merge": True}}
+        settings = {"workers": WORKERS, "models": models}
         gateway = stack.enter_context(Gateway(folder / "gateway", *tritons, **settings))
         gateway.wait_until(lambda: gateway.metric("workers") == WORKERS)
         first, *others, last = np.random.default_rng(options.seed).spawn(options.callers + 2)
@@ -97,6 +105,7 @@ def soak(options, folder, results):
         if permits != expected:
             results.violate("permits", f"{permits:.0f} can be used, not {expected}")
         check_log(gateway, faults, results)
+        check_merging(gateway, results)
 
 
 def report(results):

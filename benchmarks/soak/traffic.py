@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from benchmarks.soak.client import Answer
+from tests.merging.calls import SOURCES
 from tests.support import repository
 from tests.support.client import binary_outputs, binary_request, events, fp32_request
 
@@ -19,6 +20,7 @@ MODELS = {
     "text": repository.ModelSource("echo", repository.both("TEXT", "BYTES", [-1])),
     "signs": repository.SIGNS,
     "counter": repository.counter(),
+    "merged": SOURCES["batching"],
     "long": repository.puppet(instances=4),
 }
 PUPPETS = ("capped", "batched")
@@ -84,6 +86,22 @@ def long_batch(rng):
     x = rng.standard_normal((rng.integers(2, 30), 50), np.float32)
     body = _infer("batched", {"X": x.tolist()})
     return Case("/infer", body, lambda answer: _same(_outputs(answer)["Y"], x))
+
+
+def merged_rows(rng):
+    """Small requests that often wait together. One in fifty makes its whole call fail."""
+    ids = rng.integers(0, 2**31, (rng.integers(1, 4), 1), np.int32)
+    texts = [[rng.bytes(rng.integers(0, 9)).hex()] for _ in ids]
+    if bad := rng.random() < 0.02:
+        ids[-1] = -1
+    body = _infer("merged", {"ID": ids.tolist(), "BYTES": texts}, parameters={"sleep_ms": 20})
+
+    def is_right(answer):
+        return _same(_outputs(answer)["ID"], ids) and _outputs(answer)["BYTES"] == texts
+
+    return (
+        Case("/infer", body, refusal="invalid_request") if bad else Case("/infer", body, is_right)
+    )
 
 
 def json_v2(rng):
@@ -188,6 +206,7 @@ def bad_request(rng):
 KINDS = [
     json_lists,
     long_batch,
+    *[merged_rows] * 6,  # often enough that they meet in one worker
     json_v2,
     binary,
     uneven_outputs,

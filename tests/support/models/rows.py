@@ -1,8 +1,8 @@
 """Returns each input under its own name, and in ROWS the number of rows in each row's request.
 
 A row whose ID is -1 gets an error, -2 an exception that fails Triton's whole batch, and -3 is left
-out of the reply. Errors quote the request's IDs. The parameter `add` is added to each ID, and with
-`tag` the reply has a parameter. The file `hang` in its control folder stops it. It notes the IDs
+out of the reply. Errors quote the request's IDs. The parameter `add` is added to each ID, and a
+batch takes `sleep_ms`. The file `hang` in its control folder stops it. It notes the IDs
 of each request in `journal` there.
 """
 
@@ -23,7 +23,7 @@ class TritonPythonModel:
             journal.writelines(f"{ids_of(request).tolist()}\n" for request in requests)
         while (self.control / "hang").exists():
             time.sleep(0.005)
-        time.sleep(0.002)
+        time.sleep(json.loads(requests[0].parameters()).get("sleep_ms", 2) / 1000)
         return list(map(self.respond, requests))
 
     def respond(self, request):
@@ -38,8 +38,7 @@ class TritonPythonModel:
         outputs["ID"] = outputs["ID"] + np.int32(order.get("add", 0))
         outputs["ROWS"] = np.full((len(ids), 1), len(ids), np.int32)
         tensors = [triton.Tensor(name, values[ids != -3]) for name, values in outputs.items()]
-        parameters = {"parameters": {"first": int(ids[0])}} if order.get("tag") else {}
-        return triton.InferenceResponse(tensors, **parameters)
+        return triton.InferenceResponse(tensors)
 
 
 def ids_of(request):
