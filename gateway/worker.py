@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 from collections import Counter
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from gateway.merging.models import MergedModels
 from gateway.pipeline.services import Services
 from gateway.routing.inflight import InflightAttempts
 from gateway.routing.router import Router
-from gateway.runtime.background import BackgroundTasks
+from gateway.runtime.background import BackgroundTasks, until_next_tick
 from gateway.runtime.fifo import FifoQueues
 from gateway.runtime.state_dir import SharedStateDir
 from gateway.telemetry.logs import Throttle, stderr_writer
@@ -31,6 +32,7 @@ from gateway.triton.shm.registry import ShmRegistry
 from gateway.triton.transport import Transport
 
 _GAUGES_EVERY = 0.1
+_IDLE_GAUGES_EVERY = 5  # ticks
 _SET_TIMERS_EVERY = 0.5
 
 
@@ -120,11 +122,17 @@ async def run_worker(
 
 
 async def _measure_lag_and_gauges(worker: Worker) -> None:
-    while True:
-        due = monotonic() + _GAUGES_EVERY
-        await asyncio.sleep(_GAUGES_EVERY)
+    changing = True
+    for tick in itertools.count():
+        due = monotonic() + (pause := until_next_tick(_GAUGES_EVERY))
+        await asyncio.sleep(pause)
         lag = max(monotonic() - due, 0.0)
         worker.cpu.record_lag(lag)
         worker.metrics.loop_lag.observe(lag)
         worker.replies.review()
-        worker.update_gauges()
+        was_changing, changing = (
+            changing,
+            bool(worker.budget.held or worker.metrics.timings.pending),
+        )
+        if changing or was_changing or tick % _IDLE_GAUGES_EVERY == 0:
+            worker.update_gauges()

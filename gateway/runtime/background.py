@@ -1,12 +1,22 @@
 """Tasks that outlive the request that began them."""
 
 import asyncio
-import contextlib
 import logging
+import math
 from collections.abc import Awaitable, Callable, Collection, Coroutine
+from time import monotonic
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+
+def until_next_tick(period: float) -> float:
+    """The seconds until the clock shows a multiple of `period`.
+
+    Waking up costs an idle process more than its timers' work does, so they all fire together.
+    """
+    now = monotonic()
+    return math.ceil(now / period + 0.25) * period - now
 
 
 class BackgroundTasks:
@@ -27,19 +37,23 @@ class BackgroundTasks:
         An exception is logged and the loop goes on, so that one failure cannot end health checks.
         """
 
-        async def loop(wake: asyncio.Event) -> None:
+        async def loop() -> None:
             while True:
-                wake.clear()
+                if wake:
+                    wake.clear()
                 try:
                     await step()
                 except Exception:
                     logging.getLogger("gateway").exception("a background step failed")
                     await asyncio.sleep(1)
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(period):
-                        await wake.wait()
+                if wake is None:
+                    await asyncio.sleep(until_next_tick(period))
+                    continue
+                timer = asyncio.get_running_loop().call_later(until_next_tick(period), wake.set)
+                await wake.wait()
+                timer.cancel()
 
-        self.start(loop(wake or asyncio.Event()))
+        self.start(loop())
 
     async def close(self) -> None:
         await cancel_all(self._tasks)

@@ -19,7 +19,7 @@ from gateway.server.socket_reader import SocketReader
 from gateway.telemetry.logs import log
 
 _MAX_ACCEPTS_PER_TURN = 1024
-_STEAL_EVERY = 0.05
+_STEAL_AFTER = 0.04
 _FIRST_START_GRACE = 5.0
 _TLS_HANDSHAKE_TIMEOUT = 10.0
 
@@ -41,11 +41,12 @@ class Acceptor:
         self._began, self._closed = self._loop.time(), False
         listener.setblocking(False)
         self._listen()
-        self._timer = self._loop.call_later(_STEAL_EVERY, self._steal_periodically)
+        self._timer: asyncio.TimerHandle | None = None
+        self._watch_others()
 
     def close(self) -> None:
         self._closed = True
-        self._timer.cancel()
+        self._stop_watching_others()
         self._accept()  # closing the socket would reset the connections in its backlog
         self._steal_connections()
         self._loop.remove_reader(self._listener.fileno())
@@ -65,10 +66,27 @@ class Acceptor:
             self._loop.remove_reader(self._listener.fileno())
             self._loop.call_later(1, self._listen)
 
-    def _steal_periodically(self) -> None:
-        if self._others:
-            self._timer = self._loop.call_later(_STEAL_EVERY, self._steal_periodically)
-            self._steal_connections()
+    def _watch_others(self) -> None:
+        if any(os.get_blocking(listener.fileno()) for listener in self._others):
+            self._steal_later()  # watching it would end its blocking mode, which is a sign
+            return
+        for listener in self._others:
+            self._loop.add_reader(listener.fileno(), self._steal_later)
+
+    def _stop_watching_others(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        for listener in self._others:
+            self._loop.remove_reader(listener.fileno())
+
+    def _steal_later(self) -> None:
+        """A connection has come to another worker, which has the first chance at it."""
+        self._stop_watching_others()
+        self._timer = self._loop.call_later(_STEAL_AFTER, self._steal_and_watch)
+
+    def _steal_and_watch(self) -> None:
+        self._steal_connections()
+        self._watch_others()
 
     def _steal_connections(self) -> None:
         for listener in self._others:

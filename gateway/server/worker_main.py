@@ -17,6 +17,7 @@ import uvicorn
 from gateway.config.live import LiveSettings
 from gateway.config.settings import Settings
 from gateway.frontends.application import build_asgi_app
+from gateway.runtime.background import until_next_tick
 from gateway.server.acceptor import Acceptor
 from gateway.server.connection import Connection
 from gateway.server.socket_reader import SocketReader
@@ -53,6 +54,12 @@ class Server(uvicorn.Server):
 
     def _connect(self) -> SocketReader:
         return SocketReader(Connection(self.config, self.server_state, self.lifespan.state))
+
+    async def main_loop(self) -> None:
+        counter = 0
+        while not await self.on_tick(counter):
+            counter += 1
+            await asyncio.sleep(until_next_tick(0.1))  # uvicorn's own period
 
     async def on_tick(self, counter: int) -> bool:
         if counter % 5 == 0:

@@ -56,7 +56,7 @@ class ShmRegistry:
 
     def start(self) -> None:
         self._background.repeat(_SWEEP_EVERY, self._sweep, self.pool.shrank)
-        self._background.repeat(0.25, self._check_required)
+        self._background.repeat(0.2, self._check_required)
 
     async def close(self) -> None:
         await self._background.close()
