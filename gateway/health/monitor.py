@@ -27,6 +27,7 @@ from gateway.triton.cluster import Cluster
 from gateway.triton.shm.registry import ShmRegistry
 
 _TICK = 0.1
+_LONGEST_SKIP = 1.0  # an idle worker skips the ticks that would find nothing new
 _STATES = [state.value for state in State]
 
 
@@ -54,11 +55,13 @@ class HealthMonitor:
         self._changes = ChangeLog(self.snapshot)
         self._published: Any = None
         self._asked_at: dict[str, float] = {}
+        self._due = 0.0
+        self._last_facts: object = None
         self._ticked = asyncio.Event()
         self._background = BackgroundTasks()
 
     def start(self) -> None:
-        self._background.repeat(_TICK, self._tick)
+        self._background.repeat(_TICK, self._tick, self._cluster.changed)
 
     async def close(self) -> None:
         await self._background.close()
@@ -71,7 +74,7 @@ class HealthMonitor:
 
         Returns the replica and the model key of each that did not pass.
         """
-        asked_at = self._asked_at[name] = monotonic()
+        asked_at = self._asked_at[name] = self._due = monotonic()
 
         def each() -> Iterator[tuple[tuple[str, str], ModelHealth]]:
             for address, replica in self.snapshot.replicas.items():
@@ -102,7 +105,29 @@ class HealthMonitor:
             return "no Triton is reachable"
         return f"shm.mode is required, but {problems[0]}" if all(problems) else ""
 
+    def _facts(self) -> object:
+        """With the clock and the attempts, this is all that a tick depends on."""
+        polls = [(each, each.up, each.polled_at) for each in self._cluster.replicas.values()]
+        return self._state_dir.revision(), polls, self._settings.current
+
+    def _next_due(self, now: float) -> float:
+        """Until when nothing can change by itself, in an idle and healthy gateway."""
+        models = list(self.snapshot.all_models())
+        unwell = any(not each.ready or each.paused or each.probes.failures for each in models)
+        if unwell or self._asked_at or self.snapshot.not_ready:
+            return now
+        interval = self._settings.current.health.probe_interval_ms / 1000
+        probes = [each.probes.ended + interval for each in models if self._evaluator]
+        return min([now + _LONGEST_SKIP, *(due for due in probes if due > now)])
+
     async def _tick(self) -> None:
+        facts, now = self._facts(), monotonic()
+        if now >= self._due or facts != self._last_facts or not self._inflight.unchanged:
+            self._last_facts = facts
+            self._exchange()
+            self._due = self._next_due(now)
+
+    def _exchange(self) -> None:
         self._asked_at = {n: at for n, at in self._asked_at.items() if monotonic() - at < 60}
         loads = self._admission.loads()
         self._state_dir.write_worker_report(

@@ -19,7 +19,7 @@ from gateway.routing.inflight import InflightAttempts
 from gateway.routing.stream import StreamAttempt, new_attempt
 from gateway.telemetry.metrics import Metrics
 from gateway.tensors.tensor import Reply, Request
-from gateway.triton.failures import NeverAnswered, ProcessGone, RefusedByTriton
+from gateway.triton.failures import ConfigMismatch, NeverAnswered, ProcessGone, RefusedByTriton
 
 # How long a probe reads a stream after its first response. Generated input may make it endless.
 _STREAM_READ_FOR = 1.0
@@ -67,6 +67,8 @@ class Prober:
         except (InvalidRequest, ModelError) as refusal:
             outcome = Outcome.REJECTED if isinstance(refusal, RefusedByTriton) else outcome
             error = refusal.message
+            if isinstance(refusal, ConfigMismatch):  # an idle model's config is seldom read
+                order.tracker.replica.catalog.used.add(model.name)
         except GatewayError as other:
             return ProbeResult(Outcome.NOT_RUN, error=other.message)
         self._metrics.probes(model.name).observe(seconds := monotonic() - began)

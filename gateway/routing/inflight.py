@@ -25,6 +25,7 @@ class InflightAttempts:
         self._transport = transport
         self._attempts: set[Attempt] = set()
         self._observations: defaultdict[tuple[str, str], Observations] = defaultdict(Observations)
+        self._used = False
         cluster.on_change = self._follow_cluster
         cluster.in_use = lambda replica: any(each.replica is replica for each in self._attempts)
 
@@ -51,6 +52,7 @@ class InflightAttempts:
             raise failures.NotSent("the replica has left; retry")
         attempt.replica, attempt.waiting_since = replica, waiting_since
         self._attempts.add(attempt)
+        self._used = True
         attempt.task = attempt.first.get_loop().create_task(self._run(attempt))
         try:
             await attempt.first
@@ -83,9 +85,14 @@ class InflightAttempts:
                 if attempt.gives_up_on_a_frozen_replica(others):
                     attempt.fail(failures.lost(f"{attempt.address} has stopped answering"))
 
+    @property
+    def unchanged(self) -> bool:
+        """Whether `observations` would give what it gave last time."""
+        return not self._used
+
     def observations(self) -> dict[tuple[str, str], Observations]:
         """What finished and running attempts show, by replica and model key."""
-        found = {}
+        found, self._used = {}, bool(self._attempts)
         for (address, key), past in list(self._observations.items()):
             queue = self._admission.queues.get(key)
             if capacity := queue and queue.capacities.get(address):

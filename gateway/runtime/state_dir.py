@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import hashlib
 import os
+import random
 import shutil
 import sys
 import tempfile
@@ -28,6 +29,7 @@ class SharedStateDir:
         self._files: dict[str, int] = {}
         self._written: dict[str, bytes] = {}
         self._seen: dict[str, tuple[bytes, Any]] = {}
+        self._revision = self._own_revision = b""
         try:
             base.mkdir(mode=0o700, exist_ok=True)
             if base.lstat().st_uid != os.getuid():
@@ -82,6 +84,15 @@ class SharedStateDir:
         if self._written.get(name) != text:
             os.pwrite(self._open(name), b"%08x%b\n" % (zlib.crc32(text), text), 0)
             self._written[name] = text
+            self.revision()
+            self._own_revision = random.randbytes(8)
+            os.pwrite(self._open("revision"), self._own_revision, 0)
+
+    def revision(self) -> bytes:
+        """Changes when another process writes a new value. A write in the same instant may hide."""
+        if (found := os.pread(self._open("revision"), 8, 0)) != self._own_revision:
+            self._revision = found
+        return self._revision
 
     def read(self, name: str) -> Any:
         """The last complete value written, or None. An unchanged value is the same object."""

@@ -80,9 +80,11 @@ class Master:
             stack.callback(self._stop_workers, workers)
             log.info("listening on %s", self.url, extra=fields(workers=len(workers)))
             log_drops = LogDrops(self._state_dir)
+            revision, reports = None, {}
             while not self._signals:
                 log_drops.publish()
-                reports = self._state_dir.worker_reports()
+                if (latest := self._state_dir.revision()) != revision:
+                    revision, reports = latest, self._state_dir.worker_reports()
                 for worker in workers:
                     worker.supervise(reports.get(worker.process.pid, {}).get("alive_at"))
                 if supervisor:

@@ -14,6 +14,7 @@ from gateway.triton.backends import why_apart, why_step_is_apart
 _CONFIG_MAX_AGE = 1.0  # seconds; a model that is in use has its config read again after this
 # Each poll also reads this many of the oldest configs, so its cost does not grow with idle models.
 _REREADS_PER_POLL = 2
+_IDLE_CONFIG_MAX_AGE = 4.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,7 +80,8 @@ class Catalog:
         now = monotonic()
         by_age = sorted(configs, key=lambda key: configs[key][0])
         stale = [key for key in by_age if now - configs[key][0] > _CONFIG_MAX_AGE]
-        due = {*stale[:_REREADS_PER_POLL], *(key for key in stale if key[0] in self.used)}
+        due = {k for k in stale[:_REREADS_PER_POLL] if now - configs[k][0] > _IDLE_CONFIG_MAX_AGE}
+        due |= {key for key in stale if key[0] in self.used}
         due |= {key for key in configs if model_key(*key) in reloaded or key[0] in self._changed}
         self._changed = set()
         self.used -= {name for name, _ in due}

@@ -20,6 +20,7 @@ class Cluster:
         self.replicas: dict[str, Replica] = {}
         self.unresolved: dict[str, str] = {}  # names without an address, and why
         self.on_change: Callable[[], None] = lambda: None
+        self.changed = asyncio.Event()  # set with each call of `on_change`
         self.in_use: Callable[[Replica], bool] = lambda _: False
         self._settings = settings
         self._addresses: dict[str, list[str]] = {}  # what each configured name resolves to
@@ -113,16 +114,18 @@ class Cluster:
         names = {a: target for target, found in self._addresses.items() for a in found}
         for address in names.keys() - self.replicas.keys():
             host = names[address].rpartition(":")[0].strip("[]")
-            self.replicas[address] = Replica(
-                address, host, self._settings, lambda: self.on_change()
-            )
+            self.replicas[address] = Replica(address, host, self._settings, self._changed)
         for address in self.replicas.keys() - names.keys():
             self._draining.append(self.replicas.pop(address))
-            self.on_change()
+            self._changed()
         self._resolved.set()
         for replica in [r for r in self._draining if not (r.up and self.in_use(r))]:
             self._draining.remove(replica)
             await replica.close()
+
+    def _changed(self) -> None:
+        self.on_change()
+        self.changed.set()
 
     async def _look_up(self, target: str) -> None:
         host, _, port = target.rpartition(":")

@@ -6,6 +6,7 @@ because they repeat across containers that share /dev/shm.
 
 import contextlib
 import fcntl
+import functools
 import hashlib
 import os
 import secrets
@@ -20,6 +21,7 @@ _PREFIX = "triton-gateway-"
 _BACKEND_PREFIX = "triton_python_backend_shm_region_"
 
 
+@functools.cache
 def local_prefix() -> str:
     """The prefix of the gateway's file names. It is unique to this /dev/shm.
 

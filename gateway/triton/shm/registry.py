@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 import weakref
 from dataclasses import dataclass, field
 from time import monotonic
@@ -34,6 +35,7 @@ class _Registrations:
     registering: asyncio.Lock = field(default_factory=asyncio.Lock)
     refusal: str = ""
     refused_at: float = 0.0
+    swept_at: int = 0  # /dev/shm's time of change when Triton was last seen to have no orphan
     problem: str = "not checked yet"  # for shm.mode: required; empty once shared memory has worked
 
 
@@ -56,7 +58,7 @@ class ShmRegistry:
 
     def start(self) -> None:
         self._background.repeat(_SWEEP_EVERY, self._sweep, self.pool.shrank)
-        self._background.repeat(0.2, self._check_required)
+        self._background.repeat(0.5, self._check_required)
 
     async def close(self) -> None:
         await self._background.close()
@@ -154,14 +156,29 @@ class ShmRegistry:
             return
         self.pool.maintain()
         files.remove_orphans()
-        prefix = files.local_prefix()
+        changed_at = files.FOLDER.stat().st_mtime_ns
+        settled = time.time_ns() - changed_at > 10**9  # the file system's clock is coarse
         for replica in self._cluster.live():
-            with contextlib.suppress(grpc.aio.AioRpcError):
-                for name in (await replica.ask("SystemSharedMemoryStatus")).regions:
-                    if name.startswith(prefix) and not (files.FOLDER / name).exists():
-                        # Triton refuses while a request uses the region. The next sweep retries.
-                        with contextlib.suppress(grpc.aio.AioRpcError):
-                            await replica.ask("SystemSharedMemoryUnregister", name=name)
+            registrations = self._registrations_at(replica)
+            if registrations.swept_at != changed_at:
+                with contextlib.suppress(grpc.aio.AioRpcError):
+                    if not await _unregister_orphans(replica) and settled:
+                        registrations.swept_at = changed_at
+
+
+async def _unregister_orphans(replica: Replica) -> bool:
+    """Returns whether there were any. The next sweep must then look again.
+
+    While a request uses a region, Triton refuses to unregister it. Since 26.04 it agrees, and does
+    so later. No name is used twice, so neither can affect another region.
+    """
+    listed = (await replica.ask("SystemSharedMemoryStatus")).regions
+    ours = [name for name in listed if name.startswith(files.local_prefix())]
+    orphans = [name for name in ours if not (files.FOLDER / name).exists()]
+    for name in orphans:
+        with contextlib.suppress(grpc.aio.AioRpcError):
+            await replica.ask("SystemSharedMemoryUnregister", name=name)
+    return bool(orphans)
 
 
 def _refusal(error: grpc.aio.AioRpcError) -> str:
