@@ -1,4 +1,7 @@
-"""Returns X as Y. It takes 2 ms over each request, however many rows that has."""
+"""Returns X as Y. It takes 2 ms over each request, however many rows that has.
+
+A negative value makes it raise, which fails the whole of Triton's batch.
+"""
 
 import time
 
@@ -11,4 +14,7 @@ class TritonPythonModel:
 
     def respond(self, request):
         time.sleep(0.002)
-        return triton.InferenceResponse([triton.Tensor("Y", request.inputs()[0].as_numpy())])
+        x = request.inputs()[0].as_numpy()
+        if x.min() < 0:
+            raise ValueError("X is negative")
+        return triton.InferenceResponse([triton.Tensor("Y", x)])

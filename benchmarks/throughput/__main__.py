@@ -10,6 +10,7 @@ from statistics import median
 from benchmarks.measure import met, print_machine, print_table, spread
 from benchmarks.servers import proxy, scratch
 from benchmarks.throughput import sizes
+from benchmarks.throughput.bad_caller import bad_caller
 from benchmarks.throughput.rounds import Side, alternate, ratios
 from benchmarks.throughput.work import (
     IMAGE,
@@ -70,6 +71,7 @@ ROWS = {
 STUDIES = {
     "health": sizes.health_while_decoding,
     "scale": sizes.ten_times,
+    "bad-caller": bad_caller,
     "shm": sizes.shared_memory_sweep,
 }
 

@@ -32,10 +32,10 @@ def alternate(triton, sides, connections, rounds, seconds):
     """Returns each side's rounds. The order is reversed every round, so drift favours no side."""
     results, order = {name: [] for name in sides}, list(sides)
     for side in sides.values():
-        _round(triton, side, connections, seconds=1)  # to warm up
+        one_round(triton, side, connections, seconds=1)  # to warm up
     for _ in range(rounds):
         for name in order:
-            results[name].append(_round(triton, sides[name], connections, seconds))
+            results[name].append(one_round(triton, sides[name], connections, seconds))
             if not results[name][-1].rate:
                 raise RuntimeError(f"{name} answered nothing in {seconds} s; raise --seconds")
         order.reverse()
@@ -46,7 +46,7 @@ def ratios(ours, theirs):
     return [a.rate / b.rate for a, b in zip(ours, theirs, strict=True)]
 
 
-def _round(triton, side, connections, seconds):
+def one_round(triton, side, connections, seconds):
     work, port = side.work, side.front.port if side.front else triton.http_port
     front, back = side.front.family() if side.front else [], triton.family()
     watched = front or [triton.server()]

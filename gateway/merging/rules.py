@@ -25,6 +25,8 @@ def why_not_merged(model: Model, settings: ModelSettings) -> str:
         return "its max_batch_size is below 2"
     if not all(spec.batched for spec in (*model.inputs.values(), *model.outputs.values())):
         return "it has a shape tensor"
+    if any(spec.padded for spec in (*model.inputs.values(), *model.outputs.values())):
+        return "it has a tensor whose layout is not row by row"
     if not settings.retry:
         return f"{setting}.retry is false, and the requests of a failed call would run again"
     if settings.merge == "auto" and model.sees_requests_apart:

@@ -273,6 +273,15 @@ def test_binary_by_default(ports):
     assert meaning(ours)["outputs"][0]["binary"] == b"\1\0\0\0" and values(theirs) == [1]
 
 
+@difference("The client accepts gzip, and the reply hardly shrinks")
+def test_compression(ports):
+    noise = np.random.default_rng(0).bytes(100_000)
+    request = binary_request({"UINT8": ("UINT8", [1, len(noise)], noise)})
+    request["headers"]["Accept-Encoding"] = "gzip"
+    replies = ports.served("POST", "/v2/models/echo/infer", **request)
+    assert [reply.headers.get("content-encoding") for reply in replies] == [None, "gzip"]
+
+
 @difference("Every binary output is empty")
 def test_empty_binary(ports):
     replies = echo(ports, "INT32", [[]], parameters={"binary_data_output": True})
