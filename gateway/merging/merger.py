@@ -6,13 +6,16 @@ leaves with the others when an instance becomes idle, or when they fill a batch.
 """
 
 import asyncio
+import contextlib
 import functools
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from time import monotonic
 
 from gateway.admission.controller import AdmissionController
 from gateway.admission.entry import Priority
+from gateway.admission.replies import Forecast
 from gateway.context import RequestContext
 from gateway.errors import Overloaded
 from gateway.merging.call import Member
@@ -50,6 +53,7 @@ class Merger:
         self._sender = sender
         self._background = background
         self._groups: dict[Hashable, _Group] = {}
+        self._first_replies: dict[Forecast, asyncio.Event] = {}  # while their size is unknown
         self._starting = 0  # calls that have yet to ask for their permit
         self._members = self._suspects = 0
 
@@ -57,7 +61,14 @@ class Merger:
         self, context: RequestContext, model: Model, request: Request, key: Hashable
     ) -> Reply | None:
         """None if the request is to be sent in the ordinary way after all."""
-        suspects = self._sender.suspects
+        suspects, forecast = self._sender.suspects, context.forecast
+        if forecast and forecast.needs_room:
+            if forecast.size == math.inf and forecast not in self._first_replies:
+                return await self._send_first(context, model, request, forecast)
+            if forecast.size == math.inf and not self._admission.idle_instances(model):
+                await self._wait_for_first_reply(context, forecast)
+            if forecast.needs_room:
+                return None  # the ordinary way waits until there is room for the reply
         if suspects.marks and suspects.include(context.peer, request):
             return await self._send_suspect(context, model, request)
         group = self._groups.get(key)
@@ -85,6 +96,29 @@ class Merger:
         finally:
             self._members -= 1
             member.call = None  # or a cycle would keep the tensors until the next collection
+
+    async def _send_first(
+        self, context: RequestContext, model: Model, request: Request, forecast: Forecast
+    ) -> Reply | None:
+        """Its reply shows whether those of the requests behind it are small enough to merge."""
+        self._first_replies[forecast] = asyncio.Event()
+        try:
+            reply = await self._sender.send_alone(context, model, request)
+        finally:
+            self._first_replies.pop(forecast).set()
+        return reply or await self._send_suspect(context, model, request)
+
+    async def _wait_for_first_reply(self, context: RequestContext, forecast: Forecast) -> None:
+        if self._members >= context.settings.limits.max_queued_requests:
+            _refuse_if_full(context, self._members)
+        context.enter("queue")
+        self._members += 1
+        try:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_time_to_gather(context)):
+                    await self._first_replies[forecast].wait()
+        finally:
+            self._members -= 1
 
     async def _send_suspect(
         self, context: RequestContext, model: Model, request: Request
@@ -126,13 +160,9 @@ class Merger:
             self._set_timer(group, member.context)
 
     def _set_timer(self, group: _Group, context: RequestContext) -> None:
-        now, settings, loop = monotonic(), context.settings, asyncio.get_running_loop()
-        allowed_ms = settings.for_model(context.model_name).max_queue_ms or settings.max_queue_ms
-        left = (
-            min(context.deadline - now, allowed_ms / 1000) if allowed_ms else context.deadline - now
-        )
-        wait = min(_SHARE_OF_TIME * left, max(_LONGEST_WAIT, self._sender.call_seconds))
-        if now < group.batching_until:
+        loop = asyncio.get_running_loop()
+        wait = min(_time_to_gather(context), max(_LONGEST_WAIT, self._sender.call_seconds))
+        if monotonic() < group.batching_until:
             wait = 0  # it takes along only what arrives in this turn of the event loop
         if group.timer:
             wait = min(wait, group.timer.when() - loop.time())
@@ -173,6 +203,12 @@ class Merger:
             self._flush(group)
         elif not group.calls:
             del self._groups[group.key]
+
+
+def _time_to_gather(context: RequestContext) -> float:
+    settings, left = context.settings, context.deadline - monotonic()
+    allowed_ms = settings.for_model(context.model_name).max_queue_ms or settings.max_queue_ms
+    return _SHARE_OF_TIME * (min(left, allowed_ms / 1000) if allowed_ms else left)
 
 
 def _refuse_if_full(context: RequestContext, waiting: int) -> None:

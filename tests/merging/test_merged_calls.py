@@ -132,3 +132,11 @@ def test_a_python_model_is_merged_only_on_its_owners_word(gateway, triton, tmp_p
     assert rows["merge looping"] == "passed merged"
     assert "models.on_auto.merge: true" in rows["merge on_auto"]
     assert rows["merge batching"].startswith("note not merged: models.batching.retry is false")
+
+
+@pytest.mark.parametrize(("values", "rows"), [(1000, 3), (100_000, 1)])
+def test_the_first_reply_shows_whether_the_others_are_small_enough(gateway, triton, values, rows):
+    with holding(gateway, triton, "looping") as held:
+        first, *others = [held.send(n, {"UINT8": [1] * values}) for n in range(60, 64)]
+    assert outputs(first)["ROWS"] == [1]
+    assert [outputs(each)["ROWS"] for each in others] == [[rows]] * 3
