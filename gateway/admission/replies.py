@@ -6,6 +6,7 @@ requests stay in their model's queue, which orders them and refuses those that a
 
 import asyncio
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -55,14 +56,20 @@ class ReplyQueue:
     def __init__(self, budget: ByteBudget, clock: Callable[[], float]) -> None:
         self._budget = budget
         self._clock = clock
-        self._forecasts: dict[tuple[str, int, bool], Forecast] = {}
+        # By model and format, and then by the number of bits in the request's size.
+        self._forecasts: defaultdict[tuple[str, bool], dict[int, Forecast]] = defaultdict(dict)
         self._waiting: list[_Waiter] = []
 
     def forecast(self, model: Model, request: Request, binary: bool) -> Forecast:
-        key = model.name, request.size.bit_length(), binary
-        if key not in self._forecasts:
-            self._forecasts[key] = Forecast(self, _size_in_config(model, request, binary))
-        return self._forecasts[key]
+        by_size, bits = self._forecasts[model.name, binary], request.size.bit_length()
+        if not (forecast := by_size.get(bits)):
+            forecast = by_size[bits] = Forecast(self, _size_in_config(model, request, binary))
+        if forecast.size == math.inf:
+            # Replies to other sizes of request show whether this one's will be small.
+            scaled = [each.size * 2 ** max(bits - other, 0) for other, each in by_size.items()]
+            if (most := max(filter(math.isfinite, scaled), default=math.inf)) <= SMALL / 2:
+                forecast.learn(int(most))
+        return forecast
 
     async def reserve(self, claim: ByteClaim, forecast: Forecast, entry: QueueEntry) -> None:
         """Returns once the claim covers the reply. Raises if the deadline comes too near."""

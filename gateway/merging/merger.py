@@ -13,6 +13,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from time import monotonic
 
+from gateway.admission.budget import SMALL
 from gateway.admission.controller import AdmissionController
 from gateway.admission.entry import Priority
 from gateway.admission.replies import Forecast
@@ -63,12 +64,10 @@ class Merger:
         """None if the request is to be sent in the ordinary way after all."""
         suspects, forecast = self._sender.suspects, context.forecast
         if forecast and forecast.needs_room:
-            if forecast.size == math.inf and forecast not in self._first_replies:
-                return await self._send_first(context, model, request, forecast)
-            if forecast.size == math.inf and not self._admission.idle_instances(model):
+            if forecast in self._first_replies and not self._admission.idle_instances(model):
                 await self._wait_for_first_reply(context, forecast)
             if forecast.needs_room:
-                return None  # the ordinary way waits until there is room for the reply
+                return await self._send_large(context, model, request, forecast)
         if suspects.marks and suspects.include(context.peer, request):
             return await self._send_suspect(context, model, request)
         group = self._groups.get(key)
@@ -97,18 +96,24 @@ class Merger:
             self._members -= 1
             member.call = None  # or a cycle would keep the tensors until the next collection
 
-    async def _send_first(
+    async def _send_large(
         self, context: RequestContext, model: Model, request: Request, forecast: Forecast
     ) -> Reply | None:
-        """Its reply shows whether those of the requests behind it are small enough to merge."""
-        self._first_replies[forecast] = asyncio.Event()
+        """A reply that may be large needs its own room in the budget, so its request goes alone."""
+        is_first = forecast.size == math.inf and forecast not in self._first_replies
+        if is_first:
+            self._first_replies[forecast] = asyncio.Event()
         try:
             reply = await self._sender.send_alone(context, model, request)
         finally:
-            self._first_replies.pop(forecast).set()
-        return reply or await self._send_suspect(context, model, request)
+            if is_first:
+                self._first_replies.pop(forecast).set()
+        if reply or SMALL < forecast.size < math.inf:
+            return reply  # a suspect's rows may be repeated, and so would its large reply
+        return await self._send_suspect(context, model, request)
 
     async def _wait_for_first_reply(self, context: RequestContext, forecast: Forecast) -> None:
+        """It shows whether the requests behind it can be merged."""
         if self._members >= context.settings.limits.max_queued_requests:
             _refuse_if_full(context, self._members)
         context.enter("queue")

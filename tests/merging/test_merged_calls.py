@@ -46,10 +46,6 @@ def test_requests_that_differ_go_apart(gateway, triton):
         {"headers": {"X-Team": "a"}},
         {"headers": {"X-Team": "b"}},
     ]
-    (
-        gateway.infer("looping", {"ID": 0, "FP64": [1]}),
-        gateway.infer("looping", {"ID": 0, "FP64": [1, 2]}),
-    )
     with holding(gateway, triton, "looping") as held:
         for number, difference in [*enumerate(differences, 100)] * 3:
             held.send(number, **difference)
@@ -134,7 +130,7 @@ def test_a_python_model_is_merged_only_on_its_owners_word(gateway, triton, tmp_p
     assert rows["merge batching"].startswith("note not merged: models.batching.retry is false")
 
 
-@pytest.mark.parametrize(("values", "rows"), [(1000, 3), (100_000, 1)])
+@pytest.mark.parametrize(("values", "rows"), [(5000, 3), (100_000, 1)])
 def test_the_first_reply_shows_whether_the_others_are_small_enough(gateway, triton, values, rows):
     with holding(gateway, triton, "looping") as held:
         first, *others = [held.send(n, {"UINT8": [1] * values}) for n in range(60, 64)]

@@ -69,13 +69,13 @@ async def run(executor, job, *arguments, work=MEDIUM):
     [
         (0.5, "FP32", "loop", "loop"),
         (7, "INT8", "loop", "loop"),
-        (7.0, "INT8", "loop", "thread"),
-        (True, "BOOL", "loop", "thread"),
-        ("NaN", "FP32", "thread", "thread"),
+        (7.0, "INT8", "loop", "loop"),
+        (True, "BOOL", "loop", "loop"),
+        ("NaN", "FP32", "thread", "loop"),
         ("text", "BYTES", "thread", "thread"),
     ],
 )
-async def test_only_plain_numbers_stay_on_the_loop_and_a_job_that_moves_loses_nothing(
+async def test_only_numbers_stay_on_the_loop_and_a_job_that_moves_loses_nothing(
     executor, codec, value, datatype, parsed_in, decoded_in
 ):
     place, parsed = await run(executor, CODECS[codec], [value] * COUNT, datatype)

@@ -229,7 +229,8 @@ def test_the_index_as_clients_ask_for_it(ports, body):
     "accepted", ["gzip;q=0.5, deflate", "deflate;q=0.1,gzip;q=0.9", "identity, gzip;q=0.5", "br"]
 )
 def test_the_coding_with_the_highest_weight_is_chosen(both, accepted):
-    options = {"json": {"inputs": [FILE]}, "headers": {"Accept-Encoding": accepted}}
+    zeros = FILE | {"shape": [5000], "data": [0] * 5000}  # these are worth compressing
+    options = {"json": {"inputs": [zeros]}, "headers": {"Accept-Encoding": accepted}}
     ours, theirs = both("POST", "/v2/models/file/infer", **options)
     assert ours.headers.get("content-encoding") == theirs.headers.get("content-encoding")
 
