@@ -96,6 +96,13 @@ class Replica:
             return False
         return bool(reply.live) and channel.ready and channel.times_unready == times_unready
 
+    async def accepts_inference(self) -> bool:
+        try:
+            await self._ping()
+        except grpc.aio.AioRpcError:
+            return False
+        return True
+
     async def ask_json(self, method: str, **fields: object) -> dict[str, Any]:
         """Like `ask`, but for a caller: it returns JSON and raises a GatewayError."""
         try:

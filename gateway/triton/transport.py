@@ -176,7 +176,9 @@ async def _explain(
     doubtful = connected and failures.may_be_the_models_words(failure, text)
     if doubtful and await replica.is_live(channel):
         return failures.model_error(status, text, call.model.name)
-    if messages.RESTRICTED.match(text):
+    if isinstance(failure, failures.NotSent) and messages.RESTRICTED.match(text):
+        if await replica.accepts_inference():  # the model has called another Triton
+            return failures.model_error(status, text, call.model.name)
         replica.mark_down(failure.message)
     if isinstance(failure, ReplicaLost | Unavailable | failures.ModelGone):
         replica.recheck()

@@ -23,6 +23,7 @@ MESSAGES = [
     "Server not ready",
     "the name should be at least 3 letters",
     "Request for unknown model: 'helper' is not found",
+    "This protocol is restricted, expecting header 'triton-grpc-protocol-admin'",
 ]
 
 
