@@ -75,7 +75,11 @@ def restriction(text: str) -> str:
     """The cause and the fix, if Triton's error is that of a restricted call. Otherwise empty."""
     if not (match := messages.RESTRICTED.match(text)):
         return ""
-    return f"{RESTRICTION}; give {match['header']} its value in the setting triton_metadata"
+    header = match["header"]
+    fix = f"give {header.lower()} its value in the setting triton_metadata"
+    if header != header.lower():  # gRPC allows no capitals in a name, so nothing can match it
+        fix = f"write the key in that flag in lower case, and {fix}"
+    return f"{RESTRICTION}; {fix}"
 
 
 def classify(status: StatusCode | None, text: str, model: str, connected: bool) -> GatewayError:

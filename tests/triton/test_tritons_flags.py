@@ -106,6 +106,14 @@ def test_without_it_the_log_and_doctor_name_the_cause(tmp_path, protocols, metad
     assert re.match(f"failed .*restricted.*fix: .*{HEADER}.*triton_metadata", rows[triton.address])
 
 
+def test_a_key_with_capitals_cannot_be_sent_and_doctor_says_so(tmp_path):
+    flag = f"--grpc-restricted-protocol=statistics:Admin={SECRET}"
+    with Triton(tmp_path / "triton", {}, flag) as triton:
+        code, rows = examine(tmp_path / "doctor", triton, triton_metadata={HEADER: SECRET})
+    assert code == 1
+    assert re.match(f"failed .*fix: .*lower case.*{HEADER}", rows[triton.address])
+
+
 def test_inference_and_health_need_none_of_tritons_readiness_calls(tmp_path):
     """Newer Tritons run a model's own code for those, and word a dead process differently there."""
     with (
