@@ -55,6 +55,13 @@ def test_an_item_has_the_same_rank_for_every_count(gateway, shape):
         assert shape_of(infer(gateway, "boxes", [count] * 3, shape)) == (3, count, 4)
 
 
+def test_one_row_that_fits_the_config_is_a_batch_of_one(gateway):
+    assert [shape_of(infer(gateway, "fours", count, ["n", 4])) for count in (1, 2)] == [
+        (4,),
+        (2, 4),
+    ]
+
+
 def test_pieces_that_cannot_be_joined_are_refused(gateway):
     for x, shape, more, why in [
         ([1, 2], ["n", 4], {}, "FP32 [1, 4] and FP32 [2, 4]"),

@@ -208,6 +208,13 @@ def test_encoded_names(ports):
     assert statuses(ports.ask("GET", "/v2/models/a%20b")) == [404, 200]
 
 
+@difference("A URL ends in a slash, or a health route gets `HEAD`")
+def test_slashes_and_head(ports):
+    assert statuses(ports.ask("GET", "/v2/models/echo/")) == [200, 404]
+    close = {"Connection": "close"}  # Triton sends a body, which would spoil the next reply
+    assert statuses(ports.ask("HEAD", "/v2/health/live", headers=close)) == [200, 405]
+
+
 @difference("Triton has `--http-restricted-api`")
 def test_restricted_apis(ports):
     assert statuses(ports.ask("POST", "/v2/repository/index")) == [200, 403]
@@ -296,6 +303,22 @@ def test_errors(ports):
     assert statuses(ports.infer("counter")) == [400, 501]
 
 
+@difference(
+    "A model's `UNAVAILABLE` error has the words of a full queue, a stopping gRPC server or a "
+    "proxy, such as `no healthy upstream`"
+)
+def test_borrowed_words(ports):
+    for message, status, code in [
+        ("Exceeds maximum queue size", 429, "overloaded"),
+        ("GRPC server is shutting down and has stopped accepting", 503, "unavailable"),
+        ("no healthy upstream", 502, "replica_lost"),
+    ]:
+        order = {"status": "UNAVAILABLE", "message": message}
+        ours, theirs = ports.infer("puppet", FLOAT, parameters=order)
+        assert_error(ours, status, code)
+        assert theirs.status_code == 503
+
+
 @difference("A model raises an exception")
 def test_exceptions(ports):
     ours, theirs = ports.infer("puppet", FLOAT, parameters={"fail": "oh no"})
@@ -313,9 +336,9 @@ def test_request_ids(ports):
 
 @difference("Triton has `--http-header-forward-pattern`")
 def test_headers(ports):
-    options = {"json": {"inputs": [X]}, "headers": {"x-mine": "1"}}
+    options = {"json": {"inputs": [X]}, "headers": {"X-Mine": "1"}}
     replies = ports.served("POST", "/v2/models/witness/infer", **options)
-    assert [seen(reply.json())["parameters"] for reply in replies] == [{}, {"x-mine": "1"}]
+    assert [seen(reply.json())["parameters"] for reply in replies] == [{}, {"X-Mine": "1"}]
 
 
 # generate
