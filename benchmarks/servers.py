@@ -76,3 +76,8 @@ def haproxy(folder, *tritons, **tuning):
     servers = [f"    server t{each.http_port} 127.0.0.1:{each.http_port}\n" for each in tritons]
     config.write_text(_HAPROXY.format(port=port, **tuning) + "".join(servers))
     return peer
+
+
+def other_release(checkout):
+    """The environment in which a gateway runs the code of another checkout."""
+    return {"PYTHONPATH": str(checkout.resolve()), "PYTHONSAFEPATH": "1"}

@@ -8,9 +8,10 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.measure import met, print_machine, print_table, spread
-from benchmarks.servers import proxy, scratch
+from benchmarks.servers import other_release, proxy, scratch
 from benchmarks.throughput import sizes
 from benchmarks.throughput.bad_caller import bad_caller
+from benchmarks.throughput.idle import idle
 from benchmarks.throughput.rounds import Side, alternate, ratios
 from benchmarks.throughput.work import (
     IMAGE,
@@ -72,6 +73,7 @@ STUDIES = {
     "health": sizes.health_while_decoding,
     "scale": sizes.ten_times,
     "bad-caller": bad_caller,
+    "idle": idle,
     "shm": sizes.shared_memory_sweep,
 }
 
@@ -107,8 +109,7 @@ def measure(row, options):
         if INLINE in row.at_least:
             sides[INLINE] = another("off", shm={"mode": "off"})
         if options.beside:
-            source = {"PYTHONPATH": str(options.beside.resolve()), "PYTHONSAFEPATH": "1"}
-            sides[EARLIER] = another("earlier", env=source)
+            sides[EARLIER] = another("earlier", env=other_release(options.beside))
         seconds = options.seconds * row.longer
         return alternate(triton, sides, row.connections, options.rounds, seconds)
 
