@@ -23,7 +23,7 @@ class SplitBatch:
         self._first_ended: float | None = None
         self._check_at = now
         expected, items = queue.forecast(piece, self._pieces), self._pieces * piece.cost
-        if expected.certain_wait(self._pieces, items) > self._time:
+        if expected.certain_wait(self._pieces, items) > self._time > 0:
             self._refuse(expected.wait(self._pieces, items) / self._pieces)
 
     def piece_ended(self, now: float) -> None:

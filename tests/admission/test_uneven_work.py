@@ -144,6 +144,13 @@ def test_such_a_batch_does_not_run_at_all_where_the_rate_is_known():
     assert (ran, refusal.reason) == (0, "deadline")
 
 
+def test_a_batch_whose_deadline_passed_while_it_was_decoded_is_left_to_its_timer():
+    sim = Simulation(0.02)
+    batch = SplitBatch(sim.queues[0], sim.entry(sim.now - 0.001), 100, 1, sim.now)
+    for index in range(100):
+        batch.piece_ended(sim.now + index)
+
+
 def test_a_batch_that_fits_is_not_refused_for_a_slow_start():
     def pace(index):
         return 50 if index == 1 else 3 if index < 10 else 1

@@ -23,6 +23,7 @@ async def send_in_pieces(
     services: Services, context: RequestContext, model: Model, whole: Request
 ) -> Reply:
     """Only a few pieces are queued at a time, so that other callers get their turn."""
+    context.check()  # decoding may have used up the time
     batch = _admit(services, context, model, whole.rows)
     work = batches.split_work(whole)
     pieces = enumerate(await services.cpu.decoding.run(work, batches.split, whole, model))
