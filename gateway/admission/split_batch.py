@@ -43,9 +43,11 @@ class SplitBatch:
         expected = self._queue.forecast(self._piece, ended)
         alone = expected.wait(self._left, self._left * self._piece.cost)
         if alone > time_left or measured > self._time / 4:
-            self._refuse(each)
+            first = self._time - time_left - measured
+            self._refuse(each, waited=max(first - each, 0.0))
 
-    def _refuse(self, each: float) -> None:
-        fit = math.floor(_FIT_MARGIN * self._time / each) * self._rows_per_piece
-        needed = each * self._pieces
+    def _refuse(self, each: float, waited: float = 0.0) -> None:
+        """`waited` is the time that was lost before the first piece ran."""
+        fit = math.floor(_FIT_MARGIN * (self._time - waited) / each) * self._rows_per_piece
+        needed = waited + each * self._pieces
         raise refusals.too_many_items(self._queue.model, self._rows, needed, self._time, fit)

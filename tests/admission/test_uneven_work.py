@@ -151,6 +151,12 @@ def test_a_batch_whose_deadline_passed_while_it_was_decoded_is_left_to_its_timer
         batch.piece_ended(sim.now + index)
 
 
+def test_a_batch_that_lost_its_time_at_the_start_is_not_told_that_more_would_fit():
+    _, refusal = run_pieces(Simulation(0.02), 60, 2, lambda index: 75 if index == 1 else 1)
+    needed, rows, left, fit = map(int, re.findall(r"\d+", refusal.message))
+    assert needed > left and 0 < fit < rows
+
+
 def test_a_batch_that_fits_is_not_refused_for_a_slow_start():
     def pace(index):
         return 50 if index == 1 else 3 if index < 10 else 1
