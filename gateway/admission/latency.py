@@ -34,10 +34,14 @@ class LatencyEstimate:
         self._most = 0.0  # seconds; a costly call at the front says little of a place far behind
 
     def resume(self, now: float) -> None:
-        """A call is sent to an idle replica. After a rest, whatever slowed it may have gone."""
+        """A call is sent to an idle replica."""
+        self.forget_if_rested(now)
+        self.silent_since = now
+
+    def forget_if_rested(self, now: float) -> None:
+        """For an idle replica. After a rest, whatever slowed it may have gone."""
         if now - self.silent_since > _RESTED_AFTER:
             self._expires = self._loaded_expires = min(self._expires, now - _RESTED_AFTER)
-        self.silent_since = now
 
     def record(
         self, answer: float, held: float, position: int, items: int, busy: float, now: float

@@ -22,6 +22,9 @@ class SplitBatch:
         self._time = piece.deadline - now
         self._first_ended: float | None = None
         self._check_at = now
+        for capacity in queue.capacities.values():
+            if not capacity.load:  # a refusal here sends nothing that could correct an old rate
+                capacity.latency.forget_if_rested(now)
         expected, items = queue.forecast(piece, self._pieces), self._pieces * piece.cost
         if expected.certain_wait(self._pieces, items) > self._time > 0:
             self._refuse(expected.wait(self._pieces, items) / self._pieces)

@@ -157,6 +157,18 @@ def test_a_batch_that_lost_its_time_at_the_start_is_not_told_that_more_would_fit
     assert needed > left and 0 < fit < rows
 
 
+def test_costly_calls_do_not_shut_batches_out_of_a_model_that_has_rested():
+    sim = Simulation(0.02)
+    for _ in range(5):
+        sim.call(timeout=60, work=100)
+    sim.run(10.2)
+    assert run_pieces(sim, 20, 3)[0] == 0
+    sim.run(0.5)
+    assert run_pieces(sim, 20, 3)[0] == 0  # and such refusals do not put off the rest
+    sim.run(0.6)
+    assert run_pieces(sim, 20, 3) == (20, None)
+
+
 def test_a_batch_that_fits_is_not_refused_for_a_slow_start():
     def pace(index):
         return 50 if index == 1 else 3 if index < 10 else 1
