@@ -77,8 +77,11 @@ class MergedCall(RequestContext):
             raise HungUp()
 
     def leave_queue_if_abandoned(self, why: GatewayError | None) -> None:
-        """A member has left, for this reason."""
-        if self.waiter and not self.in_triton and self._abandoned():
+        """A member has left, for this reason.
+
+        Several may leave at once. A second cancel would end the task, which may serve others too.
+        """
+        if self.waiter and not (self.in_triton or self.interruption) and self._abandoned():
             self.interruption = why or HungUp()
             self.waiter.cancel()
 
