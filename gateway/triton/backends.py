@@ -16,7 +16,8 @@ def why_apart(config: Any) -> str:
         return "a Python model sees requests apart"
     if config.backend not in _JOINING:
         return "its backend may see requests apart"
-    if not config.HasField("dynamic_batching"):
+    # Triton accepts that field without a batch axis, and such a model can be an ensemble's step.
+    if not (config.max_batch_size and config.HasField("dynamic_batching")):
         return "it has no dynamic batching"
     if config.batch_input or config.batch_output or any(i.allow_ragged_batch for i in config.input):
         return "it takes ragged batches"

@@ -23,6 +23,7 @@ def ensemble(*steps):
 
 def model(text, dims=(4,)):
     texts = {"m": text, "onnx": ONNX, "python": PYTHON, "inner": ensemble("onnx", "python")}
+    texts["unbatched"] = 'backend: "onnxruntime" dynamic_batching {}'
     configs = {
         (name, "1"): text_format.Parse(
             f'name: "{name}" {both("X", "FP32", list(dims))} {text}', model_config_pb2.ModelConfig()
@@ -44,6 +45,7 @@ def model(text, dims=(4,)):
         ('backend: "onnxruntime" max_batch_size: 8', "no dynamic batching", ""),
         (f'{ONNX} input {{ name: "R" allow_ragged_batch: true }}', "ragged", ""),
         (ensemble("onnx", "inner"), '"python", a Python model', ""),
+        (ensemble("onnx", "unbatched"), '"unbatched", it has no dynamic batching', ""),
         (ensemble("onnx", "ambiguous"), "cannot be read", ""),
         (f"{ONNX} response_cache {{ enable: true }}", "cache", "cache"),
         (f"{ONNX} model_transaction_policy {{ decoupled: true }}", "decoupled", "decoupled"),
