@@ -1,6 +1,7 @@
 """One call to Triton that carries several callers' requests."""
 
 import asyncio
+from collections.abc import Sequence
 from dataclasses import dataclass
 from time import monotonic
 
@@ -36,8 +37,8 @@ class MergedCall(RequestContext):
     That deadline only decides its turn. It has no timer, so nothing ends the call for the others.
     """
 
-    def __init__(self, members: list[Member], copies: int = 1) -> None:
-        """With `copies`, the one member's rows are repeated so many times."""
+    def __init__(self, members: list[Member], filling: Sequence[Request] = ()) -> None:
+        """The rows of `filling` follow the members', and belong to nobody."""
         first, request = members[0].context, members[0].request
         super().__init__(first.id, first.settings, _UNCOUNTED)
         self.priority, self.version, self.model_name = (
@@ -47,10 +48,10 @@ class MergedCall(RequestContext):
         )
         self.deadline = min([member.context.deadline for member in members])
         self.timeout = min([member.context.timeout for member in members])
-        self.members, self.callers, self._copies = members, len(members), copies
+        self.members, self.callers, self._filling = members, len(members), filling
         self.in_triton = False
         self.waiter = asyncio.current_task()  # None once the call has ended
-        rows = copies * sum([member.request.rows for member in members])
+        rows = sum([m.request.rows for m in members]) + sum([part.rows for part in filling])
         self.request = Request([], request.outputs, request.parameters, request.id, rows)
         self.parts: list[Request] = []  # whose rows the call holds, in order
         for member in members:
@@ -61,7 +62,8 @@ class MergedCall(RequestContext):
         self.in_triton = stage == "triton"
         self.members = [each for each in self.members if not each.outcome.done()] or self.members
         if self.in_triton:
-            request, self.parts = self.request, [m.request for m in self.members] * self._copies
+            request = self.request
+            self.parts = [*[member.request for member in self.members], *self._filling]
             request.rows, self.callers = sum([part.rows for part in self.parts]), len(self.members)
             request.inputs = joined_inputs(self.parts, request.rows)
             request.size = sum([tensor.size for tensor in request.inputs])

@@ -17,6 +17,7 @@ from gateway.tensors.tensor import Reply, Request
 from gateway.triton import failures
 
 _MAX_FILLED_BYTES = 4 * 2**20
+_FILLED_FOR = 60.0  # seconds after an exception; other errors may come between two of them
 _LIKE_DEADLINES = 1.25  # a member with this many times the time of the earliest shares its refusal
 
 
@@ -37,7 +38,7 @@ class Sender:
         self._metrics = metrics
         self._stop = stop
         self._one_suspect = asyncio.Lock()
-        self._fails_whole_batches = False
+        self._fill_until = 0.0
         self._out = self._begun = 0
 
     async def send_alone(
@@ -52,8 +53,9 @@ class Sender:
         except GatewayError as error:
             if not _may_be_bad_input(error):
                 raise
-            self._blame(context, model, request, error)
-            if self._fails_whole_batches and (had_company or self._begun != begun):
+            self._note(error, model)
+            self._blame(context, request, error)
+            if _fails_whole_batch(error, model) and (had_company or self._begun != begun):
                 return None
             raise
         finally:
@@ -73,7 +75,7 @@ class Sender:
         began = monotonic()
         if error := await self._call([member], model, suspect=True):
             self.suspects.charge(monotonic() - began)
-            self._blame(member.context, model, member.request, error)
+            self._blame(member.context, member.request, error)
             member.fail(error)
         else:
             self.suspects.remove(member.context.peer, member.request)
@@ -84,15 +86,14 @@ class Sender:
         if not (error := await self._call(members, model, on_reply)):
             return
         self._metrics.retries(model.name, "merged_call").inc(len(members))
-        self._fails_whole_batches = isinstance(error, failures.Raised) and model.mixes_requests
         guilty: list[tuple[Member, GatewayError]] = []
-        if len(members) > 1 or self._fails_whole_batches:
+        if len(members) > 1 or _fails_whole_batch(error, model):
             await self._search(members, model, guilty, known_to_fail=True)
         else:
             guilty.append((members[0], error))
         self.suspects.charge(monotonic() - began)
         for member, error in guilty:
-            self._blame(member.context, model, member.request, error)
+            self._blame(member.context, member.request, error)
             pause = self.suspects.pause(member.context.deadline)
             member.outcome.get_loop().call_later(pause, member.fail, error)
 
@@ -127,12 +128,13 @@ class Sender:
     ) -> GatewayError | None:
         """Returns an error that may be the fault of a member. Any other goes to all of them."""
         while members := [member for member in members if not member.outcome.done()]:
-            call = MergedCall(members, self._copies(members[0].request, model) if suspect else 1)
+            call = MergedCall(members, self._filling(members[0].request, model) if suspect else ())
             self.calls.add(call)
             self._out, self._begun = self._out + 1, self._begun + 1
             try:
                 attempt = await self._router.send(call, model, call.request)
             except GatewayError as error:
+                self._note(error, model)
                 if _may_be_bad_input(error) or isinstance(error, failures.RefusedByTriton):
                     return error
                 for member in _concerned(call, error):
@@ -160,27 +162,32 @@ class Sender:
             except merged.CannotShare as why:
                 self._stop(model, str(why))
                 replies = [None] * len(call.members)
-        for member, each in zip(call.members, replies, strict=False):  # copies have no member
+        for member, each in zip(call.members, replies, strict=False):  # filling has no member
             member.context.answered = each is not None
             member.answer(each)
 
-    def _copies(self, request: Request, model: Model) -> int:
+    def _filling(self, request: Request, model: Model) -> list[Request]:
         """Triton adds no other request to a full batch, so none can fail it or fail with it."""
-        copies = model.max_batch // request.rows
-        fills = self._fails_whole_batches and copies * request.size <= _MAX_FILLED_BYTES
-        return copies if fills else 1
+        fits = request.size * model.max_batch <= _MAX_FILLED_BYTES * request.rows
+        fills = fits and request.rows < model.max_batch and monotonic() < self._fill_until
+        return merged.filling(request, model.max_batch) if fills else []
+
+    def _note(self, error: GatewayError, model: Model) -> None:
+        if _fails_whole_batch(error, model):
+            self._fill_until = monotonic() + _FILLED_FOR
 
     def _succeeded(self, model: Model, requests: int, granted_at: float) -> None:
         self.call_seconds = monotonic() - granted_at
         self.suspects.served_others(self.call_seconds)
         self._metrics.merged_calls.pending[model.name].append(requests)
 
-    def _blame(
-        self, context: RequestContext, model: Model, request: Request, error: GatewayError
-    ) -> None:
-        self._fails_whole_batches = isinstance(error, failures.Raised) and model.mixes_requests
+    def _blame(self, context: RequestContext, request: Request, error: GatewayError) -> None:
         if _may_be_bad_input(error):
             self.suspects.add(context.peer, request)
+
+
+def _fails_whole_batch(error: GatewayError, model: Model) -> bool:
+    return isinstance(error, failures.Raised) and model.mixes_requests
 
 
 def _may_be_bad_input(error: GatewayError) -> bool:

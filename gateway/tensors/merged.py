@@ -5,7 +5,8 @@ from itertools import accumulate, pairwise
 
 from gateway.tensors.batches import has_batch_axis
 from gateway.tensors.model import Model
-from gateway.tensors.tensor import BYTES, Buffer, Reply, Request, Tensor, element_spans
+from gateway.tensors.offload import MANY
+from gateway.tensors.tensor import BYTES, Buffer, Reply, Request, Tensor, byte_size, element_spans
 
 _BYTES_PER_STRING = 100  # finding one BYTES element takes as long as parsing this much JSON
 
@@ -22,6 +23,20 @@ def joined_inputs(requests: Sequence[Request], rows: int) -> list[Tensor]:
             chunks[tensor.name] += tensor.chunks
     first = requests[0].inputs
     return [Tensor(t.name, t.datatype, (rows, *t.shape[1:]), chunks[t.name]) for t in first]
+
+
+def filling(request: Request, rows: int) -> list[Request]:
+    """Repeats of the request's rows, which bring it to so many."""
+    copies, rest = divmod(rows - request.rows, request.rows)
+    # So many strings could not be walked on the event loop.
+    if not rest or any(t.datatype == BYTES and t.count > MANY for t in request.inputs):
+        return [request] * copies
+    inputs = []
+    for tensor in request.inputs:
+        shape, data = (rest, *tensor.shape[1:]), memoryview(tensor.data())
+        size = byte_size(tensor.datatype, shape, data)
+        inputs.append(Tensor(tensor.name, tensor.datatype, shape, [data[:size]]))
+    return [*[request] * copies, Request(inputs, rows=rest)]
 
 
 def share_work(reply: Reply) -> int:

@@ -78,6 +78,19 @@ def test_only_the_caller_at_fault_gets_the_error(triton, tmp_path, model, bad, s
         assert gateway.metric("retries_total", reason="merged_call") == retries == 7
 
 
+def test_a_suspect_fills_tritons_batch_whatever_its_rows_or_the_last_error(triton, tmp_path):
+    """Otherwise another caller's exception could fail it, and it would get that caller's error."""
+    with Gateway(tmp_path, triton, models=settings_for(SOURCES)) as gateway:
+        assert gateway.infer("batching", {"ID": 0}).status_code == 200  # shows the reply's size
+        assert gateway.infer("batching", {"ID": -2}).status_code == 502
+        assert gateway.infer("batching", {"ID": -1}).status_code == 400
+        # The same connection makes this one a suspect.
+        inputs = {"ID": [[81], [82], [83]], "BYTES": [["a"], ["bb"], [""]]}
+        answer = gateway.infer("batching", inputs).json()["outputs"]
+    assert answer == inputs | {"ROWS": [[16]] * 3}
+    assert calls_with(triton, "batching", 81) == [[81, 82, 83] * 5 + [81]]
+
+
 def test_a_deadline_or_a_hang_up_ends_nobody_elses_request(gateway, triton):
     with holding(gateway, triton, "looping") as held:
         held.send(60, parameters={"takes": "the other permit"})
