@@ -2,6 +2,7 @@
 
 import functools
 from collections import Counter
+from time import monotonic
 
 from gateway.admission.controller import AdmissionController
 from gateway.config.settings import Settings
@@ -17,6 +18,7 @@ from gateway.telemetry.metrics import Metrics
 from gateway.tensors.model import Model
 
 _STOPPED = "the reply to a merged call could not be shared out"
+_DECIDED_FOR = 1.0  # seconds; another worker may stop the merging meanwhile
 
 
 class MergedModels:
@@ -33,21 +35,21 @@ class MergedModels:
         self._state_dir = state_dir
         self._background = BackgroundTasks()
         self._mergers: dict[str, Merger] = {}  # by model key
-        self._decided: dict[str, tuple[Model, Settings, Merger | None]] = {}
+        self._decided: dict[str, tuple[Model, Settings, Merger | None, float]] = {}
 
     async def close(self) -> None:
         await self._background.close()
 
     def merger(self, model: Model, settings: Settings) -> Merger | None:
         decided = self._decided.get(model.key)
-        if decided and decided[0] is model and decided[1] is settings:
+        if decided and decided[0] is model and decided[1] is settings and monotonic() < decided[3]:
             return decided[2]
         merger = None
         if not self.why_not(model, settings):
             merger = self._mergers.get(model.key) or self._mergers.setdefault(
                 model.key, Merger(self._admission, self._new_sender(), self._background)
             )
-        self._decided[model.key] = model, settings, merger
+        self._decided[model.key] = model, settings, merger, monotonic() + _DECIDED_FOR
         return merger
 
     def why_not(self, model: Model, settings: Settings) -> str:

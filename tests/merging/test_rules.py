@@ -1,16 +1,20 @@
 """Which models are merged, from their configs. Of these backends, only Python's runs here."""
 
+from unittest.mock import MagicMock
+
 import pytest
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
-from gateway.config.settings import ModelSettings
+from gateway.config.settings import ModelSettings, Settings
+from gateway.merging.models import MergedModels
 from gateway.merging.rules import why_not_merged
 from gateway.merging.suspects import Suspects
 from gateway.tensors.merged import CannotShare, share
 from gateway.tensors.tensor import Reply, Request, Tensor
 from gateway.triton.catalog import _describe_all
 from tests.support.repository import both
+from tests.support.servers import wait_for
 
 BATCHING = "max_batch_size: 8 dynamic_batching {}"
 ONNX, PYTHON = f'backend: "onnxruntime" {BATCHING}', f'backend: "python" {BATCHING}'
@@ -59,6 +63,15 @@ def test_what_auto_and_true_merge(config, auto, true):
         why = why_not_merged(model(config), ModelSettings(merge=merge))
         assert expected in why and bool(why) == bool(expected)
     assert why_not_merged(model(config), ModelSettings(merge=True, retry=False))
+
+
+def test_a_worker_stops_merging_once_another_has():
+    state_dir = MagicMock(**{"has_happened.return_value": False})
+    models = MergedModels(MagicMock(), MagicMock(), MagicMock(), MagicMock(), state_dir)
+    onnx, settings = model(ONNX), Settings()
+    assert models.merger(onnx, settings)
+    state_dir.has_happened.return_value = True
+    wait_for(lambda: models.merger(onnx, settings) is None)
 
 
 def request(value=b"1234"):
