@@ -24,7 +24,11 @@ from gateway.pipeline.steps.recheck import another_config, changed_too_late
 from gateway.pipeline.steps.record import as_gateway_error, record, start_span
 from gateway.pipeline.steps.resolve import resolve
 from gateway.pipeline.steps.send import send, send_streaming
-from gateway.pipeline.steps.split import refuse_if_unsplittable, send_in_pieces
+from gateway.pipeline.steps.split import (
+    refuse_if_unsplittable,
+    send_in_pieces,
+    wait_for_room_to_encode,
+)
 from gateway.tensors.model import Model
 from gateway.tensors.tensor import Request
 
@@ -103,6 +107,7 @@ async def _infer(
     """Sending waits for a turn in the model's queue, calls Triton, and retries if that is safe."""
     if 0 < model.max_batch < request.rows:
         reply = await send_in_pieces(services, context, model, request)
+        await wait_for_room_to_encode(services, context, codec, reply)
     else:
         expect_reply(services, context, model, codec, request)
         merged = model.max_batch > 1 and send_merged(services, context, model, request)

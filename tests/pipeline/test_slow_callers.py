@@ -176,6 +176,19 @@ def test_a_split_batch_claims_its_whole_reply_after_its_first_piece(start, stall
     assert read(ask_infer(gateway, "single", [MB] * 3))[0] == 200
 
 
+def test_split_batches_wait_for_room_before_they_become_json(start, stalled):
+    gateway, held = start(), []
+    callers = [stalled(ask_infer(gateway, "filler", [MB // 20] * 64)) for _ in range(10)]
+
+    def all_answered():
+        held.append(gateway.metric("queued_bytes"))
+        return len(answered(callers)) == len(callers)
+
+    wait_for(all_answered)
+    assert read(ask_infer(gateway, "filler", [MB // 20] * 64))[0] == 200
+    assert 10 * MB < max(held) < BUDGET * 9 / 8
+
+
 def _declare(gateway, size, sent, priority="normal"):
     path, headers = "/v2/models/file/infer", f"X-Priority: {priority}\r\n"
     return open_request(gateway.port, bytes(sent), path, size, headers)

@@ -4,9 +4,11 @@ import asyncio
 from time import monotonic
 
 from gateway.admission.entry import QueueEntry
+from gateway.admission.replies import Forecast
 from gateway.admission.split_batch import SplitBatch
 from gateway.context import RequestContext
 from gateway.errors import TooLarge
+from gateway.pipeline.codec import Codec
 from gateway.pipeline.services import Services
 from gateway.pipeline.steps.send import send
 from gateway.tensors import batches
@@ -52,6 +54,17 @@ async def send_in_pieces(
         for sender in senders:
             sender.cancel()
     return batches.join([replies[index] for index in sorted(replies)], model, whole.rows)
+
+
+async def wait_for_room_to_encode(
+    services: Services, context: RequestContext, codec: Codec, reply: Reply
+) -> None:
+    """The joined tensors are claimed already, but their JSON is several times as large."""
+    text = Forecast(services.replies, codec.encode_work(reply))
+    if text.needs_room:
+        await services.replies.reserve(
+            context.claim, text, QueueEntry(context.settings, context.deadline)
+        )
 
 
 def _admit(
