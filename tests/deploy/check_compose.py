@@ -25,8 +25,9 @@ from tests.support.servers import wait_for
 pytestmark = pytest.mark.timeout(900)  # the first check installs both images' packages
 
 LARGE = {"model": "audio_segments", "inputs": {"AUDIO": [0.5] * 100_000, "SAMPLE_RATE": 16_000}}
+MERGED = {"model": "embed", "inputs": {"TEXT": ["a cat"]}}
 # These have no series until something goes wrong; until then /metrics does not name them.
-ON_FAULTS = {"gateway_shed_total", "gateway_retries_total", "gateway_ejections_total"}
+ON_FAULTS = {f"gateway_{x}_total" for x in ("shed", "retries", "ejections", "dropped_replies")}
 
 
 @pytest.fixture(scope="module")
@@ -57,6 +58,7 @@ def stack(programs, tmp_path_factory):
             assert not service.healthy()
             started[name] = running.enter_context(service)
         assert HTTP.post(f"http://{hosts['gateway']}:8080/infer", json=LARGE).is_success
+        assert HTTP.post(f"http://{hosts['gateway']}:8080/infer", json=MERGED).is_success
         yield started
 
 
