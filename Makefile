@@ -52,5 +52,5 @@ $(VENV)/.run: pyproject.toml constraints.txt
 	@touch $@
 
 $(VENV)/.dev: $(VENV)/.run
-	$(PIP) --editable '.[local,otel,dev]'
+	$(PIP) --editable '.[local,otel,redis,text,dev]'
 	@touch $@

@@ -36,6 +36,7 @@ def _parser() -> argparse.ArgumentParser:
     listening = argparse.ArgumentParser(add_help=False)
     listening.add_argument("--host", help=host_help)
     listening.add_argument("--port", help="the port to listen on (default: 8080)")
+    listening.add_argument("--grpc-port", help="also serve Triton's gRPC API, on this port")
     listening.add_argument("--workers", help="the number of worker processes (default: 1)")
     listening.add_argument(
         "--config",
@@ -141,7 +142,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _flags(options: argparse.Namespace) -> dict[str, object]:
-    given = {key: getattr(options, key, None) for key in ("host", "port", "workers", "triton")}
+    names = ("host", "port", "grpc_port", "workers", "triton")
+    given = {key: getattr(options, key, None) for key in names}
     return {key: value for key, value in given.items() if value is not None}
 
 

@@ -12,6 +12,7 @@ from gateway.admission.replies import Forecast
 from gateway.config.settings import Settings
 from gateway.errors import DeadlineExceeded, GatewayError, SlowBody
 from gateway.runtime.fifo import Position
+from gateway.tenants.tenant import NOBODY
 
 _NEAR = 2.0  # seconds; a later deadline gets no timer yet, since most requests end long before it
 _STAGES = ("upload", "decode", "queue", "triton", "encode")
@@ -38,6 +39,7 @@ class RequestContext:
         self.timeout_is_stated = False
 
         # What the pipeline has found out.
+        self.tenant = NOBODY
         self.model_name = ""  # becomes a metric label, so it is only ever a name that Triton has
         self.version = ""  # empty for the latest
         self.sent = False  # some attempt has reached Triton

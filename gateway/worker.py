@@ -26,7 +26,7 @@ from gateway.telemetry.logs import Throttle, stderr_writer
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.metrics_server import metrics_server
 from gateway.telemetry.tracing import tracing_from_environment
-from gateway.tenants.keys import ApiKeys
+from gateway.tenants.keys import FOLLOW_EVERY, ApiKeys
 from gateway.triton.cluster import Cluster
 from gateway.triton.shm.registry import ShmRegistry
 from gateway.triton.transport import Transport
@@ -118,6 +118,8 @@ async def run_worker(
         health.start()
         background.start(_measure_lag_and_gauges(worker))
         background.repeat(_SET_TIMERS_EVERY, worker.set_deadline_timers)
+        keys.adopt(settings.current)
+        background.repeat(FOLLOW_EVERY, keys.follow)
         yield worker
 
 

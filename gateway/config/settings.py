@@ -6,12 +6,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
     ByteSize,
-    ConfigDict,
     Field,
-    PlainSerializer,
     TypeAdapter,
     ValidationError,
     ValidationInfo,
@@ -20,6 +17,22 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
+from gateway.config.rollout import Aliases, Loading, LoadingOfModel
+from gateway.config.tenants import DEFAULT_TENANT, StoreUrl, TenantName, TenantSettings
+from gateway.config.text import TextOfModel
+from gateway.config.types import (
+    Count,
+    Millis,
+    Names,
+    Number,
+    Port,
+    Section,
+    Size,
+    Word,
+    as_list,
+    as_word,
+)
+
 MIB = 2**20
 MAX_INFLIGHT = 4096
 _RESERVED_PARAMETER = re.compile(
@@ -27,14 +40,8 @@ _RESERVED_PARAMETER = re.compile(
 )
 
 
-def _word(value: object) -> object:
-    if value is False:  # YAML reads a bare `off` as false
-        return "off"
-    return value.strip().lower() if isinstance(value, str) else value
-
-
 def _switch(value: object) -> object:
-    if isinstance(value, bool) or (value := _word(value)) == "auto":
+    if isinstance(value, bool) or (value := as_word(value)) == "auto":
         return value
     try:
         return TypeAdapter(bool).validate_python(value)
@@ -42,29 +49,11 @@ def _switch(value: object) -> object:
         raise ValueError("expected auto, true or false") from None
 
 
-def _items(value: object) -> object:
-    """Accepts a list, or an environment variable's text: `a, b` or `["a", "b"]`."""
-    if isinstance(value, str):
-        return [item for item in re.split(r"""[\s,"']+""", _unbracket(value.strip())) if item]
-    return value
-
-
-def _unbracket(text: str) -> str:
-    is_list = text.startswith("[") and text.endswith("]")  # unlike "[::1]:8001"
-    return text[1:-1] if is_list else text
-
-
 def _address(text: str) -> str:
     match = re.fullmatch(r"(\[[0-9a-f:.]+\]|[\w.-]+)(?::(\d{1,5}))?", text.strip().lower())
     if not match or not 0 < int(match[2] or 8001) < 65536:
         raise ValueError("write Triton's gRPC address as HOST:PORT, such as localhost:8001")
     return f"{match[1]}:{int(match[2] or 8001)}"
-
-
-def _not_boolean(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError("expected a number")
-    return value
 
 
 def _octal(value: object) -> object:
@@ -102,19 +91,8 @@ def _metadata(given: dict[str, str]) -> dict[str, str]:
     return metadata
 
 
-_Number = BeforeValidator(_not_boolean)
-_Word = BeforeValidator(_word)
-Count = Annotated[int, _Number, Field(gt=0, lt=2**40)]
-Millis = Count
-Port = Annotated[int, _Number, Field(gt=0, lt=65536)]
-Size = Annotated[ByteSize, _Number, Field(gt=0), PlainSerializer(int)]
-Names = Annotated[list[str], NoDecode, BeforeValidator(_items)]
 Address = Annotated[str, AfterValidator(_address)]
 ForwardedHeader = Annotated[str, AfterValidator(_forwarded_header)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True)
 
 
 class Probe(Section):
@@ -124,15 +102,15 @@ class Probe(Section):
     tolerance: float = Field(1e-5, ge=0)
 
 
-class ModelSettings(Section):
+class ModelSettings(LoadingOfModel, TextOfModel):
     timeout_ms: Millis | None = None
     max_queue_ms: Millis | None = None
-    max_inflight: Annotated[int, _Number, Field(gt=0, le=MAX_INFLIGHT)] | None = None
+    max_inflight: Annotated[int, Number, Field(gt=0, le=MAX_INFLIGHT)] | None = None
     hung_after_ms: Millis | None = None
     retry: bool = True
     cancel: bool = True
     merge: Annotated[bool | Literal["auto"], BeforeValidator(_switch)] = "auto"
-    probe: Annotated[Probe | Literal["auto", "off"], _Word] = "auto"
+    probe: Annotated[Probe | Literal["auto", "off"], Word] = "auto"
 
 
 class Limits(Section):
@@ -148,7 +126,7 @@ class Limits(Section):
 
 
 class Shm(Section):
-    mode: Annotated[Literal["auto", "off", "required"], _Word] = "auto"
+    mode: Annotated[Literal["auto", "off", "required"], Word] = "auto"
     min_bytes: Size = ByteSize(128 * 1024)
     max_bytes: Size = ByteSize(1024 * MIB)
     file_mode: Annotated[int, BeforeValidator(_octal), AfterValidator(_file_mode)] = 0o600
@@ -163,11 +141,11 @@ class Health(Section):
     @field_validator("required_models", mode="before")
     @classmethod
     def _word_or_names(cls, value: object) -> object:
-        return _word(value) if _word(value) in ("all", "any") else _items(value)
+        return as_word(value) if as_word(value) in ("all", "any") else as_list(value)
 
 
 class Shutdown(Section):
-    delay_ms: Annotated[int, _Number, Field(ge=0)] = 0
+    delay_ms: Annotated[int, Number, Field(ge=0)] = 0
     timeout_ms: Millis = 25_000
 
 
@@ -205,45 +183,86 @@ class MetricsSettings(Section):
 
 
 class Log(Section):
-    level: Annotated[Literal["debug", "info", "warning", "error"], _Word] = "info"
-    format: Annotated[Literal["auto", "json", "text"], _Word] = "auto"
+    level: Annotated[Literal["debug", "info", "warning", "error"], Word] = "info"
+    format: Annotated[Literal["auto", "json", "text"], Word] = "auto"
     every_request: bool = False
 
 
 class Settings(Section):
     host: str = "127.0.0.1"
     port: Port = 8080
-    workers: Annotated[int, _Number, Field(gt=0, le=128)] = 1
-    triton: Annotated[list[Address], NoDecode, BeforeValidator(_items)] = Field(
+    grpc_port: Port | None = None
+    workers: Annotated[int, Number, Field(gt=0, le=128)] = 1
+    triton: Annotated[list[Address], NoDecode, BeforeValidator(as_list)] = Field(
         ["localhost:8001"], min_length=1
     )
     triton_metadata: Annotated[dict[str, str], AfterValidator(_metadata)] = Field({}, repr=False)
-    forward_headers: Annotated[list[ForwardedHeader], NoDecode, BeforeValidator(_items)] = Field(
+    forward_headers: Annotated[list[ForwardedHeader], NoDecode, BeforeValidator(as_list)] = Field(
         [], max_length=64
     )
-    channels: Annotated[int, _Number, Field(gt=0, le=64)] = 2
+    channels: Annotated[int, Number, Field(gt=0, le=64)] = 2
     timeout_ms: Millis = 60_000
     max_timeout_ms: Millis = 3_600_000
     max_queue_ms: Millis | None = None
     heartbeat_ms: Millis = 5_000
     models: dict[str, ModelSettings] = {}
+    aliases: Aliases = {}
+    loading: Loading = Loading()
     limits: Limits = Limits()
     shm: Shm = Shm()
     health: Health = Health()
     shutdown: Shutdown = Shutdown()
     auth: Auth = Auth()
+    tenants: dict[TenantName, TenantSettings] = Field({}, max_length=10_000)
+    rate_limit_store: StoreUrl | None = Field(None, repr=False)
     tls: Tls = Tls()
     triton_tls: TritonTls = TritonTls()
     cors: Cors = Cors()
     metrics: MetricsSettings = MetricsSettings()
     log: Log = Log()
 
+    @field_validator("grpc_port")
+    @classmethod
+    def _not_the_http_port(cls, port: int | None, info: ValidationInfo) -> int | None:
+        if port and port == info.data.get("port"):
+            raise ValueError("grpc_port must differ from port")
+        return port
+
+    @field_validator("tenants")
+    @classmethod
+    def _each_has_keys(
+        cls, tenants: dict[str, TenantSettings], info: ValidationInfo
+    ) -> dict[str, TenantSettings]:
+        for name, tenant in tenants.items():
+            if name != DEFAULT_TENANT and not tenant.keys_file:
+                raise ValueError(f"{name} has no keys; set tenants.{name}.keys_file")
+            if tenant.admin and not (
+                tenant.keys_file or info.data.get("auth", Auth()).api_keys_file
+            ):
+                raise ValueError(
+                    f"with no keys, {name} as an admin would be everyone; set auth.api_keys_file"
+                )
+        return tenants
+
     @field_validator("metrics")
     @classmethod
     def _a_port_of_its_own(cls, metrics: MetricsSettings, info: ValidationInfo) -> MetricsSettings:
         if metrics.port and metrics.port == info.data.get("port"):
             raise ValueError("metrics.port must differ from port; leave it unset to share that")
+        if metrics.port and metrics.port == info.data.get("grpc_port"):
+            raise ValueError("metrics.port must differ from grpc_port")
         return metrics
+
+    @property
+    def keys_files(self) -> list[tuple[str, str, Path]]:
+        """Each keys file, after the name of its setting and of its tenant."""
+        files = [("auth.api_keys_file", DEFAULT_TENANT, self.auth.api_keys_file)]
+        files += [(f"tenants.{n}.keys_file", n, each.keys_file) for n, each in self.tenants.items()]
+        return [(setting, tenant, path) for setting, tenant, path in files if path]
+
+    @property
+    def needs_keys(self) -> bool:
+        return bool(self.auth.api_keys_file) or any(t.keys_file for t in self.tenants.values())
 
     def for_model(self, name: str) -> ModelSettings:
         models = self.models

@@ -35,7 +35,7 @@ def load_settings(
         settings = Settings.model_validate(tree)
     except ValidationError as error:
         raise SetupError(_explain(error)) from None
-    if settings.auth.api_keys_file and "authorization" in settings.forward_headers:
+    if settings.needs_keys and "authorization" in settings.forward_headers:
         warnings.append("ignoring authorization in forward_headers: it holds the gateway's own key")
     return settings, warnings
 
@@ -80,9 +80,13 @@ def _tidy(tree: Tree, folder: Path, above: tuple[str, ...] = ()) -> Tree:
     for key, value in tree.items():
         if isinstance(value, dict):
             tidy[key] = _tidy(value, folder, (*above, key))
-        elif isinstance(value, str) and _names_a_file(*above, key):
+        elif (isinstance(value, str) and _names_a_file(*above, key)) or (
+            isinstance(value, str) and _names_a_folder(folder, value, *above, key)
+        ):
             tidy[key] = str(folder / value.strip())  # type: ignore[assignment]
-        elif value is not None or key.endswith("_file"):
+        elif value is None and above[:1] == ("tenants",) and (len(above) == 1 or key == "models"):
+            raise SetupError(f"bad setting {'.'.join((*above, key))}: it is empty; fill or drop it")
+        elif value is not None or _names_a_file(*above, key) or key.endswith("_file"):
             tidy[key] = "" if value is None else value  # type: ignore[assignment]
     return tidy
 
@@ -91,7 +95,18 @@ def _names_a_file(*keys: str) -> bool:
     match keys:
         case ("models", _, "probe", "inputs" | "outputs", _, "file"):
             return True
-    return len(keys) == 2 and keys[1].endswith("_file") and keys[0] != _SECRETS
+        case ("models", _, "chat_template") | ("tenants", _, "keys_file"):
+            return True
+        case ("auth" | "tls" | "triton_tls", key):
+            return key.endswith("_file")
+    return False
+
+
+def _names_a_folder(folder: Path, value: str, *keys: str) -> bool:
+    """A tokenizer is a folder, or else a name on the hub."""
+    if keys[::2] != ("models", "tokenizer") or len(keys) != 3:
+        return False
+    return value.strip().startswith(".") or os.path.exists(folder / value.strip())
 
 
 def _read_variables() -> tuple[Tree, list[str]]:
@@ -181,6 +196,8 @@ def _explain(error: ValidationError) -> str:
         return f"bad setting {_SECRETS}: {problem if plain else 'expected lines of NAME: TEXT'}"
     if first["type"] == "model_type":
         problem = "expected a section with keys under it"
+    elif path == ["rate_limit_store"] or isinstance(first["input"], dict):
+        return f"bad setting {'.'.join(path)}: {problem}"  # a password, or too long to quote
     return f"bad setting {'.'.join(path)} = {quoted(str(first['input']))}: {problem}"
 
 

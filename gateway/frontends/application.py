@@ -16,11 +16,12 @@ from gateway.frontends.http.error_handler import HANDLED, handle_error
 from gateway.frontends.http.router import InferenceRouter
 from gateway.frontends.infer.frontend import FRONTEND as INFER
 from gateway.frontends.kserve.frontend import FRONTEND as KSERVE
+from gateway.frontends.openai.frontend import FRONTEND as OPENAI
 from gateway.frontends.status.frontend import FRONTEND as STATUS
 from gateway.tenants.keys import ApiKeys
 from gateway.worker import run_worker
 
-FRONTENDS = (INFER, STATUS, KSERVE)
+FRONTENDS = (INFER, STATUS, KSERVE, OPENAI)
 
 
 class GatewayApp(FastAPI):

@@ -35,7 +35,7 @@ class Master:
         self._state_dir = SharedStateDir(private_name())
         self._signals = 0
         address = ipaddress.ip_address(self._listeners[0].getsockname()[0])
-        if not address.is_loopback and not settings.auth.api_keys_file:
+        if not address.is_loopback and not settings.needs_keys:
             log.warning(
                 "listening on %s with no keys: anyone who can reach it can use the models; "
                 "set auth.api_keys_file",

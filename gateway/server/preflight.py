@@ -5,12 +5,12 @@ import ssl
 from gateway.config.settings import Settings
 from gateway.errors import SetupError
 from gateway.health.supplied import supplied_probes
-from gateway.tenants.keys import read_keys
+from gateway.tenants.keys_file import check_keys_files
 
 
-def check_files(settings: Settings) -> None:
-    if settings.auth.api_keys_file:
-        read_keys(settings.auth.api_keys_file)
+def check_files(settings: Settings, in_use: Settings | None = None) -> list[str]:
+    """Returns warnings. `in_use` is for a reload: the settings that these would replace."""
+    warnings = check_keys_files(settings, in_use)
     supplied_probes(settings)
     for name, tls in (("tls", settings.tls), ("triton_tls", settings.triton_tls)):
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -24,3 +24,4 @@ def check_files(settings: Settings) -> None:
                 f"{name}: cannot load the files it names ({error.strerror}); "
                 "they must be PEM, and the key must have no password"
             ) from None
+    return warnings

@@ -93,6 +93,7 @@ class Metrics:
         self.requests = _counter("requests", "Callers' inference requests.", "model", "code")
         self.timings = Timings()
         self.merged_calls = CallSizes()
+        self.tenant_tokens = _counter("tenant_tokens", "Tokens.", "tenant", "model", "kind")
         self.shed = _counter("shed", "Requests refused with 429.", "model", "reason")
         self.dropped_replies = _counter("dropped_replies", "Slow readers cut off.", "model")
         self.retries = _counter("retries", "Requests sent a second time.", "model", "reason")

@@ -1,1 +1,1 @@
-"""Who may use the gateway."""
+"""Who may use the gateway, for which models, and how often."""

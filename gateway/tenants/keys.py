@@ -1,63 +1,96 @@
-"""Bearer keys, from a file that may change while the gateway runs."""
+"""Finds the tenant that a key belongs to, in files that may change while the gateway runs."""
 
-import hashlib
-import hmac
-from collections.abc import Callable
+import asyncio
+import os
+import time
 from pathlib import Path
-from time import monotonic
 
-from gateway.config.settings import Auth
-from gateway.errors import SetupError, Unauthorized
+from gateway.config.settings import Settings
+from gateway.config.tenants import DEFAULT_TENANT, TenantSettings
+from gateway.errors import Unauthorized
 from gateway.telemetry.logs import log
+from gateway.tenants.keys_file import KeysFile, digest_of, owners, read_keys_file
+from gateway.tenants.tenant import NOBODY, Tenant
 
-_REREAD_AFTER = 1.0
-
-
-def read_keys(path: Path) -> list[str]:
-    try:
-        lines = path.read_text("utf-8-sig").splitlines()
-    except OSError as error:
-        raise SetupError(f"cannot read auth.api_keys_file {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise SetupError(f"auth.api_keys_file {path} is not UTF-8; save it so") from None
-    keys = [key for line in lines if (key := line.strip()) and not key.startswith("#")]
-    if not keys:
-        raise SetupError(f"auth.api_keys_file {path} holds no key; write one on each line")
-    return keys
+FOLLOW_EVERY = 0.5
+_FILES_PER_TURN = 50  # of the event loop
+_SETTLES_IN = 2.0  # seconds; a file's times are too coarse to show a second write before then
+_Source = tuple[str, str, Path]
 
 
 class ApiKeys:
-    """Checks keys. It rereads the keys file after a second, or when the settings name another."""
+    """A request costs one hash and one lookup, however many tenants there are."""
 
-    def __init__(self, clock: Callable[[], float] = monotonic) -> None:
-        self._clock = clock
-        self._digests: list[bytes] = []
-        self._problem = ""
-        self._read_from: Path | None = None
-        self._read_at = 0.0
+    def __init__(self) -> None:
+        self._settings: Settings | None = None
+        self._tenants: dict[str, Tenant] = {}
+        self._everyone: Tenant | None = None  # set where no key is needed
+        self._files: dict[_Source, KeysFile] = {}
+        self._stamps: dict[_Source, object] = {}
+        self._by_digest: dict[bytes, Tenant] = {}
+        self._said: set[str] = set()
 
-    def allow(self, auth: Auth, authorization: bytes) -> bool:
-        path = auth.api_keys_file
-        if path is None:
-            return True
-        if path is not self._read_from or self._clock() - self._read_at >= _REREAD_AFTER:
-            self._reread(path)
+    def identify(self, settings: Settings, authorization: bytes) -> Tenant:
+        """NOBODY, if a key is needed and this is none."""
+        if settings is not self._settings:
+            self.adopt(settings)
+        if self._everyone:
+            return self._everyone
         scheme, _, key = authorization.strip().partition(b" ")
-        # Every digest is compared, so that the time taken says nothing about any key.
-        digest = hashlib.sha256(key.strip()).digest()
-        matches = sum(hmac.compare_digest(digest, known) for known in self._digests)
-        return matches > 0 and scheme.lower() == b"bearer"
+        if scheme.lower() != b"bearer":
+            return NOBODY
+        return self._by_digest.get(digest_of(key.strip()), NOBODY)
 
-    def require(self, auth: Auth, authorization: bytes) -> None:
-        if not self.allow(auth, authorization):
+    def require(self, settings: Settings, authorization: bytes) -> Tenant:
+        if (tenant := self.identify(settings, authorization)) is NOBODY:
             raise Unauthorized("this route needs a valid key; send Authorization: Bearer KEY")
+        return tenant
 
-    def _reread(self, path: Path) -> None:
-        self._read_from, self._read_at = path, self._clock()
-        try:
-            keys, self._problem = read_keys(path), ""
-        except SetupError as error:
-            if self._problem != str(error):
-                log.error("refusing every key: %s", error)
-            keys, self._problem = [], str(error)
-        self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
+    def adopt(self, settings: Settings) -> None:
+        self._settings, named = settings, {DEFAULT_TENANT: TenantSettings(), **settings.tenants}
+        self._tenants = {
+            name: Tenant(name, own, not settings.tenants) for name, own in named.items()
+        }
+        self._everyone = None if settings.needs_keys else self._tenants[DEFAULT_TENANT]
+        self._files = {s: self._files.get(s) or read_keys_file(*s) for s in settings.keys_files}
+        self._stamps = {s: stamp for s, stamp in self._stamps.items() if s in self._files}
+        self._index()
+
+    async def follow(self) -> None:
+        """Reads the files that have changed. The owner calls this every FOLLOW_EVERY seconds."""
+        changed = False
+        for count, source in enumerate(list(self._files), 1):
+            if count % _FILES_PER_TURN == 0:
+                await asyncio.sleep(0)
+            stamp = _stamp(source[2])
+            if source in self._files and (stamp is None or stamp != self._stamps.get(source)):
+                file = read_keys_file(*source)
+                changed |= file != self._files[source]
+                self._files[source], self._stamps[source] = file, stamp
+        if changed:
+            self._index()
+
+    def _index(self) -> None:
+        files = self._files.values()
+        names, clashes = owners(files)
+        self._by_digest = {digest: self._tenants[name] for digest, name in names.items()}
+        errors = [f"refusing one key: {clash}" for clash in clashes]
+        for file in files:
+            errors += [f"refusing {'one' if file.lines else 'every'} key: {e}" for e in file.errors]
+        warnings = [warning for file in files for warning in file.warnings]
+        for write, lines in ((log.error, errors), (log.warning, warnings)):
+            for line in lines:
+                if line not in self._said:
+                    write("%s", line)
+        self._said = {*errors, *warnings}
+
+
+def _stamp(path: Path) -> object:
+    """Changes when the file does. None if that cannot be told."""
+    try:
+        found = os.stat(path)
+    except OSError:
+        return None
+    if time.time() - found.st_ctime < _SETTLES_IN:
+        return None
+    return found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns

@@ -70,7 +70,13 @@ class Cluster:
                     found = model
         return found
 
-    async def find(self, name: str, version: str = "") -> Model:
+    async def find(
+        self, name: str, version: str = "", visible: Callable[[str], bool] = lambda _: True
+    ) -> Model:
+        """A name that is not `visible` to the caller is answered as if there were no such model."""
+        if not visible(name):
+            self.any_live()
+            raise self._not_found(name, visible)
         if model := self.known(name, version):
             return model
         # Poll again: the model may have been loaded, or Triton may have started, a moment ago.
@@ -88,13 +94,16 @@ class Cluster:
                 f"several of Triton's repositories hold a model {quoted(name)}, so that name is "
                 "ambiguous; call it through its ensemble, or rename it"
             )
-        start = f"Request for unknown model: '{quoted(name)[1:-1]}'"
         if versions := self.versions(name):
             raise NotFound(
-                f"{start} version {quoted(version)[1:-1]} is not found; "
+                f"{_unknown(name)} version {quoted(version)[1:-1]} is not found; "
                 f"the loaded versions are {', '.join(versions)}; name none for the latest"
             )
-        raise NotFound(f"{start} is not found; {nearest(name, self.names())}")
+        raise self._not_found(name, visible)
+
+    def _not_found(self, name: str, visible: Callable[[str], bool]) -> NotFound:
+        hint = nearest(name, filter(visible, self.names()))
+        return NotFound(f"{_unknown(name)} is not found; {hint}")
 
     async def check_config(self, name: str, seconds_left: float) -> None:
         """Brings the model's config up to date, as far as time and the rate limit allow."""
@@ -144,3 +153,7 @@ class Cluster:
         ipv4 = {f"{info[4][0]}:{port}" for info in found if info[0] == socket.AF_INET}
         self._addresses[target] = sorted(ipv4 or {f"[{info[4][0]}]:{port}" for info in found})
         self.unresolved.pop(target, None)
+
+
+def _unknown(name: str) -> str:
+    return f"Request for unknown model: '{quoted(name)[1:-1]}'"

@@ -103,18 +103,22 @@ class Replica:
             return False
         return True
 
-    async def ask_json(self, method: str, **fields: object) -> dict[str, Any]:
-        """Like `ask`, but for a caller: it returns JSON and raises a GatewayError."""
+    async def ask_for_caller(self, method: str, **fields: object) -> Any:
+        """Like `ask`, but it raises a GatewayError."""
         try:
-            return as_json(await self.ask(method, **fields))
+            return await self.ask(method, **fields)
         except grpc.aio.AioRpcError as error:
             raise _control_failure(error) from None
 
-    async def all_statistics(self) -> dict[str, Any]:
+    async def ask_json(self, method: str, **fields: object) -> dict[str, Any]:
+        return as_json(await self.ask_for_caller(method, **fields))
+
+    async def all_statistics(self, visible: Callable[[str], bool]) -> Any:
         """For a caller. Under --model-namespacing it holds the models that have unique names."""
         try:
             async with asyncio.timeout(_CONTROL_TIMEOUT):
-                return {"model_stats": [as_json(each) for each in await self.statistics.read()]}
+                found = [each for each in await self.statistics.read() if visible(each.name)]
+                return service_pb2.ModelStatisticsResponse(model_stats=found)
         except grpc.aio.AioRpcError as error:
             raise _control_failure(error) from None
         except TimeoutError:

@@ -1,18 +1,21 @@
+import asyncio
+
 import pytest
 
-from gateway.config.settings import Auth
+from gateway.config.settings import Auth, Settings
 from gateway.tenants.keys import ApiKeys
+from gateway.tenants.tenant import NOBODY
 
 
 @pytest.fixture
 def allows(tmp_path):
-    path, now = tmp_path / "keys.txt", iter(range(0, 10_000, 5))
-    keys = ApiKeys(lambda: next(now))
-    auth = Auth(api_keys_file=path)
+    path, keys = tmp_path / "keys.txt", ApiKeys()
+    settings = Settings(auth=Auth(api_keys_file=path))
 
     def check(content, header):
         path.unlink(missing_ok=True) if content is None else path.write_bytes(content)
-        return keys.allow(auth, header)
+        asyncio.run(keys.follow())
+        return keys.identify(settings, header) is not NOBODY
 
     return check
 

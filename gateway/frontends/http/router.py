@@ -9,6 +9,7 @@ from gateway.errors import GatewayError, WrongMethod
 from gateway.frontends.http.exchange import HttpExchange
 from gateway.frontends.http.frontend import HttpFrontend
 from gateway.tenants.keys import ApiKeys
+from gateway.tenants.tenant import NOBODY
 
 
 class InferenceRouter:
@@ -47,9 +48,10 @@ class InferenceRouter:
         await self._pass_on(exchange, path)
 
     async def _pass_on(self, exchange: HttpExchange, path: str) -> None:
-        scope, auth = exchange.scope, exchange.settings.auth
+        scope, settings = exchange.scope, exchange.settings
         authorization = exchange.headers.get(b"authorization", b"")
-        scope["state"] |= {"exchange": exchange, "trusted": self._keys.allow(auth, authorization)}
+        tenant = self._keys.identify(settings, authorization)
+        scope["state"] |= {"exchange": exchange, "tenant": tenant, "trusted": tenant is not NOBODY}
         if scope["method"] == "HEAD":
             scope = {**scope, "method": "GET"}  # the server leaves the body out
         if len(path) > 1:
@@ -63,7 +65,7 @@ class InferenceRouter:
 
         try:
             if path.removesuffix("/") not in self._without_key:
-                self._keys.require(auth, authorization)
+                self._keys.require(settings, authorization)
         except GatewayError as error:
             await exchange.refuse(error)
         else:

@@ -8,6 +8,7 @@ import numpy as np
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
+from gateway.frontends.http.caller import directory_of
 from gateway.health.samples import FILES
 from gateway.health.state import State
 from gateway.tensors.model import Model, TensorSpec
@@ -22,17 +23,14 @@ _MAX_EXAMPLE_VALUES = 2**20
 @router.get("/models")
 async def list_models(request: Request) -> Response:
     """Every loaded model, with its signature and health."""
-    worker: Worker = request.state.worker
-    worker.cluster.any_live()
-    models = [worker.cluster.known(name) for name in sorted(worker.cluster.names())]
-    return JSONResponse({"models": [_describe(request, model) for model in models if model]})
+    models = directory_of(request).models().values()
+    return JSONResponse({"models": [_describe(request, model) for model in models]})
 
 
 @router.get("/models/{name}")
 async def show_model(request: Request, name: str) -> Response:
     """One model, with a body for POST /infer as `example`."""
-    worker: Worker = request.state.worker
-    model = await worker.cluster.find(name)
+    model = await directory_of(request).find(name)
     return JSONResponse({**_describe(request, model), "example": _example(model)})
 
 

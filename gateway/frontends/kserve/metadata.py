@@ -6,36 +6,17 @@ from collections.abc import Awaitable, Callable
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
-from gateway.errors import Forbidden, HungUp, InvalidRequest, SlowBody, TooLarge, Unavailable
+from gateway.errors import Forbidden, HungUp, InvalidRequest, SlowBody, TooLarge
+from gateway.frontends.http.caller import directory_of
 from gateway.frontends.kserve import typos
-from gateway.health import explain
 from gateway.tensors import fields, json_body
-from gateway.tensors.model import Model
-from gateway.triton.replica import Replica
-from gateway.worker import Worker
+from gateway.triton.wire import as_json
 
 router = APIRouter(prefix="/v2", tags=["KServe v2"])
 
 Handler = Callable[[Request], Awaitable[Response]]
 
-_EXTENSIONS = (
-    "binary_tensor_data",
-    "classification",
-    "generate",
-    "model_configuration",
-    "parameters",
-    "schedule_policy",
-    "sequence",
-    "statistics",
-)
 _MAX_INDEX_BODY = 4096
-
-
-async def _find(request: Request) -> tuple[Model, Replica]:
-    worker: Worker = request.state.worker
-    version = fields.read_version(request.path_params.get("version"))
-    model = await worker.cluster.find(request.path_params["name"], version)
-    return model, worker.cluster.holders(model.name, model.version)[0]
 
 
 def _model_route(suffix: str) -> Callable[[Handler], Handler]:
@@ -52,61 +33,50 @@ def _model_route(suffix: str) -> Callable[[Handler], Handler]:
     return register
 
 
+def _named(request: Request) -> tuple[str, str]:
+    return request.path_params["name"], fields.read_version(request.path_params.get("version"))
+
+
 @router.get("")
 async def server_metadata(request: Request) -> Response:
     """Triton's name and version, and the extensions that work through the gateway."""
-    server = await request.state.worker.cluster.any_live().ask_json("ServerMetadata")
-    offered = {*server["extensions"], "generate"}
-    return JSONResponse({**server, "extensions": [x for x in _EXTENSIONS if x in offered]})
+    return JSONResponse(as_json(await directory_of(request).server_metadata()))
 
 
 @router.get("/models/stats")
 async def all_statistics(request: Request) -> Response:
     """The statistics of one replica."""
-    return JSONResponse(await request.state.worker.cluster.any_live().all_statistics())
+    return JSONResponse(as_json(await directory_of(request).statistics()))
 
 
 @_model_route("")
 async def model_metadata(request: Request) -> Response:
-    model, replica = await _find(request)
-    return JSONResponse(await replica.ask_json("ModelMetadata", **_named(request, model)))
+    return JSONResponse(as_json(await directory_of(request).metadata(*_named(request))))
 
 
 @_model_route("/ready")
 async def model_ready(request: Request) -> Response:
     """200 unless this version of the model is hung or has failed on every replica."""
-    model, _ = await _find(request)
-    health = request.state.worker.health.snapshot.best(model.name, model.version)
-    if health and health.down:
-        raise Unavailable(f'model "{model.name}" is {health.state}: {explain.reason(health)}')
-    return JSONResponse({"name": model.name, "ready": True})
+    name, version = _named(request)
+    await directory_of(request).require_ready(name, version)
+    return JSONResponse({"name": name, "ready": True})
 
 
 @_model_route("/config")
 async def model_config(request: Request) -> Response:
-    model, replica = await _find(request)
-    return JSONResponse((await replica.ask_json("ModelConfig", **_named(request, model)))["config"])
+    return JSONResponse(as_json((await directory_of(request).config(*_named(request))).config))
 
 
 @_model_route("/stats")
 async def model_statistics(request: Request) -> Response:
     """The statistics of one replica."""
-    model, replica = await _find(request)
-    return JSONResponse(await replica.ask_json("ModelStatistics", **_named(request, model)))
-
-
-def _named(request: Request, model: Model) -> dict[str, str]:
-    return {
-        "name": model.name,
-        "version": model.version if "version" in request.path_params else "",
-    }
+    return JSONResponse(as_json(await directory_of(request).statistics(*_named(request))))
 
 
 @router.post("/repository/index")
 @router.post("/repository/{repository}/index", include_in_schema=False)  # Triton ignores the name
 async def repository_index(request: Request) -> Response:
     """The models in one replica's repository; with `{"ready": true}`, only the ready ones."""
-    worker: Worker = request.state.worker
     body = await _small_body(
         request, request.state.exchange.settings.limits.upload_timeout_ms / 1000
     )
@@ -114,7 +84,7 @@ async def repository_index(request: Request) -> Response:
     ready = typos.INDEX_BODY.check([given], "the body")[0].get("ready")
     if not isinstance(ready, bool | None):
         raise InvalidRequest('"ready" must be true or false')
-    index = await worker.cluster.any_live().ask_json("RepositoryIndex", ready=bool(ready))
+    index = as_json(await directory_of(request).index(bool(ready)))
     return JSONResponse([{k: v for k, v in entry.items() if v} for entry in index["models"]])
 
 

@@ -1,8 +1,8 @@
-"""Checks the caller's key."""
+"""Checks the caller's key, and finds its tenant."""
 
 from gateway.context import RequestContext
 from gateway.pipeline.services import Services
 
 
 def authenticate(services: Services, context: RequestContext) -> None:
-    services.keys.require(context.settings.auth, context.authorization)
+    context.tenant = services.keys.require(context.settings, context.authorization)

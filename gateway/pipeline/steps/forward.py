@@ -27,7 +27,7 @@ def forward_headers(context: RequestContext, downstream: Downstream, request: Re
 
 def _holds_our_key(context: RequestContext, name: str, values: list[bytes]) -> bool:
     """Some clients repeat their key in a second header, such as X-Api-Key."""
-    if not context.settings.auth.api_keys_file:
+    if not context.settings.needs_keys:
         return False
     key = context.authorization.strip().partition(b" ")[2].strip()
     word = re.compile(rb"(?<![\w-])%b(?![\w-])" % re.escape(key))

@@ -6,7 +6,10 @@ from gateway.tensors.model import Model
 
 
 async def resolve(services: Services, context: RequestContext, name: str, version: str) -> Model:
-    model = services.cluster.known(name, version) or await services.cluster.find(name, version)
+    cluster, may_use = services.cluster, context.tenant.may_use
+    model = (may_use(name) and cluster.known(name, version)) or await cluster.find(
+        name, version, may_use
+    )
     context.model_name, context.version = name, version
     if timeout_ms := context.settings.for_model(name).timeout_ms:
         context.default_timeout(timeout_ms / 1000)

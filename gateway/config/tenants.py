@@ -1,0 +1,48 @@
+"""The settings of tenants."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Literal
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic_settings import NoDecode
+
+from gateway.config.types import Number, Section, Word, as_list
+
+DEFAULT_TENANT = "default"
+
+
+def _name(text: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]{0,63}", text):
+        raise ValueError("a tenant's name has up to 64 letters, digits and _.-")
+    if text != DEFAULT_TENANT == text.lower():
+        raise ValueError("write default in lower case, or choose another name")
+    return text
+
+
+def _store_url(text: str) -> str:
+    """Its message never holds the URL, which may have a password."""
+    scheme, _, rest = text.partition("://")
+    url = f"{scheme.lower()}://{rest}"
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("redis", "rediss") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid:
+        raise ValueError("write it as redis://HOST:PORT, or as rediss://HOST:PORT for TLS")
+    return url
+
+
+TenantName = Annotated[str, AfterValidator(_name)]
+StoreUrl = Annotated[str, AfterValidator(_store_url)]
+
+
+class TenantSettings(Section):
+    keys_file: Path | None = None
+    models: Annotated[list[str], NoDecode, BeforeValidator(as_list)] = ["*"]
+    max_priority: Annotated[Literal["high", "normal", "low"] | None, Word] = None
+    admin: bool = False
+    share: Annotated[float, Number, Field(ge=0.001, le=1e6)] = 1
+    requests_per_second: Annotated[float, Number, Field(ge=1e-6, le=1e9)] | None = None

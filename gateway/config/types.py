@@ -1,0 +1,44 @@
+"""The kinds of value that settings have."""
+
+import re
+from typing import Annotated
+
+from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, PlainSerializer
+from pydantic_settings import NoDecode
+
+
+def as_word(value: object) -> object:
+    if value is False:  # YAML reads a bare `off` as false
+        return "off"
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def as_list(value: object) -> object:
+    """Accepts a list, or an environment variable's text: `a, b` or `["a", "b"]`."""
+    if isinstance(value, str):
+        return [item for item in re.split(r"""[\s,"']+""", _unbracket(value.strip())) if item]
+    return value
+
+
+def _unbracket(text: str) -> str:
+    is_list = text.startswith("[") and text.endswith("]")  # unlike "[::1]:8001"
+    return text[1:-1] if is_list else text
+
+
+def _not_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    return value
+
+
+Number = BeforeValidator(_not_boolean)
+Word = BeforeValidator(as_word)
+Count = Annotated[int, Number, Field(gt=0, lt=2**40)]
+Millis = Count
+Port = Annotated[int, Number, Field(gt=0, lt=65536)]
+Size = Annotated[ByteSize, Number, Field(gt=0), PlainSerializer(int)]
+Names = Annotated[list[str], NoDecode, BeforeValidator(as_list)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True)

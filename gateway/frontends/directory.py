@@ -1,0 +1,85 @@
+"""What one caller may learn about the server and its models, whichever protocol it speaks."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from gateway.config.settings import Settings
+from gateway.errors import Forbidden, Unavailable
+from gateway.health import explain
+from gateway.tenants.tenant import Tenant
+from gateway.tensors.model import Model
+from gateway.worker import Worker
+
+_EXTENSIONS = (
+    "binary_tensor_data",
+    "classification",
+    "generate",
+    "model_configuration",
+    "parameters",
+    "schedule_policy",
+    "sequence",
+    "statistics",
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Directory:
+    """Methods that return Any give Triton's own gRPC message. An empty version is the latest."""
+
+    worker: Worker
+    settings: Settings
+    tenant: Tenant
+
+    def models(self) -> dict[str, Model]:
+        """Each name that the caller may send requests to, in order, with the model behind it."""
+        cluster = self.worker.cluster
+        cluster.any_live()
+        names = sorted(filter(self.tenant.may_use, cluster.names()))
+        return {name: model for name in names if (model := cluster.known(name))}
+
+    async def find(self, name: str, version: str = "") -> Model:
+        return await self.worker.cluster.find(name, version, self.tenant.may_use)
+
+    async def require_ready(self, name: str, version: str) -> None:
+        """Raises if this version of the model is hung or has failed on every replica."""
+        model = await self.find(name, version)
+        health = self.worker.health.snapshot.best(model.name, model.version)
+        if health and health.down:
+            raise Unavailable(f'model "{model.name}" is {health.state}: {explain.reason(health)}')
+
+    async def server_metadata(self) -> Any:
+        """Triton's name and version, and the extensions that work through the gateway."""
+        server = await self.worker.cluster.any_live().ask_for_caller("ServerMetadata")
+        offered = {*server.extensions, "generate"}
+        server.extensions[:] = [name for name in _EXTENSIONS if name in offered]
+        return server
+
+    async def metadata(self, name: str, version: str) -> Any:
+        return await self._ask("ModelMetadata", name, version)
+
+    async def config(self, name: str, version: str) -> Any:
+        return await self._ask("ModelConfig", name, version)
+
+    async def statistics(self, name: str = "", version: str = "") -> Any:
+        """Those of one replica. With no name, for all models."""
+        if name:
+            return await self._ask("ModelStatistics", name, version)
+        return await self.worker.cluster.any_live().all_statistics(self.tenant.may_use)
+
+    async def index(self, ready: bool) -> Any:
+        """The models in one replica's repository."""
+        index = await self.worker.cluster.any_live().ask_for_caller("RepositoryIndex", ready=ready)
+        return type(index)(models=[each for each in index.models if self.tenant.may_use(each.name)])
+
+    async def load(self, name: str, parameters: dict[str, Any]) -> dict[str, Any]:
+        """Loads the model on every replica, and returns what happened on each."""
+        raise Forbidden("the gateway offers no route that changes the server")
+
+    async def unload(self, name: str, parameters: dict[str, Any]) -> dict[str, Any]:
+        raise Forbidden("the gateway offers no route that changes the server")
+
+    async def _ask(self, method: str, name: str, version: str) -> Any:
+        model = await self.find(name, version)
+        replica = self.worker.cluster.holders(model.name, model.version)[0]
+        named = model.version if version else ""
+        return await replica.ask_for_caller(method, name=model.name, version=named)
