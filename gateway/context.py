@@ -34,6 +34,7 @@ class RequestContext:
         self.authorization = b""
         self.priority = Priority.NORMAL
         self.peer: Hashable = None  # the same for all requests of one connection
+        self.routing_key = b""  # keeps a caller on one target of an alias
         self.traceparent = ""
         self.sampled = False  # its traceparent asks for a trace
         self.timeout_is_stated = False

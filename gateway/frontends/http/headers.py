@@ -18,6 +18,8 @@ def read_request_headers(exchange: HttpExchange, context: RequestContext) -> Non
             given = quoted(exchange.header(b"x-priority"))
             raise InvalidRequest(f"X-Priority must be high, normal or low, not {given}")
         context.priority = _PRIORITIES[word]
+    if b"x-routing-key" in exchange.headers:
+        context.routing_key = exchange.headers[b"x-routing-key"].strip()
 
 
 def stated_timeout(exchange: HttpExchange) -> float:
