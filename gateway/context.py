@@ -45,6 +45,8 @@ class RequestContext:
         self.version = ""  # empty for the latest
         self.sent = False  # some attempt has reached Triton
         self.callers = 1  # more only for a merged call
+        self.rows_by_tenant: dict[str, int] | None = None  # likewise
+        self.sequence_ids: tuple[int | str, int | str] | None = None  # as given, and in Triton
         self.answered = False  # and some attempt has had a response
         self.position: Position | None = None  # among the steps that must stay in order
         self.span: Any = None

@@ -69,6 +69,14 @@ class Overloaded(GatewayError):
         self.retry_after = retry_after
 
 
+class RateLimited(GatewayError):
+    status, code = 429, "rate_limited"
+
+    def __init__(self, message: str, *, retry_after: float = 1.0) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
 class HungUp(GatewayError):
     """The caller disconnected. This error is never sent; it exists for the metrics and the log."""
 

@@ -21,12 +21,15 @@ from gateway.routing.inflight import InflightAttempts
 from gateway.routing.router import Router
 from gateway.runtime.background import BackgroundTasks, until_next_tick
 from gateway.runtime.fifo import FifoQueues
+from gateway.runtime.shared_numbers import SharedNumbers
 from gateway.runtime.state_dir import SharedStateDir
 from gateway.telemetry.logs import Throttle, stderr_writer
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.metrics_server import metrics_server
 from gateway.telemetry.tracing import tracing_from_environment
 from gateway.tenants.keys import FOLLOW_EVERY, ApiKeys
+from gateway.tenants.rate_store import RateStore
+from gateway.tenants.rates import Rates
 from gateway.triton.cluster import Cluster
 from gateway.triton.shm.registry import ShmRegistry
 from gateway.triton.transport import Transport
@@ -80,10 +83,14 @@ async def run_worker(
         cpu = stack.enter_context(contextlib.closing(CpuLoad()))
         if tracing := tracing_from_environment():
             stack.callback(tracing.close)
+        numbers = stack.enter_context(contextlib.closing(SharedNumbers(state_dir)))
+        rates = Rates(numbers, monotonic)
+        rate_store = RateStore(settings, rates, metrics.rate_store_down.set)
         cluster = Cluster(settings)
         shm = ShmRegistry(settings, cluster, state_dir, metrics)
-        admission = AdmissionController(settings, cluster, state_dir, cpu)
-        inflight = InflightAttempts(cluster, admission, Transport(shm, metrics, cpu.encoding))
+        admission = AdmissionController(settings, cluster, state_dir, cpu, numbers)
+        transport = Transport(shm, metrics, cpu.encoding)
+        inflight = InflightAttempts(cluster, admission, transport, metrics.usage)
         router = Router(cluster, admission, inflight, state_dir, metrics)
         merging = MergedModels(admission, router, cpu.encoding, metrics, state_dir)
         prober = Prober(settings, inflight, metrics)
@@ -91,6 +98,7 @@ async def run_worker(
         budget = ByteBudget()
         worker = Worker(
             keys=keys,
+            rates=rates,
             cluster=cluster,
             budget=budget,
             replies=ReplyQueue(budget, monotonic),
@@ -108,7 +116,7 @@ async def run_worker(
             health=health,
         )
         background = BackgroundTasks()
-        for part in (cluster, shm, inflight, merging, health, background):
+        for part in (cluster, shm, inflight, merging, health, rate_store, background):
             stack.push_async_callback(part.close)
 
         if port := settings.current.metrics.port:
@@ -120,6 +128,7 @@ async def run_worker(
         background.repeat(_SET_TIMERS_EVERY, worker.set_deadline_timers)
         keys.adopt(settings.current)
         background.repeat(FOLLOW_EVERY, keys.follow)
+        background.repeat(FOLLOW_EVERY, rate_store.exchange)
         yield worker
 
 

@@ -32,6 +32,7 @@ class ByteBudget:
         self.held = 0
         self.by_model: defaultdict[str, int] = defaultdict(int)
         self.replies_by_model: defaultdict[str, int] = defaultdict(int)
+        self.by_tenant: defaultdict[str, int] = defaultdict(int)
         self.by_class = [0] * 5
         self.transfers = Transfers()
         self.on_release: Callable[[], None] | None = None  # set while replies wait for room
@@ -45,6 +46,7 @@ class ByteClaim:
         self.limits = limits
         self.priority = Priority.NORMAL
         self.model = ""
+        self.tenant = ""  # set before the claim grows, and only where tenants are set
         self.size = self.reply = self.total = 0  # of the request, of its reply, and of both
         self._class = 0
 
@@ -70,6 +72,8 @@ class ByteClaim:
             model_over = 0.0
             if self.priority > Priority.HIGH and (self.model or not small):
                 model_over = budget.by_model[self.model] + more - limit * _ONE_MODEL
+            if self.tenant:
+                over, model_over = self._over_for_tenant(more, small), 0.0
             if (over > 0 or model_over > 0) and not (
                 self._class_has_room(self.total + more) or self._make_room(over, model_over)
             ):
@@ -79,6 +83,15 @@ class ByteClaim:
                     reason="bytes",
                 )
         self.hold(size, self.reply)
+
+    def _over_for_tenant(self, more: int, small: bool) -> float:
+        """A tenant may hold only about as much as it leaves free, so a flood never takes it all."""
+        budget = self._budget
+        free = self.limits.max_queued_bytes - budget.held - more
+        if not (own := budget.by_tenant[self.tenant] - self.total):
+            return -free
+        allowed = 2.0 if small else _SHARES[self.priority]
+        return (own + self.total + more) / allowed - free
 
     def reserve_reply(self, size: int) -> bool:
         """Claims room for a reply that is yet to come. A model's lone reply always has room."""
@@ -123,6 +136,8 @@ class ByteClaim:
         budget, total = self._budget, size + reply
         budget.held += total - self.total
         budget.by_model[self.model] += total - self.total
+        if self.tenant:
+            budget.by_tenant[self.tenant] += total - self.total
         if reply != self.reply:
             budget.replies_by_model[self.model] += reply - self.reply
         budget.by_class[self._class] -= self.total

@@ -8,6 +8,7 @@ from gateway.admission.entry import QueueEntry
 from gateway.admission.latency import LatencyEstimate
 from gateway.admission.limit import DEFAULT_LIMIT, ConcurrencyLimit
 from gateway.admission.max_inflight import MaxInflight
+from gateway.admission.model_time import ModelTime
 from gateway.tensors.model import Timing
 
 _MARGIN = 0.01  # seconds; an answer that comes just too late wastes the model's time
@@ -30,6 +31,7 @@ class ReplicaCapacity:
     address: str
     limit: ConcurrencyLimit
     ejection: Ejection
+    model_time: ModelTime | None = None  # made at the first caller's request
     cap: MaxInflight | None = None  # where `max_inflight` is set; all versions share it
     present: bool = True  # the replica is up and has the model
     healthy: bool = True
@@ -72,6 +74,14 @@ class ReplicaCapacity:
         """Whether the entry would wait behind nothing of this worker's."""
         limit = self.limit
         return not self.load or self.load + entry.cost <= limit.parallel or limit.side_by_side
+
+    def is_contended(self) -> bool:
+        """Whether a call that this worker holds back would leave more for the other workers."""
+        if self.cap:
+            return True
+        limit = self.limit
+        load = self.model_time.load() if self.model_time else limit.workers.load
+        return load >= limit.model.capacity and not limit.side_by_side
 
     def estimate(self, now: float) -> LatencyEstimate:
         self.latency.summarise(self.limit.ahead, self.inflight, now)

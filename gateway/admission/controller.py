@@ -16,11 +16,13 @@ from gateway.admission.max_inflight import MaxInflight
 from gateway.admission.model_queue import REVIEW_EVERY, ModelQueue
 from gateway.config.live import LiveSettings
 from gateway.errors import Unavailable
+from gateway.runtime.shared_numbers import Numbers
 from gateway.runtime.state_dir import SharedStateDir
 from gateway.tensors.model import Model
 from gateway.triton.cluster import Cluster
 
 _POLL_EVERY = 0.001  # for a permit of `max_inflight` that another worker may have freed
+_TURNS_EVERY = 0.005  # for a turn, which may pass to this worker from another
 _LONGEST_PAUSE = 3.0
 _REFUSE_BEFORE_DEADLINE = 0.05
 _NO_WORKERS = OtherWorkers()
@@ -44,7 +46,12 @@ class HealthAdvice:
 
 class AdmissionController:
     def __init__(
-        self, settings: LiveSettings, cluster: Cluster, state_dir: SharedStateDir, cpu: CpuLoad
+        self,
+        settings: LiveSettings,
+        cluster: Cluster,
+        state_dir: SharedStateDir,
+        cpu: CpuLoad,
+        numbers: Numbers,
     ) -> None:
         self.queues: dict[str, ModelQueue] = {}  # by model key
         self.paused_callers = Counter[str]()  # by model key
@@ -52,6 +59,7 @@ class AdmissionController:
         self._cluster = cluster
         self._state_dir = state_dir
         self._cpu = cpu
+        self._numbers = numbers
         self._health = HealthAdvice()
         self._changed = asyncio.Event()
         self._caps: dict[tuple[str, str], MaxInflight] = {}  # by replica and model name
@@ -168,7 +176,7 @@ class AdmissionController:
 
     def _poll_later(self, queue: ModelQueue) -> None:
         self._polling.add(queue)
-        delay = _POLL_EVERY if queue.capped else REVIEW_EVERY
+        delay = _POLL_EVERY if queue.capped else _TURNS_EVERY if queue.held_back else REVIEW_EVERY
         asyncio.get_running_loop().call_later(delay, self._poll, queue)
 
     def _poll(self, queue: ModelQueue) -> None:
@@ -206,7 +214,11 @@ class AdmissionController:
 
     def _capacity(self, address: str, model: Model) -> ReplicaCapacity:
         if model.key not in self.queues:
-            self.queues[model.key] = ModelQueue(model.name, monotonic, self._cpu.wait)
+            self.queues[model.key] = ModelQueue(
+                model.name, monotonic, self._cpu.wait, self._numbers
+            )
+        if self._settings.current.tenants:
+            self.queues[model.key].share_among_tenants(model.key)
         capacities = self.queues[model.key].capacities
         if address not in capacities:
             limit, ejection = ConcurrencyLimit(model), Ejection(monotonic)

@@ -36,6 +36,8 @@ class QueueEntry:
     committed: bool = False  # part of its request has run, and a refusal would waste that work
     next_step: bool = False  # it continues a sequence that has begun
     probe: bool = False
+    tenant: str = ""  # whose turn it takes
+    rows_by_tenant: dict[str, int] | None = None  # who pays, where a merged call has several
 
     # While it waits.
     queued_at: float = 0.0
@@ -47,6 +49,12 @@ class QueueEntry:
     position: int = 0  # this worker's batch items inside that replica then, with its own
     beside: int = 0  # those of the gateway's other workers
     streaming: bool = False  # it is a stream, and has begun to respond
+    load_found: float = 0.0  # those of all workers, with its own
+    items_ended: float = 0.0  # on that replica, up to then
+    charged: float = 0.0  # the estimate of `seconds` that its tenant has paid
+
+    # Once it has given the permit back.
+    seconds: float = 0.0  # of the model's time
 
     @property
     def hung_up(self) -> bool:

@@ -6,10 +6,14 @@ from collections.abc import Callable, Hashable
 from gateway.admission import refusals
 from gateway.admission.capacity import ReplicaCapacity, Standby
 from gateway.admission.entry import Outcome, Priority, QueueEntry
+from gateway.admission.fair_queue import FairQueue
 from gateway.admission.forecast import Forecast, forecast
+from gateway.admission.model_time import ModelTime
 from gateway.admission.placement import place, time_to_answer
 from gateway.admission.priority_queue import PriorityQueue, group_of
+from gateway.admission.shares import Shares
 from gateway.errors import GatewayError, Overloaded
+from gateway.runtime.shared_numbers import LocalNumbers, Numbers
 
 REVIEW_EVERY = 0.05  # seconds; the owner calls `dispatch` at least so often while entries wait
 _REVIEW_PER_ENTRY = 0.00004  # a longer queue is reviewed less often, so the cost stays the same
@@ -19,15 +23,29 @@ _MARGIN_ON_ARRIVAL = 1.15  # so that an entry that was let in is seldom refused 
 
 class ModelQueue:
     def __init__(
-        self, model: str, clock: Callable[[], float], cpu_wait: Callable[[], float] = lambda: 0.0
+        self,
+        model: str,
+        clock: Callable[[], float],
+        cpu_wait: Callable[[], float] = lambda: 0.0,
+        numbers: Numbers | None = None,
     ) -> None:
         self.capacities: dict[str, ReplicaCapacity] = {}  # by the replica's address
-        self.waiting = PriorityQueue()
+        self.waiting: PriorityQueue | FairQueue = PriorityQueue()
+        self.fair: FairQueue | None = None  # the same as `waiting`, once tenants are set
+        self.held_back = False  # its next entry gives way to a tenant in another worker
+        self._numbers = numbers or LocalNumbers()
         self.model = model
         self._clock = clock
         self._cpu_wait = cpu_wait
         self._forecasts: dict[Hashable, Forecast] = {}  # by the replicas that they are for
         self._forecast_at = self._review_at = self._released_at = 0.0
+
+    def share_among_tenants(self, model_key: str) -> None:
+        if self.fair is None:
+            self.fair = FairQueue(Shares(self._numbers, model_key), self._clock)
+            for entry in sorted(self.waiting, key=lambda each: each.queued_at):
+                self.fair.add(entry)
+            self.waiting = self.fair
 
     def serves(self, entry: QueueEntry) -> bool:
         """Whether any replica could take this entry, now or after a wait."""
@@ -38,9 +56,31 @@ class ModelQueue:
         now = entry.queued_at = self._clock()
         # A free permit is normally one that no waiting entry can use. Under `max_inflight`,
         # though, another worker may have freed one unnoticed, and those who wait come first.
-        if self.waiting and self.capped:
+        if self.waiting and (self.held_back or self.capped):
             self.dispatch()
-        return place(entry, self._candidates(entry), now, arriving=True)
+        if self.fair is not None and self._gives_way(entry, now):
+            self.held_back = True
+            return False
+        if granted := place(entry, self._candidates(entry), now, arriving=True):
+            self._begin(entry)
+        return granted
+
+    def _gives_way(self, entry: QueueEntry, now: float) -> bool:
+        """Whether it is the turn of a tenant that waits in another worker."""
+        if self.fair is None or entry.priority is Priority.URGENT:
+            return False
+        ahead = self.fair.shares.is_ahead_of_other_workers(self.fair.arrive(entry), now)
+        return ahead and all(each.is_contended() for each in self._candidates(entry))
+
+    def _begin(self, entry: QueueEntry) -> None:
+        if entry.probe:
+            return
+        capacity = self.capacities[entry.address]
+        if not capacity.model_time:
+            capacity.model_time = ModelTime(self._numbers, entry.address, capacity.limit.model.key)
+        capacity.model_time.begin(entry)
+        if self.fair is not None:
+            self.fair.shares.charge(entry, in_turn=entry.priority is not Priority.URGENT)
 
     def wait(self, entry: QueueEntry, outcome: Outcome) -> None:
         """Queues the entry, or raises if it is refused."""
@@ -48,7 +88,7 @@ class ModelQueue:
             self.refuse_if_hopeless(entry)
         max_queued = entry.settings.limits.max_queued_requests
         if len(self.waiting) >= max_queued:
-            if shed := self.waiting.first_to_shed(entry.priority):
+            if shed := self.waiting.first_to_shed(entry):
                 self.refuse(shed, self._full(entry))
             elif len(self.waiting) >= 2 * max_queued:  # only committed entries get this far
                 raise self._full(entry)
@@ -60,7 +100,7 @@ class ModelQueue:
         if entry in self.waiting:
             now = self._clock()
             self.waiting.remove(entry, now - entry.queued_at if hung_up else None)
-            if self.waiting.newest_first and hung_up:
+            if hung_up and self.waiting.serves_newest_first(entry):
                 for capacity in self.capacities.values():
                     capacity.limit.note_timeout(now - entry.queued_at, now)
             self._announce()
@@ -86,14 +126,22 @@ class ModelQueue:
         now = self._released_at = self._clock()
         if answered_after is not None and not entry.probe:
             capacity.record(entry, answered_after, backlog, now)
+        if capacity.model_time and not entry.probe:
+            limit = capacity.limit
+            entry.seconds = capacity.model_time.end(entry, limit.model, limit.side_by_side, now)
+            if self.fair is not None:
+                self.fair.correct(entry)
         capacity.release(entry)
         if backlog:
             self.dispatch()
 
     def dispatch(self) -> None:
         """Hands out the free permits, and refuses the entries that can no longer be in time."""
-        now, blocked = self._clock(), set[Hashable]()
+        now, blocked, self.held_back = self._clock(), set[Hashable](), False
         while entry := self.waiting.first(now, blocked):
+            if self.fair is not None and self._gives_way(entry, now):
+                self.held_back = True
+                break
             if self._settle(entry, now):
                 if entry.address and entry.priority is not Priority.URGENT and self._all_full():
                     break
@@ -121,6 +169,7 @@ class ModelQueue:
         candidates = self._candidates(entry)
         if place(entry, candidates, now):
             self.waiting.take(entry)
+            self._begin(entry)
             entry.outcome.set_result(None)
             return True
         # Until a call ends, nobody knows how far those in Triton have got.
@@ -179,11 +228,13 @@ class ModelQueue:
         return [capacity for capacity in serving if capacity.standby_at(now) is best]
 
     def _announce(self) -> None:
-        """Tells the other workers what waits here for a permit of `max_inflight`."""
+        """Tells the other workers who waits here: for a turn, and under `max_inflight`."""
+        if self.fair is not None:
+            self.fair.announce(self._clock())
         for capacity in self.capacities.values():
             if capacity.cap:
                 first = self._first_for(capacity)
-                if first and capacity.has_room(first):
+                if first and capacity.has_room(first) and not self.held_back:
                     capacity.cap.announce(first.rank, len(self.waiting))
                 else:
                     capacity.cap.announce(0, 0)
@@ -217,7 +268,7 @@ class ModelQueue:
     def refuse_if_hopeless(self, entry: QueueEntry) -> None:
         """Raises if the queue is full, or if waiting in it would take the entry too long."""
         is_full = len(self.waiting) >= entry.settings.limits.max_queued_requests
-        if is_full and not self.waiting.first_to_shed(entry.priority):
+        if is_full and not self.waiting.first_to_shed(entry):
             raise self._full(entry)
         now = self._clock()
         entry.queued_at = entry.queued_at or now
@@ -252,6 +303,6 @@ class ModelQueue:
         return refusals.too_late(self.model, needed - certain + wait, left, wait, entries, fit)
 
     def _full(self, entry: QueueEntry) -> Overloaded:
-        everything = self.ahead_of(QueueEntry(entry.settings, math.inf))
+        everything = self.ahead_of(QueueEntry(entry.settings, math.inf, tenant=entry.tenant))
         wait = self.forecast(entry).wait(*everything)
         return refusals.queue_full(self.model, len(self.waiting), wait)

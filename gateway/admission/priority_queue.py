@@ -70,6 +70,9 @@ class PriorityQueue:
     def newest_first(self) -> bool:
         return self._giving_up > 0.15
 
+    def serves_newest_first(self, like: QueueEntry) -> bool:
+        return self.newest_first
+
     def first(self, now: float, skipped: Container[Hashable] = ()) -> QueueEntry | None:
         """The entry whose turn it is, outside the groups in `skipped`."""
         for level, passes in zip(self._levels, self._passes, strict=True):
@@ -135,9 +138,13 @@ class PriorityQueue:
                 count, cost = count + served, cost + group.cost * served / size
         return count, cost
 
-    def first_to_shed(self, for_priority: Priority) -> QueueEntry | None:
-        """The newest entry of the lowest priority, if that is lower than `for_priority`."""
-        for level in reversed(self._levels[for_priority + 1 :]):
+    def first_to_shed(self, for_entry: QueueEntry) -> QueueEntry | None:
+        """The entry that gives way to this one in a full queue."""
+        return self.last_below(for_entry.priority)
+
+    def last_below(self, priority: Priority) -> QueueEntry | None:
+        """The newest entry of the lowest priority, if that is lower than `priority`."""
+        for level in reversed(self._levels[priority + 1 :]):
             newest = [next(reversed(group.by_arrival)) for group in level.values()]
             if sheddable := [entry for entry in newest if not entry.committed]:
                 return max(sheddable, key=_ARRIVAL)

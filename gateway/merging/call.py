@@ -46,6 +46,9 @@ class MergedCall(RequestContext):
             first.version,
             first.model_name,
         )
+        self.tenant = first.tenant
+        if first.settings.tenants:
+            self.rows_by_tenant = _rows_by_tenant(members)
         self.deadline = min([member.context.deadline for member in members])
         self.timeout = min([member.context.timeout for member in members])
         self.members, self.callers, self._filling = members, len(members), filling
@@ -65,6 +68,8 @@ class MergedCall(RequestContext):
             request = self.request
             self.parts = [*[member.request for member in self.members], *self._filling]
             request.rows, self.callers = sum([part.rows for part in self.parts]), len(self.members)
+            if self.rows_by_tenant or self._filling:
+                self.rows_by_tenant = _rows_by_tenant(self.members)
             request.inputs = joined_inputs(self.parts, request.rows)
             request.size = sum([tensor.size for tensor in request.inputs])
         elif not self.parts:
@@ -89,3 +94,11 @@ class MergedCall(RequestContext):
 
     def _abandoned(self) -> bool:
         return all(member.outcome.done() for member in self.members)
+
+
+def _rows_by_tenant(members: list[Member]) -> dict[str, int]:
+    rows: dict[str, int] = {}
+    for member in members:
+        tenant = member.context.tenant.name
+        rows[tenant] = rows.get(tenant, 0) + member.request.rows
+    return rows

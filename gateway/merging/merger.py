@@ -15,7 +15,7 @@ from time import monotonic
 
 from gateway.admission.budget import SMALL
 from gateway.admission.controller import AdmissionController
-from gateway.admission.entry import Priority
+from gateway.admission.occupancy import Occupancy
 from gateway.admission.replies import Forecast
 from gateway.context import RequestContext
 from gateway.errors import Overloaded
@@ -56,7 +56,7 @@ class Merger:
         self._groups: dict[Hashable, _Group] = {}
         self._first_replies: dict[Forecast, asyncio.Event] = {}  # while their size is unknown
         self._starting = 0  # calls that have yet to ask for their permit
-        self._members = self._suspects = 0
+        self._members, self._suspects = Occupancy(), Occupancy()
 
     async def send(
         self, context: RequestContext, model: Model, request: Request, key: Hashable
@@ -70,6 +70,8 @@ class Merger:
                 return await self._send_large(context, model, request, forecast)
         if suspects.marks and suspects.include(context.peer, request):
             return await self._send_suspect(context, model, request)
+        if context.settings.tenants and self._needs_own_turn(context, model):
+            key = key, context.tenant.name
         group = self._groups.get(key)
         if group is None or (not group.members and self._has_idle_instance(group)):
             group = group or self._groups.setdefault(key, _Group(key, model))
@@ -80,12 +82,11 @@ class Merger:
                 self._call_ended(group)
             return reply or await self._send_suspect(context, model, request)
 
-        if self._members >= context.settings.limits.max_queued_requests:
-            _refuse_if_full(context, self._members)
+        _refuse_if_full(context, self._members)
         context.enter("queue")
         member = Member(context, request, asyncio.get_running_loop().create_future())
         self._add(group, member, model)
-        self._members += 1
+        self._members.add(context.tenant.name)
         try:
             return await member.outcome
         except asyncio.CancelledError:
@@ -93,8 +94,13 @@ class Merger:
                 member.call.leave_queue_if_abandoned(context.interruption)
             raise
         finally:
-            self._members -= 1
+            self._members.remove(context.tenant.name)
             member.call = None  # or a cycle would keep the tensors until the next collection
+
+    def _needs_own_turn(self, context: RequestContext, model: Model) -> bool:
+        """Tenants share calls, until calls must queue. A busy tenant's then wait for its turn."""
+        queue = self._admission.queues.get(model.key)
+        return bool(queue and queue.waiting) and context.tenant.name in self._members.by_tenant
 
     async def _send_large(
         self, context: RequestContext, model: Model, request: Request, forecast: Forecast
@@ -114,29 +120,27 @@ class Merger:
 
     async def _wait_for_first_reply(self, context: RequestContext, forecast: Forecast) -> None:
         """It shows whether the requests behind it can be merged."""
-        if self._members >= context.settings.limits.max_queued_requests:
-            _refuse_if_full(context, self._members)
+        _refuse_if_full(context, self._members)
         context.enter("queue")
-        self._members += 1
+        self._members.add(context.tenant.name)
         try:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_time_to_gather(context)):
                     await self._first_replies[forecast].wait()
         finally:
-            self._members -= 1
+            self._members.remove(context.tenant.name)
 
     async def _send_suspect(
         self, context: RequestContext, model: Model, request: Request
     ) -> Reply | None:
-        if self._suspects >= context.settings.limits.max_queued_requests:
-            _refuse_if_full(context, self._suspects)
+        _refuse_if_full(context, self._suspects)
         context.enter("queue")
         member = Member(context, request, asyncio.get_running_loop().create_future())
-        self._suspects += 1
+        self._suspects.add(context.tenant.name)
         try:
             await self._sender.send_suspect(member, model)
         finally:
-            self._suspects -= 1
+            self._suspects.remove(context.tenant.name)
             member.call = None
             member.outcome.cancel()  # only if it has none yet
         return member.outcome.result()
@@ -145,7 +149,7 @@ class Merger:
         """How many more requests than calls are waiting, and how many more are inside Triton."""
         calls = self._sender.calls
         inside = sum([len(call.members) - 1 for call in calls if call.in_triton])
-        return max(self._members + self._suspects - inside - len(calls), 0), inside
+        return max(self._members.total + self._suspects.total - inside - len(calls), 0), inside
 
     def _add(self, group: _Group, member: Member, model: Model) -> None:
         request, deadline = member.request, member.context.deadline
@@ -216,12 +220,11 @@ def _time_to_gather(context: RequestContext) -> float:
     return _SHARE_OF_TIME * (min(left, allowed_ms / 1000) if allowed_ms else left)
 
 
-def _refuse_if_full(context: RequestContext, waiting: int) -> None:
-    """High priority may take as many again, since it would displace others in the model's queue."""
+def _refuse_if_full(context: RequestContext, waiting: Occupancy) -> None:
     limit = context.settings.limits.max_queued_requests
-    if context.priority > Priority.HIGH or waiting >= 2 * limit:
+    if waiting.total >= limit and waiting.is_full_for(context.tenant.name, context.priority, limit):
         raise Overloaded(
-            f'model "{context.model_name}" is overloaded: {waiting} requests are waiting '
+            f'model "{context.model_name}" is overloaded: {waiting.total} requests are waiting '
             "(limits.max_queued_requests); retry later",
             reason="queue_full",
         )

@@ -23,6 +23,7 @@ from gateway.pipeline.steps.order import join_sequence, note_arrival
 from gateway.pipeline.steps.recheck import another_config, changed_too_late
 from gateway.pipeline.steps.record import as_gateway_error, record, start_span
 from gateway.pipeline.steps.resolve import resolve
+from gateway.pipeline.steps.restrict import restore_in_error, restrict_arrival, restrict_parameters
 from gateway.pipeline.steps.send import send, send_streaming
 from gateway.pipeline.steps.split import (
     refuse_if_unsplittable,
@@ -42,6 +43,7 @@ async def serve(services: Services, context: RequestContext, downstream: Downstr
         reply = await _handle(services, context, downstream)
     except (Exception, asyncio.CancelledError) as failure:
         error = downstream.present(as_gateway_error(context, failure))
+        restore_in_error(context, error)
     context.stop()
     try:
         record(services, context, error)  # metrics, the log line and the span
@@ -58,6 +60,8 @@ async def _handle(
     authenticate(services, context)
     start_span(services, context, downstream.route)
     name, version = downstream.read_headers()
+    if context.settings.tenants:
+        restrict_arrival(services, context)
     model = await resolve(services, context, name, version) if name else None
     admit_upload(services, context, model, downstream)
 
@@ -83,6 +87,8 @@ async def _handle(
             streams = downstream.wants_stream(model)
             admit_decoding(services, context, model, codec)
             request = await decode(services, context, model, codec)
+            if context.settings.tenants:
+                restrict_parameters(context, model, request)
             if context.settings.forward_headers:
                 forward_headers(context, downstream, request)
             if model.decoupled or model.sequence_slots:

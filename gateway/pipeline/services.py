@@ -14,6 +14,7 @@ from gateway.telemetry.logs import Throttle
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.tracing import Tracing
 from gateway.tenants.keys import ApiKeys
+from gateway.tenants.rates import Rates
 from gateway.triton.cluster import Cluster
 
 
@@ -22,6 +23,7 @@ class Services:
     """The settings are not here. A step reads them from its request's context."""
 
     keys: ApiKeys
+    rates: Rates
     cluster: Cluster
     budget: ByteBudget
     replies: ReplyQueue

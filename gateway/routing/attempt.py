@@ -27,6 +27,7 @@ class Attempt(QueueEntry):
     def __init__(self, context: RequestContext, model: Model, request: Request) -> None:
         cost = request.rows if model.mixes_requests and not model.decoupled else 1
         super().__init__(context.settings, context.deadline, context.priority, cost)
+        self.tenant, self.rows_by_tenant = context.tenant.name, context.rows_by_tenant
         self.context = context
         self.model = model
         self.version = context.version

@@ -9,6 +9,7 @@ from gateway.admission.controller import AdmissionController
 from gateway.routing.attempt import Attempt
 from gateway.routing.observations import Observations
 from gateway.runtime.background import cancel_all
+from gateway.telemetry.usage import Usage
 from gateway.triton import failures
 from gateway.triton.cluster import Cluster
 from gateway.triton.transport import Transport
@@ -18,11 +19,12 @@ _GIVE_UP_AFTER = 600.0  # seconds past the longest deadline that a caller can ha
 
 class InflightAttempts:
     def __init__(
-        self, cluster: Cluster, admission: AdmissionController, transport: Transport
+        self, cluster: Cluster, admission: AdmissionController, transport: Transport, usage: Usage
     ) -> None:
         self._cluster = cluster
         self._admission = admission
         self._transport = transport
+        self._usage = usage
         self._attempts: set[Attempt] = set()
         self._observations: defaultdict[tuple[str, str], Observations] = defaultdict(Observations)
         self._used = False
@@ -72,6 +74,10 @@ class InflightAttempts:
         finally:
             self._attempts.discard(attempt)
             self._admission.release(attempt.model, attempt, attempt.answered_after)
+            if not attempt.probe:
+                rows = attempt.context.rows_by_tenant or {attempt.tenant: attempt.request.rows}
+                answered = attempt.answered_after is not None
+                self._usage.add_call(attempt.model.name, rows, attempt.seconds, answered)
 
     def _follow_cluster(self) -> None:
         self._admission.follow_cluster()

@@ -16,6 +16,7 @@ from prometheus_client import multiprocess, values
 from gateway.runtime.state_dir import SharedStateDir
 from gateway.telemetry.health_gauges import HealthGauges
 from gateway.telemetry.log_drops import LogDrops
+from gateway.telemetry.usage import Usage
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
@@ -93,6 +94,9 @@ class Metrics:
         self.requests = _counter("requests", "Callers' inference requests.", "model", "code")
         self.timings = Timings()
         self.merged_calls = CallSizes()
+        self.usage = Usage(_counter)
+        text = "1 while rate_limit_store does not answer."
+        self.rate_store_down = _gauge("rate_limit_store_down", text, mode="livemax")
         self.tenant_tokens = _counter("tenant_tokens", "Tokens.", "tenant", "model", "kind")
         self.shed = _counter("shed", "Requests refused with 429.", "model", "reason")
         self.dropped_replies = _counter("dropped_replies", "Slow readers cut off.", "model")
@@ -139,6 +143,7 @@ class Metrics:
         """Writes what is gathered in bulk."""
         self.timings.flush()
         self.merged_calls.flush()
+        self.usage.flush()
 
     def close(self) -> None:
         self.flush()

@@ -62,6 +62,8 @@ class Model:
     string_sequence_ids: bool = False
     iterative: bool = False  # Triton makes a sequence of a request that names none
     cached: bool = False
+    default_priority: int = 0  # in Triton's queue, where 1 is the highest
+    lowest_priority: int = 0  # 0 if it has no levels
     # Why it may answer differently when requests are joined. Empty if Triton itself joins them.
     sees_requests_apart: str = "its backend is not known"
     steps: tuple[str, ...] = ()  # the keys of an ensemble's steps, at every depth

@@ -150,6 +150,8 @@ def _describe(config: Any, version: str, others: dict[tuple[str, str], tuple[Any
         ),
         iterative=sequences.iterative_sequence,
         cached=config.response_cache.enable,
+        default_priority=config.dynamic_batching.default_priority_level,
+        lowest_priority=config.dynamic_batching.priority_levels,
         sees_requests_apart=why_apart(config),
         warmup={
             name: WarmupInput(tuple(entry.dims), entry.random_data, entry.input_data_file)
@@ -180,6 +182,8 @@ def _describe(config: Any, version: str, others: dict[tuple[str, str], tuple[Any
         nested=nested,
         stateless_outputs=frozenset(model.outputs) - _fed_by_state(config, steps),
         iterative=all(step.iterative for step in steps if step.sequence_slots),
+        default_priority=max(step.default_priority for step in steps),
+        lowest_priority=max(step.lowest_priority for step in steps),
         cached=model.cached or any(step.cached for step in steps),
         sees_requests_apart=next(
             (why_step_is_apart(step, model) for step in steps if step.sees_requests_apart), ""

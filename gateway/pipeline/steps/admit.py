@@ -74,4 +74,5 @@ def _refuse_if_hopeless(
     queue = services.admission.queues.get(model.key)
     if queue and queue.waiting:
         entry = QueueEntry(context.settings, context.deadline, context.priority)
+        entry.tenant = context.tenant.name
         services.admission.queue_for(model, entry).refuse_if_hopeless(entry)

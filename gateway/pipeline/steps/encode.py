@@ -4,6 +4,7 @@ from gateway.admission.replies import DECAY
 from gateway.context import RequestContext
 from gateway.pipeline.codec import Codec, Encoded
 from gateway.pipeline.services import Services
+from gateway.pipeline.steps.restrict import restore_in_reply
 from gateway.runtime.executor import INLINE_BYTES
 from gateway.tensors.tensor import Reply, Request
 
@@ -16,6 +17,8 @@ async def encode(
     services: Services, context: RequestContext, codec: Codec, request: Request, reply: Reply
 ) -> Encoded:
     context.enter("encode")
+    if context.sequence_ids:
+        restore_in_reply(context, reply)
     work = codec.encode_work(reply)
     size = reply.size + work
     if context.forecast:
@@ -33,6 +36,8 @@ async def encode_streamed(
     services: Services, context: RequestContext, codec: Codec, reply: Reply
 ) -> Encoded:
     """Triton works on the next response meanwhile, so this time counts as Triton's."""
+    if context.sequence_ids:
+        restore_in_reply(context, reply)
     claim, work = context.claim, codec.encode_work(reply)
     size = _RESPONSES_HELD * reply.size + work
     if context.forecast:

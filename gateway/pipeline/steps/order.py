@@ -29,8 +29,9 @@ async def join_sequence(
         context.position = context.position or services.unparsed.join()
         await context.position.first.wait()
         context.leave_position()
-    steps = services.sequences.sizes[model.name]
-    context.position = services.sequences.join(model.name, sequence)
+    owner = f"{context.tenant.name}/{model.name}"
+    steps = services.sequences.sizes[owner]
+    context.position = services.sequences.join(owner, sequence)
     if steps >= context.settings.limits.max_queued_requests and not context.position.first.is_set():
         raise Overloaded(
             f'model "{model.name}" is overloaded: {steps} steps of sequences are waiting '

@@ -41,6 +41,8 @@ def record(services: Services, context: RequestContext, error: GatewayError | No
     metrics, model, now = services.metrics, context.model_name, monotonic()
     status, code = (error.status, error.code) if error else (200, "ok")
     metrics.requests(model, code).inc()
+    if tenant := context.tenant.name:
+        metrics.usage.requests[tenant, model, code] += 1
     if isinstance(error, Overloaded):
         metrics.shed(model, error.reason).inc()
     elif context.sent or code == "deadline_exceeded":  # quick refusals would hide slow answers
@@ -49,6 +51,7 @@ def record(services: Services, context: RequestContext, error: GatewayError | No
     if skipped is not None:
         _log(context, error, now, skipped)
     if context.span and services.tracing:
+        context.span.set_attribute("gateway.tenant", tenant)
         services.tracing.end_span(context.span, context.stages, model, status, code)
 
 
@@ -56,6 +59,7 @@ def _log(context: RequestContext, error: GatewayError | None, now: float, skippe
     status = error.status if error else 200
     line: dict[str, object] = {
         "request_id": context.id,
+        "tenant": context.tenant.name,
         "model": context.model_name,
         "status": status,
         "code": error.code if error else "ok",
