@@ -1,4 +1,4 @@
-"""The gateway's errors, each with its HTTP status and code, and helpers for their messages."""
+"""The gateway's errors, each with its HTTP status, gRPC status and code, and message helpers."""
 
 import difflib
 import json
@@ -12,8 +12,7 @@ class SetupError(Exception):
 class GatewayError(Exception):
     """A failed request. `message` is for the caller; `detail` is for the log alone."""
 
-    status = 500
-    code = "internal"
+    status, grpc_status, code = 500, "INTERNAL", "internal"
 
     def __init__(self, message: str, *, detail: str = "") -> None:
         super().__init__(message)
@@ -33,35 +32,35 @@ class Bug(GatewayError):
 
 
 class InvalidRequest(GatewayError):
-    status, code = 400, "invalid_request"
+    status, grpc_status, code = 400, "INVALID_ARGUMENT", "invalid_request"
 
 
 class Unauthorized(GatewayError):
-    status, code = 401, "unauthorized"
+    status, grpc_status, code = 401, "UNAUTHENTICATED", "unauthorized"
 
 
 class Forbidden(GatewayError):
-    status, code = 403, "forbidden"
+    status, grpc_status, code = 403, "PERMISSION_DENIED", "forbidden"
 
 
 class NotFound(GatewayError):
-    status, code = 404, "not_found"
+    status, grpc_status, code = 404, "NOT_FOUND", "not_found"
 
 
 class WrongMethod(InvalidRequest):
-    status = 405
+    status, grpc_status = 405, "UNIMPLEMENTED"
 
 
 class SlowBody(GatewayError):
-    status, code = 408, "slow_body"
+    status, grpc_status, code = 408, "DEADLINE_EXCEEDED", "slow_body"
 
 
 class TooLarge(GatewayError):
-    status, code = 413, "too_large"
+    status, grpc_status, code = 413, "RESOURCE_EXHAUSTED", "too_large"
 
 
 class Overloaded(GatewayError):
-    status, code = 429, "overloaded"
+    status, grpc_status, code = 429, "RESOURCE_EXHAUSTED", "overloaded"
 
     def __init__(self, message: str, *, reason: str, retry_after: float = 1.0) -> None:
         super().__init__(message)
@@ -70,7 +69,7 @@ class Overloaded(GatewayError):
 
 
 class RateLimited(GatewayError):
-    status, code = 429, "rate_limited"
+    status, grpc_status, code = 429, "RESOURCE_EXHAUSTED", "rate_limited"
 
     def __init__(self, message: str, *, retry_after: float = 1.0) -> None:
         super().__init__(message)
@@ -80,27 +79,27 @@ class RateLimited(GatewayError):
 class HungUp(GatewayError):
     """The caller disconnected. This error is never sent; it exists for the metrics and the log."""
 
-    status, code = 499, "cancelled"
+    status, grpc_status, code = 499, "CANCELLED", "cancelled"
 
     def __init__(self) -> None:
         super().__init__("the caller hung up")
 
 
 class ModelError(GatewayError):
-    status, code = 502, "model_error"
+    status, grpc_status, code = 502, "INTERNAL", "model_error"
     model_status = ""  # the name of the gRPC status, if the model chose one
 
 
 class ReplicaLost(GatewayError):
-    status, code = 502, "replica_lost"
+    status, grpc_status, code = 502, "UNAVAILABLE", "replica_lost"
 
 
 class Unavailable(GatewayError):
-    status, code = 503, "unavailable"
+    status, grpc_status, code = 503, "UNAVAILABLE", "unavailable"
 
 
 class DeadlineExceeded(GatewayError):
-    status, code = 504, "deadline_exceeded"
+    status, grpc_status, code = 504, "DEADLINE_EXCEEDED", "deadline_exceeded"
 
 
 def quoted(text: str, limit: int = 80) -> str:
