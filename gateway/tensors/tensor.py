@@ -81,6 +81,7 @@ class Reply:
     outputs: list[Tensor]
     parameters: Parameters = field(default_factory=dict)
     shared_memory: bool = False
+    final: bool = False  # a decoupled model has marked it as its last response
 
     @property
     def size(self) -> int:

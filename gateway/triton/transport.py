@@ -134,7 +134,9 @@ class Transport:
                 if item.error_message:
                     yield await _explain(None, item.error_message, replica, channel, True, call)
                 elif response.outputs or not final:
-                    yield wire.from_message(response)
+                    reply = wire.from_message(response)
+                    reply.final = final
+                    yield reply
                 if final:
                     yield None
         except grpc.aio.AioRpcError as error:

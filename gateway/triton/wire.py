@@ -41,7 +41,7 @@ def to_message(
         model_name=model.name, model_version=version, id=request.id
     )
     for key, value in request.parameters.items():
-        _set(message.parameters, key, value)
+        set_parameter(message.parameters, key, value)
     for tensor in request.inputs:
         entry = message.inputs.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape)
         if slot and tensor.name in layout.inputs:
@@ -53,13 +53,13 @@ def to_message(
     for name in request.outputs or (model.outputs if layout.outputs else ()):
         entry = message.outputs.add(name=name)
         for key, value in request.outputs.get(name, {}).items():
-            _set(entry.parameters, key, value)
+            set_parameter(entry.parameters, key, value)
         if slot and name in layout.outputs:
             _set_shm_parameters(entry.parameters, slot, *layout.outputs[name])
     return message
 
 
-def _set(parameters: Any, key: str, value: bool | int | float | str) -> None:
+def set_parameter(parameters: Any, key: str, value: bool | int | float | str) -> None:
     field = _PARAMETER_FIELDS[type(value)]
     if type(value) is int and value >= 2**63:
         if key == "sequence_id":

@@ -59,23 +59,36 @@ class ZeroCopyExtension(Protocol):
         """Resets the connection, and discards those bytes."""
 
 
-class HttpExchange:
+class RequestHeaders:
+    """Names are in lower case. gRPC's metadata is read through this too."""
+
+    def __init__(self, lines: Headers) -> None:
+        self.lines = lines
+        self.headers: dict[bytes, bytes] = dict(lines)
+        given = self.headers.get(b"x-request-id")
+        self.request_id = given.decode() if given and _TOKEN.fullmatch(given) else new_request_id()
+
+    def header(self, name: bytes) -> str:
+        return self.headers[name].decode("latin-1").strip() if name in self.headers else ""
+
+    def traceparent(self) -> str:
+        """Empty if there is none, or it is malformed."""
+        given = self.headers.get(b"traceparent")
+        return given.decode() if given and _TRACEPARENT.fullmatch(given) else ""
+
+
+class HttpExchange(RequestHeaders):
     def __init__(self, scope: Scope, receive: Receive, send: Send, settings: Settings) -> None:
+        RequestHeaders.__init__(self, scope["headers"])
         self.settings = settings  # the one snapshot that this request sees
         self.scope = scope
         self.receive = receive
         self.send = send
-        self.headers: dict[bytes, bytes] = dict(scope["headers"])
-        given = self.headers.get(b"x-request-id")
-        self.request_id = given.decode() if given and _TOKEN.fullmatch(given) else new_request_id()
         self.zero_copy: ZeroCopyExtension | None = scope.get("extensions", {}).get(ZERO_COPY)
         self.started = False
         self.written = 0  # bytes that `write_all` has handed to the server
         self.body_begun = self.body_read = False
         self._listener: asyncio.Task[None] | None = None
-
-    def header(self, name: bytes) -> str:
-        return self.headers[name].decode("latin-1").strip() if name in self.headers else ""
 
     def count_header(self, name: bytes) -> int | None:
         if name not in self.headers:
@@ -89,11 +102,6 @@ class HttpExchange:
     def query(self) -> list[tuple[str, str]]:
         text = self.scope["query_string"]
         return parse_qsl(text.decode(errors="replace"), keep_blank_values=True) if text else []
-
-    def traceparent(self) -> str:
-        """Empty if there is none, or it is malformed."""
-        given = self.headers.get(b"traceparent")
-        return given.decode() if given and _TRACEPARENT.fullmatch(given) else ""
 
     def on_hang_up(self, notify: Callable[[], None] | None) -> None:
         """Calls `notify` if the caller leaves. Call it after the body is read; None cancels it."""

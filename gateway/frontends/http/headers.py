@@ -3,14 +3,14 @@
 from gateway.admission.entry import Priority
 from gateway.context import RequestContext
 from gateway.errors import InvalidRequest, quoted
-from gateway.frontends.http.exchange import HttpExchange
+from gateway.frontends.http.exchange import RequestHeaders
 from gateway.tensors import fields
 
 _PRIORITIES = {b"high": Priority.HIGH, b"normal": Priority.NORMAL, b"low": Priority.LOW}
 _TIMING = b"decode;dur=%.2f, queue;dur=%.2f, triton;dur=%.2f, encode;dur=%.2f"
 
 
-def read_request_headers(exchange: HttpExchange, context: RequestContext) -> None:
+def read_request_headers(exchange: RequestHeaders, context: RequestContext) -> None:
     if b"x-timeout-ms" in exchange.headers:
         context.state_timeout(stated_timeout(exchange))
     if word := exchange.headers.get(b"x-priority", b"").strip().lower():
@@ -22,9 +22,9 @@ def read_request_headers(exchange: HttpExchange, context: RequestContext) -> Non
         context.routing_key = exchange.headers[b"x-routing-key"].strip()
 
 
-def stated_timeout(exchange: HttpExchange) -> float:
+def stated_timeout(exchange: RequestHeaders) -> float:
     """The shortest X-Timeout-Ms, in seconds. There may be several, if a proxy added its own."""
-    lines = [value for name, value in exchange.scope["headers"] if name == b"x-timeout-ms"]
+    lines = [value for name, value in exchange.lines if name == b"x-timeout-ms"]
     stated = b", ".join(lines).decode("latin-1").split(", ")
     return min(fields.read_timeout(each, "X-Timeout-Ms") for each in stated)
 

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import numpy as np
 import orjson
 
 from gateway.errors import InvalidRequest
@@ -11,25 +10,22 @@ from gateway.frontends.kserve import typos
 from gateway.pipeline.codec import Codec, Encoded
 from gateway.tensors import fields, json_body
 from gateway.tensors.array_text import decode_value
+from gateway.tensors.declared import classification, declared_shape, from_binary
 from gateway.tensors.json_reply import json_size, parameters_json, tensor_json
-from gateway.tensors.model import Model, TensorSpec, check_empty_shape, fits, wrong_shape
+from gateway.tensors.model import Model, TensorSpec
 from gateway.tensors.tensor import (
     BYTES,
     DTYPES,
-    MAX_RANK,
     Buffer,
     Parameters,
     Reply,
     Request,
     Shape,
     Tensor,
-    byte_size,
     cut,
-    is_shape,
 )
 from gateway.tensors.values import show
 
-_MOST_CLASSES = 2**31 - 1  # that Triton's gRPC port takes; no output that it can send has more
 _OCTETS = (b"content-type", b"application/octet-stream")
 
 
@@ -76,14 +72,10 @@ class V2Codec(Codec):
         for entry, parameters in zip(entries, given, strict=True):
             name = fields.read_text(entry.get("name"), 'an output\'s "name"')
             binary = fields.pop_flag(parameters, "binary_data", self._binary_by_default)
-            classes = parameters.get("classification", 0)
-            if type(classes) is not int or classes < 0:
-                raise InvalidRequest(f'"classification" must be a count, not {show(classes)}')
+            wanted = classification(parameters.get("classification", 0))
             if name not in self._outputs:  # as in Triton, the first mention counts
                 self._binary_outputs[name] = binary
-                self._outputs[name] = (
-                    {"classification": min(classes, _MOST_CLASSES)} if classes else {}
-                )
+                self._outputs[name] = wanted
 
     def decode(self, model: Model, request_id: str) -> Request:
         if self._outputs:
@@ -97,7 +89,7 @@ class V2Codec(Codec):
         offset = 0
         for entry in entries[: len(model.inputs) + 1]:  # any more would be unknown or repeated
             spec = model.input(fields.read_text(entry.get("name"), 'an input\'s "name"'))
-            shape = _declared_shape(entry, spec)
+            shape = declared_shape(spec, entry.get("datatype"), entry.get("shape"))
             size = _binary_size(entry, spec)
             if size is None:
                 tensor = _from_json(entry["data"], spec, shape)
@@ -107,7 +99,7 @@ class V2Codec(Codec):
                     "left after the JSON; check it and Inference-Header-Content-Length"
                 )
             else:
-                tensor = _from_binary(cut(binary, offset, offset + size), spec, shape)
+                tensor = from_binary(cut(binary, offset, offset + size), spec, shape)
                 offset += size
             inputs.append(tensor)
         rows = model.check_inputs(inputs)
@@ -166,24 +158,6 @@ def _tensor_parameters(entry: dict[str, Any]) -> dict[str, Any]:
     return parameters
 
 
-def _declared_shape(entry: dict[str, Any], spec: TensorSpec) -> Shape:
-    if entry.get("datatype") != spec.datatype:
-        raise InvalidRequest(
-            f'{spec.label}: "datatype" is {show(entry.get("datatype"))}, '
-            f"but the model takes {spec.datatype}"
-        )
-    given = entry.get("shape")
-    if type(given) is not list or not is_shape(given):
-        raise InvalidRequest(
-            f'{spec.label}: "shape" must be a list of up to {MAX_RANK} whole numbers from 0'
-        )
-    shape = tuple(given)
-    if not fits(shape, spec.shape):
-        raise wrong_shape(spec, shape)
-    check_empty_shape(spec, shape)
-    return shape
-
-
 def _binary_size(entry: dict[str, Any], spec: TensorSpec) -> int | None:
     parameters = _tensor_parameters(entry)
     size = parameters.get("binary_data_size")
@@ -216,25 +190,6 @@ def _from_json(data: Any, spec: TensorSpec, shape: Shape) -> Tensor:
 
 def _long_axes(shape: Shape) -> list[int]:
     return [length for length in shape if length != 1]
-
-
-def _from_binary(chunks: list[Buffer], spec: TensorSpec, shape: Shape) -> Tensor:
-    tensor = Tensor(spec.name, spec.datatype, shape, chunks)
-    try:
-        needed = byte_size(spec.datatype, shape, tensor.data() if spec.datatype == BYTES else b"")
-    except ValueError as error:
-        raise InvalidRequest(
-            f"{spec.label}: {error} of {tensor.count}; each BYTES element is a 4-byte "
-            "little-endian length and then that many bytes"
-        ) from None
-    if needed != tensor.size and not (spec.padded and needed < tensor.size):
-        raise InvalidRequest(
-            f"{spec.label}: {spec.datatype} {list(shape)} takes {needed} bytes, "
-            f"but {tensor.size} were sent"
-        )
-    if spec.datatype == "BOOL" and tensor.array().view(np.uint8).max(initial=0) > 1:
-        raise InvalidRequest(f"{spec.label}: each BOOL byte must be 0 or 1")
-    return tensor
 
 
 def _describe_raw(model: Model, binary: list[Buffer]) -> tuple[list[dict[str, Any]], list[Buffer]]:
