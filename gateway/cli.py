@@ -9,7 +9,7 @@ from importlib.metadata import version
 from typing import NoReturn
 
 from gateway.config.settings import Settings
-from gateway.config.sources import load_settings
+from gateway.config.sources import SettingsSource
 from gateway.demo import demo_repository, with_demo_defaults
 from gateway.errors import SetupError
 from gateway.supervisor.local_triton import LocalTriton, check_repository, describe_exit
@@ -33,16 +33,17 @@ def main() -> NoReturn:
 
 def _parser() -> argparse.ArgumentParser:
     host_help = "the address to listen on (default: 127.0.0.1)"
-    listening = argparse.ArgumentParser(add_help=False)
-    listening.add_argument("--host", help=host_help)
-    listening.add_argument("--port", help="the port to listen on (default: 8080)")
-    listening.add_argument("--grpc-port", help="also serve Triton's gRPC API, on this port")
-    listening.add_argument("--workers", help="the number of worker processes (default: 1)")
-    listening.add_argument(
+    config = argparse.ArgumentParser(add_help=False)
+    config.add_argument(
         "--config",
         metavar="FILE.yaml",
         help="a file of settings; flags and GATEWAY_* variables override it",
     )
+    listening = argparse.ArgumentParser(add_help=False, parents=[config])
+    listening.add_argument("--host", help=host_help)
+    listening.add_argument("--port", help="the port to listen on (default: 8080)")
+    listening.add_argument("--grpc-port", help="also serve Triton's gRPC API, on this port")
+    listening.add_argument("--workers", help="the number of worker processes (default: 1)")
 
     upstream = argparse.ArgumentParser(add_help=False)
     where = upstream.add_mutually_exclusive_group()
@@ -111,6 +112,15 @@ def _parser() -> argparse.ArgumentParser:
             ["--triton triton-host:8001 --config gateway.yaml", "--model-repository models"],
         ),
         (
+            "check",
+            _check,
+            [config],
+            "validate a config file, with no Triton",
+            "Validate a config file and the files that it names, such as keys files.\n"
+            "Exit with 1 if the gateway would not start with it. No Triton is needed.",
+            ["--config gateway.yaml"],
+        ),
+        (
             "triton",
             _triton,
             [],
@@ -147,8 +157,8 @@ def _flags(options: argparse.Namespace) -> dict[str, object]:
     return {key: value for key, value in given.items() if value is not None}
 
 
-def _settings(options: argparse.Namespace) -> Settings:
-    settings, warnings = load_settings(_flags(options), options.config)
+def _settings(source: SettingsSource) -> Settings:
+    settings, warnings = source.load()
     sys.stderr = unblocked_stderr()  # for warnings, tracebacks and the last error too
     configure_logs(settings.log)
     for warning in warnings:
@@ -163,7 +173,8 @@ def _serve(options: argparse.Namespace, for_triton: Sequence[str]) -> int:
         check_repository(options.model_repository)
     elif for_triton:
         raise SetupError("arguments after -- go to Triton, so they need --model-repository")
-    with Master(_settings(options)) as master:
+    source = SettingsSource(_flags(options), options.config)
+    with Master(_settings(source), source) as master:
         master.run(options.model_repository, for_triton)
     return 0
 
@@ -171,7 +182,9 @@ def _serve(options: argparse.Namespace, for_triton: Sequence[str]) -> int:
 def _demo(options: argparse.Namespace, for_triton: Sequence[str]) -> int:
     from gateway.server.master import Master
 
-    with Master(with_demo_defaults(_settings(options))) as master, demo_repository() as demo:
+    source = SettingsSource(_flags(options), options.config)
+    source.adjustments.append(with_demo_defaults)
+    with Master(_settings(source), source) as master, demo_repository() as demo:
         banner = f"\nReady. Try:\n\n  curl {master.url}/infer -d '{demo.example}'\n"
         stdout = LogWriter(1)  # it may be the same full pipe as the log
         master.run(demo.repository, for_triton, lambda: stdout.write(f"{banner}\n".encode()))
@@ -184,6 +197,19 @@ def _doctor(options: argparse.Namespace, for_triton: Sequence[str]) -> int:
     return run_doctor(
         _flags(options), options.config, options.model_repository, for_triton, options.strict
     )
+
+
+def _check(options: argparse.Namespace, _: Sequence[str]) -> int:
+    from gateway.server.preflight import check_files
+
+    source = SettingsSource({}, options.config)
+    if not source.path:
+        raise SetupError("name the file to check with --config")
+    settings, warnings = source.load()
+    for warning in (*warnings, *check_files(settings)):
+        print(f"warning: {warning}", file=sys.stderr)
+    print(f"{source.path} is valid")
+    return 0
 
 
 def _triton(options: argparse.Namespace, for_triton: Sequence[str]) -> int:

@@ -21,9 +21,10 @@ from gateway.routing.inflight import InflightAttempts
 from gateway.routing.router import Router
 from gateway.runtime.background import BackgroundTasks, until_next_tick
 from gateway.runtime.fifo import FifoQueues
+from gateway.runtime.published_settings import APPLY_EVERY, PublishedSettings
 from gateway.runtime.shared_numbers import SharedNumbers
 from gateway.runtime.state_dir import SharedStateDir
-from gateway.telemetry.logs import Throttle, stderr_writer
+from gateway.telemetry.logs import Throttle, set_log_level, stderr_writer
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.metrics_server import metrics_server
 from gateway.telemetry.tracing import tracing_from_environment
@@ -79,6 +80,8 @@ async def run_worker(
     async with contextlib.AsyncExitStack() as stack:
         stack.callback(stderr_writer.drain)  # uvicorn ends by a signal, which skips atexit
         state_dir = stack.enter_context(contextlib.closing(SharedStateDir(state_name)))
+        published = PublishedSettings(state_dir)
+        _apply_reload(settings, published)
         metrics = stack.enter_context(contextlib.closing(Metrics(state_dir)))
         cpu = stack.enter_context(contextlib.closing(CpuLoad()))
         if tracing := tracing_from_environment():
@@ -129,7 +132,21 @@ async def run_worker(
         keys.adopt(settings.current)
         background.repeat(FOLLOW_EVERY, keys.follow)
         background.repeat(FOLLOW_EVERY, rate_store.exchange)
+
+        async def follow_settings() -> None:
+            if _apply_reload(settings, published):
+                keys.adopt(settings.current)
+                cluster.resolve_now.set()
+
+        background.repeat(APPLY_EVERY, follow_settings)
         yield worker
+
+
+def _apply_reload(settings: LiveSettings, published: PublishedSettings) -> bool:
+    before, settings.current = settings.current, published.updated(settings.current)
+    if settings.current is not before:
+        set_log_level(settings.current.log)
+    return settings.current is not before
 
 
 async def _measure_lag_and_gauges(worker: Worker) -> None:

@@ -50,6 +50,19 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Large tensors bypass shared memory: {{ $labels.reason }}."
+      - alert: GatewayConfigRefused
+        expr: >-
+          max by (namespace, instance) (increase(gateway_config_reloads_total{result="error"}[5m])) > 0
+          or max by (namespace, instance) (gateway_config_refused) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The gateway at {{ $labels.instance }} has refused its config file."
+      - alert: GatewayRateLimitStoreDown
+        expr: max by (namespace, instance) (gateway_rate_limit_store_down) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The gateway at {{ $labels.instance }} limits rates without the store."
       - alert: GatewayNoReplica
         # Not `== 0`: a gateway that has not polled yet has no gateway_replica_up series.
         expr: >-

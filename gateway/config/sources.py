@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
@@ -22,22 +22,57 @@ _SECRETS = "triton_metadata"  # its values are text, whatever they look like, an
 _SECRET_VARIABLE = f"gateway_{_SECRETS}__"
 
 
+class SettingsSource:
+    """Where a gateway's settings come from. Its methods return them, and warnings to log."""
+
+    def __init__(self, flags: Mapping[str, Any] | None = None, config_file: str | None = None):
+        config_file = config_file or os.environ.get("GATEWAY_CONFIG", "").strip()
+        self.path = Path(config_file) if config_file else None
+        self.first_content = b""
+        # What the command changes, such as the address of the Triton that it has started.
+        self.adjustments: list[Callable[[Settings], Settings]] = []
+        self._flags = flags or {}
+
+    def load(self) -> tuple[Settings, list[str]]:
+        if not self.path:
+            return self._complete({})
+        self.first_content = self.read()
+        return self._complete(_parse(self.path, self.first_content))
+
+    def reload(self, content: bytes) -> tuple[Settings, list[str]]:
+        assert self.path
+        if not (tree := _parse(self.path, content)):
+            raise SetupError(f"{self.path} is empty; to return to the defaults, restart")
+        return self._complete(tree)
+
+    def read(self) -> bytes:
+        assert self.path
+        try:
+            return self.path.read_bytes()
+        except OSError as error:
+            raise SetupError(f"cannot read the config file {self.path}: {error.strerror}") from None
+
+    def _complete(self, tree: Tree) -> tuple[Settings, list[str]]:
+        variables, warnings = _read_variables()
+        _merge(tree, variables)
+        _merge(tree, self._flags)
+        try:
+            settings = Settings.model_validate(tree)
+        except ValidationError as error:
+            raise SetupError(_explain(error)) from None
+        if settings.needs_keys and "authorization" in settings.forward_headers:
+            warnings.append(
+                "ignoring authorization in forward_headers: it holds the gateway's own key"
+            )
+        for adjust in self.adjustments:
+            settings = adjust(settings)
+        return settings, warnings
+
+
 def load_settings(
     flags: Mapping[str, Any] | None = None, config_file: str | None = None
 ) -> tuple[Settings, list[str]]:
-    """The settings, and warnings to log."""
-    config_file = config_file or os.environ.get("GATEWAY_CONFIG", "").strip()
-    tree = _read_file(Path(config_file)) if config_file else {}
-    variables, warnings = _read_variables()
-    _merge(tree, variables)
-    _merge(tree, flags or {})
-    try:
-        settings = Settings.model_validate(tree)
-    except ValidationError as error:
-        raise SetupError(_explain(error)) from None
-    if settings.needs_keys and "authorization" in settings.forward_headers:
-        warnings.append("ignoring authorization in forward_headers: it holds the gateway's own key")
-    return settings, warnings
+    return SettingsSource(flags, config_file).load()
 
 
 class _Loader(yaml.SafeLoader):
@@ -58,11 +93,9 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def _read_file(path: Path) -> Tree:
+def _parse(path: Path, content: bytes) -> Tree:
     try:
-        tree = yaml.load(path.read_bytes(), _Loader)
-    except OSError as error:
-        raise SetupError(f"cannot read the config file {path}: {error.strerror}") from None
+        tree = yaml.load(content, _Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
         raise SetupError(f"{path}, line {line}: not valid YAML: {error.problem}") from None

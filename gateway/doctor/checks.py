@@ -42,11 +42,12 @@ def run_doctor(
     findings = []
     try:
         settings, warnings = load_settings(flags, config)
-        check_files(settings)
+        about_files = check_files(settings)
         findings.append(Finding("config", Result.PASSED, "valid"))
         findings += [
             Finding("config", Result.NOTE, text, "rename or unset it") for text in warnings
         ]
+        findings += [Finding("config", Result.NOTE, text, "edit that file") for text in about_files]
         with contextlib.ExitStack() as stack:
             if repository is not None:
                 supervisor = Supervisor(repository, extra)

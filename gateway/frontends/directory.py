@@ -45,7 +45,8 @@ class Directory:
         model = await self.find(name, version)
         health = self.worker.health.snapshot.best(model.name, model.version)
         if health and health.down:
-            raise Unavailable(f'model "{model.name}" is {health.state}: {explain.reason(health)}')
+            why = explain.reason(health, self.tenant.sees_errors)
+            raise Unavailable(f'model "{model.name}" is {health.state}: {why}')
 
     async def server_metadata(self) -> Any:
         """Triton's name and version, and the extensions that work through the gateway."""

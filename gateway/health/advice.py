@@ -9,13 +9,15 @@ from gateway.health.state import ModelHealth
 _STALE_AFTER = 4  # seconds without an evaluation, as when the worker that does it has frozen
 
 
-def routing_advice(snapshot: HealthSnapshot, restarting: bool, now: float) -> HealthAdvice:
+def routing_advice(
+    snapshot: HealthSnapshot, restarting: bool, now: float, quote: bool = True
+) -> HealthAdvice:
     advice = HealthAdvice(stale=0 < snapshot.evaluated_at < now - _STALE_AFTER)
     for address, replica in snapshot.replicas.items():
         for key, health in replica.models.items():
             advice.standby[address, key] = _standby(health)
             if health.down:
-                advice.unhealthy[address, key] = f"{health.state}: {explain.reason(health)}"
+                advice.unhealthy[address, key] = f"{health.state}: {explain.reason(health, quote)}"
             elif restarting:
                 advice.unhealthy[address, key] = "unavailable while Triton is restarted"
     return advice

@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 
 from gateway.health.state import Cause, ModelHealth
 
+WITHHELD = "only an admin sees the error's text"
 _GIVE_A_PROBE = "give it real input in models.{name}.probe"
 _WORDS: dict[str, tuple[str, str]] = {
     Cause.PROCESS_GONE: (
@@ -51,8 +52,10 @@ _WORDS: dict[str, tuple[str, str]] = {
 }
 
 
-def reason(health: ModelHealth) -> str:
-    return _WORDS[health.cause][0].format(hung_for=health.hung_for, error=health.probes.error)
+def reason(health: ModelHealth, quote: bool = True) -> str:
+    """`quote`: with the model's own error, which may hold any tenant's input."""
+    error = health.probes.error if quote else WITHHELD
+    return _WORDS[health.cause][0].format(hung_for=health.hung_for, error=error)
 
 
 def fix(health: ModelHealth) -> str:
@@ -60,9 +63,9 @@ def fix(health: ModelHealth) -> str:
     return _WORDS[health.cause][1].format(name=health.name)
 
 
-def summary(health: ModelHealth) -> str:
+def summary(health: ModelHealth, quote: bool = True) -> str:
     """Such as "hung since 2025-01-31T03:12:09+00:00: work is waiting, ...; restart Triton"."""
-    text = f"{health.state} since {wall_time(health.since)}: {reason(health)}"
+    text = f"{health.state} since {wall_time(health.since)}: {reason(health, quote)}"
     return "; ".join(filter(None, [text, fix(health)]))
 
 

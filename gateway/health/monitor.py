@@ -160,7 +160,8 @@ class HealthMonitor:
             self._changes.log_changes(self.snapshot)
             self._state_dir.write("health", self.snapshot)
         restarting = supervisor.get("restarting", False)
-        self._admission.set_health(routing_advice(self.snapshot, restarting, monotonic()))
+        quote = not self._settings.current.tenants
+        self._admission.set_health(routing_advice(self.snapshot, restarting, monotonic(), quote))
         self._ticked.set()
         self._ticked = asyncio.Event()
 

@@ -10,13 +10,17 @@ from typing import Any, Self
 
 from gateway.config.live import LiveSettings
 from gateway.config.settings import Settings
+from gateway.config.sources import SettingsSource
 from gateway.health.snapshot import HealthSnapshot
+from gateway.runtime.published_settings import PublishedSettings
 from gateway.runtime.state_dir import SharedStateDir, private_name
+from gateway.server.config_follower import ConfigFollower
+from gateway.server.hangup import Hangup
 from gateway.server.preflight import check_files
 from gateway.server.worker_process import WorkerProcess, listen
 from gateway.supervisor.supervisor import Supervisor
 from gateway.telemetry.log_drops import LogDrops
-from gateway.telemetry.logs import fields, log
+from gateway.telemetry.logs import fields, log, set_log_level
 from gateway.triton.shm import files
 
 _TICK = 0.05
@@ -25,12 +29,12 @@ _TRITON_GRACE = 5.0
 
 
 class Master:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, source: SettingsSource) -> None:
         """Binds the port now, so that a conflict is reported before any download or model load."""
         check_files(settings)
         if settings.metrics.port:
             listen(settings.host, settings.metrics.port, 0, "metrics.port")
-        self._settings = LiveSettings(settings)
+        self._settings, self._source = LiveSettings(settings), source
         self._listeners = listen(settings.host, settings.port, settings.workers)
         self._state_dir = SharedStateDir(private_name())
         self._signals = 0
@@ -60,7 +64,7 @@ class Master:
         for_triton: Sequence[str],
         on_ready: Callable[[], object] | None = None,
     ) -> None:
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        for number in (signal.SIGINT, signal.SIGTERM):
             if signal.getsignal(number) != signal.SIG_IGN or number == signal.SIGINT:
                 signal.signal(number, self._count_signal)
         _allow_many_connections()
@@ -72,19 +76,24 @@ class Master:
                 # ensemble would fail that request.
                 stack.callback(lambda: supervisor.stop(0 if self._signals > 1 else _TRITON_GRACE))
                 own_triton = {"triton": [supervisor.address]}
+                self._source.adjustments.append(lambda new: new.model_copy(update=own_triton))
                 settings.current = settings.current.model_copy(update=own_triton)
+            follower = ConfigFollower(self._source, settings.current, self._state_dir.folder.name)
+            hangup = Hangup(stack.enter_context(follower).reread)
             listeners = self._listeners
             workers = [
                 WorkerProcess(own, listeners, settings, self._state_dir) for own in listeners
             ]
             stack.callback(self._stop_workers, workers)
             log.info("listening on %s", self.url, extra=fields(workers=len(workers)))
-            log_drops = LogDrops(self._state_dir)
+            log_drops, published = LogDrops(self._state_dir), PublishedSettings(self._state_dir)
             revision, reports = None, {}
             while not self._signals:
                 log_drops.publish()
                 if (latest := self._state_dir.revision()) != revision:
                     revision, reports = latest, self._state_dir.worker_reports()
+                    settings.current = published.updated(settings.current)
+                    set_log_level(settings.current.log)
                 for worker in workers:
                     worker.supervise(reports.get(worker.process.pid, {}).get("alive_at"))
                 if supervisor:
@@ -97,6 +106,7 @@ class Master:
                     on_ready()
                     on_ready = None
                 time.sleep(_TICK)
+                self._signals += hangup.terminal_has_closed()
             log.info("shutting down")
 
     def _snapshot(self) -> HealthSnapshot:

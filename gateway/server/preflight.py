@@ -9,10 +9,15 @@ from gateway.tenants.keys_file import check_keys_files
 from gateway.tenants.rate_store import check_store_client
 
 
+def check_extras(settings: Settings) -> None:
+    """Raises if a setting needs a package that is not installed."""
+    check_store_client(settings)
+
+
 def check_files(settings: Settings, in_use: Settings | None = None) -> list[str]:
     """Returns warnings. `in_use` is for a reload: the settings that these would replace."""
     warnings = check_keys_files(settings, in_use)
-    check_store_client(settings)
+    check_extras(settings)
     supplied_probes(settings)
     for name, tls in (("tls", settings.tls), ("triton_tls", settings.triton_tls)):
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

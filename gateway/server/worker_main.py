@@ -89,6 +89,7 @@ class Server(uvicorn.Server):
 
 
 def main() -> None:
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # the master reloads, and `pkill` may hit us too
     arguments = json.loads(sys.stdin.readline())
     settings = Settings.model_validate(arguments["settings"])
     # Standard error is a file, or a pipe that the master reads. Only the master sees a terminal.

@@ -83,6 +83,10 @@ def configure_logs(settings: Log, stream: TextIO | None = None) -> None:
     for logger in (log, logging.getLogger("asyncio")):
         logger.handlers = [handler]
         logger.propagate = False
+    set_log_level(settings)
+
+
+def set_log_level(settings: Log) -> None:
     log.setLevel(settings.level.upper())
 
 

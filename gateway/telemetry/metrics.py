@@ -16,6 +16,7 @@ from prometheus_client import multiprocess, values
 from gateway.runtime.state_dir import SharedStateDir
 from gateway.telemetry.health_gauges import HealthGauges
 from gateway.telemetry.log_drops import LogDrops
+from gateway.telemetry.reloads import ReloadMetrics
 from gateway.telemetry.usage import Usage
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
@@ -90,6 +91,7 @@ class Metrics:
         values.ValueClass = _values_in_files(state_dir)
         self.health = HealthGauges()  # replaced as a whole, since scrapes read it in a thread
         self.log_drops = LogDrops(state_dir)
+        self._reloads = ReloadMetrics(state_dir)
 
         self.requests = _counter("requests", "Callers' inference requests.", "model", "code")
         self.timings = Timings()
@@ -122,7 +124,7 @@ class Metrics:
         """Runs in a thread, so it must read nothing that the event loop changes in place."""
         self._remove_dead_workers_gauges()
         reader = multiprocess.MultiProcessCollector(None, self._folder)  # type: ignore[no-untyped-call]
-        collectors: list[Any] = [reader, self.health, self.log_drops]
+        collectors: list[Any] = [reader, self.health, self.log_drops, self._reloads]
         for collector in collectors:
             yield from collector.collect()
 

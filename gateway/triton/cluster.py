@@ -25,12 +25,13 @@ class Cluster:
         self._settings = settings
         self._addresses: dict[str, list[str]] = {}  # what each configured name resolves to
         self._draining: list[Replica] = []
+        self.resolve_now = asyncio.Event()  # set it when the addresses have changed
         self._resolved = asyncio.Event()
         self._background = BackgroundTasks()
 
     async def start(self) -> None:
         """Waits briefly for the first polls. A worker that knows no models would refuse callers."""
-        self._background.repeat(_RESOLVE_EVERY, self._resolve)
+        self._background.repeat(_RESOLVE_EVERY, self._resolve, self.resolve_now)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(4 * _REFRESH_TIMEOUT):
                 await self._resolved.wait()

@@ -151,3 +151,30 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, job: triton-gateway}
             exp_annotations: {summary: A gateway cannot be scraped.}
+
+  - name: a config file is refused, and corrected ten minutes later
+    interval: 1m
+    input_series:
+      - {series: 'gateway_config_reloads_total{instance="g", result="error"}', values: 0x2 1x17}
+      - {series: 'gateway_config_reloads_total{instance="g", result="ok"}', values: 0+1x20}
+      - {series: 'gateway_config_refused{instance="g"}', values: 0x2 1x9 0x7}
+    alert_rule_test:
+      - {alertname: GatewayConfigRefused, eval_time: 2m}
+      - alertname: GatewayConfigRefused
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: g}
+            exp_annotations: {summary: The gateway at g has refused its config file.}
+      - {alertname: GatewayConfigRefused, eval_time: 14m}
+
+  - name: the store of rates stays away
+    interval: 1m
+    input_series:
+      - {series: 'gateway_rate_limit_store_down{instance="g"}', values: 0 1x9}
+    alert_rule_test:
+      - {alertname: GatewayRateLimitStoreDown, eval_time: 4m}
+      - alertname: GatewayRateLimitStoreDown
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: g}
+            exp_annotations: {summary: The gateway at g limits rates without the store.}

@@ -1,25 +1,29 @@
 """The body of /health/deep."""
 
+from collections.abc import Callable
+
 from gateway.health import explain
 from gateway.health.snapshot import HealthSnapshot, ReplicaHealth
 from gateway.health.state import ModelHealth
 
 
-def describe_problem(snapshot: HealthSnapshot, address: str, key: str) -> str:
+def describe_problem(snapshot: HealthSnapshot, address: str, key: str, quote: bool) -> str:
     replica = snapshot.replicas[address]
     health = replica.models[key]
-    why = f"is {explain.summary(health)}"
+    why = f"is {explain.summary(health, quote)}"
     if health.ready:
         why = "has not answered its probe" if health.probes.last_ok else "failed its probe"
     return f"{explain.label(health, replica.newest()[health.name] is health)} on {address} {why}"
 
 
-def describe_replica(replica: ReplicaHealth, only_model: str) -> dict[str, object]:
+def describe_replica(
+    replica: ReplicaHealth, shown: Callable[[str], bool], quote: bool
+) -> dict[str, object]:
     """Each model is described by its newest version, and lists all of them under `versions`."""
     versions: dict[str, dict[str, object]] = {}
     for health in replica.models.values():
-        if only_model in ("", health.name):
-            versions.setdefault(health.name, {})[health.version] = _describe(health)
+        if shown(health.name):
+            versions.setdefault(health.name, {})[health.version] = _describe(health, quote)
     newest, since = replica.newest(), explain.wall_time(replica.since)
     return {
         "up": replica.up,
@@ -27,12 +31,13 @@ def describe_replica(replica: ReplicaHealth, only_model: str) -> dict[str, objec
         "last_error": replica.problem or None,
         "last_error_at": since if replica.problem else None,
         "models": {
-            name: {**_describe(newest[name]), "versions": each} for name, each in versions.items()
+            name: {**_describe(newest[name], quote), "versions": each}
+            for name, each in versions.items()
         },
     }
 
 
-def _describe(health: ModelHealth) -> dict[str, object]:
+def _describe(health: ModelHealth, quote: bool) -> dict[str, object]:
     probes = health.probes
     errors = [(probes.error_at, probes.error, "probe"), (health.error_at, health.error, "request")]
     at, error, source = max((each for each in errors if each[1]), default=(0.0, None, None))
@@ -40,15 +45,16 @@ def _describe(health: ModelHealth) -> dict[str, object]:
         "version": health.version,
         "state": health.state,
         "since": explain.wall_time(health.since),
-        "reason": explain.reason(health),
+        "cause": health.cause,
+        "reason": explain.reason(health, quote),
         "fix": explain.fix(health) or None,
-        "summary": explain.summary(health),
+        "summary": explain.summary(health, quote),
         "ejected": health.ejected,
         "requests_served": health.served,
         "requests_failed": health.failed,
         "latency_ms": None if probes.latency is None else round(probes.latency * 1000, 2),
         "transport": probes.transport,
-        "last_error": error,
+        "last_error": error if quote or not error else explain.WITHHELD,
         "last_error_at": explain.wall_time(at) if error else None,
         "last_error_from": source,
     }

@@ -8,8 +8,11 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from gateway.errors import NotFound, Unavailable
+from gateway.frontends.http.caller import directory_of
 from gateway.frontends.http.headers import stated_timeout
 from gateway.frontends.status.deep_report import describe_problem, describe_replica
+from gateway.frontends.status.problems import problem_for
+from gateway.tenants.tenant import Tenant
 from gateway.worker import Worker
 
 router = APIRouter(tags=["health"])
@@ -39,25 +42,30 @@ async def live(request: Request) -> Response:
 @router.get("/v2/health/ready")
 async def ready(request: Request) -> Response:
     """200 if every required model answers on some replica, and the gateway is not draining."""
-    problem = request.state.worker.health.why_not_ready()
+    monitor = request.state.worker.health
+    problem = problem_for(request.state.tenant, monitor, monitor.why_not_ready())
     return _answer(request, problem, {"ready": not problem})
 
 
 @router.get("/health/triton")
 async def triton(request: Request) -> Response:
     """503 if Triton should be restarted, and for no other reason."""
-    return _answer(request, request.state.worker.health.snapshot.needs_restart())
+    monitor = request.state.worker.health
+    problem = problem_for(request.state.tenant, monitor, monitor.snapshot.needs_restart())
+    return _answer(request, problem)
 
 
 @router.get("/health/deep")
 async def deep(request: Request, model: str = "") -> Response:
     """Runs each probe that works, now and on every replica. Concurrent calls share it."""
     worker: Worker = request.state.worker
-    monitor = worker.health
+    tenant: Tenant = request.state.tenant
+    monitor, quote = worker.health, tenant.sees_errors
     if not request.state.trusted:
         return _answer(request, monitor.why_not_ready())
-    if model and model not in monitor.snapshot.names():
-        await worker.cluster.find(model)
+    if model and not (tenant.may_use(model) and model in monitor.snapshot.names()):
+        model = (await directory_of(request).find(model)).name
+    shown = model.__eq__ if model else tenant.may_use
     if request.headers.get("x-timeout-ms"):
         timeout = stated_timeout(request.state.exchange)
     else:
@@ -69,10 +77,13 @@ async def deep(request: Request, model: str = "") -> Response:
 
     snapshot = monitor.snapshot
     problems = [] if model else [a + " is down" for a, r in snapshot.replicas.items() if not r.up]
-    problems += [describe_problem(snapshot, address, key) for address, key in sorted(failing)]
+    for address, key in sorted(failing):
+        name = snapshot.replicas[address].models[key].name
+        if shown(name) or tenant.may_use(name):  # a step is probed through its ensembles
+            problems.append(describe_problem(snapshot, address, key, quote))
     if not (model or problems) and snapshot.not_ready:
-        problems.append(snapshot.not_ready)
-    details = {a: describe_replica(replica, model) for a, replica in snapshot.replicas.items()}
+        problems.append(problem_for(tenant, monitor, snapshot.not_ready))
+    details = {a: describe_replica(each, shown, quote) for a, each in snapshot.replicas.items()}
     return _answer(request, "; ".join(problems[:5]), {"replicas": details})
 
 

@@ -1,0 +1,67 @@
+"""The rules of a reload: when a changed file is read, and what it may change. No I/O."""
+
+import math
+from typing import Any
+
+from pydantic import BaseModel
+
+from gateway.config.settings import Settings
+from gateway.errors import SetupError
+
+# Sockets, processes and log handlers are made from these, once.
+NEED_A_RESTART = (
+    "host",
+    "port",
+    "grpc_port",
+    "workers",
+    "channels",
+    "tls",
+    "triton_tls",
+    "metrics.port",
+    "log.format",
+)
+_SETTLES_IN = 0.5  # seconds; half a YAML file is often valid
+
+
+class Debounce:
+    def __init__(self) -> None:
+        self._seen: object = None
+        self._since = math.inf
+
+    def has_settled(self, seen: object, now: float) -> bool:
+        if seen != self._seen:
+            self._seen, self._since = seen, now
+        return now - self._since >= _SETTLES_IN
+
+
+def refuse_if_keys_go_off(in_use: Settings, new: Settings) -> None:
+    if in_use.needs_keys and not new.needs_keys:
+        raise SetupError(
+            "it names no keys file, so it would let everyone in; to switch the keys off, restart"
+        )
+
+
+def without_restart(in_use: Settings, new: Settings) -> tuple[Settings, list[str]]:
+    """`new` with the old values of the settings that need a restart, and those that differed."""
+    merged = new
+    for name in NEED_A_RESTART:
+        merged = _with_old_value(merged, in_use, name)
+    return merged, [name for name in NEED_A_RESTART if _get(new, name) != _get(in_use, name)]
+
+
+def differences(old: Settings, new: Settings) -> list[str]:
+    return [name for name in Settings.model_fields if getattr(old, name) != getattr(new, name)]
+
+
+def _get(section: Any, name: str) -> object:
+    for key in name.split("."):
+        section = getattr(section, key)
+    return section
+
+
+def _with_old_value(new: BaseModel, old: BaseModel, name: str) -> Any:
+    key, _, rest = name.partition(".")
+    value = getattr(old, key)
+    if rest:
+        value = _with_old_value(getattr(new, key), value, rest)
+    return new.model_copy(update={key: value})

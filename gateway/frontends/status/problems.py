@@ -1,0 +1,18 @@
+"""Says why the gateway is unwell, in words that one tenant may read."""
+
+from gateway.health import explain
+from gateway.health.monitor import HealthMonitor
+from gateway.tenants.tenant import Tenant
+
+
+def problem_for(tenant: Tenant, monitor: HealthMonitor, problem: str) -> str:
+    """`problem` may name any model and quote its error. So most tenants get it told anew."""
+    if not problem or monitor.draining or (tenant.sees_errors and tenant.has_all_models):
+        return problem
+    snapshot = monitor.snapshot
+    if not any(replica.up for replica in snapshot.replicas.values()):
+        return "no Triton is reachable"
+    for name in sorted(filter(tenant.may_use, snapshot.names())):
+        if (health := snapshot.best(name)) and not health.ready:
+            return f'model "{name}" is {health.state}: {explain.reason(health, tenant.sees_errors)}'
+    return "unavailable; the log says why, and so does this page for an admin"
