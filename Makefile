@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: run test lint check-package check-deploy fuzz bench bench-overload bench-faults soak clean
+.PHONY: run test lint check-package check-redis check-deploy fuzz bench bench-overload bench-faults soak clean
 
 run: $(VENV)/.run
 	@exec $(BIN)/triton-gateway demo $(ARGS)
@@ -21,6 +21,11 @@ lint: $(VENV)/.dev
 
 check-package: $(VENV)/.dev
 	$(BIN)/pytest tests/package/check_installs.py
+
+check-redis: $(VENV)/.dev
+	command -v redis-server || command -v valkey-server || test -x .tools/valkey/bin/valkey-server || \
+		micromamba create --yes --quiet --prefix .tools/valkey --override-channels --channel conda-forge valkey-server
+	PATH="$$PATH:$(CURDIR)/.tools/valkey/bin" $(BIN)/pytest tests/tenants/check_rate_store.py
 
 check-deploy: $(VENV)/.dev
 	VENV=$(VENV) deploy/check $(ARGS)

@@ -5,7 +5,7 @@ import resource
 from pathlib import Path
 
 from benchmarks.measure import met, print_machine, print_table
-from benchmarks.overload import log_pipe, sharing, simulated, stalls, uneven
+from benchmarks.overload import log_pipe, sharing, simulated, stalls, tenants, uneven
 from benchmarks.overload.rows import ROWS
 from benchmarks.overload.score import WARM_UP
 from benchmarks.overload.sweep import sweep
@@ -16,7 +16,8 @@ PLOT = Path(__file__).parents[2] / "docs/goodput.svg"
 
 
 def main():
-    every = [*ROWS, *sharing.ROWS, *uneven.ROWS, *stalls.ROWS, *log_pipe.ROWS, *simulated.ROWS]
+    others = sharing, tenants, uneven, stalls, log_pipe, simulated
+    every = [*ROWS, *(row for module in others for row in module.ROWS)]
     rows = {row.__name__.replace("_", "-"): row for row in every}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.overload", description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=[*rows, "sweep"], default=[*rows, "sweep"])

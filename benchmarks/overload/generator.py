@@ -78,7 +78,7 @@ class Load:
 
     def __init__(self, port, request, timeout, expected=_EXPECTED):
         self._port, self._request, self._timeout, self._expected = port, request, timeout, expected
-        self._idle = []
+        self.idle = []
         self.samples = []
 
     async def poisson(self, rate, seconds, seed):
@@ -90,25 +90,25 @@ class Load:
                 # uvloop's timers count whole milliseconds, and may be early.
                 while (wait := due - monotonic()) > 0:
                     await asyncio.sleep(max(wait, 0.001))
-                group.create_task(self._send_one(due))
-        return self._finish()
+                group.create_task(self.send_one(due))
+        return self.finish()
 
     async def at_once(self, count):
         self.began = monotonic()
-        await asyncio.gather(*(self._send_one(self.began) for _ in range(count)))
-        return self._finish()
+        await asyncio.gather(*(self.send_one(self.began) for _ in range(count)))
+        return self.finish()
 
     async def closed_loop(self, clients, seconds):
         async def client():
             while monotonic() < self.began + seconds:
-                if await self._send_one(monotonic()) != "ok":
+                if await self.send_one(monotonic()) != "ok":
                     await asyncio.sleep(1)  # the shortest wait that Retry-After asks for
 
         self.began = monotonic()
         await asyncio.gather(*(client() for _ in range(clients)))
-        return self._finish()
+        return self.finish()
 
-    async def _send_one(self, due):
+    async def send_one(self, due):
         sample = Sample(due, late=monotonic() - due)
         try:
             connection = await self._connection(due + self._timeout)
@@ -125,16 +125,16 @@ class Load:
         return sample.outcome
 
     async def _connection(self, give_up_at):
-        while self._idle:
-            if not (connection := self._idle.pop()).transport.is_closing():
+        while self.idle:
+            if not (connection := self.idle.pop()).transport.is_closing():
                 return connection
         async with asyncio.timeout(give_up_at - monotonic()):
             _, connection = await asyncio.get_running_loop().create_connection(
-                lambda: _Connection(self._idle), "127.0.0.1", self._port
+                lambda: _Connection(self.idle), "127.0.0.1", self._port
             )
         return connection
 
-    def _finish(self):
-        while self._idle:
-            self._idle.pop().transport.abort()
+    def finish(self):
+        while self.idle:
+            self.idle.pop().transport.abort()
         return self

@@ -13,7 +13,7 @@ from gateway.admission.ejection import Ejection
 from gateway.admission.entry import QueueEntry
 from gateway.admission.limit import ConcurrencyLimit, OtherWorkers
 from gateway.admission.max_inflight import MaxInflight
-from gateway.admission.model_queue import REVIEW_EVERY, ModelQueue
+from gateway.admission.model_queue import REVIEW_EVERY, TURNS_EVERY, ModelQueue
 from gateway.config.live import LiveSettings
 from gateway.errors import Unavailable
 from gateway.runtime.shared_numbers import Numbers
@@ -22,7 +22,6 @@ from gateway.tensors.model import Model
 from gateway.triton.cluster import Cluster
 
 _POLL_EVERY = 0.001  # for a permit of `max_inflight` that another worker may have freed
-_TURNS_EVERY = 0.005  # for a turn, which may pass to this worker from another
 _LONGEST_PAUSE = 3.0
 _REFUSE_BEFORE_DEADLINE = 0.05
 _NO_WORKERS = OtherWorkers()
@@ -176,7 +175,7 @@ class AdmissionController:
 
     def _poll_later(self, queue: ModelQueue) -> None:
         self._polling.add(queue)
-        delay = _POLL_EVERY if queue.capped else _TURNS_EVERY if queue.held_back else REVIEW_EVERY
+        delay = _POLL_EVERY if queue.capped else TURNS_EVERY if queue.held_back else REVIEW_EVERY
         asyncio.get_running_loop().call_later(delay, self._poll, queue)
 
     def _poll(self, queue: ModelQueue) -> None:

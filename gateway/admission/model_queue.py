@@ -16,6 +16,7 @@ from gateway.errors import GatewayError, Overloaded
 from gateway.runtime.shared_numbers import LocalNumbers, Numbers
 
 REVIEW_EVERY = 0.05  # seconds; the owner calls `dispatch` at least so often while entries wait
+TURNS_EVERY = 0.005  # and so often while `held_back`, as another worker may pass the turn on
 _REVIEW_PER_ENTRY = 0.00004  # a longer queue is reviewed less often, so the cost stays the same
 _FORECAST_LASTS = 0.02
 _MARGIN_ON_ARRIVAL = 1.15  # so that an entry that was let in is seldom refused later

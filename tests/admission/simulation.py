@@ -10,9 +10,10 @@ from gateway.admission.capacity import ReplicaCapacity
 from gateway.admission.ejection import Ejection
 from gateway.admission.entry import Priority, QueueEntry
 from gateway.admission.limit import ConcurrencyLimit, OtherWorkers
-from gateway.admission.model_queue import REVIEW_EVERY, ModelQueue
+from gateway.admission.model_queue import REVIEW_EVERY, TURNS_EVERY, ModelQueue
 from gateway.config.settings import Settings
 from gateway.errors import Overloaded
+from gateway.runtime.shared_numbers import LocalNumbers
 from gateway.tensors.model import Model
 from gateway.triton.catalog import Counters
 
@@ -131,13 +132,19 @@ class Simulation(Clock):
         self.model = Model("m", "1", {}, {}, batch, instances, batch * instances, batch > 1)
         self.replicas = {address: Replica(self) for address in replicas}
         self.callers, self.direct_callers = [], []
-        self.gateways = [[self._worker(cpu_wait) for _ in range(workers)] for _ in range(gateways)]
+        self.gateways = [
+            [self._worker(cpu_wait, LocalNumbers(row, blocks)) for row in range(workers)]
+            for blocks in ({} for _ in range(gateways))
+        ]
         self.queues = list(itertools.chain(*self.gateways))
         for queues in self.gateways:
             self.every(REPORT, self._share_loads, queues)
 
-    def _worker(self, cpu_wait):
-        queue = ModelQueue("m", lambda: self.now, cpu_wait)
+    def _worker(self, cpu_wait, numbers):
+        queue = ModelQueue("m", lambda: self.now, cpu_wait, numbers)
+        if self.settings.tenants:
+            queue.share_among_tenants(self.model.key)
+            self.every(TURNS_EVERY, lambda: queue.held_back and queue.dispatch())
         for address in self.replicas:
             limit, ejection = ConcurrencyLimit(self.model), Ejection(lambda: self.now)
             capacity = queue.capacities[address] = ReplicaCapacity(address, limit, ejection)
@@ -168,7 +175,7 @@ class Simulation(Clock):
         while (when := when + self.rng.expovariate(rate)) < self.now + seconds:
             self.at(when, lambda: self.call(**options))
 
-    def keep_calling(self, callers=1, timeout=60, **options):
+    def keep_calling(self, callers=1, timeout=60, queue=None, **options):
         """Each caller stays with one worker, as its connection would."""
 
         def call(queue):
@@ -178,7 +185,7 @@ class Simulation(Clock):
             caller = self.call(timeout, then=again, queue=queue, **options)
 
         for _ in range(callers):
-            call(self.rng.choice(self.queues))
+            call(queue or self.rng.choice(self.queues))
 
     def keep_calling_directly(self, callers, seconds=1e9, address="a"):
         end = self.now + seconds
@@ -193,12 +200,19 @@ class Simulation(Clock):
             call()
 
     def call(
-        self, timeout=0.5, patience=None, priority=Priority.NORMAL, then=None, work=1.0, queue=None
+        self,
+        timeout=0.5,
+        patience=None,
+        priority=Priority.NORMAL,
+        then=None,
+        work=1.0,
+        queue=None,
+        **entry,
     ):
         """`work` may be a function that draws it."""
         queue, entry = (
             queue or self.rng.choice(self.queues),
-            self.entry(self.now + timeout, priority),
+            self.entry(self.now + timeout, priority, **entry),
         )
         caller = Caller(self, queue, entry, self.now, work() if callable(work) else work, then)
         self.callers.append(caller)

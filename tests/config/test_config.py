@@ -145,7 +145,9 @@ def test_the_docs_give_every_setting_with_its_default():
         tree = {key: value}
         for section in reversed(sections):
             tree = {section: tree}
+        if sections == ["tenants", "NAME"]:  # only this tenant needs no keys file
+            tree, name = {"tenants": {"default": {key: value}}}, name.replace("NAME", "default")
         found = Settings.model_validate(tree)
         for part in name.split("."):
             found = getattr(found, part) if isinstance(found, BaseModel) else found[part]
-        assert found == defaults[name], name
+        assert found == defaults[name.replace(".default.", ".NAME.")], name

@@ -1,0 +1,42 @@
+import json
+import re
+
+import jsonschema
+import pytest
+import yaml
+
+from gateway.config.settings import Settings
+from tests.config.schema import DOCS, PATH, build
+
+VALIDATOR = jsonschema.Draft202012Validator(json.loads(build()))
+
+
+def test_the_published_schema_is_current():
+    VALIDATOR.check_schema(VALIDATOR.schema)
+    assert PATH.read_text() == build(), "run `python -m tests.config.schema`"
+
+
+def test_it_accepts_the_released_file_and_every_example_in_the_docs():
+    texts = [(DOCS.parent / "tests/compatibility/released/gateway.yaml").read_text()]
+    for page in (*DOCS.glob("*.md"), DOCS.parent / "README.md"):
+        texts += re.findall(r"^```yaml\n(.*?)^```", page.read_text(), re.M | re.S)
+    examples = [tree for tree in map(yaml.safe_load, texts) if tree.keys() & Settings.model_fields]
+    assert len(examples) >= 8
+    for tree in examples:
+        VALIDATOR.validate(tree)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "prot: 8080",
+        "port: 70000",
+        "workers: 0",
+        "models: {a: {timeout: 5}}",
+        "tenants: {a: {max_priority: urgent}}",
+        "tenants: {a: {share: many}}",
+        "limits: {max_parts: -1}",
+    ],
+)
+def test_it_marks_mistakes(text):
+    assert not VALIDATOR.is_valid(yaml.safe_load(text))

@@ -1,0 +1,83 @@
+"""Two gateways and a real Redis: `make check-redis`."""
+
+import shutil
+import signal
+import socket
+import time
+
+import pytest
+
+from tests.support.servers import Gateway, Server, free_port, wait_for
+from tests.tenants.teams import as_tenant, with_keys
+
+RATE = 20
+
+
+class Redis(Server):
+    def __init__(self, folder):
+        program = shutil.which("redis-server") or shutil.which("valkey-server")
+        assert program, "this check needs redis-server or valkey-server on PATH"
+        self.port = free_port()
+        options = "--bind", "127.0.0.1", "--save", "", "--requirepass", "hunter2"
+        super().__init__(folder, [program, "--port", self.port, "--dir", folder, *options])
+
+    def start(self):
+        def listens():
+            with socket.socket() as probe:
+                return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+        self.launch().wait_until(listens)
+        return self
+
+
+@pytest.fixture(scope="module")
+def redis(tmp_path_factory):
+    with Redis(tmp_path_factory.mktemp("redis")) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def gateways(triton, redis, tmp_path_factory):
+    def gateway(workers):
+        folder = tmp_path_factory.mktemp("gateway")
+        tenants = with_keys(folder, team={"requests_per_second": RATE})
+        store = f"redis://:hunter2@127.0.0.1:{redis.port}"
+        return Gateway(folder, triton, tenants=tenants, rate_limit_store=store, workers=workers)
+
+    with gateway(1) as first, gateway(2) as second:
+        second.wait_until(lambda: second.metric("workers") == 2)
+        yield first, second
+
+
+def rate_served(gateways):
+    """Over the rate, once the burst is used up."""
+    headers, began, served = as_tenant("team", Connection="close"), time.monotonic(), 0
+    while (elapsed := time.monotonic() - began) < 8:
+        for gateway in gateways:
+            reply = gateway.infer("puppet", {"X": [1]}, headers)
+            assert reply.status_code == 200 or reply.json()["code"] == "rate_limited"
+            served += reply.status_code == 200 and elapsed > 2
+    return served / 6 / RATE
+
+
+def wait_until_store_is(gateways, down):
+    wait_for(lambda: all(each.metric("rate_limit_store_down") == down for each in gateways))
+
+
+def test_the_rate_holds_over_both_gateways(gateways):
+    assert rate_served(gateways) == pytest.approx(1, rel=0.2)
+
+
+@pytest.mark.parametrize("how", [signal.SIGSTOP, signal.SIGKILL])
+def test_each_limits_by_itself_while_the_store_is_away(gateways, redis, how):
+    redis.process.send_signal(how)
+    try:
+        wait_until_store_is(gateways, down=1)
+        assert rate_served(gateways) == pytest.approx(2, rel=0.2)
+    finally:
+        redis.stop(signal.SIGKILL)
+        redis.start()
+    wait_until_store_is(gateways, down=0)
+    assert rate_served(gateways) == pytest.approx(1, rel=0.2)
+    for gateway in gateways:
+        assert "limits by itself" in gateway.log() and "hunter2" not in gateway.log()

@@ -1,0 +1,13 @@
+"""Tenants whose key is their name."""
+
+
+def as_tenant(name, **more):
+    return {"Authorization": f"Bearer {name}-key", **more}
+
+
+def with_keys(folder, **tenants):
+    """Writes each tenant's keys file, and returns the setting `tenants`."""
+    folder.mkdir(exist_ok=True)
+    for name in tenants:
+        (folder / f"{name}.keys").write_text(f"# {name}\n{name}-key\n")
+    return {name: {"keys_file": f"{name}.keys", **own} for name, own in tenants.items()}

@@ -1,0 +1,177 @@
+"""Every route, for every kind of caller. And what else one tenant must not learn of another."""
+
+import json
+
+import pytest
+
+from gateway.config.live import LiveSettings
+from gateway.config.settings import Settings
+from gateway.frontends.application import FRONTENDS, build_fastapi_app
+from tests.support import repository as models
+from tests.support.client import assert_error
+from tests.support.repository import ModelSource
+from tests.support.servers import Gateway, Triton, wait_for
+from tests.tenants.teams import as_tenant, with_keys
+
+X = {"X": [1]}
+V2 = {"inputs": [{"name": "X", "datatype": "FP32", "shape": [1], "data": [1]}]}
+# The statuses for no key, a wrong key, another tenant's key, a user's key and an admin's key.
+OPEN = 200, 200, 200, 200, 200
+ANY_KEY = 401, 401, 200, 200, 200
+OWN_MODEL = 401, 401, 404, 200, 200
+NOBODY = 401, 401, 403, 403, 403
+MODEL = ["/v2/models/private", "/v2/models/private/versions/1"]
+ROUTES = [
+    *(("GET", f"/health/{check}", None, OPEN) for check in ("live", "ready", "deep", "triton")),
+    *(("GET", path, None, OPEN) for path in ("/v2/health/live", "/v2/health/ready", "/metrics")),
+    ("GET", "/health/deep?model=private", None, (200, 200, 404, 200, 200)),
+    *(("GET", path, None, ANY_KEY) for path in ("/docs", "/docs/oauth2-redirect", "/openapi.json")),
+    *(("GET", path, None, ANY_KEY) for path in ("/models", "/v2", "/v2/models/stats")),
+    ("GET", "/models/private", None, OWN_MODEL),
+    ("POST", "/infer", {"model": "private", "inputs": X}, OWN_MODEL),
+    ("POST", "/infer?model=private", {"inputs": X}, OWN_MODEL),
+    *(
+        ("GET", m + end, None, OWN_MODEL)
+        for m in MODEL
+        for end in ("", "/ready", "/config", "/stats")
+    ),
+    *(("POST", f"{m}/infer", V2, OWN_MODEL) for m in MODEL),
+    *(("POST", f"{m}/generate{end}", X, OWN_MODEL) for m in MODEL for end in ("", "_stream")),
+    ("POST", "/v2/repository/index", {}, ANY_KEY),
+    ("POST", "/v2/repository/any/index", {}, ANY_KEY),
+    ("POST", "/v2/repository/models/private/load", {}, NOBODY),
+    ("POST", "/v2/repository/models/private/unload", {}, NOBODY),
+    ("POST", "/v2/repository/any/models/private/load", {}, NOBODY),
+    *(("POST", f"{m}/trace/setting", {}, NOBODY) for m in MODEL),
+    ("POST", "/v2/trace/setting", {}, NOBODY),
+    ("POST", "/v2/logging", {}, NOBODY),
+    ("GET", "/v2/systemsharedmemory/status", None, NOBODY),
+    ("GET", "/v2/cudasharedmemory/status", None, NOBODY),
+]
+
+
+@pytest.fixture(scope="module")
+def triton(tmp_path_factory):
+    tensors = models.tensor("input", "X", "FP32", [-1]) + models.tensor("output", "Y", "FP32", [-1])
+    levels = "dynamic_batching { priority_levels: 3 default_priority_level: 2 } max_batch_size: 2"
+    sources = {
+        "private": models.puppet(),
+        "common": models.puppet(),
+        "chain": models.ensemble(tensors, ("part", {"X": "X"}, {"Y": "Y"})),
+        "part": models.puppet(),
+        "total": models.total(),
+        "ranked": ModelSource("puppet", models.puppet(levels).config),
+    }
+    with Triton(tmp_path_factory.mktemp("triton"), sources) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def gateway(triton, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tenants")
+    tenants = with_keys(
+        folder,
+        other={"models": ["c*", "total"], "max_priority": "low"},
+        user={},
+        admin={"admin": True},
+        slow={"requests_per_second": 0.001},
+    )
+    (folder / "old.keys").write_text("default-key\n")
+    settings = {"auth": {"api_keys_file": "old.keys"}, "health": {"probe_interval_ms": 200}}
+    with Gateway(folder, triton, tenants=tenants, workers=2, **settings) as server:
+        server.wait_until(lambda: server.metric("workers") == 2)
+        yield server
+
+
+def test_the_table_has_every_route():
+    def is_listed(pattern):
+        return any(pattern.fullmatch(path.partition("?")[0]) for _, path, _, _ in ROUTES)
+
+    app = build_fastapi_app(LiveSettings(Settings()))
+    routes = [*app.routes, *(route for each in FRONTENDS for route in each.router.routes)]
+    patterns = [route.path_regex for route in routes if hasattr(route, "path_regex")]
+    patterns += [route.path for each in FRONTENDS for route in each.inference]
+    assert len(patterns) > 25
+    assert [pattern.pattern for pattern in patterns if not is_listed(pattern)] == []
+
+
+@pytest.mark.parametrize(("method", "path", "body", "statuses"), ROUTES)
+def test_a_route_for_each_caller(gateway, method, path, body, statuses):
+    def send(caller, name="private"):
+        headers = as_tenant(caller, **{"X-Request-Id": "1"}) if caller else {}
+        content = None if body is None else json.dumps(body).replace("private", name)
+        url = path.replace("private", name)
+        return gateway.http.request(method, url, content=content, headers=headers)
+
+    replies = [send(caller) for caller in (None, "wrong", "other", "user", "admin")]
+    assert tuple(reply.status_code for reply in replies) == statuses
+    if "private" in f"{path}{body}":  # as for a model that does not exist, with no suggestion
+        assert replies[2].text == send("other", "privatx").text.replace("privatx", "private")
+    elif path != "/metrics":
+        assert not any("private" in reply.text for reply in replies[:3])
+
+
+def test_an_ensemble_does_not_open_its_steps(gateway):
+    assert gateway.infer("chain", X, as_tenant("other")).json()["outputs"]["Y"] == [1]
+    assert_error(gateway.infer("part", X, as_tenant("other")), 404, "not_found")
+
+
+def test_only_an_admin_sees_the_text_of_errors_on_health_pages(gateway, triton):
+    def pages(tenant):
+        paths = "/health/deep", "/health/ready", "/health/triton", "/v2/models/private/ready"
+        replies = [gateway.http.get(path, headers=as_tenant(tenant)) for path in paths]
+        return [reply.text for reply in (*replies, gateway.infer("private", X, as_tenant(tenant)))]
+
+    reply = gateway.infer("common", X, as_tenant("user"), parameters={"fail": "a diagnosis"})
+    assert_error(reply, 502, "model_error", "a diagnosis")
+    wait_for(lambda: "a diagnosis" in pages("admin")[0])
+    triton.control("private").set("poisoned")
+    try:
+        wait_for(lambda: all("is failed" in page for page in pages("user")[3:]))
+        assert all("CUDA" in page for page in pages("admin")[:2])
+        for tenant in "user", "other", "default":
+            assert not any("CUDA" in page or "diagnosis" in page for page in pages(tenant))
+        assert not any("private" in page for page in pages("other")[:3])
+        (replica,) = json.loads(pages("other")[0])["replicas"].values()
+        assert replica["models"]["common"]["requests_failed"] == 1
+        assert replica["models"]["common"]["last_error_at"]
+    finally:
+        triton.control("private").clear("poisoned")
+        wait_for(lambda: all(gateway.status("ready") == 200 for _ in range(5)))
+
+
+def test_a_sequence_cannot_be_reached_by_guessing_its_id(gateway):
+    def step(tenant, x, **flags):
+        parameters = {"sequence_id": 7, **flags}
+        return gateway.infer("total", {"X": [x]}, as_tenant(tenant), parameters=parameters)
+
+    step("user", 100, sequence_start=True).raise_for_status()
+    for guesser in "other", "default":
+        assert_error(step(guesser, 1), 400, "invalid_request", "sequence 7 ")
+        step(guesser, 1, sequence_start=True).raise_for_status()
+        assert step(guesser, 1, sequence_end=True).json()["outputs"]["TOTAL"] == [[2]]
+    assert step("user", 5, sequence_end=True).json()["outputs"]["TOTAL"] == [[105]]
+
+
+def test_a_rate_holds_over_both_workers(gateway):
+    headers = as_tenant("slow", Connection="close")
+    first, *rest = (gateway.infer("common", X, headers) for _ in range(12))
+    assert first.status_code == 200
+    for reply in rest:
+        assert_error(reply, 429, "rate_limited", "tenants.slow.requests_per_second")
+        assert int(reply.headers["retry-after"]) >= 1
+    wait_for(
+        lambda: gateway.metric("tenant_requests_total", tenant="slow", code="rate_limited") == 11
+    )
+
+
+def test_usage_is_counted_and_logged_for_the_tenant(gateway):
+    def used(name):
+        return gateway.metric(f"tenant_{name}_total", tenant="admin", model="ranked")
+
+    gateway.infer("ranked", {"X": [[1], [2]]}, as_tenant("admin"), parameters={"sleep_ms": 200})
+    wait_for(lambda: (used("requests"), used("items")) == (1, 2))
+    assert used("seconds") >= 0.2
+    lines = [line for line in gateway.log_lines() if line["message"] == "request"]
+    assert {"admin", "user"} <= {line.get("tenant") for line in lines}
+    assert "-key" not in gateway.log()
