@@ -35,6 +35,7 @@ class RequestContext:
         self.priority = Priority.NORMAL
         self.peer: Hashable = None  # the same for all requests of one connection
         self.routing_key = b""  # keeps a caller on one target of an alias
+        self.asked = "", ""  # the name and the version
         self.traceparent = ""
         self.sampled = False  # its traceparent asks for a trace
         self.timeout_is_stated = False
@@ -43,6 +44,9 @@ class RequestContext:
         self.tenant = NOBODY
         self.model_name = ""  # becomes a metric label, so it is only ever a name that Triton has
         self.version = ""  # empty for the latest
+        self.model_version = ""  # the one that it goes to, or that ran
+        # The targets of its alias that could not take it. None if it may go to no other.
+        self.tried_targets: tuple[tuple[str, str], ...] | None = ()
         self.sent = False  # some attempt has reached Triton
         self.callers = 1  # more only for a merged call
         self.rows_by_tenant: dict[str, int] | None = None  # likewise

@@ -15,10 +15,12 @@ from gateway.admission.replies import ReplyQueue
 from gateway.config.live import LiveSettings
 from gateway.health.monitor import HealthMonitor
 from gateway.health.prober import Prober
+from gateway.loading.resolver import Resolver
 from gateway.merging.models import MergedModels
 from gateway.pipeline.services import Services
 from gateway.routing.inflight import InflightAttempts
 from gateway.routing.router import Router
+from gateway.routing.sequence_targets import SequenceTargets
 from gateway.runtime.background import BackgroundTasks, until_next_tick
 from gateway.runtime.fifo import FifoQueues
 from gateway.runtime.published_settings import APPLY_EVERY, PublishedSettings
@@ -103,6 +105,8 @@ async def run_worker(
             keys=keys,
             rates=rates,
             cluster=cluster,
+            resolver=Resolver(cluster, admission, health),
+            sequence_targets=SequenceTargets(cluster, state_dir),
             budget=budget,
             replies=ReplyQueue(budget, monotonic),
             cpu=cpu,

@@ -10,6 +10,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_settings import EnvSettingsSource, SettingsError
 
+from gateway.config.rollout import Target
 from gateway.config.settings import Settings, SettingsFromEnvironment, variable_spelling
 from gateway.errors import SetupError, nearest, quoted
 
@@ -188,7 +189,7 @@ def _unknown_key(path: list[str]) -> str | None:
             if get_args(annotation)[1] is Any:
                 return None
             next(keys, None)  # skip the key that the user chose, such as a model's name
-        section = _section_in(annotation)
+        section = Target if section is Settings and key == "aliases" else _section_in(annotation)
     return None
 
 

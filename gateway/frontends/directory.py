@@ -32,13 +32,17 @@ class Directory:
 
     def models(self) -> dict[str, Model]:
         """Each name that the caller may send requests to, in order, with the model behind it."""
-        cluster = self.worker.cluster
+        cluster, resolver = self.worker.cluster, self.worker.resolver
         cluster.any_live()
-        names = sorted(filter(self.tenant.may_use, cluster.names()))
-        return {name: model for name in names if (model := cluster.known(name))}
+        names = sorted(filter(self.tenant.may_use, cluster.names().union(self.settings.aliases)))
+        found = {name: resolver.known(resolver.usual(self.settings, name)) for name in names}
+        return {name: model for name, model in found.items() if model}
 
     async def find(self, name: str, version: str = "") -> Model:
-        return await self.worker.cluster.find(name, version, self.tenant.may_use)
+        """For an alias, it is the heaviest of the targets that serve."""
+        resolver = self.worker.resolver
+        choice = resolver.usual(self.settings, name, version)
+        return await resolver.find(self.settings, self.tenant.may_use, name, choice)
 
     async def require_ready(self, name: str, version: str) -> None:
         """Raises if this version of the model is hung or has failed on every replica."""
@@ -56,7 +60,13 @@ class Directory:
         return server
 
     async def metadata(self, name: str, version: str) -> Any:
-        return await self._ask("ModelMetadata", name, version)
+        """An alias keeps its own name, as clients send their requests to the name in here."""
+        metadata = await self._ask("ModelMetadata", name, version)
+        if name in self.settings.aliases:
+            if not version:
+                metadata.versions[:] = self.worker.cluster.versions(metadata.name)
+            metadata.name = name
+        return metadata
 
     async def config(self, name: str, version: str) -> Any:
         return await self._ask("ModelConfig", name, version)
@@ -68,9 +78,14 @@ class Directory:
         return await self.worker.cluster.any_live().all_statistics(self.tenant.may_use)
 
     async def index(self, ready: bool) -> Any:
-        """The models in one replica's repository."""
+        """The models in one replica's repository, and the aliases that lead to a loaded model."""
         index = await self.worker.cluster.any_live().ask_for_caller("RepositoryIndex", ready=ready)
-        return type(index)(models=[each for each in index.models if self.tenant.may_use(each.name)])
+        index = type(index)(models=[m for m in index.models if self.tenant.may_use(m.name)])
+        aliases = self.settings.aliases.keys() - {each.name for each in index.models}
+        for name, model in self.models().items() if aliases else ():
+            if name in aliases:
+                index.models.add(name=name, version=model.version, state="READY")
+        return index
 
     async def load(self, name: str, parameters: dict[str, Any]) -> dict[str, Any]:
         """Loads the model on every replica, and returns what happened on each."""
@@ -82,5 +97,7 @@ class Directory:
     async def _ask(self, method: str, name: str, version: str) -> Any:
         model = await self.find(name, version)
         replica = self.worker.cluster.holders(model.name, model.version)[0]
-        named = model.version if version else ""
+        # Without a version, Triton gives the config of the newest, and the statistics of all.
+        pinned = name in self.settings.aliases and method != "ModelStatistics"
+        named = model.version if version or pinned else ""
         return await replica.ask_for_caller(method, name=model.name, version=named)

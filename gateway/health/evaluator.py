@@ -17,6 +17,7 @@ from gateway.config.live import LiveSettings
 from gateway.config.settings import Probe, Settings
 from gateway.health import explain
 from gateway.health.batch_group import BatchGroup, batch_groups
+from gateway.health.cover import Cover
 from gateway.health.probes import ProbeHistory, ProbeResult
 from gateway.health.snapshot import HealthSnapshot, ReplicaHealth
 from gateway.health.state import Cause, HealthRules, ModelHealth, State
@@ -77,8 +78,9 @@ class HealthEvaluator:
             last = snapshot.replicas.get(address)
             replica.since = last.since if last and last.up == replica.up else now
         snapshot.replicas, snapshot.evaluated_at = summed, int(now)
-        required = self._settings.current.health.required_models
-        snapshot.not_ready = snapshot.why_not_ready(required) or reports.problem
+        settings = self._settings.current
+        why = snapshot.why_not_ready(settings.health.required_models, settings.aliases)
+        snapshot.not_ready = why or reports.problem
         return orders
 
     def probe_ended(self, order: ProbeOrder, result: ProbeResult, now: float) -> list[ProbeOrder]:
@@ -156,7 +158,7 @@ class HealthEvaluator:
             health = ModelHealth(model.name, model.version, now, late=not self.snapshot.not_ready)
             if replica.catalog.counters[model.key].executions:
                 health.warm, health.progress_at = True, now  # other clients may be using it now
-        health.paused = False
+        health.paused, health.steps = False, model.steps
         history, inputs = self.snapshot.histories.get(model.key), repr(list(model.inputs.values()))
         if history is None or history.inputs != inputs:
             history = self.snapshot.histories[model.key] = ProbeHistory(inputs=inputs)
@@ -230,9 +232,12 @@ class HealthEvaluator:
             if self._frozen_too_long(replica, now):
                 result.needs_restart = f"Triton is frozen: {replica.problem}"
             return result
-        for key, tracker in self._replicas[replica.address].trackers.items():
-            health = result.models[key] = tracker.health
-            if health.needs_restart(tracker.rules, now):
+        trackers = self._replicas[replica.address].trackers
+        result.models = {key: tracker.health for key, tracker in trackers.items()}
+        broken = [each for each in trackers.values() if each.health.needs_restart(each.rules, now)]
+        cover = Cover(self._settings.current.aliases if broken else {}, result.models.values())
+        for tracker in broken:
+            if not cover.covers(health := tracker.health):
                 label = explain.label(
                     health, tracker.model == replica.catalog.models[health.name][""]
                 )

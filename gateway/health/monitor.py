@@ -44,6 +44,7 @@ class HealthMonitor:
     ) -> None:
         self.snapshot = HealthSnapshot()
         self.draining = False
+        self.proven: set[str] = set()  # the keys of models that have answered since they came
         self._settings = settings
         self._state_dir = state_dir
         self._cluster = cluster
@@ -162,8 +163,19 @@ class HealthMonitor:
         restarting = supervisor.get("restarting", False)
         quote = not self._settings.current.tenants
         self._admission.set_health(routing_advice(self.snapshot, restarting, monotonic(), quote))
+        if self._settings.current.aliases:
+            self._note_proven()
         self._ticked.set()
         self._ticked = asyncio.Event()
+
+    def _note_proven(self) -> None:
+        """A reload makes a model cold for a moment, which must not move an alias's callers."""
+        self.proven = {
+            key
+            for replica in self.snapshot.replicas.values()
+            for key, health in replica.models.items()
+            if (health.ready and health.warm) or (key in self.proven and not health.down)
+        }
 
     def _loads_of_other_workers(self) -> Iterator[Load]:
         for pid, report in self._state_dir.worker_reports().items():

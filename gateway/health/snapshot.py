@@ -5,9 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from gateway.config.rollout import Aliases
 from gateway.health import explain
+from gateway.health.cover import Cover
 from gateway.health.probes import ProbeHistory, ProbeRecord
-from gateway.health.state import Cause, ModelHealth, State
+from gateway.health.state import ModelHealth, State
 
 _BEST_FIRST: list[str] = [State.HEALTHY, State.UNVERIFIED, State.HUNG, State.FAILED, State.ABSENT]
 
@@ -64,25 +66,32 @@ class HealthSnapshot:
     def needs_restart(self) -> str:
         return next((r.needs_restart for r in self.replicas.values() if r.needs_restart), "")
 
-    def why_not_ready(self, required: Literal["all", "any"] | list[str]) -> str:
+    def why_not_ready(
+        self, required: Literal["all", "any"] | list[str], aliases: Aliases | None = None
+    ) -> str:
         if not any(replica.up for replica in self.replicas.values()):
             return "no Triton is reachable"
         by_name = defaultdict(list)
         for each in self.all_models():
             by_name[each.name].append(each)
         best = {name: _best(found) for name, found in sorted(by_name.items())}
+        cover = Cover(aliases or {}, self.all_models())
+        best |= cover.down
         if required == "all":
             names = [name for name, health in best.items() if not health.late]
         else:
             names = [] if required == "any" else required
         for name in names:
             health = best.get(name)
+            if name in cover.serving or (health and cover.covers(health)):
+                continue
             if health is None:
                 return f'model "{name}" is absent: it is not loaded'
             if not health.ready:
                 return f'model "{name}" is {health.state}: {explain.reason(health)}'
         # A step that is probed only through its ensemble does not count. The ensemble does.
-        if not any(h.ready and (h.probes.sample or not h.step) for h in best.values()):
+        serves = any(h.ready and (h.probes.sample or not h.step) for h in best.values())
+        if not (serves or cover.serving):
             return "no model is healthy" if best else "Triton has no model loaded"
         return ""
 
@@ -91,7 +100,7 @@ def _best(found: list[ModelHealth]) -> ModelHealth:
     """Only the newest version counts, since a request that names none never gets an older one."""
 
     def rank(health: ModelHealth) -> tuple[bool, bool, int, int]:
-        gone, absent = health.cause == Cause.REPLICA_DOWN, health.state == State.ABSENT
+        gone, absent = health.replica_is_down, health.state == State.ABSENT
         return gone, absent, -int(health.version), _BEST_FIRST.index(health.state)
 
     return min(found, key=rank)

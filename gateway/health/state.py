@@ -20,6 +20,7 @@ probed before it is judged, and the threshold grows with the executions that Tri
 from __future__ import annotations
 
 import enum
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -112,6 +113,7 @@ class ModelHealth:
     # What follows for readiness, routing and restarts.
     late: bool = False  # loaded while the gateway was ready
     step: bool = False  # of some ensemble
+    steps: Sequence[str] = ()  # the keys of its own, if it is an ensemble
     warm: bool = False  # it has been probed or used, or will not be probed
     returning: bool = False  # its replica was down just before
     paused: bool = False  # a probe needs it alone
@@ -147,6 +149,10 @@ class ModelHealth:
     @property
     def down(self) -> bool:
         return self.state in (State.HUNG, State.FAILED)
+
+    @property
+    def replica_is_down(self) -> bool:
+        return self.cause == Cause.REPLICA_DOWN
 
     def saw_progress(self, now: float, execution: float = 0.0) -> None:
         self.progress_at, self.answers, self.rejected_since = now, True, None

@@ -1,6 +1,7 @@
 """How the pipeline decodes a request and encodes its reply without knowing their format."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from gateway.tensors.json_reply import json_size
@@ -31,8 +32,15 @@ class Codec(ABC):
     version: str
     timeout: float | None = None  # in seconds, if the body states one
     sequence_id: object = None  # the parameter as it was sent, and not yet checked
+    sequence_start = sequence_end = False
     decode_work = 0
     binary_reply = False  # encoding will cost next to nothing
+
+    def read_sequence(self, parameters: Mapping[str, object]) -> None:
+        self.sequence_id = parameters.get("sequence_id")
+        if self.sequence_id:
+            self.sequence_start = parameters.get("sequence_start") is True
+            self.sequence_end = parameters.get("sequence_end") is True
 
     @abstractmethod
     def decode(self, model: Model, request_id: str) -> Request: ...

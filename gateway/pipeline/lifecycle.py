@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from gateway.context import RequestContext
-from gateway.errors import InvalidRequest
+from gateway.errors import GatewayError
 from gateway.pipeline.codec import Codec, Encoded
 from gateway.pipeline.downstream import Downstream
 from gateway.pipeline.services import Services
@@ -22,7 +22,7 @@ from gateway.pipeline.steps.merge import send_merged
 from gateway.pipeline.steps.order import join_sequence, note_arrival
 from gateway.pipeline.steps.recheck import another_config, changed_too_late
 from gateway.pipeline.steps.record import as_gateway_error, record, start_span
-from gateway.pipeline.steps.resolve import resolve
+from gateway.pipeline.steps.resolve import another_target, resolve, resolve_body
 from gateway.pipeline.steps.restrict import restore_in_error, restrict_arrival, restrict_parameters
 from gateway.pipeline.steps.send import send, send_streaming
 from gateway.pipeline.steps.split import (
@@ -72,25 +72,27 @@ async def _handle(
     codec = await parse(services, context, downstream, body)
     if context.claim.size > _KEEP_BODY_BYTES:
         body = []  # the codec keeps what it needs, and frees that once it is decoded
-    if model is None or codec.version != version:
-        model = await resolve(services, context, codec.model, codec.version)
     downstream.watch_for_hang_up()
+    if model is None or codec.version != version or codec.sequence_id:
+        model = await resolve_body(services, context, codec)
     context.check()
     if model.sequence_slots or context.position:
         await join_sequence(services, context, model, codec)
 
-    # This runs once, unless the request is refused under a config that turns out to be stale.
+    # This runs once, unless the config turns out to be stale, or an alias's target has gone.
     tried: list[Model] = []
+    request = None
     while True:
-        request = None
         try:
+            codec.model = model.name  # the reply names what ran, and not an alias
             streams = downstream.wants_stream(model)
-            admit_decoding(services, context, model, codec)
-            request = await decode(services, context, model, codec)
-            if context.settings.tenants:
-                restrict_parameters(context, model, request)
-            if context.settings.forward_headers:
-                forward_headers(context, downstream, request)
+            if request is None:
+                admit_decoding(services, context, model, codec)
+                request = await decode(services, context, model, codec)
+                if context.settings.tenants:
+                    restrict_parameters(context, model, request)
+                if context.settings.forward_headers:
+                    forward_headers(context, downstream, request)
             if model.decoupled or model.sequence_slots:
                 refuse_if_unsplittable(model, request)
             if not streams:
@@ -98,12 +100,13 @@ async def _handle(
                 return await downstream.compress(reply)
             async with aclosing(_infer_each(services, context, model, codec, request)) as responses:
                 return await downstream.stream(responses)
-        except InvalidRequest as refusal:
+        except GatewayError as refusal:
             tried.append(model)
-            model = await another_config(services, context, refusal, tried)
+            other = await another_target(services, context, codec, refusal)
+            model = other or await another_config(services, context, refusal, tried)
         if body:
-            codec = await parse(services, context, downstream, body)
-        elif request:
+            codec, request = await parse(services, context, downstream, body), None
+        elif request and model.signature != tried[-1].signature:
             raise changed_too_late(model)
 
 
@@ -118,6 +121,7 @@ async def _infer(
         expect_reply(services, context, model, codec, request)
         merged = model.max_batch > 1 and send_merged(services, context, model, request)
         reply = (merged and await merged) or await send(services, context, model, request)
+    context.model_version = reply.version
     return await encode(services, context, codec, request, reply)
 
 
@@ -130,4 +134,5 @@ async def _infer_each(
     expect_reply(services, context, model, codec, request)
     async with aclosing(send_streaming(services, context, model, request)) as replies:
         async for reply in replies:
+            context.model_version = reply.version or context.model_version
             yield await encode_streamed(services, context, codec, reply)

@@ -7,8 +7,10 @@ from gateway.admission.controller import AdmissionController
 from gateway.admission.cpu import CpuLoad
 from gateway.admission.replies import ReplyQueue
 from gateway.context import RequestContext
+from gateway.loading.resolver import Resolver
 from gateway.merging.models import MergedModels
 from gateway.routing.router import Router
+from gateway.routing.sequence_targets import SequenceTargets
 from gateway.runtime.fifo import FifoQueues
 from gateway.telemetry.logs import Throttle
 from gateway.telemetry.metrics import Metrics
@@ -25,6 +27,8 @@ class Services:
     keys: ApiKeys
     rates: Rates
     cluster: Cluster
+    resolver: Resolver
+    sequence_targets: SequenceTargets
     budget: ByteBudget
     replies: ReplyQueue
     cpu: CpuLoad

@@ -67,7 +67,7 @@ class SequenceRouter:
                 await self._inflight.send(attempt)
             except failures.SequenceUnknown as error:  # it has not run, so the next may be asked
                 if address == order[-1] and not may_be_lost:
-                    raise InvalidRequest(
+                    raise failures.SequenceUnknown(
                         f"{error.message}; it never began, has ended or idled out, or its state "
                         "was lost with its replica: begin it with sequence_start"
                     ) from None

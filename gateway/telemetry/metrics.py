@@ -48,13 +48,33 @@ class Timings:
     def __init__(self) -> None:
         self._whole = _histogram("request_duration", "From arrival to the reply.", "model")
         self._stages = _histogram("stage_duration", "Time in a stage.", "model", "stage")
-        self.pending: defaultdict[str, list[dict[str, float]]] = defaultdict(list)  # by model
+        text = "From arrival to the reply, for each version."
+        self._versions = _histogram("version_duration", text, "model", "version")
+        # By model and version.
+        self.pending: defaultdict[tuple[str, str], list[dict[str, float]]] = defaultdict(list)
 
     def flush(self) -> None:
-        for model, requests in self.pending.items():
-            _observe(self._whole(model), [sum(spent.values()) for spent in requests])
+        for (model, number), requests in self.pending.items():
+            seconds = [sum(spent.values()) for spent in requests]
+            _observe(self._whole(model), seconds)
+            if number:
+                _observe(self._versions(model, number), seconds)
             for stage in set[str]().union(*requests):
                 _observe(self._stages(model, stage), [s[stage] for s in requests if stage in s])
+        self.pending.clear()
+
+
+class VersionCounts:
+    """The requests of each version, also written in bulk."""
+
+    def __init__(self) -> None:
+        text = "Callers' inference requests, for each version."
+        self._requests = _counter("version_requests", text, "model", "version", "code")
+        self.pending: defaultdict[tuple[str, str, str], int] = defaultdict(int)
+
+    def flush(self) -> None:
+        for labels, count in self.pending.items():
+            self._requests(*labels).inc(count)
         self.pending.clear()
 
 
@@ -95,6 +115,7 @@ class Metrics:
 
         self.requests = _counter("requests", "Callers' inference requests.", "model", "code")
         self.timings = Timings()
+        self.versions = VersionCounts()
         self.merged_calls = CallSizes()
         self.usage = Usage(_counter)
         text = "1 while rate_limit_store does not answer."
@@ -144,6 +165,7 @@ class Metrics:
     def flush(self) -> None:
         """Writes what is gathered in bulk."""
         self.timings.flush()
+        self.versions.flush()
         self.merged_calls.flush()
         self.usage.flush()
 

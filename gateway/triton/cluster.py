@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from gateway.config.live import LiveSettings
 from gateway.errors import InvalidRequest, NotFound, Unavailable, nearest, quoted
@@ -72,12 +72,19 @@ class Cluster:
         return found
 
     async def find(
-        self, name: str, version: str = "", visible: Callable[[str], bool] = lambda _: True
+        self,
+        name: str,
+        version: str = "",
+        visible: Callable[[str], bool] = lambda _: True,
+        other_names: Iterable[str] = (),
     ) -> Model:
-        """A name that is not `visible` to the caller is answered as if there were no such model."""
+        """A name that is not `visible` to the caller is answered as if there were no such model.
+
+        `other_names` may be suggested too.
+        """
         if not visible(name):
             self.any_live()
-            raise self._not_found(name, visible)
+            raise self.not_found(name, visible, other_names)
         if model := self.known(name, version):
             return model
         # Poll again: the model may have been loaded, or Triton may have started, a moment ago.
@@ -100,10 +107,12 @@ class Cluster:
                 f"{_unknown(name)} version {quoted(version)[1:-1]} is not found; "
                 f"the loaded versions are {', '.join(versions)}; name none for the latest"
             )
-        raise self._not_found(name, visible)
+        raise self.not_found(name, visible, other_names)
 
-    def _not_found(self, name: str, visible: Callable[[str], bool]) -> NotFound:
-        hint = nearest(name, filter(visible, self.names()))
+    def not_found(
+        self, name: str, visible: Callable[[str], bool], other_names: Iterable[str]
+    ) -> NotFound:
+        hint = nearest(name, filter(visible, self.names().union(other_names) - {name}))
         return NotFound(f"{_unknown(name)} is not found; {hint}")
 
     async def check_config(self, name: str, seconds_left: float) -> None:

@@ -41,7 +41,7 @@ class InferCodec(Codec):
         names = fields.read_list(body.get("outputs"), '"outputs"')
         self._outputs = [fields.read_text(name, 'a name in "outputs"') for name in names]
         self._parameters = fields.read_parameters(body.get("parameters"))
-        self.sequence_id = self._parameters.get("sequence_id")
+        self.read_sequence(self._parameters)
         self._single = False
         self._specs: dict[str, TensorSpec] = {}
 

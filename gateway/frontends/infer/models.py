@@ -8,6 +8,7 @@ import numpy as np
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
+from gateway.config.settings import Settings
 from gateway.frontends.http.caller import directory_of
 from gateway.health.samples import FILES
 from gateway.health.state import State
@@ -23,23 +24,25 @@ _MAX_EXAMPLE_VALUES = 2**20
 @router.get("/models")
 async def list_models(request: Request) -> Response:
     """Every loaded model, with its signature and health."""
-    models = directory_of(request).models().values()
-    return JSONResponse({"models": [_describe(request, model) for model in models]})
+    models = directory_of(request).models().items()
+    return JSONResponse({"models": [_describe(request, *each) for each in models]})
 
 
 @router.get("/models/{name}")
 async def show_model(request: Request, name: str) -> Response:
     """One model, with a body for POST /infer as `example`."""
     model = await directory_of(request).find(name)
-    return JSONResponse({**_describe(request, model), "example": _example(model)})
+    return JSONResponse({**_describe(request, name, model), "example": _example(name, model)})
 
 
-def _describe(request: Request, model: Model) -> dict[str, Any]:
+def _describe(request: Request, name: str, model: Model) -> dict[str, Any]:
     worker: Worker = request.state.worker
-    why_not_merged = worker.merging.why_not(model, request.state.exchange.settings)
-    health = worker.health.snapshot.best(model.name)
+    settings = request.state.exchange.settings
+    why_not_merged = worker.merging.why_not(model, settings)
+    health = worker.health.snapshot.best(model.name, model.version)
     return {
-        "name": model.name,
+        "name": name,
+        **_targets(settings, name),
         "versions": worker.cluster.versions(model.name),
         "health": health.state if health else State.ABSENT,
         "inputs": [{**s.describe(), "optional": s.optional} for s in model.inputs.values()],
@@ -52,11 +55,19 @@ def _describe(request: Request, model: Model) -> dict[str, Any]:
     }
 
 
-def _example(model: Model) -> dict[str, Any] | None:
+def _targets(settings: Settings, name: str) -> dict[str, Any]:
+    targets = [
+        {"model": each.model, "version": each.version or None, "weight": each.weight}
+        for each in settings.aliases.get(name, ())
+    ]
+    return {"targets": targets} if targets else {}
+
+
+def _example(name: str, model: Model) -> dict[str, Any] | None:
     specs = model.usual_inputs
     if sum(abs(math.prod(spec.dims)) for spec in specs) > _MAX_EXAMPLE_VALUES:
         return None
-    body: dict[str, Any] = {"model": model.name, "inputs": {s.name: _sample(s) for s in specs}}
+    body: dict[str, Any] = {"model": name, "inputs": {s.name: _sample(s) for s in specs}}
     if model.sequence_slots:
         sequence = "example" if model.string_sequence_ids else 1
         body["parameters"] = {"sequence_id": sequence, "sequence_start": True, "sequence_end": True}

@@ -52,7 +52,7 @@ class V2Codec(Codec):
             raise InvalidRequest('"inputs" must be a list here; values by name go to POST /infer')
         self._id = fields.read_id(body.get("id"))
         self._parameters = fields.read_parameters(body.get("parameters"))
-        self.sequence_id = self._parameters.get("sequence_id")
+        self.read_sequence(self._parameters)
         self._binary_by_default = fields.pop_flag(self._parameters, "binary_data_output", self._raw)
         inputs = fields.read_list(body.get("inputs"), '"inputs"')
         self._inputs = typos.INPUT.check(inputs, "an input")

@@ -25,7 +25,7 @@ class GenerateCodec(Codec):
             if type(given[key]) is not type(nested[key]) or given[key] != nested[key]:
                 raise InvalidRequest(f'{quoted(key)} has another value in "parameters"; keep one')
         self._given = given | nested
-        self.sequence_id = self._given.get("sequence_id")
+        self.read_sequence(self._given)
 
     def decode(self, model: Model, request_id: str) -> Request:
         given = dict(self._given)

@@ -6,16 +6,18 @@ The model may have been reloaded since the last poll, or its replicas may be in 
 from time import monotonic
 
 from gateway.context import RequestContext
-from gateway.errors import InvalidRequest, Unavailable
+from gateway.errors import GatewayError, InvalidRequest, Unavailable
 from gateway.pipeline.services import Services
 from gateway.tensors.model import Model
 from gateway.triton.failures import ConfigMismatch
 
 
 async def another_config(
-    services: Services, context: RequestContext, refusal: InvalidRequest, tried: list[Model]
+    services: Services, context: RequestContext, refusal: GatewayError, tried: list[Model]
 ) -> Model:
     """The model under a signature that has not been tried. Raises the refusal if there is none."""
+    if not isinstance(refusal, InvalidRequest):
+        raise refusal
     if context.answered or (context.sent and not isinstance(refusal, ConfigMismatch)):
         raise refusal  # the model has run
     cluster, name = services.cluster, context.model_name

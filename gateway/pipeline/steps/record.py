@@ -41,12 +41,14 @@ def record(services: Services, context: RequestContext, error: GatewayError | No
     metrics, model, now = services.metrics, context.model_name, monotonic()
     status, code = (error.status, error.code) if error else (200, "ok")
     metrics.requests(model, code).inc()
+    if version := context.model_version:
+        metrics.versions.pending[model, version, code] += 1
     if tenant := context.tenant.name:
         metrics.usage.requests[tenant, model, code] += 1
     if isinstance(error, Overloaded):
         metrics.shed(model, error.reason).inc()
     elif context.sent or code == "deadline_exceeded":  # quick refusals would hide slow answers
-        metrics.timings.pending[model].append(context.seconds_by_stage)
+        metrics.timings.pending[model, version].append(context.seconds_by_stage)
     skipped = 0 if context.settings.log.every_request else services.log_throttle.admit(code, now)
     if skipped is not None:
         _log(context, error, now, skipped)
@@ -61,6 +63,7 @@ def _log(context: RequestContext, error: GatewayError | None, now: float, skippe
         "request_id": context.id,
         "tenant": context.tenant.name,
         "model": context.model_name,
+        "version": context.model_version,
         "status": status,
         "code": error.code if error else "ok",
         "ms": round((now - context.arrived) * 1000, 1),

@@ -1,0 +1,40 @@
+"""Which models may be down without harm, because an alias has another target. No I/O."""
+
+from collections.abc import Iterable
+
+from gateway.config.rollout import Aliases
+from gateway.health.state import ModelHealth
+from gateway.routing.aliases import Choice, by_weight, listed
+from gateway.tensors.model import model_key
+
+
+class Cover:
+    """Over one replica's models, it decides on restarts. Over all replicas', on readiness."""
+
+    def __init__(self, aliases: Aliases, models: Iterable[ModelHealth]) -> None:
+        self.serving: set[str] = set()  # the aliases that have a target that is ready
+        self.down: dict[str, ModelHealth] = {}  # the others that have a loaded target, with one
+        self._covered: set[str] = set()  # model keys
+        self._by_name: dict[str, list[ModelHealth]] = {}
+        for health in models if aliases else ():
+            self._by_name.setdefault(health.name, []).append(health)
+        for name in aliases:
+            targets = [h for choice in by_weight(aliases, name) for h in self._find(choice)]
+            if any(health.ready for health in targets):
+                self.serving.add(name)
+                # Every version counts, since one that was rolled back may stay loaded.
+                names = {name, *(choice.model for choice in listed(aliases, name))}
+                for health in (h for each in names for h in self._by_name.get(each, ())):
+                    if not health.ready:
+                        self._covered |= {model_key(health.name, health.version), *health.steps}
+            elif targets:
+                self.down[name] = targets[0]
+
+    def covers(self, health: ModelHealth) -> bool:
+        return model_key(health.name, health.version) in self._covered
+
+    def _find(self, choice: Choice) -> list[ModelHealth]:
+        found = self._by_name.get(choice.model, [])
+        live = [health for health in found if not health.replica_is_down] or found
+        version = choice.version or max((health.version for health in live), key=int, default="")
+        return [health for health in found if health.version == version]

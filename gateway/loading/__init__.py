@@ -1,0 +1,1 @@
+"""Finds the model behind a name, and loads and unloads models."""
