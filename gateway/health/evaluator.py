@@ -158,7 +158,7 @@ class HealthEvaluator:
             health = ModelHealth(model.name, model.version, now, late=not self.snapshot.not_ready)
             if replica.catalog.counters[model.key].executions:
                 health.warm, health.progress_at = True, now  # other clients may be using it now
-        health.paused, health.steps = False, model.steps
+        health.paused, health.steps = False, list(model.steps)
         history, inputs = self.snapshot.histories.get(model.key), repr(list(model.inputs.values()))
         if history is None or history.inputs != inputs:
             history = self.snapshot.histories[model.key] = ProbeHistory(inputs=inputs)

@@ -20,7 +20,6 @@ probed before it is judged, and the threshold grows with the executions that Tri
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -113,7 +112,7 @@ class ModelHealth:
     # What follows for readiness, routing and restarts.
     late: bool = False  # loaded while the gateway was ready
     step: bool = False  # of some ensemble
-    steps: Sequence[str] = ()  # the keys of its own, if it is an ensemble
+    steps: list[str] = field(default_factory=list)  # the keys of its own, if it is an ensemble
     warm: bool = False  # it has been probed or used, or will not be probed
     returning: bool = False  # its replica was down just before
     paused: bool = False  # a probe needs it alone
