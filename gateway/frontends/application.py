@@ -1,4 +1,4 @@
-"""Puts the HTTP front ends and a worker together as one ASGI application."""
+"""Puts the front ends and a worker together as one ASGI application."""
 
 import contextlib
 from collections.abc import AsyncIterator, Callable
@@ -10,6 +10,7 @@ from starlette.middleware.errors import ServerErrorMiddleware
 from starlette.types import ASGIApp
 
 from gateway.config.live import LiveSettings
+from gateway.frontends.grpc.server import serve_grpc
 from gateway.frontends.http import openapi
 from gateway.frontends.http.cors import with_cors
 from gateway.frontends.http.error_handler import HANDLED, handle_error
@@ -63,8 +64,11 @@ def _build(
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, Any]]:
         # The worker starts only now, because gunicorn may build the app before it forks.
-        async with run_worker(settings, state_name, keys) as worker:
-            yield {"worker": worker}
+        async with (
+            run_worker(settings, state_name, keys) as worker,
+            serve_grpc(worker, settings) as grpc_server,
+        ):
+            yield {"worker": worker, "grpc_server": grpc_server}
 
     def middleware(app: ASGIApp) -> ASGIApp:
         return with_cors(InferenceRouter(app, FRONTENDS, settings, keys), settings)

@@ -17,11 +17,25 @@ import uvicorn
 from gateway.config.live import LiveSettings
 from gateway.config.settings import Settings
 from gateway.frontends.application import build_asgi_app
+from gateway.frontends.grpc.server import GrpcServer
 from gateway.runtime.background import until_next_tick
 from gateway.server.acceptor import Acceptor
 from gateway.server.connection import Connection
 from gateway.server.socket_reader import SocketReader
 from gateway.telemetry.logs import configure_logs, log
+
+
+class _GrpcListener:
+    """uvicorn closes it with the HTTP listener, so that both protocols drain at the same time."""
+
+    def __init__(self, server: GrpcServer, config: uvicorn.Config) -> None:
+        self._server, self._config = server, config
+
+    def close(self) -> None:
+        self._server.drain(self._config.timeout_graceful_shutdown or 0)
+
+    async def wait_closed(self) -> None:
+        """The application's lifespan waits for it."""
 
 
 class Server(uvicorn.Server):
@@ -48,6 +62,8 @@ class Server(uvicorn.Server):
         assert sockets
         own, *others = sockets
         self.servers.append(Acceptor(own, others, self._connect, self.config.ssl))  # type: ignore[arg-type]
+        if grpc_server := self.lifespan.state["grpc_server"]:
+            self.servers.append(_GrpcListener(grpc_server, self.config))  # type: ignore[arg-type]
         gc.freeze()  # objects made at start-up live for ever, so the collector can skip them
         gc.set_threshold(10_000)  # the requests in flight alone would exceed the default of 700
         asyncio.get_running_loop().add_reader(sys.stdin, self._on_master_exit)

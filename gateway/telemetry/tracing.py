@@ -27,15 +27,26 @@ class Tracing:
     def start_span(
         self, route: str, request_id: str, traceparent: str, arrived: float
     ) -> tuple[Any, str]:
-        """The request's span, and the `traceparent` that puts Triton's spans under it."""
+        """The request's span, and the `traceparent` that puts Triton's spans under it.
+
+        `route` is an HTTP path, or gRPC's SERVICE/METHOD.
+        """
         from opentelemetry import trace
 
         carrier = {"traceparent": traceparent}
+        if route.startswith("/"):
+            name, named = f"POST {route}", {"http.request.method": "POST", "http.route": route}
+        else:
+            service, _, method = route.partition("/")
+            name, named = (
+                route,
+                {"rpc.system": "grpc", "rpc.service": service, "rpc.method": method},
+            )
         span = self._tracer.start_span(
-            f"POST {route}",
+            name,
             self._propagator.extract(carrier),
             trace.SpanKind.SERVER,
-            {"http.request.method": "POST", "http.route": route, "gateway.request_id": request_id},
+            {**named, "gateway.request_id": request_id},
             start_time=_wall_ns(arrived),
         )
         self._propagator.inject(carrier, trace.set_span_in_context(span))
@@ -53,7 +64,8 @@ class Tracing:
             for (stage, start), end in zip(stages, ends, strict=True):
                 child = self._tracer.start_span(stage, parent, start_time=_wall_ns(start))
                 child.end(_wall_ns(end))
-            span.set_attribute("http.response.status_code", status)
+            if "http.route" in span.attributes:
+                span.set_attribute("http.response.status_code", status)
             span.set_attributes({"gateway.model": model, "gateway.code": code})
             if status >= 500:
                 span.set_status(trace.StatusCode.ERROR)

@@ -1,0 +1,81 @@
+"""One gRPC call, and what the calls of one worker share."""
+
+import asyncio
+import math
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import Any
+from weakref import WeakValueDictionary
+
+import grpc
+
+from gateway.config.live import LiveSettings
+from gateway.config.settings import Limits
+from gateway.errors import HungUp, InvalidRequest, SlowBody, TooLarge
+from gateway.frontends.http.exchange import RequestHeaders
+from gateway.runtime.background import BackgroundTasks
+from gateway.worker import Worker
+
+# gRPC tells the size of a message only once all of it is in memory. So only this many calls of one
+# connection read at once, and flow control keeps the other messages with their sender.
+UPLOADS_PER_CONNECTION = 4
+_CANCEL_FOLLOWS_WITHIN = 0.1
+
+
+@dataclass(slots=True)
+class Shared:
+    worker: Worker
+    settings: LiveSettings
+    requests: BackgroundTasks = field(default_factory=BackgroundTasks)
+    draining: asyncio.Event = field(default_factory=asyncio.Event)
+    uploads: WeakValueDictionary[str, asyncio.Semaphore] = field(
+        default_factory=WeakValueDictionary
+    )
+
+
+class Call(RequestHeaders):
+    """`rpc` is gRPC's ServicerContext."""
+
+    def __init__(self, shared: Shared, rpc: Any) -> None:
+        lines = [
+            (key.encode(), value.encode())
+            for key, value in rpc.invocation_metadata()
+            if type(value) is str
+        ]
+        RequestHeaders.__init__(self, lines)
+        self.shared, self.rpc = shared, rpc
+        self.authorization = self.headers.get(b"authorization", b"")
+        self.peer: str = rpc.peer()
+        self.timeout: float | None = rpc.time_remaining()
+        self.expires_at = math.inf if self.timeout is None else monotonic() + self.timeout
+
+    async def read_only_message(self, limits: Limits) -> bytes:
+        uploads = self.shared.uploads
+        if (turns := uploads.get(self.peer)) is None:
+            turns = uploads[self.peer] = asyncio.Semaphore(UPLOADS_PER_CONNECTION)
+        async with turns:
+            data: bytes = await self.rpc.read()
+        if data is grpc.aio.EOF:
+            # A cancelled call ends its input too, a moment before gRPC says that it was cancelled.
+            await asyncio.sleep(_CANCEL_FOLLOWS_WITHIN)
+            raise InvalidRequest("the call has no message; send one")
+        check_size(data, limits)
+        return data
+
+    async def read_in_time(self, limits: Limits) -> bytes:
+        """For a call that has no deadline of the gateway's."""
+        try:
+            async with asyncio.timeout(limits.upload_timeout_ms / 1000):
+                return await self.read_only_message(limits)
+        except TimeoutError:
+            raise SlowBody("the upload stalled (limits.upload_timeout_ms)") from None
+        except grpc.aio.BaseError:
+            raise HungUp() from None
+
+
+def check_size(data: bytes, limits: Limits) -> None:
+    if len(data) > limits.max_body_bytes:
+        raise TooLarge(
+            f"the message is larger than {int(limits.max_body_bytes)} bytes "
+            "(limits.max_body_bytes); send less in one request, or raise the limit"
+        )

@@ -1,0 +1,145 @@
+"""ModelInfer, and the part of it that the requests of a stream share."""
+
+import asyncio
+import re
+from time import monotonic
+from typing import Any
+
+import grpc
+
+from gateway.admission.budget import TINY
+from gateway.context import RequestContext
+from gateway.errors import DeadlineExceeded, GatewayError, HungUp, InvalidRequest, Overloaded
+from gateway.frontends.grpc import status
+from gateway.frontends.grpc.call import Call, Shared
+from gateway.frontends.grpc.codec import GrpcCodec
+from gateway.frontends.grpc.download import Download
+from gateway.frontends.http.headers import read_request_headers, server_timing
+from gateway.pipeline import lifecycle
+from gateway.pipeline.codec import Codec, Encoded
+from gateway.pipeline.downstream import Downstream
+from gateway.tensors.model import Model
+from gateway.tensors.tensor import Buffer
+
+SERVICE = "inference.GRPCInferenceService"
+
+_HTTP_ADVICE = re.compile(r"with (the X-Timeout-Ms header or timeout_ms|X-Timeout-Ms)$")
+
+
+class NeedsStream(InvalidRequest):
+    grpc_status = "UNIMPLEMENTED"  # as on Triton's own port
+
+
+class GrpcInference(Downstream):
+    def __init__(self, call: Call, request_id: str) -> None:
+        shared = call.shared
+        self.call = call
+        self.context = RequestContext(request_id, shared.settings.current, shared.worker.budget)
+        self.context.authorization, self.context.peer = call.authorization, call.peer
+        self.context.traceparent = call.traceparent()
+
+    def start(self) -> asyncio.Task[None]:
+        """In a task of its own: gRPC cancels the handler's without telling the context why."""
+        shared = self.call.shared
+        return shared.requests.start(lifecycle.serve(shared.worker, self.context, self))
+
+    def read_headers(self) -> tuple[str, str]:
+        call, context = self.call, self.context
+        if call.timeout is not None:
+            left = call.expires_at - context.arrived
+            # A little early, so that the caller is told where the time went before it gives up.
+            # A client may round its timeout up by 1%.
+            margin = min(0.005 + call.timeout / 100, left / 20, 1.0)
+            context.state_timeout(max(round(left - margin, 3), 0.001))
+        read_request_headers(call, context)
+        return "", ""
+
+    def header_values(self, name: str) -> list[bytes]:
+        wanted = name.encode()
+        return [value for found, value in self.call.lines if found == wanted]
+
+    def body_size(self) -> int:
+        return 0
+
+    def claim(self, data: bytes) -> list[Buffer]:
+        self.context.claim.grow(len(data))
+        self.context.enter("decode")
+        return [data]
+
+    def watch_for_hang_up(self) -> None:
+        """The handler watches from the start."""
+
+    def hang_up(self) -> None:
+        """A client cancels its call when its deadline passes, which is not a hang-up."""
+        call = self.call
+        if call.timeout is not None and call.expires_at - monotonic() < call.timeout / 20:
+            self.context.interrupt(DeadlineExceeded("the call's deadline passed"))
+        else:
+            self.context.interrupt(HungUp())
+
+    def present(self, error: GatewayError) -> GatewayError:
+        if isinstance(error, DeadlineExceeded | Overloaded):
+            stated = b"x-timeout-ms" in self.call.headers
+            advice = "with x-timeout-ms" if stated else "with the call's deadline"
+            error.message = _HTTP_ADVICE.sub(advice, error.message)
+        return error
+
+
+class UnaryInference(GrpcInference):
+    route = f"{SERVICE}/ModelInfer"
+
+    def __init__(self, call: Call) -> None:
+        super().__init__(call, call.request_id)
+        self._handler: Any = asyncio.current_task()
+        self.outcome: asyncio.Future[list[Buffer] | GatewayError] = asyncio.Future()
+
+    async def read_body(self) -> list[Buffer]:
+        try:
+            return self.claim(await self.call.read_only_message(self.context.settings.limits))
+        except grpc.aio.BaseError:
+            raise HungUp() from None
+
+    def parse(self, body: list[Buffer]) -> Codec:
+        return GrpcCodec(bytes(body[0]), self.context)
+
+    def wants_stream(self, model: Model) -> bool:
+        if model.decoupled:
+            raise NeedsStream(
+                "ModelInfer RPC doesn't support models with decoupled transaction policy, and "
+                f'model "{model.name}" has one; use ModelStreamInfer'
+            )
+        return False
+
+    async def finish(self, reply: Encoded | None, error: GatewayError | None) -> None:
+        if self.outcome.done():
+            return
+        if not reply:
+            self.outcome.set_result(error or HungUp())
+            return
+        self.outcome.set_result(reply.chunks)
+        if self.context.claim.total > TINY:
+            # The handler's task ends once the reply is written. Until then its bytes stay claimed.
+            written = asyncio.Event()
+            self._handler.add_done_callback(lambda _: written.set())
+            download = Download(self.call, written.set)
+            with download.holding(self.context), download.writing(self.context, reply.size):
+                await written.wait()
+
+
+async def model_infer(shared: Shared, _: object, rpc: Any) -> bytes | None:
+    inference = UnaryInference(Call(shared, rpc))
+    context = inference.context
+    inference.start()
+    try:
+        outcome = await inference.outcome
+    except asyncio.CancelledError:
+        inference.hang_up()
+        raise
+    if isinstance(outcome, GatewayError):
+        await status.abort(rpc, outcome, context.id)
+        return None
+    timing = server_timing(context.seconds_by_stage)[1].decode()
+    rpc.set_trailing_metadata((("x-request-id", context.id), ("server-timing", timing)))
+    data = b"".join(outcome)
+    outcome.clear()  # frees the tensors while gRPC sends their copy
+    return data
