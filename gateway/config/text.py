@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from gateway.config.types import Section, Word
+from gateway.config.types import Count, Section, Word
 
 
 class TextOfModel(Section):
@@ -11,3 +11,4 @@ class TextOfModel(Section):
     tokenizer: str | None = None
     pooling: Annotated[Literal["mean", "cls"] | None, Word] = None
     chat_template: Path | None = None
+    max_input_tokens: Count | None = None

@@ -1,7 +1,7 @@
 """How the pipeline decodes a request and encodes its reply without knowing their format."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from dataclasses import dataclass, field
 
 from gateway.tensors.json_reply import json_size
@@ -21,6 +21,27 @@ class Encoded:
         return sum(map(len, self.chunks))
 
 
+class Pieces(ABC):
+    """The calls for a request that its codec divides, as when each is padded by itself."""
+
+    count: int
+    rows: int  # of all pieces together
+
+    @abstractmethod
+    def request_work(self, index: int) -> int: ...
+
+    @abstractmethod
+    def request(self, index: int) -> Request:
+        """Only its inputs and rows are used. The rest is as in the request that was decoded."""
+
+    @abstractmethod
+    def reduce_work(self, reply: Reply) -> int: ...
+
+    @abstractmethod
+    def reduce(self, index: int, reply: Reply) -> Reply:
+        """What is worth keeping of a piece's reply. The codec encodes these, joined by rows."""
+
+
 class Codec(ABC):
     """One request's body, parsed as far as is possible without knowing the model.
 
@@ -35,6 +56,12 @@ class Codec(ABC):
     sequence_start = sequence_end = False
     decode_work = 0
     binary_reply = False  # encoding will cost next to nothing
+    decodes_again = False  # it keeps its values, since another model may need other tensors
+    pieces: Pieces | None = None  # if `decode` sets this, it has returned only the first piece
+
+    def prepare(self, model: Model) -> Awaitable[None] | None:
+        """Runs on the event loop before `decode`. It alone may wait, as for a tokenizer."""
+        return None
 
     def read_sequence(self, parameters: Mapping[str, object]) -> None:
         self.sequence_id = parameters.get("sequence_id")

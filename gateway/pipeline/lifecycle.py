@@ -106,6 +106,8 @@ async def _handle(
             model = other or await another_config(services, context, refusal, tried)
         if body:
             codec, request = await parse(services, context, downstream, body), None
+        elif codec.decodes_again:
+            request = None
         elif request and model.signature != tried[-1].signature:
             raise changed_too_late(model)
 
@@ -114,8 +116,8 @@ async def _infer(
     services: Services, context: RequestContext, model: Model, codec: Codec, request: Request
 ) -> Encoded:
     """Sending waits for a turn in the model's queue, calls Triton, and retries if that is safe."""
-    if 0 < model.max_batch < request.rows:
-        reply = await send_in_pieces(services, context, model, request)
+    if codec.pieces or 0 < model.max_batch < request.rows:
+        reply = await send_in_pieces(services, context, model, codec, request)
         await wait_for_room_to_encode(services, context, codec, reply)
     else:
         expect_reply(services, context, model, codec, request)

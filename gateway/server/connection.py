@@ -18,6 +18,7 @@ from uvicorn.server import ServerState
 from gateway.config.settings import Limits
 from gateway.errors import GatewayError, InvalidRequest, SlowBody, TooLarge
 from gateway.frontends.http.exchange import ZERO_COPY, new_request_id
+from gateway.frontends.openai.frontend import ERRORS as OPENAI_ERRORS
 from gateway.server import http10
 from gateway.server.cork import CorkedTransport
 from gateway.server.half_close import HalfClosedTransport
@@ -213,7 +214,9 @@ class Connection(HttpToolsProtocol):
             self._head_since = monotonic()  # it waits behind earlier requests, and is not slow
             return
         request_id = new_request_id()
-        body = error.body(request_id)
+        url = getattr(self, "url", b"")  # as much of it as has arrived
+        is_openai = url.startswith(OPENAI_ERRORS.prefix.encode())
+        body = OPENAI_ERRORS.body(error, request_id) if is_openai else error.body(request_id)
         head = _REFUSAL_HEAD % (request_id.encode(), len(body))
         answered = self.cycle and self.cycle.more_body and self.cycle.response_started
         self._stop_parsing(b"" if answered else STATUS_LINE[error.status] + head + body)

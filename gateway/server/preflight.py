@@ -7,17 +7,20 @@ from gateway.errors import SetupError
 from gateway.health.supplied import supplied_probes
 from gateway.tenants.keys_file import check_keys_files
 from gateway.tenants.rate_store import check_store_client
+from gateway.text.assets import check_text_extra, check_text_settings
 
 
 def check_extras(settings: Settings) -> None:
     """Raises if a setting needs a package that is not installed."""
     check_store_client(settings)
+    check_text_extra(settings)
 
 
 def check_files(settings: Settings, in_use: Settings | None = None) -> list[str]:
     """Returns warnings. `in_use` is for a reload: the settings that these would replace."""
     warnings = check_keys_files(settings, in_use)
     check_extras(settings)
+    warnings += check_text_settings(settings, in_use)
     supplied_probes(settings)
     for name, tls in (("tls", settings.tls), ("triton_tls", settings.triton_tls)):
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

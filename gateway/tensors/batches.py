@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 
-from gateway.errors import InvalidRequest
+from gateway.errors import InvalidRequest, ModelError, Unavailable
 from gateway.tensors.model import Model, TensorSpec
 from gateway.tensors.tensor import BYTES, Reply, Request, Shape, Tensor, element_spans
 
@@ -90,6 +90,20 @@ def join(replies: list[Reply], model: Model, rows: int) -> Reply:
         chunks = [chunk for piece in pieces for chunk in piece.chunks]
         joined.append(Tensor(head.name, head.datatype, (rows, *item), chunks))
     return Reply(first.version, joined, first.parameters)
+
+
+def join_rows(replies: list[Reply], model: Model) -> Reply:
+    """For replies that each have one output, whose first axis is known to be the items."""
+    if len({reply.version for reply in replies}) > 1:
+        raise Unavailable(f'model "{model.name}" changed its version during this batch; retry')
+    head, *_ = pieces = [reply.outputs[0] for reply in replies]
+    for piece in pieces:
+        if (piece.datatype, piece.shape[1:]) != (head.datatype, head.shape[1:]):
+            both = " and ".join(f"{t.datatype} {list(t.shape[1:])}" for t in (head, piece))
+            raise ModelError(f'model "{model.name}" gave both {both} as output "{head.name}"')
+    shape = (sum(piece.shape[0] for piece in pieces), *head.shape[1:])
+    chunks = [chunk for piece in pieces for chunk in piece.chunks]
+    return Reply(replies[0].version, [Tensor(head.name, head.datatype, shape, chunks)])
 
 
 def _is_one_item(output: Tensor, model: Model) -> bool:

@@ -12,7 +12,6 @@ HANDLED = (GatewayError, HTTPException, RequestValidationError, Exception)
 
 async def handle_error(request: Request, found: Exception) -> Response:
     status, headers = getattr(found, "status_code", 0), getattr(found, "headers", None) or {}
-    request_id = request.state.exchange.request_id
     if isinstance(found, GatewayError):
         error, headers = found, {k.decode(): v.decode() for k, v in error_headers(found)}
     elif status == 404:
@@ -23,4 +22,5 @@ async def handle_error(request: Request, found: Exception) -> Response:
         error = InvalidRequest("the request is malformed; see /docs")
     else:
         error = Bug(found)  # the server logs it
-    return Response(error.body(request_id), error.status, headers, "application/json")
+    body = request.state.exchange.error_body(error)
+    return Response(body, error.status, headers, "application/json")

@@ -50,7 +50,7 @@ class EventStream:
 
     async def fail(self, error: GatewayError) -> None:
         name = b"event: error\n" if self._named else b""
-        body = error.body(self._exchange.request_id)
+        body = self._exchange.error_body(error)
         await self._exchange.write(b"%bdata: %b\n\n" % (name, body), more=False)
 
     async def _write_event(self, response: Encoded) -> None:

@@ -17,6 +17,8 @@ from gateway.tensors.tensor import Buffer
 
 Headers = list[tuple[bytes, bytes]]
 
+ErrorBody = Callable[[GatewayError, str], bytes]  # takes the request's id
+
 JSON = (b"content-type", b"application/json")
 
 ZERO_COPY = "gateway.zero_copy"
@@ -78,6 +80,8 @@ class RequestHeaders:
 
 
 class HttpExchange(RequestHeaders):
+    error_format: ErrorBody | None = None  # where an API has its own
+
     def __init__(self, scope: Scope, receive: Receive, send: Send, settings: Settings) -> None:
         RequestHeaders.__init__(self, scope["headers"])
         self.settings = settings  # the one snapshot that this request sees
@@ -151,8 +155,11 @@ class HttpExchange(RequestHeaders):
                 writes.uncork()
         await self.write(b"", more=False)  # waits for a slow reader, whose bytes stay claimed
 
+    def error_body(self, error: GatewayError) -> bytes:
+        return (self.error_format or GatewayError.body)(error, self.request_id)
+
     async def refuse(self, error: GatewayError, headers: Headers | None = None) -> None:
-        body = error.body(self.request_id)
+        body = self.error_body(error)
         headers = [JSON, *(headers or ()), *error_headers(error)]
         # A connection that stays open can skip the unread body. Any other must be closed with care.
         closing = b"close" in self.headers.get(b"connection", b"").lower()

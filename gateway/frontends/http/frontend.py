@@ -6,7 +6,17 @@ from typing import Any
 
 from fastapi import APIRouter
 
+from gateway.frontends.http.exchange import ErrorBody
 from gateway.frontends.http.inference import HttpInference
+
+
+@dataclass(frozen=True)
+class ErrorFormat:
+    """The body of every error under a path, for an API whose clients expect their own."""
+
+    prefix: str  # ends in a slash
+    body: ErrorBody
+    schema: str  # a name in `openapi_schemas`
 
 
 @dataclass(frozen=True)
@@ -17,3 +27,4 @@ class HttpFrontend:
     # FastAPI never sees the inference routes, so their OpenAPI entries are written by hand.
     openapi_paths: Mapping[str, Any] = field(default_factory=dict)
     openapi_schemas: Mapping[str, Any] = field(default_factory=dict)
+    errors: ErrorFormat | None = None

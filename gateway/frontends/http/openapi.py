@@ -73,8 +73,10 @@ def complete(document: Schema, frontends: Sequence[HttpFrontend]) -> Schema:
         paths |= copy.deepcopy(frontend.openapi_paths)  # a user may edit the document
         schemas |= copy.deepcopy(frontend.openapi_schemas)
     document["paths"] = paths | document["paths"]
-    error = {"description": "An error", "content": as_json(ref("Error"))}
-    for operations in document["paths"].values():
+    formats = [frontend.errors for frontend in frontends if frontend.errors]
+    for path, operations in document["paths"].items():
+        name = next((each.schema for each in formats if path.startswith(each.prefix)), "Error")
+        error = {"description": "An error", "content": as_json(ref(name))}
         for operation in operations.values():
             operation["responses"].pop("422", None)
             operation["responses"] |= {"4XX": error, "5XX": error}

@@ -29,6 +29,7 @@ class InferenceRouter:
         self._settings = settings
         self._keys = keys
         self._routes = [route for frontend in frontends for route in frontend.inference]
+        self._error_formats = [each.errors for each in frontends if each.errors]
         self._without_key = {path for each in frontends for path in each.paths_without_key}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -37,6 +38,9 @@ class InferenceRouter:
             return
         exchange = HttpExchange(scope, receive, send, self._settings.current)
         path = scope["path"].removeprefix(scope.get("root_path", ""))
+        for errors in self._error_formats:
+            if (path + "/").startswith(errors.prefix):
+                exchange.error_format = errors.body
         for route in self._routes:
             if match := route.path.fullmatch(path):
                 if scope["method"] == "POST":

@@ -22,6 +22,8 @@ async def parse(
 async def decode(
     services: Services, context: RequestContext, model: Model, codec: Codec
 ) -> Request:
+    if preparing := codec.prepare(model):
+        await preparing
     request = await services.cpu.decoding.run(codec.decode_work, codec.decode, model, context.id)
     if model.nested:
         model.check_nested_sequence(request)

@@ -1,6 +1,9 @@
 """Runs a batch that is too large for its model in pieces, and joins their replies."""
 
 import asyncio
+import dataclasses
+import math
+from collections.abc import Awaitable, Callable
 from time import monotonic
 
 from gateway.admission.entry import QueueEntry
@@ -8,7 +11,7 @@ from gateway.admission.replies import Forecast
 from gateway.admission.split_batch import SplitBatch
 from gateway.context import RequestContext
 from gateway.errors import TooLarge
-from gateway.pipeline.codec import Codec
+from gateway.pipeline.codec import Codec, Pieces
 from gateway.pipeline.services import Services
 from gateway.pipeline.steps.send import send
 from gateway.tensors import batches
@@ -22,22 +25,65 @@ def refuse_if_unsplittable(model: Model, request: Request) -> None:
 
 
 async def send_in_pieces(
-    services: Services, context: RequestContext, model: Model, whole: Request
+    services: Services, context: RequestContext, model: Model, codec: Codec, whole: Request
 ) -> Reply:
-    """Only a few pieces are queued at a time, so that other callers get their turn."""
     context.check()  # decoding may have used up the time
-    batch = _admit(services, context, model, whole.rows)
+    if codec.pieces:
+        return await _send_codecs_pieces(services, context, model, codec.pieces, whole)
+    batch = _admit(services, context, model, whole.rows, model.max_batch)
     work = batches.split_work(whole)
-    pieces = enumerate(await services.cpu.decoding.run(work, batches.split, whole, model))
+    pieces = await services.cpu.decoding.run(work, batches.split, whole, model)
+
+    async def send_next(index: int) -> tuple[Reply, int]:
+        piece = next(pieces)
+        reply = await send(services, context, model, piece, committed=index > 0)
+        batches.check_piece(reply, piece.rows, model, whole.rows)
+        return reply, reply.size * whole.rows // piece.rows
+
+    count = math.ceil(whole.rows / model.max_batch)
+    replies = await _send_all(services, context, model, batch, count, send_next)
+    return batches.join(replies, model, whole.rows)
+
+
+async def _send_codecs_pieces(
+    services: Services, context: RequestContext, model: Model, pieces: Pieces, first: Request
+) -> Reply:
+    cpu = services.cpu
+    batch = _admit(services, context, model, pieces.rows, pieces.rows / pieces.count)
+
+    async def send_next(index: int) -> tuple[Reply, int]:
+        piece = first
+        if index:
+            made = await cpu.decoding.run(pieces.request_work(index), pieces.request, index)
+            piece = dataclasses.replace(first, inputs=made.inputs, rows=made.rows)
+        reply = await send(services, context, model, piece, committed=index > 0)
+        reply = await cpu.encoding.run(pieces.reduce_work(reply), pieces.reduce, index, reply)
+        return reply, reply.size * pieces.rows // piece.rows
+
+    replies = await _send_all(services, context, model, batch, pieces.count, send_next)
+    return batches.join_rows(replies, model)
+
+
+async def _send_all(
+    services: Services,
+    context: RequestContext,
+    model: Model,
+    batch: SplitBatch | None,
+    count: int,
+    send_next: Callable[[int], Awaitable[tuple[Reply, int]]],
+) -> list[Reply]:
+    """Only a few pieces are queued at a time, so that other callers get their turn.
+
+    `send_next` gives a piece's reply, and the size that this suggests for all of them together.
+    """
+    indexes = iter(range(count))
     replies: dict[int, Reply] = {}
     claimed, limit = context.claim.size, int(context.settings.limits.max_collected_bytes)
 
     async def send_some() -> None:
-        for index, piece in pieces:
-            reply = await send(services, context, model, piece, committed=index > 0)
-            batches.check_piece(reply, piece.rows, model, whole.rows)
-            replies[index] = reply
-            if (expected := reply.size * whole.rows // piece.rows) > limit:
+        for index in indexes:
+            replies[index], expected = await send_next(index)
+            if expected > limit:
                 raise TooLarge(
                     f"the outputs of this batch would take about {expected} bytes, and the "
                     f"limit is {limit} (limits.max_collected_bytes); send fewer items"
@@ -53,7 +99,7 @@ async def send_in_pieces(
     finally:
         for sender in senders:
             sender.cancel()
-    return batches.join([replies[index] for index in sorted(replies)], model, whole.rows)
+    return [replies[index] for index in range(count)]
 
 
 async def wait_for_room_to_encode(
@@ -68,10 +114,11 @@ async def wait_for_room_to_encode(
 
 
 def _admit(
-    services: Services, context: RequestContext, model: Model, rows: int
+    services: Services, context: RequestContext, model: Model, rows: int, rows_per_piece: float
 ) -> SplitBatch | None:
     """None if the model has no queue. The router then looks for another version."""
     queue = services.admission.queues.get(model.key)
-    cost = model.max_batch if model.mixes_requests else 1
+    each = math.ceil(rows_per_piece)
+    cost = each if model.mixes_requests else 1
     piece = QueueEntry(context.settings, context.deadline, context.priority, cost)
-    return SplitBatch(queue, piece, rows, model.max_batch, monotonic()) if queue else None
+    return SplitBatch(queue, piece, rows, each, monotonic()) if queue else None

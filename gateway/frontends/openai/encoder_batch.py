@@ -1,0 +1,171 @@
+"""The calls to an encoder for one request's texts, and one row of results for each text."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from gateway.errors import ModelError
+from gateway.frontends.openai.signatures import IDS, MASK, Encoder, shape_for
+from gateway.pipeline.codec import Pieces
+from gateway.tensors.offload import require_thread
+from gateway.tensors.tensor import (
+    BYTES,
+    DTYPES,
+    FLOATS,
+    Array,
+    Reply,
+    Request,
+    Tensor,
+    pack_elements,
+    raw,
+)
+from gateway.text.vectors import pool
+
+if TYPE_CHECKING:
+    from gateway.text.tokenizer import Tokens
+
+_MAX_TOKENS_IN_A_CALL = 16_384  # its token vectors then take 64 MiB, at a width of 1024
+_PAD_TO = 8  # requests can share a batch only if their lengths are equal
+
+
+class EncoderBatch(Pieces):
+    """Piece `i` holds the items `starts[i]` to `starts[i + 1]`, in the order in which they run."""
+
+    order: Array | None = None  # the index that each had in the request, if they were sorted
+
+    def __init__(self, encoder: Encoder, starts: Sequence[int]) -> None:
+        self.encoder = encoder
+        self.starts = starts
+        self.count, self.rows = len(starts) - 1, starts[-1]
+
+    @abstractmethod
+    def inputs(self, start: int, end: int) -> list[Tensor]: ...
+
+    def request(self, index: int) -> Request:
+        start, end = self.starts[index], self.starts[index + 1]
+        return Request(self.inputs(start, end), {self.encoder.output.name: {}}, rows=end - start)
+
+    def reduce_work(self, reply: Reply) -> int:
+        return reply.size if self.encoder.pooling else 0
+
+    def reduce(self, index: int, reply: Reply) -> Reply:
+        rows, name = self.results(index, reply), self.encoder.output.name
+        return Reply(
+            reply.version, [Tensor(name, f"FP{rows.itemsize * 8}", rows.shape, [raw(rows)])]
+        )
+
+    def results(self, index: int, reply: Reply) -> Array:
+        """[items, width], as float32 or float64. A model's reply may differ from its config."""
+        tensor, rows = self._output(reply), self.starts[index + 1] - self.starts[index]
+        shape, width = tensor.shape, tensor.count // rows
+        if len(shape) > 1 and shape[0] == rows:
+            fits = width == max(shape[1:])
+        elif rows == 1:
+            fits = width == max(shape, default=1)
+        else:  # a flat list
+            fits = width == (self.encoder.width or 1) and tensor.count == max(shape, default=1)
+        if not (fits and width and width * rows == tensor.count):
+            raise self._wrong_shape(tensor, f"one result for each of {rows} texts")
+        values = tensor.array().reshape(rows, width)
+        return values if values.itemsize >= 4 else values.astype(np.float32)
+
+    def in_request_order(self, reply: Reply) -> Array:
+        """Takes the only reply, or the joined one."""
+        if self.count == 1:
+            rows = self.results(0, reply)
+        else:
+            rows = reply.outputs[0].array().reshape(self.rows, -1)
+        return rows if self.order is None else rows[np.argsort(self.order)]
+
+    def _output(self, reply: Reply) -> Tensor:
+        name = self.encoder.output.name
+        for tensor in reply.outputs:
+            if tensor.name == name and tensor.datatype in FLOATS:
+                return tensor
+        raise ModelError(f'model "{self.encoder.model.name}" gave no float output "{name}"')
+
+    def _wrong_shape(self, tensor: Tensor, wanted: str) -> ModelError:
+        return ModelError(
+            f'model "{self.encoder.model.name}" gave output "{tensor.name}" the shape '
+            f"{list(tensor.shape)}, which is not {wanted}"
+        )
+
+
+class TextBatch(EncoderBatch):
+    """For a model that tokenizes by itself. A query goes with each of the texts."""
+
+    def __init__(self, encoder: Encoder, texts: list[str], query: str | None = None) -> None:
+        super().__init__(encoder, [*range(0, len(texts), encoder.max_rows), len(texts)])
+        self._texts, self._query = texts, query
+
+    def request_work(self, index: int) -> int:
+        texts = self._texts[self.starts[index] : self.starts[index + 1]]
+        return sum(map(len, texts)) + len(self._query or "") * len(texts)
+
+    def inputs(self, start: int, end: int) -> list[Tensor]:
+        spec, rows = self.encoder.texts[-1], end - start
+        data = pack_elements(map(str.encode, self._texts[start:end]))
+        tensors = [Tensor(spec.name, BYTES, shape_for(spec, rows), [data])]
+        if self._query is not None:
+            spec = self.encoder.texts[0]
+            shape = shape_for(spec, rows)
+            data = pack_elements([self._query.encode()]) * math.prod(shape)
+            tensors.insert(0, Tensor(spec.name, BYTES, shape, [data]))
+        return tensors
+
+
+class TokenBatch(EncoderBatch):
+    """For a model that takes ids. Texts of like length share a call, which saves padding."""
+
+    def __init__(self, encoder: Encoder, tokens: list["Tokens"], pad_id: int, limit: int) -> None:
+        self.order = np.argsort([len(each.ids) for each in tokens], kind="stable")
+        self._tokens = [tokens[index] for index in self.order]
+        self._lengths = [len(each.ids) for each in self._tokens]
+        self._pad_id, self._limit = pad_id, limit
+        self._fixed_length = max(encoder.ids[0][1].dims[-1], 0)
+        self._has_mask = any(role == MASK for role, _ in encoder.ids)
+        starts = [0]
+        for index, length in enumerate(self._lengths[1:], 1):
+            rows, padded = index - starts[-1] + 1, self._padded(length)
+            is_full = rows > encoder.max_rows or rows * padded > _MAX_TOKENS_IN_A_CALL
+            # A model that has no mask would read the padding.
+            differs = not self._has_mask and padded != self._padded(self._lengths[index - 1])
+            if is_full or differs:
+                starts.append(index)
+        super().__init__(encoder, [*starts, len(tokens)])
+
+    def _padded(self, length: int) -> int:
+        if self._fixed_length or not self._has_mask:
+            return self._fixed_length or length
+        return min(length + -length % _PAD_TO, self._limit)
+
+    def request_work(self, index: int) -> int:
+        start, end = self.starts[index], self.starts[index + 1]
+        return 8 * len(self.encoder.ids) * (end - start) * self._padded(self._lengths[end - 1])
+
+    def inputs(self, start: int, end: int) -> list[Tensor]:
+        require_thread()
+        shape, tensors = (end - start, self._padded(self._lengths[end - 1])), []
+        for role, spec in self.encoder.ids:
+            values = np.full(shape, self._pad_id if role == IDS else 0, DTYPES[spec.datatype])
+            for row, each in zip(values, self._tokens[start:end], strict=True):
+                given = 1 if role == MASK else each.ids if role == IDS else each.type_ids
+                row[: len(each.ids)] = given
+            tensors.append(
+                Tensor(spec.name, spec.datatype, shape[-len(spec.shape) :], [raw(values)])
+            )
+        return tensors
+
+    def results(self, index: int, reply: Reply) -> Array:
+        if not self.encoder.pooling:
+            return super().results(index, reply)
+        require_thread()
+        lengths = self._lengths[self.starts[index] : self.starts[index + 1]]
+        tensor = self._output(reply)
+        shape = (1, *tensor.shape) if len(tensor.shape) == 2 else tensor.shape
+        if shape[:-1] != (len(lengths), self._padded(lengths[-1])) or not tensor.count:
+            raise self._wrong_shape(tensor, "[texts, tokens, width]")
+        return pool(tensor.array().reshape(shape), lengths, self.encoder.pooling)

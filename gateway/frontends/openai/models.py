@@ -1,0 +1,42 @@
+"""GET /v1/models: the names that these routes can serve for the caller."""
+
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
+
+from gateway.errors import NotFound, quoted
+from gateway.frontends.http.caller import directory_of
+from gateway.frontends.openai.signatures import serves_any
+
+router = APIRouter(tags=["OpenAI"])
+
+
+@router.get("/v1/models")
+async def list_openai_models(request: Request) -> Response:
+    """The models and aliases that can embed, rerank or write text."""
+    directory = directory_of(request)
+    names = [
+        name
+        for name, model in directory.models().items()
+        if serves_any(model, directory.settings.for_model(model.name))
+    ]
+    return JSONResponse({"object": "list", "data": list(map(_describe, names))})
+
+
+@router.get("/v1/models/{name:path}")
+async def show_openai_model(request: Request, name: str) -> Response:
+    """One entry of that list."""
+    directory = directory_of(request)
+    model = await directory.find(name)
+    if not serves_any(model, directory.settings.for_model(model.name)):
+        raise NotFound(
+            f"model {quoted(name)} cannot embed, rerank or write text; a request to one of those "
+            "routes says what it lacks"
+        )
+    return JSONResponse(_describe(name))
+
+
+def _describe(name: str) -> dict[str, Any]:
+    """Triton does not say when a model was made."""
+    return {"id": name, "object": "model", "created": 0, "owned_by": "triton"}

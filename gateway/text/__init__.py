@@ -1,0 +1,1 @@
+"""Tokenizers, chat templates, pooling, and the text that a model writes."""

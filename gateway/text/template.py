@@ -1,0 +1,99 @@
+"""Chat templates, run in jinja2's sandbox. Importing this module needs the extra `text`."""
+
+import json
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.exceptions import SecurityError
+from jinja2.ext import Extension
+from jinja2.nodes import Node
+from jinja2.parser import Parser
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from gateway.errors import InvalidRequest, SetupError, quoted
+from gateway.tensors.offload import Abandoned, stop_if_abandoned
+
+_MAX_REPEATED = 2**20
+_MAX_POWER_BITS = 4096
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training, and changes nothing here."""
+
+    tags = {"generation"}  # noqa: RUF012 (jinja2 declares it so)
+
+    def parse(self, parser: Parser) -> list[Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """jinja2's sandbox keeps a template from Python's objects, but not from using up the CPU."""
+
+    intercepted_binops = frozenset({"*", "**"})
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        stop_if_abandoned()
+        return super().call(context, function, *args, **kwargs)
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        for items, times in ((left, right), (right, left)):
+            repeats = isinstance(items, Sequence) and isinstance(times, int)
+            if repeats and len(items) * times > _MAX_REPEATED:
+                raise SecurityError("it repeats a value too often")
+        whole = isinstance(left, int) and isinstance(right, int)
+        if whole and operator == "**" and left.bit_length() * right > _MAX_POWER_BITS:
+            raise SecurityError("it makes too large a number")
+        return super().call_binop(context, operator, left, right)
+
+
+def _raise_exception(message: object) -> NoReturn:
+    raise InvalidRequest(
+        f"the model's chat template refuses these messages: {quoted(str(message), 300)}"
+    )
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """jinja2's own filter escapes for HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+# Templates are written for the options and functions that transformers gives them.
+_SANDBOX = _Sandbox(
+    trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
+)
+_SANDBOX.filters["tojson"] = _to_json
+_SANDBOX.globals.update(raise_exception=_raise_exception, strftime_now=time.strftime)
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        try:
+            self._template = _SANDBOX.from_string(source, dict(special_tokens))
+        except jinja2.TemplateSyntaxError as error:
+            raise SetupError(
+                f"line {error.lineno} of the chat template is not valid Jinja: {error.message}"
+            ) from None
+
+    def render(self, messages: list[dict[str, str]], limit: int) -> str:
+        """The prompt that asks for the assistant's next message, of at most `limit` characters."""
+        parts, size = [], 0
+        try:
+            for part in self._template.generate(
+                messages=messages, add_generation_prompt=True, tools=None, documents=None
+            ):
+                stop_if_abandoned()
+                parts.append(part)
+                if (size := size + len(part)) > limit:
+                    raise SecurityError(f"the prompt would be longer than {limit} characters")
+            return "".join(parts).encode().decode()  # half a surrogate pair cannot be sent
+        except (InvalidRequest, Abandoned):
+            raise
+        except Exception as error:  # a template can raise anything
+            raise InvalidRequest(
+                f"the model's chat template failed on these messages: {quoted(str(error), 300)}; "
+                "change them, or ask the gateway's operator to check the template"
+            ) from None

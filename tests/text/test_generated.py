@@ -1,0 +1,35 @@
+import itertools
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gateway.text.generated import GeneratedText
+
+TEXTS = st.text("abé🐈", max_size=12)
+WORDS = st.lists(st.text("abé🐈", min_size=1, max_size=4), max_size=3)
+
+
+def expected(text, stops, echoes):
+    text = text[max((len(echo) for echo in echoes if text.startswith(echo)), default=0) :]
+    for end in range(len(text) + 1):
+        if found := [len(stop) for stop in stops if text[:end].endswith(stop)]:
+            return text[: end - max(found)], True
+    return text, False
+
+
+@given(TEXTS, WORDS, WORDS, st.lists(st.integers(0, 40), max_size=12))
+def test_the_result_does_not_depend_on_where_the_chunks_end(text, stops, echoes, cuts):
+    data, generated = text.encode(), GeneratedText(stops, echoes)
+    chunks = [data[a:b] for a, b in itertools.pairwise([0, *sorted(cuts), 99])]
+    found = "".join(map(generated.add, chunks)) + generated.add(b"", last=True)
+    assert (found, generated.stopped) == expected(text, stops, echoes)
+
+
+def test_only_what_may_begin_a_stop_string_is_held_back():
+    generated = GeneratedText(["END"])
+    assert [generated.add(chunk) for chunk in (b"a E", b"N", b"x", b"EE")] == ["a ", "", "ENx", "E"]
+
+
+def test_bytes_that_are_no_character_are_replaced():
+    generated = GeneratedText([])
+    assert generated.add(b"a\xffb\xc3") + generated.add(b"", last=True) == "a\ufffdb\ufffd"

@@ -1,0 +1,55 @@
+import threading
+
+import pytest
+
+from gateway.errors import InvalidRequest
+from gateway.tensors.offload import Abandoned, abandoned
+from gateway.text.template import ChatTemplate
+
+
+def render(source):
+    template = ChatTemplate(source, {"bos_token": "<s>"})
+    return template.render([{"role": "user", "content": "<é>"}], limit=1000)
+
+
+@pytest.mark.parametrize(
+    ("source", "prompt"),
+    [
+        ("{{ bos_token }}\r\n  {% if add_generation_prompt %}\r\nx{% endif %}", "<s>\nx"),
+        ("{{ messages[0].content | tojson }}", '"<é>"'),
+        ("{% for n in range(9) %}{{ n }}{% break %}{% endfor %}", "0"),
+        ("{% generation %}a{% endgeneration %}{{ '-' * 2 }}{{ 2 ** 3 }}", "a--8"),
+        ("{{ strftime_now('%Y') | length }}{% if tools is not none %}tools{% endif %}", "4"),
+    ],
+)
+def test_what_templates_expect_of_transformers(source, prompt):
+    assert render(source) == prompt
+
+
+@pytest.mark.parametrize(
+    ("source", "phrase"),
+    [
+        ("{{ raise_exception('Roles must alternate') }}", "refuses.*Roles must alternate"),
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{{ raise_exception.__globals__.keys() }}", "unsafe"),
+        ("{{ messages.clear() }}", "unsafe"),
+        ("{% include 'pyproject.toml' %}", "no loader"),
+        ("{{ 'a' * 10 ** 7 }}", "too often"),
+        ("{{ 9 ** 99999 }}", "too large"),
+        ("{% for n in range(9999) %}a{% endfor %}", "longer than 1000"),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
+    ],
+)
+def test_the_sandbox(source, phrase):
+    with pytest.raises(InvalidRequest, match=phrase):
+        render(source)
+
+
+def test_an_endless_template_stops_when_its_caller_has_gone():
+    token = abandoned.set(flag := threading.Event())
+    threading.Timer(0.01, flag.set).start()
+    try:
+        with pytest.raises(Abandoned):
+            render("{% for a in range(99999) %}" * 3 + "{% endfor %}" * 3)
+    finally:
+        abandoned.reset(token)
