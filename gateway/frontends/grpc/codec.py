@@ -5,7 +5,6 @@ from typing import Any
 
 from tritonclient.grpc import service_pb2
 
-from gateway.context import RequestContext
 from gateway.errors import InvalidRequest, TooLarge, quoted
 from gateway.frontends.grpc import protobuf
 from gateway.frontends.grpc.contents import from_contents
@@ -26,10 +25,9 @@ _MAX_TENSORS = 16 * 1024  # inputs, and outputs
 class GrpcCodec(Codec):
     binary_reply = True
 
-    def __init__(self, data: bytes, context: RequestContext, on_stream: bool = False) -> None:
-        max_fields = context.settings.limits.max_json_values
+    def __init__(self, data: bytes, max_fields: int, on_stream: bool = False) -> None:
         message, self._raw = protobuf.parse_inference(data, max_fields)
-        self._context, self._on_stream = context, on_stream
+        self._on_stream = on_stream
         self.model = fields.read_text(message.model_name, "model_name")
         if not self.model:
             raise InvalidRequest("model_name is empty; name the model")
@@ -37,7 +35,7 @@ class GrpcCodec(Codec):
         self.id = message.id and fields.read_text(message.id, "id")
         self.wants_empty_final = False
         self._parameters = self._read_parameters(message.parameters) if message.parameters else {}
-        self.sequence_id = self._parameters.get("sequence_id")
+        self.read_sequence(self._parameters)
         if max(len(message.inputs), len(message.outputs), len(self._raw)) > _MAX_TENSORS:
             raise TooLarge(f"the request names more than {_MAX_TENSORS} tensors; send fewer")
         self._inputs = message.inputs[:]
@@ -55,7 +53,7 @@ class GrpcCodec(Codec):
     def _read_parameters(self, given: Any) -> Parameters:
         if len(given) > fields.MAX_PARAMETERS:
             raise TooLarge(f"there are more than {fields.MAX_PARAMETERS} parameters; send fewer")
-        values = {key: parameter_value(key, given[key]) for key in given}
+        values = {key: parameter_value(key, given[key]) for key in sorted(given)}
         self.wants_empty_final = fields.pop_flag(values, _EMPTY_FINAL)
         if type(sequence := values.get("sequence_id")) is int:
             values["sequence_id"] = sequence % 2**64  # Triton casts a negative one
@@ -107,7 +105,7 @@ class GrpcCodec(Codec):
 
     def encode(self, reply: Reply) -> Encoded:
         message = service_pb2.ModelInferResponse(
-            model_name=self._context.model_name, model_version=reply.version, id=self.id
+            model_name=self.model, model_version=reply.version, id=self.id
         )
         for key, value in reply.parameters.items():
             set_parameter(message.parameters, key, value)

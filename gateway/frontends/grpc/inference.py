@@ -100,7 +100,7 @@ class UnaryInference(GrpcInference):
             raise HungUp() from None
 
     def parse(self, body: list[Buffer]) -> Codec:
-        return GrpcCodec(bytes(body[0]), self.context)
+        return GrpcCodec(bytes(body[0]), self.context.settings.limits.max_json_values)
 
     def wants_stream(self, model: Model) -> bool:
         if model.decoupled:

@@ -55,7 +55,8 @@ class StreamedInference(GrpcInference):
         return self.claim(self._data)
 
     def parse(self, body: list[Buffer]) -> Codec:
-        self._codec = GrpcCodec(bytes(body[0]), self.context, on_stream=True)
+        max_fields = self.context.settings.limits.max_json_values
+        self._codec = GrpcCodec(bytes(body[0]), max_fields, on_stream=True)
         return self._codec
 
     def wants_stream(self, model: Model) -> bool:

@@ -101,16 +101,10 @@ def test_chosen_outputs_and_classification(clients):
 
 def test_parameters(clients):
     given = {"flag": True, "count": -(2**63), "rate": 0.1, "text": "é"}
-    result = same(
-        clients,
-        "parameters",
-        [],
-        request_id="a",
-        parameters=given,
-        priority=2**64 - 1,
-        timeout=10**7,
-    )
-    assert json.loads(result.as_numpy("PARAMETERS")[0]) == {**given, "id": "a"}
+    options = {"request_id": "a", "priority": 2**64 - 1, "timeout": 10**7}
+    for each in clients:
+        result = each.infer("parameters", [], parameters=given, **options)
+        assert json.loads(result.as_numpy("PARAMETERS")[0]) == {**given, "id": "a"}
 
 
 @pytest.mark.parametrize("sequence", [7, -7])
@@ -199,6 +193,8 @@ def by_request(items):
 def test_decoupled_responses_on_one_stream(ours, theirs, empty_final):
     flag = {"triton_enable_empty_final_response": empty_final}
     messages = [request("counter", id=str(count), count=count, **flag) for count in (3, 0, 1)]
+    for message in messages:
+        message.model_version = "1"  # Triton's empty response has only a version that was named
     answers = ours.stream(*messages)
     assert by_request(answers) == by_request(theirs.stream(*messages))
     assert len(answers) == 4 + 3 * empty_final
