@@ -69,9 +69,9 @@ def _no_refusal(score):
 
 def _together(*coroutines):
     async def run():
-        await asyncio.gather(*coroutines)
+        return await asyncio.gather(*coroutines)
 
-    uvloop.run(run())
+    return uvloop.run(run())
 
 
 def serial(testbed, title):

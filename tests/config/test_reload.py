@@ -173,7 +173,7 @@ def test_closing_its_terminal_stops_the_gateway(triton, tmp_path):
     gateway, (ours, theirs) = Gateway(tmp_path, triton), pty.openpty()
     command = ["setsid", "--ctty", *gateway.command]
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
-    with subprocess.Popen(command, env=gateway.env, **streams) as process:
+    with subprocess.Popen(command, env=gateway.env, **streams) as process, gateway.http:
         try:
             os.close(theirs)
             wait_for(lambda: gateway.status("live") == 200)
