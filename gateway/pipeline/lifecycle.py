@@ -23,7 +23,12 @@ from gateway.pipeline.steps.order import join_sequence, note_arrival
 from gateway.pipeline.steps.recheck import another_config, changed_too_late
 from gateway.pipeline.steps.record import as_gateway_error, record, start_span
 from gateway.pipeline.steps.resolve import another_target, resolve, resolve_body
-from gateway.pipeline.steps.restrict import restore_in_error, restrict_arrival, restrict_parameters
+from gateway.pipeline.steps.restrict import (
+    refuse_over_rate,
+    restore_in_error,
+    restrict_arrival,
+    restrict_parameters,
+)
 from gateway.pipeline.steps.send import send, send_streaming
 from gateway.pipeline.steps.split import (
     refuse_if_unsplittable,
@@ -60,8 +65,9 @@ async def _handle(
     authenticate(services, context)
     start_span(services, context, downstream.route)
     name, version = downstream.read_headers()
+    over_rate = None
     if context.settings.tenants:
-        restrict_arrival(services, context)
+        over_rate = restrict_arrival(services, context, name, downstream.body_size())
     model = await resolve(services, context, name, version) if name else None
     admit_upload(services, context, model, downstream)
 
@@ -70,6 +76,8 @@ async def _handle(
     note_arrival(services, context, model)
     admit_parsing(services, context, model, downstream)
     codec = await parse(services, context, downstream, body)
+    if over_rate:
+        refuse_over_rate(services, context, codec.model, over_rate)
     if context.claim.size > _KEEP_BODY_BYTES:
         body = []  # the codec keeps what it needs, and frees that once it is decoded
     downstream.watch_for_hang_up()

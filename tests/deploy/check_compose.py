@@ -75,7 +75,7 @@ def ask_prometheus(stack, path, **query):
 def shipped_queries():
     dashboard = json.loads((ROOT / "deploy/grafana/dashboard.json").read_text())
     for panel in dashboard["panels"]:
-        yield from (t["expr"].replace("$__rate_interval", "1m") for t in panel["targets"])
+        yield from (t["expr"].replace("$__rate_interval", "1m") for t in panel.get("targets", ()))
     for group in yaml.safe_load((ROOT / "deploy/prometheus/alerts.yml").read_text())["groups"]:
         yield from (rule["expr"] for rule in group["rules"])
 

@@ -161,7 +161,12 @@ def test_a_rate_holds_over_both_workers(gateway):
         assert_error(reply, 429, "rate_limited", "tenants.slow.requests_per_second")
         assert int(reply.headers["retry-after"]) >= 1
     wait_for(
-        lambda: gateway.metric("tenant_requests_total", tenant="slow", code="rate_limited") == 11
+        lambda: (
+            gateway.metric(
+                "tenant_requests_total", tenant="slow", model="common", code="rate_limited"
+            )
+            == 11
+        )
     )
 
 

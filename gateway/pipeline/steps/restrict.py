@@ -1,19 +1,41 @@
 """Holds a request to its tenant's rate and rights. These steps run only where tenants are set."""
 
+from typing import NoReturn
+
+from gateway.admission.budget import TINY
 from gateway.context import RequestContext
-from gateway.errors import GatewayError
+from gateway.errors import GatewayError, RateLimited
 from gateway.pipeline.services import Services
 from gateway.tenants.parameters import lower_priority, private_sequence_id
 from gateway.tensors.model import Model
 from gateway.tensors.tensor import Parameters, Reply, Request
 
 
-def restrict_arrival(services: Services, context: RequestContext) -> None:
+def restrict_arrival(
+    services: Services, context: RequestContext, name: str, body_size: int
+) -> RateLimited | None:
+    """A small body that names the model is still parsed, so that its refusal is counted there."""
     tenant = context.tenant
     context.priority = max(context.priority, tenant.max_priority)
     context.claim.tenant = tenant.name
-    if tenant.rate:
-        services.rates.take(tenant.name, tenant.rate, bool(context.settings.rate_limit_store))
+    try:
+        if tenant.rate:
+            services.rates.take(tenant.name, tenant.rate, bool(context.settings.rate_limit_store))
+    except RateLimited as refusal:
+        if name or not 0 < body_size <= TINY:
+            refuse_over_rate(services, context, name, refusal)
+        return refusal
+    return None
+
+
+def refuse_over_rate(
+    services: Services, context: RequestContext, name: str, refusal: RateLimited
+) -> NoReturn:
+    if context.tenant.may_use(name) and (
+        name in context.settings.aliases or services.cluster.known(name)
+    ):
+        context.model_name = name
+    raise refusal
 
 
 def restrict_parameters(context: RequestContext, model: Model, request: Request) -> None:
