@@ -48,7 +48,5 @@ class PublishedSettings:
 
     def updated(self, in_use: Settings) -> Settings:
         """`in_use` itself, if nothing has changed."""
-        if not (published := self.read()):
-            return in_use
-        new, _ = without_restart(in_use, published)
-        return in_use if new == in_use and not self.reloads().ok else new
+        published = self.read()
+        return without_restart(in_use, published)[0] if published else in_use

@@ -17,7 +17,7 @@ from gateway.config.settings import Settings
 from gateway.config.sources import SettingsSource
 from gateway.errors import SetupError
 from gateway.runtime.background import until_next_tick
-from gateway.runtime.published_settings import PublishedSettings, Reloads
+from gateway.runtime.published_settings import APPLY_EVERY, PublishedSettings, Reloads
 from gateway.runtime.state_dir import SharedStateDir
 from gateway.server.preflight import check_files
 from gateway.telemetry.logs import fields, log
@@ -88,8 +88,12 @@ class ConfigFollower:
         if problem and (is_new or problem != reloads.problem):
             reloads.error += 1
             log.error("not reloading %s, so the settings stay: %s", self._source.path, problem)
-        reloads.ok, reloads.problem = reloads.ok + (not problem), problem
-        published.write(reloads, None if problem else self._in_use)
+        if not problem:
+            published.write(reloads, self._in_use)
+            self._stop.wait(1.5 * APPLY_EVERY)  # whoever sees the count may then rely on the change
+            reloads.ok += 1
+        reloads.problem = problem
+        published.write(reloads)
 
     def _try(self, content: bytes) -> str:
         """Takes the settings into use, or returns why not."""

@@ -40,8 +40,9 @@ class Reloading(Gateway):
         return all(f" {limit} bytes" in reply.text.replace(",", "") for reply in replies)
 
     def change(self, **changes):
+        before = self.reloads("ok")
         self.config.write_text(self.text(limit := next(_numbers), **changes))
-        wait_for(lambda: self.limit_is(limit))
+        wait_for(lambda: self.reloads("ok") > before and self.limit_is(limit))
         return limit
 
     def reloads(self, result):
@@ -110,7 +111,7 @@ def test_every_way_to_change_the_file_reaches_every_worker_and_drops_nothing(gat
         for write in in_place, renamed_over, as_a_config_map, as_a_config_map:
             write(gateway.config, gateway.text(limit := next(_numbers)))
             wait_for(lambda limit=limit: gateway.limit_is(limit))
-    assert gateway.reloads("ok") == before + 4
+    wait_for(lambda: gateway.reloads("ok") == before + 4)
     assert gateway.workers() == workers
 
 
@@ -135,7 +136,7 @@ def test_a_new_tenant_is_let_in_once_its_keys_file_has_come(gateway):
     text = gateway.text(limit := next(_numbers), tenants={"new": {"keys_file": "new.keys"}})
     assert "new.keys" in gateway.refuses(lambda: gateway.config.write_text(text))
     (gateway.folder / "new.keys").write_text("late\n")
-    wait_for(lambda: gateway.limit_is(limit))
+    wait_for(lambda: not gateway.metric("config_refused") and gateway.limit_is(limit))
     assert gateway.http.post("/infer", json=X, headers={"Authorization": "Bearer late"}).is_success
     gateway.change()
     reply = gateway.http.post("/infer", json=X, headers={"Authorization": "Bearer late"})

@@ -1,0 +1,92 @@
+"""Follows a guide as its reader would.
+
+A code block whose first line is `# NAME` is a file to save. An `sh` block is a command. A `console`
+block holds commands with their output, in which `…` stands for any text.
+"""
+
+import contextlib
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+
+from tests.support.servers import MEMORY_CAP, Server, free_port, wait_for
+
+ROOT = Path(__file__).parents[2]
+
+
+def blocks(page):
+    """The language and the text of each code block."""
+    return re.findall(r"^```(\w+)\n(.*?)^```$", (ROOT / "docs" / page).read_text(), re.M | re.S)
+
+
+class Reader:
+    """Works in a stand-in for a clone, whose .venv has the gateway's command and no pip."""
+
+    def __init__(self, folder):
+        self.folder, self.port, self.is_serving = folder, free_port(), False
+        shutil.copy(ROOT / "Makefile", folder)
+        command = folder / ".venv/bin/triton-gateway"
+        command.parent.mkdir(parents=True)
+        command.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m gateway "$@"\n')
+        command.chmod(0o755)
+
+    def shell(self, command):
+        command = command.replace("localhost:8080", f"localhost:{self.port}")
+        command = re.sub(r"^make ", "make --old-file=.venv/.run ", command)
+        command = re.sub(r"^curl ", "curl --silent --show-error --noproxy '*' ", command)
+        folder = shlex.quote(str(self.folder))
+        script = f"ulimit -d {MEMORY_CAP // 1024} && cd {folder} && exec {command}"
+        env = {
+            "GATEWAY_PORT": str(self.port),
+            "PYTHONPATH": str(ROOT),
+            # An outer `make test` would pass its own on.
+            "MAKEFLAGS": "",
+            "VENV": ".venv",
+            # The examples then start without the model that needs a download.
+            "HF_HUB_OFFLINE": "1",
+            "HF_HUB_CACHE": str(self.folder / "no-weights"),
+        }
+        return Server(self.folder, ["bash", "-c", script], env)
+
+    def run(self, command, shown=""):
+        shell = self.shell(command)
+        done = subprocess.run(
+            shell.command, env=shell.env, capture_output=True, text=True, timeout=90
+        )
+        pattern = ".*".join(re.escape(part) for part in " ".join(shown.split()).split("…"))
+        printed = f"$ {command}\n{done.stdout}{done.stderr}"
+        assert re.fullmatch(pattern, " ".join(done.stdout.split())), printed
+        assert done.returncode == (1 if "  failed  " in shown else 0), printed
+
+    @contextlib.contextmanager
+    def serving(self, command):
+        server = self.shell(command).launch()
+        ready = f"http://127.0.0.1:{self.port}/health/ready"
+        server.wait_until(lambda: httpx.get(ready, trust_env=False, verify=False).is_success)
+        self.is_serving = True
+        try:
+            yield
+        finally:
+            self.is_serving = False
+            server.stop()
+
+    def save(self, name, text):
+        """Waits until a running gateway has applied its config file."""
+        reloads = self._reloads() if self.is_serving and name == "gateway.yaml" else None
+        (self.folder / name).write_text(text)
+        if reloads is not None:
+            wait_for(lambda: self._reloads() > reloads)
+
+    def _reloads(self):
+        text = httpx.get(f"http://127.0.0.1:{self.port}/metrics", trust_env=False).text
+        return float(re.search(r'config_reloads_total{result="ok"} (\S+)', text)[1])
+
+
+def exchanges(block):
+    """Each command of a console block, with the output that follows it."""
+    return [part.split("\n", 1) for part in re.split(r"^\$ ", block, flags=re.M)[1:]]
