@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from time import monotonic
 from typing import Any
 
@@ -15,7 +15,7 @@ from gateway.runtime.fifo import Position
 from gateway.tenants.tenant import NOBODY
 
 _NEAR = 2.0  # seconds; a later deadline gets no timer yet, since most requests end long before it
-_STAGES = ("upload", "decode", "queue", "triton", "encode")
+_STAGES = ("upload", "decode", "load", "queue", "triton", "encode")
 
 
 class RequestContext:
@@ -53,6 +53,7 @@ class RequestContext:
         self.sequence_ids: tuple[int | str, int | str] | None = None  # as given, and in Triton
         self.answered = False  # and some attempt has had a response
         self.position: Position | None = None  # among the steps that must stay in order
+        self.on_release: Callable[[], None] | None = None  # set while it keeps a model loaded
         self.span: Any = None
         self.stages: list[tuple[str, float]] = [("upload", self.arrived)]  # each with its start
         self.seconds_by_stage: dict[str, float] = {}  # filled in by `stop`
@@ -97,6 +98,11 @@ class RequestContext:
             self.position.leave()
             self.position = None
 
+    def release_model(self) -> None:
+        if self.on_release:
+            self.on_release()
+            self.on_release = None
+
     def spent(self) -> dict[str, float]:
         """The seconds in each stage so far."""
         totals: dict[str, float] = {}
@@ -139,6 +145,8 @@ class RequestContext:
         self._task = None
         if self.position:
             self.leave_position()
+        if self.on_release:
+            self.release_model()
         self._far_deadlines.discard(self)
         if self._timer:
             self._timer.cancel()

@@ -19,10 +19,11 @@ class GatewayError(Exception):
         self.message = message
         self.detail = detail
         self.retry_after = 1.0
+        self.more: dict[str, object] = {}  # further fields of its body
 
     def body(self, request_id: str) -> bytes:
         fields = {"error": self.message, "code": self.code, "request_id": request_id}
-        return json.dumps(fields).encode()
+        return json.dumps(fields | self.more).encode()
 
 
 class Bug(GatewayError):

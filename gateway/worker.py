@@ -15,7 +15,13 @@ from gateway.admission.replies import ReplyQueue
 from gateway.config.live import LiveSettings
 from gateway.health.monitor import HealthMonitor
 from gateway.health.prober import Prober
+from gateway.loading.admin import Admin
+from gateway.loading.catch_up import CatchUp
+from gateway.loading.loader import Loader
+from gateway.loading.on_demand import OnDemand
+from gateway.loading.repository import Repository
 from gateway.loading.resolver import Resolver
+from gateway.loading.upkeep import Upkeep
 from gateway.merging.models import MergedModels
 from gateway.pipeline.services import Services
 from gateway.routing.inflight import InflightAttempts
@@ -48,6 +54,7 @@ class Worker(Services):
 
     shm: ShmRegistry
     health: HealthMonitor
+    admin: Admin
 
     async def set_deadline_timers(self) -> None:
         for context in list(self.far_deadlines):
@@ -77,8 +84,9 @@ class Worker(Services):
 
 @contextlib.asynccontextmanager
 async def run_worker(
-    settings: LiveSettings, state_name: str | None, keys: ApiKeys
+    settings: LiveSettings, state_name: str | None, keys: ApiKeys, looks_only: bool = False
 ) -> AsyncIterator[Worker]:
+    """`looks_only`: it neither loads nor unloads a model of its own accord."""
     async with contextlib.AsyncExitStack() as stack:
         stack.callback(stderr_writer.drain)  # uvicorn ends by a signal, which skips atexit
         state_dir = stack.enter_context(contextlib.closing(SharedStateDir(state_name)))
@@ -100,12 +108,19 @@ async def run_worker(
         merging = MergedModels(admission, router, cpu.encoding, metrics, state_dir)
         prober = Prober(settings, inflight, metrics)
         health = HealthMonitor(settings, state_dir, cluster, admission, inflight, shm, prober)
+        repository, catch_up = Repository(cluster), CatchUp(cluster, numbers)
+        loader = Loader(settings, state_dir, numbers, metrics)
+        on_demand = OnDemand(cluster, health, repository, loader)
+        admin = Admin(cluster, health, repository, loader, catch_up)
+        upkeep = Upkeep(settings, state_dir, cluster, repository, loader, catch_up)
+        resolver = Resolver(cluster, admission, health, repository, loader, on_demand)
+        router.load_again = resolver.load_again
         budget = ByteBudget()
         worker = Worker(
             keys=keys,
             rates=rates,
             cluster=cluster,
-            resolver=Resolver(cluster, admission, health),
+            resolver=resolver,
             sequence_targets=SequenceTargets(cluster, state_dir),
             budget=budget,
             replies=ReplyQueue(budget, monotonic),
@@ -121,15 +136,30 @@ async def run_worker(
             far_deadlines=set(),
             shm=shm,
             health=health,
+            admin=admin,
         )
         background = BackgroundTasks()
-        for part in (cluster, shm, inflight, merging, health, rate_store, background):
+        for part in (
+            cluster,
+            shm,
+            inflight,
+            merging,
+            health,
+            on_demand,
+            admin,
+            upkeep,
+            rate_store,
+            background,
+        ):
             stack.push_async_callback(part.close)
 
         if port := settings.current.metrics.port:
             stack.enter_context(metrics_server(metrics, settings.current.host, port))
         await cluster.start()
         shm.start()
+        if not looks_only:
+            await upkeep.start()
+            health.control = upkeep
         health.start()
         background.start(_measure_lag_and_gauges(worker))
         background.repeat(_SET_TIMERS_EVERY, worker.set_deadline_timers)

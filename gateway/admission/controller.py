@@ -36,10 +36,11 @@ class HealthAdvice:
     unhealthy: dict[tuple[str, str], str] = field(default_factory=dict)  # gives the reason
     standby: dict[tuple[str, str], Standby] = field(default_factory=dict)
     stale: bool = False  # nobody is evaluating health, so no probe is worth waiting for
+    on_demand: bool = False  # a new model serves its callers before its first probe
 
     def standby_of(self, address: str, model: Model) -> Standby:
         # A batching model that health has yet to see is about to get its first probe.
-        unknown = Standby.PAUSED if model.mixes_requests else Standby.COLD
+        unknown = Standby.PAUSED if model.mixes_requests and not self.on_demand else Standby.COLD
         return Standby.NO if self.stale else self.standby.get((address, model.key), unknown)
 
 

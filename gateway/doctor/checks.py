@@ -11,6 +11,7 @@ from gateway.config.live import LiveSettings
 from gateway.config.settings import MetricsSettings, Settings, variable_spelling
 from gateway.config.sources import load_settings
 from gateway.doctor.report import Finding, Result, print_findings
+from gateway.doctor.rollout import examine_aliases, examine_control, examine_loading
 from gateway.errors import GatewayError, SetupError, nearest
 from gateway.health import explain
 from gateway.health.probes import ProbeStatus
@@ -50,7 +51,7 @@ def run_doctor(
         findings += [Finding("config", Result.NOTE, text, "edit that file") for text in about_files]
         with contextlib.ExitStack() as stack:
             if repository is not None:
-                supervisor = Supervisor(repository, extra)
+                supervisor = Supervisor(repository, extra, LiveSettings(settings))
                 stack.callback(supervisor.stop, 0)
                 while not supervisor.listening:
                     supervisor.supervise("", False)
@@ -69,7 +70,9 @@ def run_doctor(
 
 async def _examine(settings: Settings) -> list[Finding]:
     settings = settings.model_copy(update={"metrics": MetricsSettings()})
-    async with run_worker(LiveSettings(settings), private_name(), ApiKeys()) as worker:
+    async with run_worker(
+        LiveSettings(settings), private_name(), ApiKeys(), looks_only=True
+    ) as worker:
         findings = [
             Finding(name, Result.FAILED, why, "check the host name")
             for name, why in worker.cluster.unresolved.items()
@@ -80,7 +83,11 @@ async def _examine(settings: Settings) -> list[Finding]:
             findings += [finding async for finding in _examine_replica(worker, replica, settings)]
         if worker.cluster.live():
             findings += _examine_merging(worker, settings)
-            findings += _examine_names(settings, worker.cluster.names())
+            loadable = await worker.resolver.loadable(settings)
+            findings += examine_loading(settings, loadable)
+            findings += examine_aliases(settings, worker.cluster, loadable)
+            names = worker.cluster.names().union(loadable, settings.aliases)
+            findings += _examine_names(settings, names)
         return findings
 
 
@@ -133,7 +140,9 @@ async def _examine_replica(
     for name in sorted(replica.statistics.ambiguous):
         found = "several repositories hold this name, so only their ensembles can call it"
         yield Finding(f"model {name}", Result.NOTE, found, "rename it, if callers need it")
-    if not models:
+    for finding in await examine_control(replica, settings):
+        yield finding
+    if not (models or settings.loading.on_demand):
         yield Finding(
             "models", Result.FAILED, "none is loaded", "check Triton's --model-repository"
         )

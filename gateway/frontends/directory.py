@@ -20,6 +20,7 @@ _EXTENSIONS = (
     "sequence",
     "statistics",
 )
+_FOR_ADMINS = ("model_repository", "model_repository(unload_dependents)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,15 +39,44 @@ class Directory:
         found = {name: resolver.known(resolver.usual(self.settings, name)) for name in names}
         return {name: model for name, model in found.items() if model}
 
+    async def unloaded(self) -> list[str]:
+        """The other names that the caller may send requests to. Such a request causes a load."""
+        resolver, settings = self.worker.resolver, self.settings
+        names = {*await resolver.loadable(settings), *settings.aliases}
+        return [
+            name
+            for name in sorted(filter(self.tenant.may_use, names))
+            if resolver.is_cold(settings, resolver.usual(settings, name))
+        ]
+
     async def find(self, name: str, version: str = "") -> Model:
-        """For an alias, it is the heaviest of the targets that serve."""
+        """Loads it on demand. For an alias, it is the heaviest of the targets that serve."""
+        if cold := await self.cold(name, version):
+            await self.worker.resolver.load_to_describe(self.settings, cold)
+        return await self._loaded(name, version)
+
+    async def cold(self, name: str, version: str = "") -> str:
+        """The model that a request for this name would load, if any."""
+        resolver = self.worker.resolver
+        choice = resolver.usual(self.settings, name, version)
+        needed = self.tenant.may_use(name) and await resolver.needs_load(self.settings, choice)
+        return choice.model if needed else ""
+
+    async def _loaded(self, name: str, version: str) -> Model:
         resolver = self.worker.resolver
         choice = resolver.usual(self.settings, name, version)
         return await resolver.find(self.settings, self.tenant.may_use, name, choice)
 
     async def require_ready(self, name: str, version: str) -> None:
-        """Raises if this version of the model is hung or has failed on every replica."""
-        model = await self.find(name, version)
+        """Raises if this version of the model is hung or has failed on every replica.
+
+        One that a request would load is ready, unless its load has just failed.
+        """
+        if cold := await self.cold(name, version):
+            if failure := self.worker.resolver.on_demand.failure(cold):
+                raise failure
+            return
+        model = await self._loaded(name, version)
         health = self.worker.health.snapshot.best(model.name, model.version)
         if health and health.down:
             why = explain.reason(health, self.tenant.sees_errors)
@@ -56,7 +86,8 @@ class Directory:
         """Triton's name and version, and the extensions that work through the gateway."""
         server = await self.worker.cluster.any_live().ask_for_caller("ServerMetadata")
         offered = {*server.extensions, "generate"}
-        server.extensions[:] = [name for name in _EXTENSIONS if name in offered]
+        ours = (*_EXTENSIONS, *(_FOR_ADMINS if self.tenant.admin else ()))
+        server.extensions[:] = [name for name in ours if name in offered]
         return server
 
     async def metadata(self, name: str, version: str) -> Any:
@@ -89,13 +120,23 @@ class Directory:
 
     async def load(self, name: str, parameters: dict[str, Any]) -> dict[str, Any]:
         """Loads the model on every replica, and returns what happened on each."""
-        raise Forbidden("the gateway offers no route that changes the server")
+        self.require_admin()
+        return await self.worker.admin.load(self.settings, self.tenant, name, parameters)
 
     async def unload(self, name: str, parameters: dict[str, Any]) -> dict[str, Any]:
-        raise Forbidden("the gateway offers no route that changes the server")
+        self.require_admin()
+        return await self.worker.admin.unload(self.settings, self.tenant, name, parameters)
+
+    def require_admin(self) -> None:
+        if not self.tenant.admin:
+            raise Forbidden(
+                "only an admin may load or unload a model; use the key of a tenant that has "
+                "admin: true"
+            )
 
     async def _ask(self, method: str, name: str, version: str) -> Any:
-        model = await self.find(name, version)
+        find = self._loaded if method == "ModelStatistics" else self.find
+        model = await find(name, version)
         replica = self.worker.cluster.holders(model.name, model.version)[0]
         # Without a version, Triton gives the config of the newest, and the statistics of all.
         pinned = name in self.settings.aliases and method != "ModelStatistics"

@@ -10,12 +10,16 @@ _STALE_AFTER = 4  # seconds without an evaluation, as when the worker that does 
 
 
 def routing_advice(
-    snapshot: HealthSnapshot, restarting: bool, now: float, quote: bool = True
+    snapshot: HealthSnapshot,
+    restarting: bool,
+    now: float,
+    quote: bool = True,
+    on_demand: bool = False,
 ) -> HealthAdvice:
-    advice = HealthAdvice(stale=0 < snapshot.evaluated_at < now - _STALE_AFTER)
+    advice = HealthAdvice(stale=0 < snapshot.evaluated_at < now - _STALE_AFTER, on_demand=on_demand)
     for address, replica in snapshot.replicas.items():
         for key, health in replica.models.items():
-            advice.standby[address, key] = _standby(health)
+            advice.standby[address, key] = _standby(health, on_demand)
             if health.down:
                 advice.unhealthy[address, key] = f"{health.state}: {explain.reason(health, quote)}"
             elif restarting:
@@ -23,7 +27,7 @@ def routing_advice(
     return advice
 
 
-def _standby(health: ModelHealth) -> Standby:
-    if health.paused or (health.returning and not health.warm):
+def _standby(health: ModelHealth, on_demand: bool) -> Standby:
+    if health.paused or (health.returning and not health.warm and not on_demand):
         return Standby.PAUSED
     return Standby.NO if health.warm else Standby.COLD

@@ -7,6 +7,8 @@ every worker gives the same answer.
     state.py        turns those facts into its state
     schedule.py     says which probe it is due
     batch_group.py  says when that probe can go without hurting a caller
+    cover.py        says which models an alias can do without
+    healing.py      says whether a sick model is reloaded, or Triton restarted
 """
 
 from collections import defaultdict
@@ -18,12 +20,13 @@ from gateway.config.settings import Probe, Settings
 from gateway.health import explain
 from gateway.health.batch_group import BatchGroup, batch_groups
 from gateway.health.cover import Cover
+from gateway.health.healing import Healing
 from gateway.health.probes import ProbeHistory, ProbeResult
 from gateway.health.snapshot import HealthSnapshot, ReplicaHealth
 from gateway.health.state import Cause, HealthRules, ModelHealth, State
 from gateway.health.tracker import ModelTracker, ProbeOrder, ReplicaView
 from gateway.routing.observations import Observations
-from gateway.tensors.model import Model
+from gateway.tensors.model import Model, model_key
 
 _MAX_UNLOADED_HISTORIES = 1024
 
@@ -38,6 +41,8 @@ class Reports:
     shm: bool = False  # shared memory is in use or required
     problem: str = ""  # why some worker is not ready
     unresolved: dict[str, str] = field(default_factory=dict)  # names with no address, and why
+    may_reload: bool = False  # the gateway may load models unasked
+    may_be_absent: set[str] = field(default_factory=set)
 
 
 @dataclass(slots=True)
@@ -55,6 +60,8 @@ class HealthEvaluator:
         self.snapshot = snapshot
         self._settings = settings
         self._replicas: dict[str, _Followed] = {}  # those that are up
+        self._healing: dict[str, tuple[int, Healing]] = {}  # by replica, with its epoch
+        self._reloads: list[tuple[str, str, Healing]] = []
         self._reports = Reports()
         self._evaluated_with: Settings | None = None  # only to notice a change
 
@@ -64,6 +71,7 @@ class HealthEvaluator:
         """Updates the snapshot, and returns the probes to send."""
         snapshot, self._reports = self.snapshot, reports
         replicas = [replica for replica in replicas if replica.polled_at]
+        self._healing = {each.address: self._healing_of(each) for each in replicas if each.up}
         self._replicas = {each.address: self._follow(each, now) for each in replicas if each.up}
         self._evaluated_with = self._settings.current
         self._link_peers()
@@ -79,9 +87,23 @@ class HealthEvaluator:
             replica.since = last.since if last and last.up == replica.up else now
         snapshot.replicas, snapshot.evaluated_at = summed, int(now)
         settings = self._settings.current
-        why = snapshot.why_not_ready(settings.health.required_models, settings.aliases)
+        why = snapshot.why_not_ready(
+            settings.health.required_models,
+            settings.aliases,
+            reports.may_be_absent,
+            settings.loading.on_demand,
+        )
         snapshot.not_ready = why or reports.problem
         return orders
+
+    def take_reloads(self) -> list[tuple[str, str, Healing]]:
+        """Each replica and model to reload now, and whom to tell when that has ended."""
+        reloads, self._reloads = self._reloads, []
+        return reloads
+
+    def _healing_of(self, replica: ReplicaView) -> tuple[int, Healing]:
+        known = self._healing.get(replica.address)
+        return known if known and known[0] == replica.epoch else (replica.epoch, Healing())
 
     def probe_ended(self, order: ProbeOrder, result: ProbeResult, now: float) -> list[ProbeOrder]:
         """Returns the probes that can follow at once."""
@@ -106,6 +128,11 @@ class HealthEvaluator:
                 if tracker.reloaded(model) or self._probe_changed(model.name):
                     tracker.history.forget_faults()
                     tracker = None
+            elif reload := self._healing[replica.address][1].under_way(model.name, now):
+                # Its faults are kept, so that it is held to the probe that it used to pass.
+                known.unloaded.pop(key, None)
+                tracker = self._new_tracker(replica, model, now)
+                tracker.health.probes.latency = reload.sick.probes.latency
             else:
                 if (unloaded := known.unloaded.pop(key, None)) and unloaded.same_triton(replica):
                     unloaded.history.forget_faults()  # someone has loaded it again, perhaps mended
@@ -156,6 +183,7 @@ class HealthEvaluator:
     ) -> ModelTracker:
         if health is None:
             health = ModelHealth(model.name, model.version, now, late=not self.snapshot.not_ready)
+            health.answers = self._settings.current.loading.on_demand
             if replica.catalog.counters[model.key].executions:
                 health.warm, health.progress_at = True, now  # other clients may be using it now
         health.paused, health.steps = False, list(model.steps)
@@ -181,6 +209,7 @@ class HealthEvaluator:
             supplied_input=supplied and not newest,
             shares_steps=shares_steps,
             off=own.probe == "off",
+            on_demand=self._settings.current.loading.on_demand,
             cached=model.cached,
         )
 
@@ -234,15 +263,43 @@ class HealthEvaluator:
             return result
         trackers = self._replicas[replica.address].trackers
         result.models = {key: tracker.health for key, tracker in trackers.items()}
-        broken = [each for each in trackers.values() if each.health.needs_restart(each.rules, now)]
-        cover = Cover(self._settings.current.aliases if broken else {}, result.models.values())
-        for tracker in broken:
-            if not cover.covers(health := tracker.health):
-                label = explain.label(
-                    health, tracker.model == replica.catalog.models[health.name][""]
-                )
-                result.needs_restart = f"{label} is {health.state}: {explain.reason(health)}"
+        healing = self._healing[replica.address][1]
+        in_vain = list(healing.in_vain(result.models, now))
+        for reload in healing.reloads.values():
+            if reload.ended_at is None:  # it is sick until it is back
+                sick = reload.sick
+                result.models.setdefault(model_key(sick.name, sick.version), sick)
+        broken = [t.health for t in trackers.values() if t.health.needs_restart(t.rules, now)]
+        if broken or in_vain:
+            result.needs_restart = self._heal(replica, result, broken, in_vain, now)
         return result
+
+    def _heal(
+        self,
+        replica: ReplicaView,
+        found: ReplicaHealth,
+        broken: list[ModelHealth],
+        in_vain: list[ModelHealth],
+        now: float,
+    ) -> str:
+        """Orders a reload where that may help. Returns why Triton must restart, if it must."""
+        healing, models = self._healing[replica.address][1], found.models.values()
+        cover = Cover(self._settings.current.aliases, [*models, *in_vain])
+        serving, incurable = {each.name for each in models if each.ready}, list(in_vain)
+        for health in sorted(broken, key=lambda each: bool(each.steps)):  # a step may be the cause
+            # Triton unloads all versions at once, which a bad canary must not cause.
+            if healing.busy or (cover.covers(health) and health.name in serving):
+                continue
+            if self._reports.may_reload and healing.begin(health, now):
+                self._reloads.append((replica.address, health.name, healing))
+            else:
+                incurable.append(health)
+        for health in incurable:
+            if not cover.covers(health):
+                label = explain.label(health, found.newest().get(health.name, health) is health)
+                tried = "; a reload did not cure it" * (health.name in healing.reloads)
+                return f"{label} is {health.state}: {explain.reason(health)}{tried}"
+        return ""
 
     def _frozen_too_long(self, replica: ReplicaView, now: float) -> bool:
         if replica.frozen_since is None:

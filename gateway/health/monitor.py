@@ -5,13 +5,14 @@ import contextlib
 import os
 from collections.abc import Iterator
 from time import monotonic
-from typing import Any
+from typing import Any, Protocol
 
 from gateway.admission.controller import AdmissionController, Load
 from gateway.config.live import LiveSettings
 from gateway.health.advice import routing_advice
 from gateway.health.changes import ChangeLog
 from gateway.health.evaluator import HealthEvaluator, Reports
+from gateway.health.healing import Healing
 from gateway.health.prober import Prober
 from gateway.health.probes import Outcome, ProbeResult
 from gateway.health.snapshot import HealthSnapshot
@@ -31,6 +32,12 @@ _LONGEST_SKIP = 1.0  # an idle worker skips the ticks that would find nothing ne
 _STATES = [state.value for state in State]
 
 
+class ModelControl(Protocol):
+    def may_be_absent(self) -> set[str]: ...
+
+    async def reload(self, address: str, name: str) -> bool: ...
+
+
 class HealthMonitor:
     def __init__(
         self,
@@ -44,6 +51,7 @@ class HealthMonitor:
     ) -> None:
         self.snapshot = HealthSnapshot()
         self.draining = False
+        self.control: ModelControl | None = None
         self.proven: set[str] = set()  # the keys of models that have answered since they came
         self._settings = settings
         self._state_dir = state_dir
@@ -146,6 +154,7 @@ class HealthMonitor:
         )
         self._admission.set_other_workers(self._loads_of_other_workers() if loads else ())
         supervisor = self._state_dir.read("supervisor") or {}
+        on_demand = self._settings.current.loading.on_demand
         self._prober.repository = supervisor.get("repository")
         if not self._evaluator:
             if (published := self._state_dir.read("health")) is not self._published:
@@ -154,19 +163,30 @@ class HealthMonitor:
                 self._evaluator = HealthEvaluator(self._settings, self.snapshot)
                 self._changes = ChangeLog(self.snapshot)
         if self._evaluator:
-            replicas = self._cluster.replicas.values()
-            self._send(
-                self._evaluator, self._evaluator.step(replicas, self._reports(), monotonic())
-            )
+            replicas, reports = self._cluster.replicas.values(), self._reports()
+            if self.control:
+                reports.may_reload = on_demand or supervisor.get("model_control", False)
+                reports.may_be_absent = self.control.may_be_absent()
+            self._send(self._evaluator, self._evaluator.step(replicas, reports, monotonic()))
+            for reload in self._evaluator.take_reloads():
+                self._background.start(self._reload(*reload))
             self._changes.log_changes(self.snapshot)
             self._state_dir.write("health", self.snapshot)
         restarting = supervisor.get("restarting", False)
         quote = not self._settings.current.tenants
-        self._admission.set_health(routing_advice(self.snapshot, restarting, monotonic(), quote))
+        advice = routing_advice(self.snapshot, restarting, monotonic(), quote, on_demand)
+        self._admission.set_health(advice)
         if self._settings.current.aliases:
             self._note_proven()
         self._ticked.set()
         self._ticked = asyncio.Event()
+
+    async def _reload(self, address: str, name: str, healing: Healing) -> None:
+        succeeded = False
+        try:
+            succeeded = self.control is not None and await self.control.reload(address, name)
+        finally:
+            healing.end(name, succeeded, monotonic())
 
     def _note_proven(self) -> None:
         """A reload makes a model cold for a moment, which must not move an alias's callers."""

@@ -96,6 +96,9 @@ def _need_for_untried(tracker: ModelTracker, rest: float, now: float) -> Need | 
         return Need.STALLED
     if probes.status == ProbeStatus.INDIRECT:
         return None
+    fresh = now - max(health.created, seen.served_at) < CALLERS_STAY
+    if tracker.rules.on_demand and (fresh or seen.inside) and not probes.ended:
+        return None  # its callers have waited for its load, and should not wait for a probe too
     if tracker.model.sequence_slots and now - seen.served_at < tracker.model.sequence_idle + _QUIET:
         return None  # a sequence may be between two steps, and its next one cannot be held back
     if tracker.model.mixes_requests:

@@ -1,7 +1,7 @@
 """The health of all replicas and models, which every worker shares, and readiness from it."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -10,6 +10,7 @@ from gateway.health import explain
 from gateway.health.cover import Cover
 from gateway.health.probes import ProbeHistory, ProbeRecord
 from gateway.health.state import ModelHealth, State
+from gateway.routing.aliases import by_weight
 
 _BEST_FIRST: list[str] = [State.HEALTHY, State.UNVERIFIED, State.HUNG, State.FAILED, State.ABSENT]
 
@@ -67,8 +68,13 @@ class HealthSnapshot:
         return next((r.needs_restart for r in self.replicas.values() if r.needs_restart), "")
 
     def why_not_ready(
-        self, required: Literal["all", "any"] | list[str], aliases: Aliases | None = None
+        self,
+        required: Literal["all", "any"] | list[str],
+        aliases: Aliases | None = None,
+        may_be_absent: Set[str] = frozenset(),
+        on_demand: bool = False,
     ) -> str:
+        """`may_be_absent` are those that an admin has unloaded, or that a request would load."""
         if not any(replica.up for replica in self.replicas.values()):
             return "no Triton is reachable"
         by_name = defaultdict(list)
@@ -85,13 +91,17 @@ class HealthSnapshot:
             health = best.get(name)
             if name in cover.serving or (health and cover.covers(health)):
                 continue
+            absent = health is None or health.state == State.ABSENT
+            if absent and may_be_absent & {each.model for each in by_weight(aliases or {}, name)}:
+                continue
             if health is None:
                 return f'model "{name}" is absent: it is not loaded'
             if not health.ready:
                 return f'model "{name}" is {health.state}: {explain.reason(health)}'
         # A step that is probed only through its ensemble does not count. The ensemble does.
         serves = any(h.ready and (h.probes.sample or not h.step) for h in best.values())
-        if not (serves or cover.serving):
+        emptied = may_be_absent and all(h.state == State.ABSENT for h in best.values())
+        if not (serves or cover.serving or on_demand or emptied):
             return "no model is healthy" if best else "Triton has no model loaded"
         return ""
 

@@ -87,6 +87,7 @@ class HealthRules:
     supplied_input: bool = False
     shares_steps: bool = False  # it is one of several ensembles with a step in common
     off: bool = False
+    on_demand: bool = False  # callers may be waiting for it when it comes
     cached: bool = False  # a response may come from Triton's cache, and not from the model
 
     @property
@@ -194,7 +195,8 @@ class ModelHealth:
     def _waited(self, seen: Observations, now: float) -> float:
         """For how long work has waited with no sign that the model is alive."""
         waits = [at for at in (seen.waiting_since, self.rejected_since) if at is not None]
-        waited = now - max(min(waits, default=now), self.progress_at)
+        # Work that is older than the model went to one that has since been unloaded.
+        waited = now - max(min(waits, default=now), self.progress_at, self.created)
         # A refusal may come from a check in front of an engine that hangs, so it counts only for
         # as long as any inference may take.
         return waited if waited > HUNG_AFTER_AT_MOST else min(waited, now - self.probes.refused_at)

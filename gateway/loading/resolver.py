@@ -1,12 +1,16 @@
 """Finds the model behind a name that a caller gives."""
 
+import asyncio
 import enum
 from collections.abc import Callable, Container, Iterable
 
 from gateway.admission.controller import AdmissionController
 from gateway.config.settings import Settings
-from gateway.errors import NotFound, quoted
+from gateway.errors import DeadlineExceeded, NotFound, Unavailable, quoted
 from gateway.health.monitor import HealthMonitor
+from gateway.loading.loader import Loader
+from gateway.loading.on_demand import OnDemand
+from gateway.loading.repository import Repository
 from gateway.routing.aliases import Choice, by_weight
 from gateway.tensors.model import Model
 from gateway.triton.cluster import Cluster
@@ -23,21 +27,57 @@ class Fitness(enum.IntEnum):
 
 class Resolver:
     def __init__(
-        self, cluster: Cluster, admission: AdmissionController, health: HealthMonitor
+        self,
+        cluster: Cluster,
+        admission: AdmissionController,
+        health: HealthMonitor,
+        repository: Repository,
+        loader: Loader,
+        on_demand: OnDemand,
     ) -> None:
+        self.on_demand = on_demand
+        self.uses = loader.uses
+        self._ledger = loader.ledger
+        self._repository = repository
         self._cluster = cluster
         self._admission = admission
         self._health = health
 
     def known(self, choice: Choice) -> Model | None:
-        return self._cluster.known(*choice)
+        model = self._cluster.known(*choice)
+        return None if model and self.uses[model.name].closed else model
+
+    async def loadable(self, settings: Settings) -> set[str]:
+        """The models that a request could cause to be loaded, and those that are."""
+        if not settings.loading.on_demand:
+            return set()
+        await self._repository.refresh()
+        return self._repository.names
+
+    def is_cold(self, settings: Settings, choice: Choice) -> bool:
+        """Whether a request would cause a load, by the last index."""
+        name, version = choice
+        if not (settings.loading.on_demand and name in self._repository.names):
+            return False
+        may_exist = not version or (version.isascii() and version.isdigit())
+        return may_exist and not self.known(Choice(name))
+
+    async def needs_load(self, settings: Settings, choice: Choice) -> bool:
+        if settings.loading.on_demand and not self.known(choice):
+            if choice.model not in self._repository.names:
+                await self._repository.refresh()
+            return self.is_cold(settings, choice)
+        return False
 
     def fitness(self, settings: Settings, choice: Choice) -> Fitness:
         if not (model := self.known(choice)):
-            return Fitness.ABSENT
+            if not self.is_cold(settings, choice):
+                return Fitness.ABSENT
+            return Fitness.DOWN if self.on_demand.failure(choice.model) else Fitness.SERVES
         if not self._admission.available(model):
             return Fitness.DOWN
-        return Fitness.SERVES if model.key in self._health.proven else Fitness.UNPROVEN
+        proven = settings.loading.on_demand or model.key in self._health.proven
+        return Fitness.SERVES if proven else Fitness.UNPROVEN
 
     def choose(self, settings: Settings, choices: Iterable[Choice]) -> Choice:
         """The first of the fittest."""
@@ -65,13 +105,44 @@ class Resolver:
     async def find(
         self, settings: Settings, may_use: Callable[[str], bool], name: str, choice: Choice
     ) -> Model:
-        """`name` is what the caller gave, and `choice` is where it leads."""
+        """`name` is what the caller gave, and `choice` is where it leads. It loads nothing."""
+        cluster, is_alias = self._cluster, name in settings.aliases
+        others = [
+            *settings.aliases,
+            *(self._repository.names if settings.loading.on_demand else ()),
+        ]
         if not may_use(name):
-            self._cluster.any_live()
-            raise self._cluster.not_found(name, may_use, settings.aliases)
-        if name not in settings.aliases:
-            return await self._cluster.find(*choice, may_use, settings.aliases)
+            cluster.any_live()
+            raise cluster.not_found(name, may_use, others)
         try:
-            return await self._cluster.find(*choice, lambda n: n == choice.model or may_use(n))
+            model = await cluster.find(*choice, lambda n: n == choice.model or may_use(n), others)
         except NotFound as error:
-            raise NotFound(f"{error.message} (a target of the alias {quoted(name)})") from None
+            if choice.model in self._ledger.loading() and not cluster.holders(choice.model):
+                raise Unavailable(f'model "{choice.model}" is being loaded; retry') from None
+            if settings.loading.on_demand and (unlisted := self._repository.error):
+                raise Unavailable(f"no model can be loaded: {unlisted.message}") from None
+            error.message += f" (a target of the alias {quoted(name)})" * is_alias
+            raise
+        if self.uses[model.name].closed:
+            raise NotFound(f"Request for unknown model: '{model.name}' is being unloaded")
+        return model
+
+    async def load_to_describe(self, settings: Settings, name: str) -> None:
+        """Triton gives the metadata and the config only of a model that is loaded."""
+        try:
+            async with asyncio.timeout(min(settings.timeout_ms, settings.max_timeout_ms) / 1000):
+                await self.on_demand.wait_until_open(name)
+                self.uses[name].begin()
+                try:
+                    await self.on_demand.load(name, settings.limits.max_queued_requests)
+                finally:
+                    self.uses[name].end()
+        except TimeoutError:
+            raise DeadlineExceeded(f'model "{name}" is still loading (timeout_ms); retry') from None
+
+    async def load_again(self, settings: Settings, name: str, gone: bool) -> bool:
+        """For a request that found no replica to run on. `gone`: Triton said that it has none."""
+        if not gone and len(self._cluster.holders(name)) == len(self._cluster.live()):
+            return False
+        await self.on_demand.load(name, settings.limits.max_queued_requests)
+        return True

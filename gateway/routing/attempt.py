@@ -5,13 +5,15 @@ from time import monotonic
 
 from gateway.admission.entry import QueueEntry
 from gateway.context import RequestContext
-from gateway.errors import GatewayError, HungUp
+from gateway.errors import GatewayError, HungUp, Unavailable
 from gateway.routing.observations import Observations
 from gateway.tensors.model import Model
 from gateway.tensors.tensor import Reply, Request
 from gateway.triton.failures import NeverAnswered
 from gateway.triton.replica import Replica
 from gateway.triton.transport import Transport
+
+_OUTLASTS_UNLOAD = 1.0  # seconds that a call gets to end by itself
 
 
 class Attempt(QueueEntry):
@@ -23,6 +25,7 @@ class Attempt(QueueEntry):
     # These two are set once it has a permit.
     replica: Replica
     task: asyncio.Task[None]
+    _unloaded_at: float | None = None
 
     def __init__(self, context: RequestContext, model: Model, request: Request) -> None:
         cost = request.rows if model.mixes_requests and not model.decoupled else 1
@@ -61,8 +64,12 @@ class Attempt(QueueEntry):
             if isinstance(error, GatewayError):
                 # A merged call's requests are sent again, and only then is it known who fails.
                 uncounted = self.probe or self.context.callers > 1
-                observations.record_failure(error, monotonic(), uncounted)
+                self._record_failure(error, observations, uncounted)
             self.fail(error)
+
+    def _record_failure(self, error: GatewayError, seen: Observations, uncounted: bool) -> None:
+        if self._unloaded_at is None:  # or else it would be held against the model's successor
+            seen.record_failure(error, monotonic(), uncounted)
 
     def fail(self, error: Exception) -> None:
         if not self.first.done():
@@ -77,6 +84,23 @@ class Attempt(QueueEntry):
         if self.granted_at < limit:
             self.fail(NeverAnswered(f'model "{self.model.name}" never answered'))
             self.task.cancel()
+
+    def cancel_if_left_behind(self, now: float) -> None:
+        """A hung model answers nothing even once it is unloaded. Its successor needs the permit."""
+        if self._unloaded_at is None and self.model.key not in self.replica.catalog.by_key:
+            self._unloaded_at = now
+        if self._unloaded_at is None or now < self._unloaded_at + _OUTLASTS_UNLOAD:
+            return
+        if self.answered_after is None and (self.probe or self._has_no_caller()):
+            self.fail(Unavailable(f'model "{self.model.name}" was unloaded; retry'))
+            self.task.cancel()
+
+    def _has_no_caller(self) -> bool:
+        try:
+            self.context.check()
+        except GatewayError:
+            return True
+        return False
 
     def abandon(self) -> None:
         """Says that the caller wants no more responses."""

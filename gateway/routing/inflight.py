@@ -85,6 +85,7 @@ class InflightAttempts:
         for attempt in self._attempts:
             longest = attempt.settings.max_timeout_ms / 1000 + _GIVE_UP_AFTER
             attempt.cancel_if_sent_before(now - longest)
+            attempt.cancel_if_left_behind(now)
             # An attempt on a frozen replica keeps its permit, but its caller need not wait.
             if attempt.replica.frozen_since:
                 others = bool(self._cluster.holders(attempt.model.name, attempt.version))

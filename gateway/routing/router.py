@@ -1,8 +1,10 @@
 """Decides which replicas a request may go to, and whether it is tried again."""
 
+from collections.abc import Awaitable, Callable
 from time import monotonic
 
 from gateway.admission.controller import AdmissionController
+from gateway.config.settings import Settings
 from gateway.context import RequestContext
 from gateway.errors import InvalidRequest, ModelError, Overloaded, ReplicaLost, Unavailable
 from gateway.routing.attempt import Attempt
@@ -18,6 +20,8 @@ from gateway.tensors.tensor import Request
 from gateway.triton import failures
 from gateway.triton.cluster import Cluster
 
+_MAX_LOADS = 3  # for one request
+
 
 class Router:
     def __init__(
@@ -28,6 +32,8 @@ class Router:
         state_dir: SharedStateDir,
         metrics: Metrics,
     ) -> None:
+        # Takes a model's name, and whether Triton said that it is gone. True if it may be back.
+        self.load_again: Callable[[Settings, str, bool], Awaitable[bool]] | None = None
         self._cluster = cluster
         self._admission = admission
         self._inflight = inflight
@@ -35,15 +41,45 @@ class Router:
         self._sequences = SequenceRouter(cluster, admission, inflight, state_dir)
         self._retries = RetryBudget()
 
-    async def send(
+    def send(
         self, context: RequestContext, model: Model, request: Request, committed: bool = False
+    ) -> Awaitable[Attempt]:
+        """Gives the attempt that was answered. `committed`: part of the request has run."""
+        send = self._send_or_load if context.settings.loading.on_demand else self._send
+        return send(context, model, request, committed)
+
+    async def _send_or_load(
+        self, context: RequestContext, model: Model, request: Request, committed: bool
     ) -> Attempt:
-        """Returns the attempt that was answered. `committed`: part of the request has run."""
+        """The model may have been unloaded a moment ago, or its only replica may be lost."""
+        may_retry = len(self._cluster.holders(model.name)) < 2  # or else `_send` retries
+        for _ in range(_MAX_LOADS):
+            try:
+                return await self._send(context, model, request, committed)
+            except (Unavailable, failures.ModelGone, ReplicaLost) as error:
+                may_have_run = isinstance(error, ReplicaLost | failures.Stopping)
+                if may_have_run and not (may_retry and _may_run_twice(context, model, request)):
+                    raise
+                gone = isinstance(error, failures.ModelGone) or may_have_run
+                settings, name = context.settings, model.name
+                if not (self.load_again and await self.load_again(settings, name, gone)):
+                    raise
+                if not (loaded := self._cluster.known(name, context.version)):
+                    raise
+                if may_have_run:
+                    if not self._retries.withdraw():
+                        raise
+                    self._metrics.retries(name, "replica_lost").inc()
+                    may_retry = False
+                model = model.as_version(loaded.version)
+        return await self._send(context, model, request, committed)
+
+    async def _send(
+        self, context: RequestContext, model: Model, request: Request, committed: bool
+    ) -> Attempt:
         if model.sequence_slots and model.needs_sequence(request):
             return await self._sequences.send(context, model, request)
-        may_run_twice = (
-            context.settings.for_model(model.name).retry and "sequence_id" not in request.parameters
-        )
+        may_run_twice = _may_run_twice(context, model, request)
         self._retries.deposit()
         replicas, tried, retried = None, set[str](), False
         while True:
@@ -118,3 +154,7 @@ class Router:
                 extra=fields(model=model.name, version=model.version, replica=failed.address),
             )
         return attempt
+
+
+def _may_run_twice(context: RequestContext, model: Model, request: Request) -> bool:
+    return context.settings.for_model(model.name).retry and "sequence_id" not in request.parameters

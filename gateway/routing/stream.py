@@ -116,7 +116,7 @@ class StreamAttempt(Attempt):
                 if item is None:
                     self._finish(observations)
                 elif isinstance(item, GatewayError):
-                    observations.record_failure(item, monotonic(), self.probe)
+                    self._record_failure(item, observations, self.probe)
                     self.fail(item)
                     self._discard_the_rest()
                 elif self.answered_after is None:

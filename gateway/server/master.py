@@ -71,7 +71,7 @@ class Master:
         settings, supervisor = self._settings, None
         with contextlib.ExitStack() as stack:
             if repository is not None:
-                supervisor = Supervisor(repository, for_triton)
+                supervisor = Supervisor(repository, for_triton, settings)
                 # Triton stops after the workers have drained. Stopping it between the steps of an
                 # ensemble would fail that request.
                 stack.callback(lambda: supervisor.stop(0 if self._signals > 1 else _TRITON_GRACE))
@@ -98,10 +98,12 @@ class Master:
                     worker.supervise(reports.get(worker.process.pid, {}).get("alive_at"))
                 if supervisor:
                     supervisor.supervise(*_restart_advice(self._snapshot(), reports))
-                    restarting = supervisor.draining_since is not None
-                    self._state_dir.write(
-                        "supervisor", {"repository": repository, "restarting": restarting}
-                    )
+                    state = {
+                        "repository": repository,
+                        "restarting": supervisor.draining_since is not None,
+                        "model_control": supervisor.model_control,
+                    }
+                    self._state_dir.write("supervisor", state)
                 if on_ready and not self._snapshot().not_ready:
                     on_ready()
                     on_ready = None

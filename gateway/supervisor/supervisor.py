@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from time import monotonic
 
+from gateway.config.live import LiveSettings
+from gateway.config.settings import Settings
 from gateway.errors import SetupError
 from gateway.supervisor.local_triton import LocalTriton, describe_exit
 from gateway.supervisor.triton_log import TritonLog
@@ -18,13 +20,15 @@ _PROGRESS_EVERY = 5.0
 
 
 class Supervisor:
-    def __init__(self, repository: str, arguments: Sequence[str]) -> None:
+    def __init__(self, repository: str, arguments: Sequence[str], settings: LiveSettings) -> None:
         ports = dict(zip(("grpc", "http", "metrics"), _free_ports(3), strict=True))
         for kind, port in re.findall(r"--(grpc|http|metrics)-port[= ](\d+)", " ".join(arguments)):
             ports[kind] = int(port)
         self.address = f"127.0.0.1:{ports['grpc']}"
         self.draining_since: float | None = None
         self.listening = False
+        self.model_control = False
+        self._settings = settings
         self._ports = ports
         self._repository = repository
         self._arguments = [
@@ -39,7 +43,10 @@ class Supervisor:
         self._start()
 
     def _start(self) -> None:
-        self._triton = LocalTriton(self._repository, self._arguments, capture=True)
+        self._checked = self._settings.current
+        arguments = [*self._arguments, *control_flags(self._checked, self._arguments)]
+        self.model_control = _control_mode(arguments) == "explicit"
+        self._triton = LocalTriton(self._repository, arguments, capture=True)
         self._started_at = self._reported_at = monotonic()
         assert self._triton.process.stdout
         self._log = TritonLog(self._triton.process.stdout)
@@ -48,6 +55,7 @@ class Supervisor:
 
     def supervise(self, needs_restart: str, others_busy: bool) -> None:
         now = monotonic()
+        self._check_settings()
         if self._triton is None:
             if now >= self._start_at:
                 self._start_again()
@@ -66,6 +74,15 @@ class Supervisor:
             if waited > _DRAIN_TIMEOUT or (waited > 0.3 and not others_busy):
                 log.error("restarting Triton: %s", needs_restart)
                 self._discard()
+
+    def _check_settings(self) -> None:
+        before, self._checked = self._checked, self._settings.current
+        if before is self._checked or self.model_control:
+            return
+        if _needs_control(self._checked) and not _needs_control(before):
+            log.warning(
+                "the new settings need Triton's model control, which is off; restart the gateway"
+            )
 
     def _failed(self, how: str) -> None:
         """Schedules a restart. If Triton has never come up, the gateway exits instead."""
@@ -103,6 +120,23 @@ class Supervisor:
             self._triton.stop(grace if self.listening else 0)
             self._log.finish()
         self._triton, self.listening, self.draining_since = None, False, None
+
+
+def control_flags(settings: Settings, given: Sequence[str]) -> list[str]:
+    """Turns model control on if the settings need it, unless the user has chosen a mode."""
+    if _control_mode(given) or not _needs_control(settings):
+        return []
+    chosen = settings.loading.on_demand or any(word.startswith("--load-model") for word in given)
+    return ["--model-control-mode=explicit", *([] if chosen else ["--load-model=*"])]
+
+
+def _needs_control(settings: Settings) -> bool:
+    return settings.loading.on_demand or any(each.admin for each in settings.tenants.values())
+
+
+def _control_mode(arguments: Sequence[str]) -> str:
+    modes: list[str] = re.findall(r"--model-control-mode[= ](\w+)", " ".join(arguments))
+    return modes[-1].lower() if modes else ""
 
 
 def _free_ports(count: int) -> list[int]:

@@ -125,6 +125,8 @@ class Metrics:
         self.dropped_replies = _counter("dropped_replies", "Slow readers cut off.", "model")
         self.retries = _counter("retries", "Requests sent a second time.", "model", "reason")
         self.ejections = _counter("ejections", "Replicas taken out of use by a worker.", "model")
+        self.model_loads = _counter("model_loads", "Loads on one replica.", "model", "result")
+        self.model_unloads = _counter("model_unloads", "Unloads on one replica.", "model", "reason")
         self.inflight = _gauge("inflight_requests", "Requests inside Triton.", "model")
         self.queued = _gauge("queued_requests", "Requests waiting in the gateway.", "model")
         self.limit = _gauge("concurrency_limit", "Batch items allowed inside Triton.", "model")

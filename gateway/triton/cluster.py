@@ -71,6 +71,10 @@ class Cluster:
                     found = model
         return found
 
+    def peek(self, wanted: Iterable[tuple[str, str]]) -> list[Model]:
+        """Those of these names and versions that are loaded. It does not count as their use."""
+        return [m for each in wanted for r in self.holders(*each)[:1] if (m := r.model(*each))]
+
     async def find(
         self,
         name: str,

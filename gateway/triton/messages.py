@@ -54,6 +54,11 @@ NAMESPACED = re.compile(r"unknown model: '[^']*::")
 SHM_DISABLED = re.compile("allow-client-shm|disabled|restricted", re.IGNORECASE)
 NO_LOAD_FAILURE = ("", "unloaded")  # the reasons in the repository index that are not errors
 
+# Errors of a load or an unload.
+CONTROL_OFF = re.compile("explicit model load / unload is not allowed")
+UNREADABLE_MODEL = re.compile("failed to poll from model repository")
+OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemory|MemoryError|bad_alloc|allocate", re.I)
+
 # gRPC's own words for a connection that broke.
 BROKEN_CONNECTION = re.compile(
     r"Socket closed|Connection (reset|refused|timed out)|Broken pipe|(recv|send)msg|GOAWAY"

@@ -1,7 +1,5 @@
 """Aliases on two real Tritons, through two workers."""
 
-import os
-import signal
 from collections import Counter
 
 import numpy as np
@@ -13,6 +11,7 @@ from tests.support import repository as models
 from tests.support.client import assert_error, events, fp32_request
 from tests.support.servers import wait_for
 
+HANG = {"sleep_ms": 10**7}
 CANARY_READY = "/v2/models/m/versions/2/ready"
 KEYS = [f"user-{n}" for n in range(40)]
 
@@ -148,11 +147,11 @@ def test_a_target_that_is_absent_gets_nothing_and_loses_no_request(site, tritons
 
 
 def test_a_bad_canary_gets_nothing_and_takes_nothing_down(site):
-    pids = set()
-    while len(pids) < 2:
-        pids.add(site.infer("m", X, version=2).json()["outputs"]["PID"][0])
-    for pid, fault in zip(pids, (signal.SIGSTOP, signal.SIGKILL), strict=True):
-        os.kill(pid, fault)
+    site.infer("m", X, version=2, parameters={"die": True})
+    wait_for(lambda: all(site.metric("version_health", state="failed") for _ in range(10)))
+    wait_for(
+        lambda: site.infer("m", X, version=2, parameters=HANG, timeout_ms=200).status_code == 504
+    )
 
     def states():
         assert site.status("ready") == site.status("triton") == 200

@@ -31,9 +31,12 @@ def stated_timeout(exchange: RequestHeaders) -> float:
 
 def server_timing(seconds_by_stage: dict[str, float]) -> tuple[bytes, bytes]:
     spent = seconds_by_stage.get
-    return b"server-timing", _TIMING % (
+    timing = _TIMING % (
         spent("decode", 0.0) * 1000,
         spent("queue", 0.0) * 1000,
         spent("triton", 0.0) * 1000,
         spent("encode", 0.0) * 1000,
     )
+    if load := spent("load"):
+        timing += b", load;dur=%.2f" % (load * 1000)
+    return b"server-timing", timing

@@ -1,4 +1,4 @@
-"""GET /models: the loaded models, and how to call each."""
+"""GET /models: the models, and how to call each."""
 
 import base64
 import math
@@ -23,9 +23,11 @@ _MAX_EXAMPLE_VALUES = 2**20
 
 @router.get("/models")
 async def list_models(request: Request) -> Response:
-    """Every loaded model, with its signature and health."""
-    models = directory_of(request).models().items()
-    return JSONResponse({"models": [_describe(request, *each) for each in models]})
+    """Every model and alias that takes requests, with its signature and health."""
+    directory = directory_of(request)
+    found = {name: _describe_unloaded(request, name) for name in await directory.unloaded()}
+    found |= {name: _describe(request, name, model) for name, model in directory.models().items()}
+    return JSONResponse({"models": [found[name] for name in sorted(found)]})
 
 
 @router.get("/models/{name}")
@@ -43,6 +45,7 @@ def _describe(request: Request, name: str, model: Model) -> dict[str, Any]:
     return {
         "name": name,
         **_targets(settings, name),
+        "loaded": True,
         "versions": worker.cluster.versions(model.name),
         "health": health.state if health else State.ABSENT,
         "inputs": [{**s.describe(), "optional": s.optional} for s in model.inputs.values()],
@@ -52,6 +55,21 @@ def _describe(request: Request, name: str, model: Model) -> dict[str, Any]:
         "stateful": model.sequence_slots > 0,
         "merged": not why_not_merged,
         "why_not_merged": why_not_merged or None,
+    }
+
+
+def _describe_unloaded(request: Request, name: str) -> dict[str, Any]:
+    """Triton tells nothing more about a model until it is loaded."""
+    unknown = ("max_batch_size", "decoupled", "stateful", "merged", "why_not_merged")
+    return {
+        "name": name,
+        **_targets(request.state.exchange.settings, name),
+        "loaded": False,
+        "versions": [],
+        "health": State.ABSENT,
+        "inputs": [],
+        "outputs": [],
+        **dict.fromkeys(unknown),
     }
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
@@ -9,6 +10,7 @@ from fastapi.responses import JSONResponse
 from gateway.errors import Forbidden, HungUp, InvalidRequest, SlowBody, TooLarge
 from gateway.frontends.http.caller import directory_of
 from gateway.frontends.kserve import typos
+from gateway.loading.admin import refuse_overrides
 from gateway.tensors import fields, json_body
 from gateway.triton.wire import as_json
 
@@ -16,7 +18,7 @@ router = APIRouter(prefix="/v2", tags=["KServe v2"])
 
 Handler = Callable[[Request], Awaitable[Response]]
 
-_MAX_INDEX_BODY = 4096
+_MAX_BODY = 4096
 
 
 def _model_route(suffix: str) -> Callable[[Handler], Handler]:
@@ -77,15 +79,42 @@ async def model_statistics(request: Request) -> Response:
 @router.post("/repository/{repository}/index", include_in_schema=False)  # Triton ignores the name
 async def repository_index(request: Request) -> Response:
     """The models in one replica's repository; with `{"ready": true}`, only the ready ones."""
-    body = await _small_body(
-        request, request.state.exchange.settings.limits.upload_timeout_ms / 1000
-    )
-    given = json_body.loads(body or b"{}") or {}  # some clients write no options as null or []
-    ready = typos.INDEX_BODY.check([given], "the body")[0].get("ready")
+    ready = (await _options(request, typos.INDEX_BODY)).get("ready")
     if not isinstance(ready, bool | None):
         raise InvalidRequest('"ready" must be true or false')
     index = as_json(await directory_of(request).index(bool(ready)))
     return JSONResponse([{k: v for k, v in entry.items() if v} for entry in index["models"]])
+
+
+@router.post("/repository/models/{name}/load")
+@router.post("/repository/{repository}/models/{name}/load", include_in_schema=False)
+async def load_model(request: Request, name: str) -> Response:
+    """For an admin. Loads the model on every replica, and says what happened on each."""
+    return JSONResponse(await directory_of(request).load(name, await _parameters(request)))
+
+
+@router.post("/repository/models/{name}/unload")
+@router.post("/repository/{repository}/models/{name}/unload", include_in_schema=False)
+async def unload_model(request: Request, name: str) -> Response:
+    """For an admin. Unloads the model on every replica, once its requests have finished."""
+    return JSONResponse(await directory_of(request).unload(name, await _parameters(request)))
+
+
+async def _parameters(request: Request) -> dict[str, Any]:
+    directory_of(request).require_admin()  # before the body is read
+    try:
+        options = await _options(request, typos.CONTROL_BODY)
+    except TooLarge:  # only an override is that long
+        raise refuse_overrides() from None
+    # What stands beside "parameters" is checked too, so that no override is silently ignored.
+    return {**fields.read_object(options.pop("parameters", None) or {}, '"parameters"'), **options}
+
+
+async def _options(request: Request, place: typos.Place) -> dict[str, Any]:
+    timeout = request.state.exchange.settings.limits.upload_timeout_ms / 1000
+    body = await _small_body(request, timeout)
+    given = json_body.loads(body or b"{}") or {}  # some clients write no options as null or []
+    return place.check([given], "the body")[0]
 
 
 async def _small_body(request: Request, timeout: float) -> bytes:
@@ -97,15 +126,15 @@ async def _small_body(request: Request, timeout: float) -> bytes:
                 if message["type"] == "http.disconnect":
                     raise HungUp()
                 body, more = body + message.get("body", b""), message.get("more_body", False)
-                if len(body) > _MAX_INDEX_BODY:
-                    raise TooLarge(f"this route takes a body of up to {_MAX_INDEX_BODY} bytes")
+                if len(body) > _MAX_BODY:
+                    raise TooLarge(f"this route takes a body of up to {_MAX_BODY} bytes")
     except TimeoutError:
         raise SlowBody("the upload stalled (limits.upload_timeout_ms)") from None
     return body
 
 
 async def _forbidden() -> None:
-    raise Forbidden("the gateway offers no route that changes the server; use Triton's own port")
+    raise Forbidden("the gateway offers no such route to change the server; use Triton's own port")
 
 
 for _path in (

@@ -75,3 +75,4 @@ OUTPUT_PARAMETERS = Place(
     ["binary_data", "classification"], ["binary_data_size", "binary_data_output"]
 )
 INDEX_BODY = Place(["ready"])
+CONTROL_BODY = Place(["parameters"])

@@ -21,6 +21,7 @@ async def list_openai_models(request: Request) -> Response:
         for name, model in directory.models().items()
         if serves_any(model, directory.settings.for_model(model.name))
     ]
+    names = sorted({*names, *await directory.unloaded()})  # what those can do is not known yet
     return JSONResponse({"object": "list", "data": list(map(_describe, names))})
 
 
@@ -28,6 +29,8 @@ async def list_openai_models(request: Request) -> Response:
 async def show_openai_model(request: Request, name: str) -> Response:
     """One entry of that list."""
     directory = directory_of(request)
+    if await directory.cold(name):
+        return JSONResponse(_describe(name))
     model = await directory.find(name)
     if not serves_any(model, directory.settings.for_model(model.name)):
         raise NotFound(

@@ -64,6 +64,9 @@ async def deep(request: Request, model: str = "") -> Response:
     if not request.state.trusted:
         return _answer(request, monitor.why_not_ready())
     if model and not (tenant.may_use(model) and model in monitor.snapshot.names()):
+        if await directory_of(request).cold(model):  # a probe loads nothing
+            await directory_of(request).require_ready(model, "")
+            return _answer(request, "", {"replicas": {}})
         model = (await directory_of(request).find(model)).name
     shown = model.__eq__ if model else tenant.may_use
     if request.headers.get("x-timeout-ms"):

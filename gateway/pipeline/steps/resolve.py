@@ -1,33 +1,48 @@
 """Finds the model that a request names, through any alias, and applies that model's settings."""
 
 from collections.abc import Iterator
+from time import monotonic
 
 from gateway.context import RequestContext
-from gateway.errors import GatewayError, Unavailable
+from gateway.errors import GatewayError, NotFound, Unavailable
 from gateway.pipeline.codec import Codec
 from gateway.pipeline.services import Services
 from gateway.routing.aliases import Choice, listed, ranked
 from gateway.tensors.model import Model
 from gateway.triton.failures import ModelGone, SequenceUnknown, Stopping
 
+_MAX_LOADS = 3  # for one request, whose model may be unloaded as soon as it has come
 
-async def resolve(services: Services, context: RequestContext, name: str, version: str) -> Model:
-    """For a name in the URL or the headers."""
+
+async def resolve(
+    services: Services, context: RequestContext, name: str, version: str
+) -> Model | None:
+    """None if the model must be loaded. That waits for the body, which may state the deadline."""
+    settings, resolver, may_use = context.settings, services.resolver, context.tenant.may_use(name)
     context.asked = name, version
-    if name in context.settings.aliases:
-        choice = services.resolver.choose(context.settings, _choices(context, None))
-        return await _go_to(services, context, choice)
-    if context.tenant.may_use(name) and (model := services.cluster.known(name, version)):
-        _adopt(context, name, version, model.version)
+    if name in settings.aliases:
+        choice = resolver.choose(settings, _choices(context, None))
+    else:
+        choice = Choice(name, version)
+    if may_use and (model := resolver.known(choice)):
+        _adopt(services, context, choice, model)
         return model
-    return await _go_to(services, context, Choice(name, version))
+    if may_use and await resolver.needs_load(settings, choice):
+        _name(context, choice)
+        return None
+    return await _go_to(services, context, choice)
 
 
 async def resolve_body(services: Services, context: RequestContext, codec: Codec) -> Model:
-    """For a name in the body, and for a step of a sequence, which stays where it began."""
-    name, version = context.asked = codec.model, codec.version
-    if not (sequence := _sequence(context, codec)) or version:
-        return await resolve(services, context, name, version)
+    """For a name in the body, a model to load, and a sequence, which stays where it began."""
+    name, version = codec.model, codec.version
+    if version or not (sequence := _sequence(context, codec)):
+        if context.asked != (name, version) and (
+            model := await resolve(services, context, name, version)
+        ):
+            return _follow_sequence(services, context, codec, model)
+        return await _go_to(services, context, Choice(context.model_name, context.version), codec)
+    context.asked = name, version
     began_on = None if codec.sequence_start else services.sequence_targets.find(name, sequence)
     choice = services.resolver.choose(context.settings, _choices(context, codec))
     if began_on:
@@ -69,22 +84,80 @@ def _choices(context: RequestContext, codec: Codec | None) -> Iterator[Choice]:
 async def _go_to(
     services: Services, context: RequestContext, choice: Choice, codec: Codec | None = None
 ) -> Model:
-    resolver, may_use, (name, version) = services.resolver, context.tenant.may_use, context.asked
-    model = (may_use(name) and resolver.known(choice)) or await resolver.find(
-        context.settings, may_use, name, choice
-    )
-    _adopt(context, *choice, model.version)
-    if codec and model.sequence_slots and not version and (sequence := _sequence(context, codec)):
-        expiry = 0 if codec.sequence_end else context.deadline + model.sequence_idle
-        services.sequence_targets.record(name, sequence, model, expiry)
-    return model
+    resolver, may_use, name = services.resolver, context.tenant.may_use, context.asked[0]
+    if not (may_use(name) and (model := resolver.known(choice))):
+        if codec and may_use(name) and await resolver.needs_load(context.settings, choice):
+            return await _load(services, context, choice, codec)
+        model = await resolver.find(context.settings, may_use, name, choice)
+    _adopt(services, context, choice, model)
+    return _follow_sequence(services, context, codec, model) if codec else model
 
 
-def _adopt(context: RequestContext, name: str, version: str, found: str) -> None:
-    context.model_name, context.version, context.model_version = name, version, found
+async def _load(services: Services, context: RequestContext, choice: Choice, codec: Codec) -> Model:
+    resolver, settings = services.resolver, context.settings
+    _name(context, choice)
+    context.claim.assign(choice.model, context.priority)
+    context.leave_position()  # or other models' sequences would wait for this load
+    context.enter("load")
+    try:
+        for _ in range(_MAX_LOADS):
+            context.release_model()
+            await resolver.on_demand.wait_until_open(choice.model)
+            _hold(services, context, choice.model)
+            await resolver.on_demand.load(choice.model, settings.limits.max_queued_requests)
+            if not resolver.is_cold(settings, choice):
+                break
+        model = await resolver.find(settings, context.tenant.may_use, context.asked[0], choice)
+    except (Unavailable, NotFound) as refusal:
+        if other := await another_target(services, context, codec, Unavailable(refusal.message)):
+            return other
+        raise
+    context.enter("decode")
+    _adopt(services, context, choice, model)
+    return _follow_sequence(services, context, codec, model)
+
+
+def _name(context: RequestContext, choice: Choice) -> None:
+    (context.model_name, context.version), context.model_version = choice, ""
     settings = context.settings
     if settings.models and (
         timeout_ms := settings.for_model(context.asked[0]).timeout_ms
-        or settings.for_model(name).timeout_ms
+        or settings.for_model(choice.model).timeout_ms
     ):
         context.default_timeout(timeout_ms / 1000)
+
+
+def _adopt(services: Services, context: RequestContext, choice: Choice, model: Model) -> None:
+    _name(context, choice)
+    context.model_version = model.version
+    if context.settings.tenants or context.settings.loading.on_demand:  # else nothing is unloaded
+        _hold(services, context, model.name)
+
+
+def _hold(services: Services, context: RequestContext, name: str) -> None:
+    """Keeps the model loaded until the request ends."""
+    use = services.resolver.uses[name]
+    use.begin()
+    context.release_model()
+    context.on_release = use.end
+
+
+def _follow_sequence(
+    services: Services, context: RequestContext, codec: Codec, model: Model
+) -> Model:
+    if not (model.sequence_slots and (sequence := _sequence(context, codec))):
+        return model
+    (name, version), ends = context.asked, codec.sequence_end
+    if not version:
+        expiry = 0 if ends else context.deadline + model.sequence_idle
+        services.sequence_targets.record(name, sequence, model, expiry)
+    if end_use := context.on_release:
+
+        def keep_open() -> None:
+            if context.answered:
+                until = 0 if ends else monotonic() + model.sequence_idle
+                services.resolver.uses[model.name].keep_for_sequence(sequence, until)
+            end_use()
+
+        context.on_release = keep_open
+    return model

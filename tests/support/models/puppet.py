@@ -3,8 +3,8 @@
 Parameters of a request: sleep_ms, sleep_x_ms (for as long as X says), fail (an exception), status
 (an error of that name, with an optional message), die.
 Files in its control folder: `hang` stops it, `nonsense` makes it add 1, `picky` makes it raise on
-an X of zeros, and `poisoned` on any. It notes each request's id in `journal`
-there, and each batch's size in `batches`.
+an X of zeros, and `poisoned` on any. `wait` holds up its load, and `broken` fails it. It notes each
+request's id in `journal` there, and each batch's size in `batches`.
 """
 
 import json
@@ -21,6 +21,10 @@ class TritonPythonModel:
     def initialize(self, args):
         self.control = Path(args["model_repository"]).parents[1] / "control" / args["model_name"]
         (self.control / f"pid-{os.getpid()}").touch()
+        while (self.control / "wait").exists():
+            time.sleep(0.01)
+        if (self.control / "broken").exists():
+            raise RuntimeError("the weights are missing")
 
     def execute(self, requests):
         with open(self.control / "journal", "a") as journal:

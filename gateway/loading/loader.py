@@ -1,0 +1,242 @@
+"""Loads or unloads one model on one replica, and keeps the replica within `loading.max_models`.
+
+Any worker may load. It first takes the model's lock, so that a load is made only once. It then
+takes the room lock, under which it reads Triton's index, unloads what must leave, and reserves its
+place in the ledger. The load itself runs outside the room lock, beside other models' loads.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Collection, Iterable
+from time import monotonic
+
+from gateway.config.live import LiveSettings
+from gateway.errors import GatewayError, Overloaded, Unavailable
+from gateway.loading import eviction
+from gateway.loading.events import Event, Why, record_event
+from gateway.loading.eviction import Loaded
+from gateway.loading.ledger import Ledger
+from gateway.loading.locks import FairLock, file_lock
+from gateway.loading.use import Uses
+from gateway.routing.aliases import by_weight
+from gateway.runtime.shared_numbers import Numbers
+from gateway.runtime.state_dir import SharedStateDir
+from gateway.telemetry.metrics import Metrics
+from gateway.triton import control, messages
+from gateway.triton.control import Index, Stage
+from gateway.triton.replica import Replica
+
+_ASK_EVERY = 0.03  # while waiting for room
+_ASKING_SHARE = 5  # the pause is this many times as long as a slow index took
+_UNLOAD_IS_STUCK_AFTER = 15.0  # a hung model never finishes its unload
+_REFRESH_TIMEOUT = 5.0
+
+
+class Loader:
+    def __init__(
+        self, settings: LiveSettings, state_dir: SharedStateDir, numbers: Numbers, metrics: Metrics
+    ) -> None:
+        self.ledger = Ledger(state_dir, numbers)
+        self.uses = Uses(numbers)
+        self._settings = settings
+        self._state_dir = state_dir
+        self._metrics = metrics
+        self._room = FairLock(state_dir.path("room"))
+        self._unloading_since: dict[str, dict[str, float]] = {}  # by replica and model
+
+    def lock(self, name: str) -> contextlib.AbstractAsyncContextManager[None]:
+        return file_lock(self._state_dir.path("model", name))
+
+    @property
+    def limit(self) -> int | None:
+        loading = self._settings.current.loading
+        return loading.max_models if loading.on_demand else None
+
+    async def load(
+        self, name: str, replicas: list[Replica], why: Why, patient: Callable[[], bool]
+    ) -> GatewayError | None:
+        """Loads the model on one of the replicas, and returns the error if that fails there.
+
+        Raises if there is no room on any. It waits for room while `patient` is true.
+        """
+        with contextlib.ExitStack() as stack:
+            async with self._room.hold():
+                replica = await self._make_room(name, replicas, patient)
+                stack.enter_context(self.ledger.reservation(replica.address, name))
+            overlap = self._settings.current.loading.max_overlap
+            overlaps = await self._wait_for_unloads(replica, name, overlap)
+            error = await self.load_now(replica, name, why)
+            if error and overlaps and messages.OUT_OF_MEMORY.search(error.detail):
+                await self._wait_for_unloads(replica, name, 0)
+                error = await self.load_now(replica, name, why)
+            # Triton shows an ensemble's steps only once it has loaded them.
+            needed, limit = len(self.ledger.current.with_steps([name])), self.limit
+            if limit and needed > limit:
+                await self._evict(replica, name, Why.ROOM)
+                await refresh([replica])
+                raise _never_fits(needed, limit)
+        return error
+
+    async def load_now(self, replica: Replica, name: str, why: Why) -> GatewayError | None:
+        """For a model that has its place already."""
+        began, error = monotonic(), None
+        try:
+            await control.load(replica, name)
+        except GatewayError as failure:
+            error = failure
+        event = Event("load", name, replica.address, why, monotonic() - began, error)
+        record_event(self._metrics, event)
+        if not error:
+            self.uses[name].touch()
+            await refresh([replica])
+        with self.ledger.edit() as entries:
+            entries.record_load(name, replica.address, error.message if error else "", monotonic())
+            if not error:
+                entries.steps.pop(name, None)
+            if steps := steps_of(replica, name):
+                entries.steps[name] = sorted(steps)
+        return error
+
+    async def unload(self, replica: Replica, name: str, why: Why, dependents: bool = False) -> None:
+        began, error = monotonic(), None
+        try:
+            await control.unload(replica, name, dependents)
+        except GatewayError as failure:
+            error = failure
+        event = Event("unload", name, replica.address, why, monotonic() - began, error)
+        record_event(self._metrics, event)
+        if error:
+            raise error
+
+    def has_surplus(self, replica: Replica) -> bool:
+        """Judged from the last poll, so that Triton is asked only when there is something to do."""
+        return bool(self._surplus(replica, dict.fromkeys(replica.catalog.models, Stage.READY), []))
+
+    async def tidy(self, replica: Replica) -> None:
+        """Unloads what is idle, or over the limit."""
+        async with self._room.hold():
+            loading = self.ledger.loading(replica.address)
+            for each, idle in self._surplus(replica, await control.read_index(replica), loading):
+                await self._evict(replica, each.name, Why.IDLE if idle else Why.ROOM)
+        replica.recheck()
+
+    def _surplus(
+        self, replica: Replica, index: Index, loading: list[str]
+    ) -> list[tuple[Loaded, bool]]:
+        idle_ms = self._settings.current.loading.idle_ms
+        idle_before = monotonic() - idle_ms / 1000 if idle_ms else 0.0
+        loaded, coming = self._loaded(replica, index), self._coming(index, loading)
+        return list(eviction.surplus(loaded, coming, self.limit, idle_before))
+
+    async def _make_room(
+        self, name: str, replicas: list[Replica], patient: Callable[[], bool]
+    ) -> Replica:
+        while True:
+            began, plans, may_fit = monotonic(), [], False
+            if not (limit := self.limit):
+                return min(replicas, key=self._occupancy)
+            # The ledger is read first, so that a load that ends meanwhile is in the index.
+            loading = {each: self.ledger.loading(each.address) for each in replicas}
+            own = self.ledger.current.with_steps([name])
+            for replica, index in await _indexes(replicas):
+                loaded = self._loaded(replica, index)
+                coming = own | self._coming(index, loading[replica])
+                may_fit |= eviction.can_ever_fit(loaded, own, limit)
+                leaving = [] if _has(index, own) else eviction.make_room(loaded, coming, limit)
+                if leaving is not None:
+                    cost = max((each.used_at for each in leaving), default=0.0)
+                    plans.append(((cost, len(loaded) + len(coming)), replica, leaving))
+            if plans:
+                _, replica, leaving = min(plans, key=lambda plan: plan[0])
+                for each in leaving:
+                    await self._evict(replica, each.name, Why.ROOM)
+                return replica
+            if not may_fit:
+                raise _never_fits(len(own), limit)
+            if not patient():
+                raise Overloaded(
+                    f"each of the {limit} loaded models has work or is kept "
+                    "(loading.max_models); retry later",
+                    reason="queue_time",
+                )
+            await asyncio.sleep(max(_ASK_EVERY, _ASKING_SHARE * (monotonic() - began)))
+
+    def _occupancy(self, replica: Replica) -> int:
+        return len(replica.catalog.models) + len(self.ledger.loading(replica.address))
+
+    def _coming(self, index: Index, loading: Iterable[str]) -> set[str]:
+        by_others = [name for name, stage in index.items() if stage is Stage.LOADING]
+        return self.ledger.current.with_steps([*loading, *by_others])
+
+    def _loaded(self, replica: Replica, index: Index) -> list[Loaded]:
+        found, steps = [], self.ledger.current.steps
+        for name in [name for name, stage in index.items() if stage is Stage.READY]:
+            if not (use := self.uses[name]).used_at:
+                use.touch()  # it may be a step of an ensemble that is still loading
+            own_steps = steps_of(replica, name).union(steps.get(name, ()))
+            kept = self.is_kept(name)
+            found.append(Loaded(name, use.used_at, use.has_work, kept, own_steps))
+        return found
+
+    def is_kept(self, name: str) -> bool:
+        """`keep_loaded` on an alias keeps its targets."""
+        settings = self._settings.current
+        aliases = [a for a in settings.aliases if settings.for_model(a).keep_loaded]
+        targets = (each.model for alias in aliases for each in by_weight(settings.aliases, alias))
+        return settings.for_model(name).keep_loaded or name in targets
+
+    async def _evict(self, replica: Replica, name: str, why: Why) -> None:
+        if self.ledger.current.wanted.get(name):
+            with self.ledger.edit() as entries:
+                entries.wanted.pop(name, None)
+        await self.unload(replica, name, why)
+
+    async def _wait_for_unloads(self, replica: Replica, name: str, overlap: int) -> bool:
+        """A model keeps its memory until its unload ends. Returns whether some still do."""
+        while limit := self.limit:
+            began, loading = monotonic(), self.ledger.loading(replica.address)
+            index = await control.read_index(replica)
+            last = self._unloading_since.get(replica.address, {})
+            since = self._unloading_since[replica.address] = {
+                each: last.get(each, began) for each, at in index.items() if at is Stage.UNLOADING
+            }
+            unloading = {each for each, at in since.items() if began - at < _UNLOAD_IS_STUCK_AFTER}
+            held = self._coming(index, loading[: loading.index(name) + 1])
+            held.update(each for each, stage in index.items() if stage is Stage.READY)
+            if not unloading or len(held) + len(unloading) <= limit + overlap:
+                return bool(unloading)
+            await asyncio.sleep(max(_ASK_EVERY, _ASKING_SHARE * (monotonic() - began)))
+        return False
+
+
+def steps_of(replica: Replica, name: str) -> set[str]:
+    versions = replica.catalog.models.get(name, {}).values()
+    return {step for model in versions for step in model.names} - {name}
+
+
+def ensembles_over(replica: Replica, names: Collection[str]) -> list[str]:
+    """The loaded ensembles that need one of these models. Triton unloads them with it."""
+    return [each for each in replica.catalog.models if steps_of(replica, each).intersection(names)]
+
+
+async def refresh(replicas: Iterable[Replica]) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(_REFRESH_TIMEOUT):
+            await asyncio.gather(*(replica.refresh() for replica in replicas))
+
+
+async def _indexes(replicas: list[Replica]) -> list[tuple[Replica, Index]]:
+    """Of those that answer. Raises if none does."""
+    results = await asyncio.gather(*map(control.read_index, replicas), return_exceptions=True)
+    if all(isinstance(each, BaseException) for each in results):
+        raise next(each for each in results if isinstance(each, BaseException))
+    return [(r, each) for r, each in zip(replicas, results, strict=True) if isinstance(each, dict)]
+
+
+def _has(index: Index, names: Iterable[str]) -> bool:
+    return all(index.get(name, Stage.NOT_LOADED) >= Stage.LOADING for name in names)
+
+
+def _never_fits(needed: int, limit: int) -> Unavailable:
+    why = f"with its steps it is {needed} models" if needed > limit else "kept models fill the room"
+    return Unavailable(f"{why}, and loading.max_models is {limit}; raise that")

@@ -1,0 +1,163 @@
+"""What happens to models with no request: they are restored, tidied away, and reloaded to heal."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Coroutine, Hashable
+from functools import partial
+from time import monotonic
+
+from gateway.config.live import LiveSettings
+from gateway.errors import GatewayError
+from gateway.loading.catch_up import CatchUp
+from gateway.loading.events import Why
+from gateway.loading.loader import Loader, ensembles_over, steps_of
+from gateway.loading.repository import Repository
+from gateway.routing.aliases import difference, listed
+from gateway.runtime.background import BackgroundTasks
+from gateway.runtime.state_dir import SharedStateDir
+from gateway.telemetry.logs import fields, log
+from gateway.triton import control
+from gateway.triton.cluster import Cluster
+from gateway.triton.control import Stage
+from gateway.triton.replica import Replica
+
+_TICK = 0.1
+_REVIEW_EVERY = 0.5
+_INDEX_MAX_AGE = 10.0
+_RESTORE_EVERY = 2.0  # while a model is missing
+_REST_AFTER_ERROR = 30.0
+_JUST_USED = 5.0
+
+
+class Upkeep:
+    """Runs in every worker. One of them, which holds a lock, restores and tidies."""
+
+    def __init__(
+        self,
+        settings: LiveSettings,
+        state_dir: SharedStateDir,
+        cluster: Cluster,
+        repository: Repository,
+        loader: Loader,
+        catch_up: CatchUp,
+    ) -> None:
+        self._settings = settings
+        self._state_dir = state_dir
+        self._cluster = cluster
+        self._repository = repository
+        self._loader = loader
+        self._catch_up = catch_up
+        self._listed_for: object = None
+        self._seen: dict[Replica, tuple[int, set[str]]] = {}  # each one's epoch and models
+        self._differences: dict[str, str] = {}  # by alias, as logged
+        self._jobs: set[Hashable] = set()
+        self._background = BackgroundTasks()
+
+    async def start(self) -> None:
+        await self._list_models()
+        self._background.repeat(_TICK, self._catch_up.follow)
+        self._background.repeat(_REVIEW_EVERY, self._list_models)
+        self._background.repeat(_REVIEW_EVERY, self._review)
+
+    async def close(self) -> None:
+        await self._background.close()
+
+    def may_be_absent(self) -> set[str]:
+        unloaded = {name for name, want in self._loader.ledger.current.wanted.items() if not want}
+        on_demand = self._settings.current.loading.on_demand
+        return unloaded | self._repository.names if on_demand else unloaded
+
+    async def reload(self, address: str, name: str) -> bool:
+        """To load a model whose files are unchanged does nothing, so it is unloaded first."""
+        if not (replica := self._cluster.replicas.get(address)):
+            return False
+        loader, names = self._loader, [name, *steps_of(replica, name)]
+        ensembles = [each for each in ensembles_over(replica, names) if each not in names]
+        async with loader.lock(name):
+            with contextlib.ExitStack() as stack:
+                for each in (*names, *ensembles):
+                    stack.enter_context(loader.ledger.reservation(address, each))
+                try:
+                    if (await control.read_index(replica)).get(name) is not Stage.READY:
+                        return True  # it has been unloaded meanwhile
+                    for each in names:
+                        await loader.unload(replica, each, Why.HEAL)
+                except GatewayError:
+                    return False
+                await self._catch_up.everyone()  # so that each gives up its calls to the old one
+                # Triton brings the other ensembles back with their steps.
+                error = await loader.load_now(replica, name, Why.HEAL)
+                await self._catch_up.everyone()
+        return not error
+
+    async def _list_models(self) -> None:
+        settings = self._settings.current
+        if settings.loading.on_demand:
+            now = settings, [(replica, replica.epoch) for replica in self._cluster.live()]
+            if now != self._listed_for or monotonic() - self._repository.read_at > _INDEX_MAX_AGE:
+                self._listed_for = now
+                await self._repository.read()
+
+    async def _review(self) -> None:
+        settings, loader = self._settings.current, self._loader
+        loader.uses.renew()
+        if not self._state_dir.try_lock("upkeep"):
+            return
+        self._report_differences()
+        before, self._seen = self._seen, {}
+        for replica in self._cluster.live():
+            epoch, known = before.get(replica, (0, set()))
+            loaded = set(replica.catalog.models)
+            self._seen[replica] = replica.epoch, loaded
+            returned = epoch != replica.epoch
+            for name, wanted in loader.ledger.current.wanted.items():
+                if wanted != (name in loaded) and (wanted or returned):
+                    key = replica, name, returned
+                    self._start(key, partial(self._restore, replica, name, returned))
+            if settings.loading.on_demand:
+                for use in [loader.uses[name] for name in loaded - known]:
+                    if use.used_at < monotonic() - _JUST_USED:
+                        use.touch()  # someone else has loaded it, and it is not idle yet
+                if loader.has_surplus(replica):
+                    self._start(replica, partial(loader.tidy, replica))
+
+    def _start(self, key: Hashable, job: Callable[[], Coroutine[None, None, None]]) -> None:
+        async def run() -> None:
+            try:
+                await job()
+            except control.ControlOff:  # this and other errors of a load or unload are logged
+                await asyncio.sleep(_REST_AFTER_ERROR)
+            except GatewayError:
+                await asyncio.sleep(_RESTORE_EVERY)
+            finally:
+                self._jobs.discard(key)
+
+        if key not in self._jobs:
+            self._jobs.add(key)
+            self._background.start(run())
+
+    async def _restore(self, replica: Replica, name: str, returned: bool) -> None:
+        """What someone has done on Triton's own port is left alone, until the replica restarts."""
+        loader = self._loader
+        async with loader.lock(name):
+            stage = (await control.read_index(replica)).get(name)
+            entries = loader.ledger.current
+            wanted = entries.wanted.get(name)
+            missing = stage is Stage.NOT_LOADED or (returned and stage is Stage.UNLOADED)
+            if wanted is False and returned and stage is Stage.READY:
+                await loader.unload(replica, name, Why.RESTORE)
+            elif wanted and missing and not entries.backoff(name, replica.address, monotonic()):
+                await loader.load(name, [replica], Why.RESTORE, lambda: False)
+        await asyncio.sleep(_RESTORE_EVERY)
+
+    def _report_differences(self) -> None:
+        aliases, logged, self._differences = self._settings.current.aliases, self._differences, {}
+        for name in aliases:
+            choices = listed(aliases, name)
+            if len(choices) > 1 and (text := difference(self._cluster.peek(choices))):
+                if text != logged.get(name):
+                    message = 'the targets of alias "%s" differ, so a request may fit only one: %s'
+                    log.warning(message, name, text, extra=fields(alias=name))
+                logged[name] = text
+            if name in logged:
+                self._differences[name] = logged[name]

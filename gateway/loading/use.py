@@ -1,0 +1,85 @@
+"""When each model was last used, and whether it has work, over all of a gateway's workers."""
+
+import zlib
+from time import monotonic
+
+from gateway.runtime.shared_numbers import MAX_WORKERS, Numbers
+
+# A claim is the time until which it holds, so that those of a worker that dies end by themselves.
+_CLAIM_LASTS = 3.0
+_SEQUENCES = 256  # two sequences that share a place count as one
+_USED_AT, _CLOSED_UNTIL, _WORKERS = range(3)
+_FIRST_SEQUENCE = _WORKERS + MAX_WORKERS
+
+
+class ModelUse:
+    """For all versions of one model, on all replicas."""
+
+    def __init__(self, numbers: Numbers, name: str, busy: set["ModelUse"]) -> None:
+        self.requests = 0  # of this worker
+        self._block = numbers.block(_FIRST_SEQUENCE + _SEQUENCES, "use", name)
+        self._own = _WORKERS + numbers.row
+        self._busy = busy
+
+    def begin(self) -> None:
+        self.requests += 1
+        if self.requests == 1:
+            self._busy.add(self)
+            self.renew()
+
+    def renew(self) -> None:
+        self._block[self._own] = monotonic() + _CLAIM_LASTS
+
+    def end(self) -> None:
+        self.touch()
+        self.requests -= 1
+        if not self.requests:
+            self._busy.discard(self)
+            self._block[self._own] = 0.0
+
+    def touch(self) -> None:
+        self._block[_USED_AT] = monotonic()
+
+    def keep_for_sequence(self, sequence: object, until: float) -> None:
+        self._block[_FIRST_SEQUENCE + zlib.crc32(repr(sequence).encode()) % _SEQUENCES] = until
+
+    @property
+    def used_at(self) -> float:
+        return self._block[_USED_AT]
+
+    @property
+    def has_requests(self) -> bool:
+        return max(self._block[_WORKERS:_FIRST_SEQUENCE]) > monotonic()
+
+    @property
+    def has_work(self) -> bool:
+        """An open sequence is work too, since its state is in the model."""
+        return max(self._block[_WORKERS:]) > monotonic()
+
+    @property
+    def closed(self) -> bool:
+        """It is about to be unloaded, and takes no new request."""
+        until = self._block[_CLOSED_UNTIL]
+        return bool(until) and until > monotonic()
+
+    def close(self) -> None:
+        """Lasts for a few seconds, so call it again and again."""
+        self._block[_CLOSED_UNTIL] = monotonic() + _CLAIM_LASTS
+
+    def open(self) -> None:
+        self._block[_CLOSED_UNTIL] = 0.0
+
+
+class Uses(dict[str, ModelUse]):
+    """By name. Ask only for names that Triton lists, as each takes room for good."""
+
+    def __init__(self, numbers: Numbers) -> None:
+        self._numbers = numbers
+        self._busy: set[ModelUse] = set()
+
+    def __missing__(self, name: str) -> ModelUse:
+        return self.setdefault(name, ModelUse(self._numbers, name, self._busy))
+
+    def renew(self) -> None:
+        for use in self._busy:
+            use.renew()

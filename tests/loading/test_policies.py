@@ -1,0 +1,135 @@
+"""The rules of loading and healing, with no Triton."""
+
+import asyncio
+import contextlib
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gateway.config.settings import Settings
+from gateway.health.healing import Healing
+from gateway.health.state import Cause, ModelHealth
+from gateway.loading.eviction import Loaded, can_ever_fit, make_room, surplus
+from gateway.loading.ledger import Entries, Ledger
+from gateway.loading.locks import FairLock
+from gateway.runtime.shared_numbers import LocalNumbers
+from gateway.runtime.state_dir import SharedStateDir, private_name
+from gateway.supervisor.supervisor import control_flags
+
+EXPLICIT = "--model-control-mode=explicit"
+ADMIN = {"tenants": {"ops": {"admin": True, "keys_file": "ops.keys"}}}
+ON_DEMAND = {"loading": {"on_demand": True}}
+
+
+def names(found):
+    return [each.name for each in found]
+
+
+def test_the_least_recently_used_that_may_leave_makes_room():
+    loaded = [Loaded("kept", 1, kept=True), Loaded("busy", 2, busy=True), Loaded("b", 4)]
+    loaded.append(Loaded("a", 3))
+    assert make_room(loaded, {"new"}, 5) == []
+    assert names(make_room(loaded, {"new"}, 4)) == ["a"]
+    assert names(make_room(loaded, {"new", "a"}, 4)) == ["b"]
+    assert make_room(loaded, {"new"}, 2) is None
+    assert can_ever_fit(loaded, {"new"}, 2) and not can_ever_fit(loaded, {"new"}, 1)
+
+
+def test_a_step_leaves_only_after_its_ensembles():
+    loaded = [Loaded("step", 0), Loaded("x", 5), Loaded("whole", 9, steps=["step"])]
+    assert names(make_room(loaded, {"new"}, 1)) == ["x", "whole", "step"]
+    assert [(each.name, idle) for each, idle in surplus(loaded, set(), None, 6)] == [("x", True)]
+    assert [(each.name, idle) for each, idle in surplus(loaded, set(), 2, 0)] == [("x", False)]
+
+
+@given(
+    st.lists(st.tuples(st.floats(0, 9), st.booleans(), st.booleans(), st.booleans()), max_size=8),
+    st.integers(1, 8),
+)
+def test_what_leaves_is_enough_and_breaks_nothing(traits, limit):
+    loaded = [
+        Loaded(str(n), used_at, busy, kept, [str(n + 1)] * is_ensemble)
+        for n, (used_at, busy, kept, is_ensemble) in enumerate(traits)
+    ]
+    if (leaving := make_room(loaded, {"new"}, limit)) is not None:
+        staying = [each for each in loaded if each not in leaving]
+        assert len(staying) == min(len(loaded), limit - 1)
+        assert not any(each.busy or each.kept for each in leaving)
+        assert not {step for each in staying for step in each.steps}.intersection(names(leaving))
+
+
+def test_the_backoff_doubles_to_a_minute_and_ends_with_a_success():
+    entries, waits = Entries(), []
+    for _ in range(7):
+        entries.record_load("m", "a", "no weights", 100)
+        waits.append(entries.backoff("m", "a", 100)[0])
+    assert waits == [2, 4, 8, 16, 32, 60, 60]
+    assert not entries.backoff("m", "b", 100) and not entries.backoff("m", "a", 160)
+    entries.record_load("m", "a", "", 101)
+    assert not entries.failures
+
+
+def test_workers_share_the_ledger_and_forget_a_dead_workers_load():
+    with contextlib.closing(SharedStateDir(private_name())) as state_dir:
+        blocks = {}
+        one, other = (Ledger(state_dir, LocalNumbers(row, blocks)) for row in (0, 1))
+        with one.reservation("a", "m"), other.reservation("b", "n"):
+            with one.edit() as entries:
+                entries.loading.append(("a", "orphan", 2**22 + 1))
+            assert (other.loading("a"), one.loading()) == (["m"], ["m", "n"])
+        assert not one.loading()
+
+
+async def test_workers_take_turns_at_a_fair_lock(tmp_path):
+    order, locks = [], {name: FairLock(tmp_path / "lock") for name in "ab"}
+
+    async def hold(name):
+        async with locks[name].hold():
+            order.append(name)
+            await asyncio.sleep(0.03)
+
+    await asyncio.gather(*map(hold, "aaaaaab"))
+    assert "b" in order[:3]
+
+
+def model(state, **more):
+    return {"m/1": ModelHealth("m", "1", 0, state, Cause.STALLED, **more)}
+
+
+def reloaded(healing, now, succeeded=True):
+    if began := healing.begin(model("hung")["m/1"], now):
+        assert healing.busy and not list(healing.in_vain({}, now))
+        healing.end("m", succeeded, now)
+    return began
+
+
+def test_triton_restarts_if_the_reload_fails_or_the_model_is_down_again():
+    healing = Healing()
+    assert reloaded(healing, 0, succeeded=False) and list(healing.in_vain({}, 1))
+    healing = Healing()
+    assert reloaded(healing, 0) and not list(healing.in_vain(model("unverified"), 1))
+    assert not list(healing.in_vain(model("hung", last_deadline=30), 20))
+    assert list(healing.in_vain(model("hung"), 31)) and not reloaded(healing, 31)
+
+
+def test_a_cured_model_is_reloaded_again_but_not_for_ever():
+    healing, began = Healing(), []
+    for now in (0, 100, 200, 300, 900):
+        began.append(reloaded(healing, now))
+        assert not list(healing.in_vain(model("healthy", serves=True), now + 1))
+    assert began == [True, True, True, False, True]
+
+
+@pytest.mark.parametrize(
+    ("settings", "given_flags", "added"),
+    [
+        ({}, [], []),
+        (ADMIN, [], [EXPLICIT, "--load-model=*"]),
+        (ADMIN, ["--load-model=a"], [EXPLICIT]),
+        (ADMIN | ON_DEMAND, [], [EXPLICIT]),
+        (ON_DEMAND, ["--model-control-mode", "poll"], []),
+    ],
+)
+def test_a_supervised_triton_gets_model_control_where_it_is_needed(settings, given_flags, added):
+    assert control_flags(Settings(**settings), given_flags) == added
