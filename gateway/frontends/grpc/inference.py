@@ -10,7 +10,7 @@ import grpc
 from gateway.admission.budget import TINY
 from gateway.context import RequestContext
 from gateway.errors import DeadlineExceeded, GatewayError, HungUp, InvalidRequest, Overloaded
-from gateway.frontends.grpc import status
+from gateway.frontends.grpc import protobuf, status
 from gateway.frontends.grpc.call import Call, Shared
 from gateway.frontends.grpc.codec import GrpcCodec
 from gateway.frontends.grpc.download import Download
@@ -37,6 +37,7 @@ class GrpcInference(Downstream):
         self.context = RequestContext(request_id, shared.settings.current, shared.worker.budget)
         self.context.authorization, self.context.peer = call.authorization, call.peer
         self.context.traceparent = call.traceparent()
+        self._parse_work = 0
 
     def start(self) -> asyncio.Task[None]:
         """In a task of its own: gRPC cancels the handler's without telling the context why."""
@@ -61,7 +62,11 @@ class GrpcInference(Downstream):
     def body_size(self) -> int:
         return 0
 
+    def parse_work(self, size: int) -> int:
+        return self._parse_work
+
     def claim(self, data: bytes) -> list[Buffer]:
+        self._parse_work = protobuf.size_without_raw(data)
         self.context.claim.grow(len(data))
         self.context.enter("decode")
         return [data]

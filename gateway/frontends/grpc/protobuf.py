@@ -23,6 +23,7 @@ SMALL_MESSAGE = 64 * 1024  # parsed as it is
 MAX_TYPED_INTEGERS = 2**24  # each may take one byte on the wire, and eight once it is parsed
 
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
+_FEW_FIELDS = 512
 _ID = service_pb2.ModelInferRequest.ID_FIELD_NUMBER
 _RAW_INPUT = service_pb2.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER
 _INTEGERS = (
@@ -56,7 +57,8 @@ def parse_inference(data: bytes, max_fields: int) -> tuple[Any, list[Buffer]]:
         return message, message.raw_input_contents[:]
     view, message, raw, start = memoryview(data), kind(), list[Buffer](), 0
     try:
-        _Counter(max_fields).count(view, kind.DESCRIPTOR)
+        if size_without_raw(data) > SMALL_MESSAGE:
+            _Counter(max_fields).count(view, kind.DESCRIPTOR)
         for number, payload, begin, end in _fields(view):
             if number == _RAW_INPUT and payload is not None:
                 message.MergeFromString(view[start:begin])
@@ -68,10 +70,20 @@ def parse_inference(data: bytes, max_fields: int) -> tuple[Any, list[Buffer]]:
     return message, raw
 
 
+def size_without_raw(data: bytes) -> int:
+    """How much of a request must be parsed, at most."""
+    size = len(data)
+    if size > SMALL_MESSAGE:
+        with contextlib.suppress(DecodeError):
+            for number, payload, _, _ in itertools.islice(_fields(memoryview(data)), _FEW_FIELDS):
+                size -= len(payload) if payload and number == _RAW_INPUT else 0
+    return size
+
+
 def request_id(data: bytes) -> str:
     """The `id` of a request that was refused before it was parsed. Empty if it is not found."""
     with contextlib.suppress(DecodeError):
-        for number, payload, _, _ in itertools.islice(_fields(memoryview(data)), 1024):
+        for number, payload, _, _ in itertools.islice(_fields(memoryview(data)), _FEW_FIELDS):
             if number == _ID and payload is not None:
                 return str(payload[: 4 * MAX_NAME], "utf-8", "replace")
     return ""
