@@ -12,6 +12,7 @@ import grpc
 from gateway.config.live import LiveSettings
 from gateway.config.settings import Limits
 from gateway.errors import HungUp, InvalidRequest, SlowBody, TooLarge
+from gateway.frontends.grpc.arrivals import Arrivals
 from gateway.frontends.http.exchange import RequestHeaders
 from gateway.runtime.background import BackgroundTasks
 from gateway.worker import Worker
@@ -26,6 +27,7 @@ _CANCEL_FOLLOWS_WITHIN = 0.1
 class Shared:
     worker: Worker
     settings: LiveSettings
+    arrivals: Arrivals
     requests: BackgroundTasks = field(default_factory=BackgroundTasks)
     draining: asyncio.Event = field(default_factory=asyncio.Event)
     uploads: WeakValueDictionary[str, asyncio.Semaphore] = field(

@@ -134,12 +134,16 @@ class UnaryInference(GrpcInference):
 async def model_infer(shared: Shared, _: object, rpc: Any) -> bytes | None:
     inference = UnaryInference(Call(shared, rpc))
     context = inference.context
-    inference.start()
     try:
+        if group := shared.arrivals.join():
+            await group.wait()
+        inference.start()
         outcome = await inference.outcome
     except asyncio.CancelledError:
         inference.hang_up()
         raise
+    finally:
+        shared.arrivals.inside -= 1
     if isinstance(outcome, GatewayError):
         await status.abort(rpc, outcome, context.id)
         return None
