@@ -34,6 +34,8 @@ class Master:
         check_files(settings)
         if settings.metrics.port:
             listen(settings.host, settings.metrics.port, 0, "metrics.port")
+        if settings.grpc_port:
+            listen(settings.host, settings.grpc_port, 0, "--grpc-port")
         self._settings, self._source = LiveSettings(settings), source
         self._listeners = listen(settings.host, settings.port, settings.workers)
         self._state_dir = SharedStateDir(private_name())
