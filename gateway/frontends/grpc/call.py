@@ -1,6 +1,7 @@
 """One gRPC call, and what the calls of one worker share."""
 
 import asyncio
+import contextlib
 import math
 from dataclasses import dataclass, field
 from time import monotonic
@@ -29,6 +30,8 @@ class Shared:
     settings: LiveSettings
     arrivals: Arrivals
     requests: BackgroundTasks = field(default_factory=BackgroundTasks)
+    last_call_at: float = 0.0
+    closing: asyncio.Event | None = None  # exists while replies are held back; see GrpcServer
     draining: asyncio.Event = field(default_factory=asyncio.Event)
     uploads: WeakValueDictionary[str, asyncio.Semaphore] = field(
         default_factory=WeakValueDictionary
@@ -49,7 +52,13 @@ class Call(RequestHeaders):
         self.authorization = self.headers.get(b"authorization", b"")
         self.peer: str = rpc.peer()
         self.timeout: float | None = rpc.time_remaining()
-        self.expires_at = math.inf if self.timeout is None else monotonic() + self.timeout
+        shared.last_call_at = now = monotonic()
+        self.expires_at = math.inf if self.timeout is None else now + self.timeout
+
+    async def hold_reply(self, closing: asyncio.Event) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(min(self.expires_at - monotonic(), 60) / 2):
+                await closing.wait()
 
     async def read_only_message(self, limits: Limits) -> bytes:
         uploads = self.shared.uploads

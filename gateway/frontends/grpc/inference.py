@@ -139,6 +139,8 @@ async def model_infer(shared: Shared, _: object, rpc: Any) -> bytes | None:
             await group.wait()
         inference.start()
         outcome = await inference.outcome
+        if shared.closing:
+            await inference.call.hold_reply(shared.closing)
     except asyncio.CancelledError:
         inference.hang_up()
         raise

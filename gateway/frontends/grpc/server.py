@@ -51,6 +51,7 @@ _OPTIONS = (
 _SIZE_SLACK = MIB
 _FOLLOW_SETTINGS_EVERY = 0.5
 _LAST_WORDS = 1.0  # seconds in which the requests that were cut off get their errors
+_LULL, _LONGEST_HOLD = 0.1, 0.5
 _FOR_EVER = 1e9
 
 
@@ -100,8 +101,29 @@ class GrpcServer:
             ) from None
 
     async def _retire(self, server: Any) -> None:
-        await server.stop(_FOR_EVER)
+        async with self._between_calls():
+            stopped = self._background.start(server.stop(_FOR_EVER))
+        await stopped
         self._servers.remove(server)
+
+    @contextlib.asynccontextmanager
+    async def _between_calls(self) -> AsyncIterator[None]:
+        """A server that stops cancels the calls that were sent before their caller knew.
+
+        Most callers send a call when they get a reply. So replies are held back until the calls
+        have ceased, and then until the callers have been told.
+        """
+        shared, give_up_at = self._shared, monotonic() + _LONGEST_HOLD
+        closing = shared.closing = asyncio.Event()
+        try:
+            shared.last_call_at = monotonic()  # a reply may have left just now
+            while monotonic() < min(shared.last_call_at + _LULL, give_up_at):
+                await asyncio.sleep(_LULL / 10)
+            yield
+            await asyncio.sleep(_LULL)
+        finally:
+            shared.closing = None
+            closing.set()
 
     def drain(self, timeout: float) -> asyncio.Task[None]:
         """Stops listening, and gives accepted requests `timeout` seconds. The first call counts."""
@@ -112,7 +134,8 @@ class GrpcServer:
         shared = self._shared
         shared.worker.health.draining = True
         await self._background.close()
-        stopped = asyncio.gather(*[each.stop(timeout + _LAST_WORDS) for each in self._servers])
+        async with self._between_calls():
+            stopped = asyncio.gather(*[each.stop(timeout + _LAST_WORDS) for each in self._servers])
         shared.draining.set()
         await asyncio.wait([stopped], timeout=timeout)
         await asyncio.gather(stopped, shared.requests.close())

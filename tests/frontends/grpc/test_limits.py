@@ -206,7 +206,7 @@ def test_a_stream_that_is_not_read_holds_little_and_is_then_ended(tight, triton)
         send(request("counter", id="unread", count=2000, padding=50_000, pause_ms=1))
         wait_for(lambda: tight.metric("dropped_replies_total") > dropped)
         assert peak_bytes(tight.workers()) - before < 30 * MIB
-        wait_for(lambda: not tight.metric("held_bytes"))
+        wait_for(lambda: not tight.metric("queued_bytes"))
         with fails("DEADLINE_EXCEEDED", "slow_body", "limits.download_timeout_ms"):
             list(responses)
 
@@ -221,9 +221,9 @@ def test_a_reader_that_stops_loses_its_memory_to_others(tight, port):
     large = request("counter", count=3, padding=4 * MIB)
     with Port(tight, SMALL_WINDOW) as stopped, stopped.open_stream() as (send, responses):
         send(large)
-        wait_for(lambda: tight.metric("held_bytes") > 16 * MIB)
+        wait_for(lambda: tight.metric("queued_bytes") > 16 * MIB)
         assert [item.error_message for item in port.stream(large)] == [""] * 3
-        wait_for(lambda: not tight.metric("held_bytes") and len(connections()) == 1)
+        wait_for(lambda: not tight.metric("queued_bytes") and len(connections()) == 1)
         with fails("UNAVAILABLE"):
             list(responses)
 

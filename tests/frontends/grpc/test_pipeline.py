@@ -95,7 +95,11 @@ def test_requests_are_merged_and_each_gets_its_own_rows(grpc_gateway, ours):
         found = [output(reply, "VECTOR") for reply in replies]
         assert found == [[[number, number]] for number in range(len(replies))]
     assert len(streamed) == 600
-    wait_for(lambda: grpc_gateway.metric("merged_requests_sum", model="batch") > 100)
+
+    def merged(sample):
+        return grpc_gateway.metric(f"merged_call_requests_{sample}", model="batch")
+
+    wait_for(lambda: merged("sum") > merged("count") + 100)
 
 
 def test_a_large_batch_is_split_and_large_tensors_use_shared_memory(grpc_gateway, ours):
