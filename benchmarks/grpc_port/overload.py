@@ -1,4 +1,4 @@
-"""Offers a gRPC port ten times what its model can serve, and counts the answers that are in time."""
+"""Offers a gRPC port ten times what its model can serve, and counts the answers in time."""
 
 import asyncio
 import random

@@ -16,6 +16,7 @@ from gateway.tensors import fields
 
 Answer = Callable[[Directory, Any], Awaitable[Any]]
 
+_FOR_ADMINS = ("RepositoryModelLoad", "RepositoryModelUnload")
 _SHARED_MEMORY = (
     "the gateway manages shared memory, and a caller's region could read or overwrite another's "
     "tensors; send the data in the request"
@@ -76,7 +77,9 @@ async def answer(method: str, shared: Shared, _: object, rpc: Any) -> bytes | No
     """For each method in ANSWERS and REFUSED. The key is checked before the message is read."""
     call, settings, worker = Call(shared, rpc), shared.settings.current, shared.worker
     try:
-        tenant = worker.keys.require(settings, call.authorization)
+        directory = Directory(worker, settings, worker.keys.require(settings, call.authorization))
+        if method in _FOR_ADMINS:
+            directory.require_admin()
         if method in REFUSED:
             raise Forbidden(REFUSED[method])
         kind, limits = getattr(service_pb2, f"{method}Request"), settings.limits
@@ -85,7 +88,7 @@ async def answer(method: str, shared: Shared, _: object, rpc: Any) -> bytes | No
             len(data), protobuf.parse, kind, data, limits.max_json_values
         )
         del data
-        response = await ANSWERS[method](Directory(worker, settings, tenant), request)
+        response = await ANSWERS[method](directory, request)
     except GatewayError as refusal:
         error = refusal
     except Exception as failure:
