@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: run test lint check-package check-redis check-deploy fuzz bench bench-overload bench-faults soak clean
+.PHONY: run test lint check-package check-redis check-deploy fuzz bench bench-overload bench-faults bench-loading soak clean
 
 run: $(VENV)/.run
 	@exec $(BIN)/triton-gateway demo $(ARGS)
@@ -42,6 +42,9 @@ bench-overload: $(VENV)/.dev
 
 bench-faults: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.faults $(ARGS)
+
+bench-loading: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.loading $(ARGS)
 
 soak: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.soak $(ARGS)

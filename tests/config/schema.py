@@ -45,6 +45,11 @@ def build():
         kinds = [each.get("type") for each in node.get("anyOf", [node])]
         if also := _ALSO.get(name, _TEXT if "array" in kinds else None):
             node = {"anyOf": [node, also]}
+        if name == "aliases":  # a lone target needs no list, and a target may be only a name
+            targets = node["additionalProperties"]
+            targets["items"]["properties"]["version"]["type"] = ["integer", "string"]
+            targets["items"] = {"anyOf": [targets["items"], _TEXT]}
+            node["additionalProperties"] = {"anyOf": [targets, targets["items"]]}
         return node | ({"description": meanings[name]} if name in meanings else {})
 
     head = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "triton-gateway"}

@@ -28,6 +28,7 @@ LARGE = {"model": "audio_segments", "inputs": {"AUDIO": [0.5] * 100_000, "SAMPLE
 MERGED = {"model": "embed", "inputs": {"TEXT": ["a cat"]}}
 # These have no series until something goes wrong; until then /metrics does not name them.
 ON_FAULTS = {f"gateway_{x}_total" for x in ("shed", "retries", "ejections", "dropped_replies")}
+ON_FAULTS |= {"gateway_model_loads_total", "gateway_model_unloads_total"}
 
 
 @pytest.fixture(scope="module")

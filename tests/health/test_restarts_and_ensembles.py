@@ -19,9 +19,9 @@ def supervised(folder, **sources):
     """With one more model, `exact`, whose probe checks its output."""
     repository = write_repository(folder, {**sources, "exact": checked()})
     arguments = ("serve", "--model-repository", repository)
-    server = Gateway(
-        folder, arguments=arguments, workers=1, health=faults.QUICK, models={"exact": EXACT}
-    )
+    # A probe is blamed if Triton dies within 2.5 s of it, or once it has hung. These must overlap.
+    health = {**faults.QUICK, "hung_after_ms": 2000}
+    server = Gateway(folder, arguments=arguments, workers=1, health=health, models={"exact": EXACT})
     return server, [Control(repository, name) for name in (*sources, "exact")]
 
 

@@ -19,6 +19,7 @@ V2 = {"inputs": [{"name": "X", "datatype": "FP32", "shape": [1], "data": [1]}]}
 OPEN = 200, 200, 200, 200, 200
 ANY_KEY = 401, 401, 200, 200, 200
 OWN_MODEL = 401, 401, 404, 200, 200
+ADMIN = 401, 401, 403, 403, 400  # this Triton has model control off
 NOBODY = 401, 401, 403, 403, 403
 MODEL = ["/v2/models/private", "/v2/models/private/versions/1"]
 ROUTES = [
@@ -39,9 +40,11 @@ ROUTES = [
     *(("POST", f"{m}/generate{end}", X, OWN_MODEL) for m in MODEL for end in ("", "_stream")),
     ("POST", "/v2/repository/index", {}, ANY_KEY),
     ("POST", "/v2/repository/any/index", {}, ANY_KEY),
-    ("POST", "/v2/repository/models/private/load", {}, NOBODY),
-    ("POST", "/v2/repository/models/private/unload", {}, NOBODY),
-    ("POST", "/v2/repository/any/models/private/load", {}, NOBODY),
+    *(
+        ("POST", f"/v2/repository{named}/models/private/{action}", {}, ADMIN)
+        for named in ("", "/any")
+        for action in ("load", "unload")
+    ),
     *(("POST", f"{m}/trace/setting", {}, NOBODY) for m in MODEL),
     ("POST", "/v2/trace/setting", {}, NOBODY),
     ("POST", "/v2/logging", {}, NOBODY),
