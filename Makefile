@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: run test lint check-package check-redis check-deploy fuzz bench bench-overload bench-faults bench-loading soak clean
+.PHONY: run test lint check-package check-redis check-deploy fuzz bench bench-grpc bench-overload bench-faults bench-loading soak clean
 
 run: $(VENV)/.run
 	@exec $(BIN)/triton-gateway demo $(ARGS)
@@ -32,10 +32,14 @@ check-deploy: $(VENV)/.dev
 
 fuzz: $(VENV)/.dev
 	$(PIP) --editable '.[fuzz]'
-	FUZZ_ROUNDS=100000 $(BIN)/pytest -s tests/frontends/test_fuzz.py tests/fuzz/check_openapi.py $(ARGS)
+	FUZZ_ROUNDS=100000 $(BIN)/pytest -s tests/frontends/test_fuzz.py tests/frontends/grpc/test_fuzz.py \
+		tests/fuzz/check_openapi.py $(ARGS)
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.throughput $(ARGS)
+
+bench-grpc: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.grpc_port $(ARGS)
 
 bench-overload: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.overload $(ARGS)

@@ -22,6 +22,7 @@ services:
     command: >-
       python3 /opt/watchdog.py http://gateway:8080/health/triton
       triton-gateway triton --host 0.0.0.0
+    networks: [triton] # it checks no keys, so it publishes no port
     tmpfs: ["/tmp:exec,mode=1777"] # the Python backend runs from there
     volumes:
       - shm:/dev/shm:nocopy
@@ -43,9 +44,12 @@ services:
     command: triton-gateway serve --host 0.0.0.0
     environment:
       GATEWAY_TRITON: triton:8001
+      GATEWAY_GRPC_PORT: "8081"
+      GATEWAY_RATE_LIMIT_STORE: ${GATEWAY_RATE_LIMIT_STORE:-} # see the `valkey` service
       GATEWAY_MODELS__EMBED__MERGE: "true" # the example model treats each text by itself
       GATEWAY_WORKERS: ${GATEWAY_WORKERS:-2}
-    ports: ["127.0.0.1:8080:8080"]
+    ports: ["127.0.0.1:8080:8080", "127.0.0.1:8081:8081"]
+    networks: [default, triton]
     tmpfs: ["/tmp:mode=1777"]
     volumes: ["shm:/dev/shm:nocopy"]
     depends_on:
@@ -68,6 +72,7 @@ services:
       - --storage.tsdb.path=/prometheus
       - --web.listen-address=0.0.0.0:9090
     ports: ["127.0.0.1:9090:9090"]
+    networks: [default, triton]
     volumes:
       - ./deploy/prometheus:/etc/prometheus:ro
       - metrics:/prometheus
@@ -94,6 +99,23 @@ services:
       - ./deploy/grafana/dashboard.json:/etc/dashboards/gateway.json:ro
     depends_on:
       prometheus: {condition: service_healthy}
+
+  # Makes tenants' rates hold over several gateways:
+  #   GATEWAY_RATE_LIMIT_STORE=redis://valkey:6379 docker compose --profile valkey up
+  valkey:
+    <<: *confined
+    profiles: [valkey]
+    image: valkey/valkey:8.1-alpine
+    user: valkey
+    read_only: true
+    command: [valkey-server, --save, "", --maxmemory, 64mb] # the counts need not outlive it
+    healthcheck:
+      test: [CMD, valkey-cli, ping]
+      interval: 5s
+      timeout: 5s
+
+networks:
+  triton: # only the gateway and Prometheus share it with Triton
 
 volumes:
   # A volume, because `ipc: service:triton` would stop sharing when Triton's container restarts.

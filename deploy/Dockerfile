@@ -12,7 +12,7 @@ COPY pyproject.toml constraints.txt README.md LICENSE ./
 COPY gateway gateway
 
 FROM source AS gateway-build
-RUN python -m venv /opt/venv && pip install --constraint constraints.txt '.[otel]'
+RUN python -m venv /opt/venv && pip install --constraint constraints.txt '.[otel,redis,text]'
 
 FROM source AS triton-build
 RUN python -m venv /opt/venv && pip install --constraint constraints.txt '.[local]'
@@ -31,5 +31,5 @@ CMD ["triton-gateway", "triton", "--host", "0.0.0.0"]
 
 FROM runtime AS gateway
 COPY --from=gateway-build /opt/venv /opt/venv
-EXPOSE 8080
+EXPOSE 8080 8081
 CMD ["triton-gateway", "serve", "--host", "0.0.0.0"]

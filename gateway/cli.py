@@ -11,6 +11,7 @@ from typing import NoReturn
 from gateway.config.settings import Settings
 from gateway.config.sources import SettingsSource
 from gateway.demo import demo_repository, with_demo_defaults
+from gateway.demo.grpc_port import DemoGrpcPort
 from gateway.errors import SetupError
 from gateway.supervisor.local_triton import LocalTriton, check_repository, describe_exit
 from gateway.telemetry.log_writer import LogWriter
@@ -183,9 +184,15 @@ def _demo(options: argparse.Namespace, for_triton: Sequence[str]) -> int:
     from gateway.server.master import Master
 
     source = SettingsSource(_flags(options), options.config)
-    source.adjustments.append(with_demo_defaults)
-    with Master(_settings(source), source) as master, demo_repository() as demo:
+    source.adjustments += [with_demo_defaults, grpc_port := DemoGrpcPort()]
+    with (
+        contextlib.closing(grpc_port),
+        Master(_settings(source), source) as master,
+        demo_repository() as demo,
+    ):
         banner = f"\nReady. Try:\n\n  curl {master.url}/infer -d '{demo.example}'\n"
+        if master.grpc_address:
+            banner += f"\nTriton's gRPC clients can connect to {master.grpc_address}.\n"
         stdout = LogWriter(1)  # it may be the same full pipe as the log
         master.run(demo.repository, for_triton, lambda: stdout.write(f"{banner}\n".encode()))
     return 0

@@ -51,6 +51,7 @@ class Master:
         if address.is_unspecified or host == "127.0.0.1":
             host = "localhost"
         self.url = f"{'https://' if settings.tls.cert_file else ''}{host}:{settings.port}"
+        self.grpc_address = f"{host}:{settings.grpc_port}" if settings.grpc_port else ""
 
     def __enter__(self) -> Self:
         return self
@@ -88,6 +89,8 @@ class Master:
             ]
             stack.callback(self._stop_workers, workers)
             log.info("listening on %s", self.url, extra=fields(workers=len(workers)))
+            if self.grpc_address:
+                log.info("serving gRPC on %s", self.grpc_address)
             log_drops, published = LogDrops(self._state_dir), PublishedSettings(self._state_dir)
             revision, reports = None, {}
             while not self._signals:

@@ -1,4 +1,6 @@
+import contextlib
 import io
+import os
 import re
 import signal
 import socket
@@ -9,8 +11,11 @@ import numpy as np
 import psutil
 import pytest
 from PIL import Image
+from tritonclient.grpc import InferenceServerClient
 
+from gateway.config.settings import Settings
 from gateway.demo import fetch_weights
+from gateway.demo.grpc_port import DemoGrpcPort
 from tests.support.client import assert_error, events
 from tests.support.servers import COMMAND, Gateway, free_port, is_running, wait_for
 
@@ -66,6 +71,27 @@ def test_the_streaming_model_spells(demo):
     reply = demo.infer("spell", {"TEXT": "go"}, {"Accept": "text/event-stream"})
     words = [data["outputs"]["WORD"] for name, data in events(reply.iter_lines()) if not name]
     assert words == [["Golf"], ["Oscar"]]
+
+
+def test_a_grpc_client_can_use_the_printed_address(demo):
+    line = wait_for(lambda: re.search(r"gRPC clients can connect to (\S+)\.", demo.log()))
+    with InferenceServerClient(line[1]) as client:
+        assert client.is_model_ready("spell")
+
+
+def test_each_demo_finds_a_grpc_port_of_its_own():
+    def port_of(chooser, **given):
+        return chooser(Settings(host=host, **given)).grpc_port
+
+    host = f"127.{os.getpid() % 250 + 1}.80.81"  # so that a real demo does not interfere
+    with contextlib.ExitStack() as stack:
+        demos = [stack.enter_context(contextlib.closing(DemoGrpcPort())) for _ in range(4)]
+        assert port_of(demos[0], grpc_port=9001) == 9001
+        with socket.create_server((host, 8081)):
+            displaced = port_of(demos[0])
+        ports = [displaced, port_of(demos[1], port=9000), port_of(demos[2]), port_of(demos[3])]
+        assert len(set(ports) - {None}) == 4 and ports[2] == 8081
+        assert port_of(demos[0]) == displaced
 
 
 def test_without_a_network_it_offers_another_model_and_ctrl_c_leaves_nothing(tmp_path):

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 
 import pytest
 import yaml
+from tritonclient.grpc import InferenceServerClient
 
 from tests.deploy import images
 from tests.deploy.stack import (
@@ -92,6 +93,33 @@ def test_ports_stay_on_loopback_and_mounted_files_exist(options, tmp_path):
     assert triton["user"] == gateway["user"] == dict(images.instructions("gateway"))["USER"]
     assert gateway["volumes"][0] in triton["volumes"]
     assert ("build" in triton) != ("image" in triton)
+
+
+def test_only_the_gateway_and_prometheus_can_reach_triton():
+    services = compose_services("--profile=grafana", "--profile=valkey")
+    networks = services["triton"]["networks"].keys()
+    beside = {name for name, service in services.items() if service["networks"].keys() & networks}
+    assert beside == {"triton", "gateway", "prometheus"}
+    assert "ports" not in services["triton"] and "ports" not in services["valkey"]
+
+
+def test_valkey_is_off_until_it_is_asked_for():
+    services = compose_services()
+    assert "valkey" not in services
+    assert not services["gateway"]["environment"]["GATEWAY_RATE_LIMIT_STORE"]
+    services = compose_services("--profile=valkey", GATEWAY_RATE_LIMIT_STORE="redis://valkey:6379")
+    assert services["gateway"]["environment"]["GATEWAY_RATE_LIMIT_STORE"] == "redis://valkey:6379"
+    assert services["valkey"]["networks"].keys() <= services["gateway"]["networks"].keys()
+
+
+def test_the_gateways_image_has_the_extras(programs):
+    run(programs["gateway"] / "python", "-c", "import jinja2, opentelemetry, redis, tokenizers")
+
+
+def test_the_published_grpc_port_serves(stack):
+    [_, port] = compose_services()["gateway"]["ports"]
+    with InferenceServerClient(f"{stack['gateway'].address}:{port['target']}") as client:
+        assert client.is_model_ready("spell")
 
 
 def test_the_gpu_file_keeps_downloads_and_tritons_guard(tmp_path):

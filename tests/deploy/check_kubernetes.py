@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import trustme
 import yaml
+from tritonclient.grpc import InferenceServerClient
 
 from tests.deploy.stack import HTTP, ROOT, Container, new_address, run
 from tests.support.repository import Control, puppet, write_repository
@@ -99,6 +100,35 @@ def test_each_service_monitor_finds_a_port_of_a_pod(layout):
         assert port["port"] in [p["containerPort"] for c in containers for p in c["ports"]]
 
 
+def may_connect(layout, caller, pod, port):
+    """What the layout's NetworkPolicy says, for a caller in the same namespace."""
+    template = pods(layout)[pod]
+    [policy] = [item["spec"] for item in render(layout) if item["kind"] == "NetworkPolicy"]
+    if policy["podSelector"]["matchLabels"] != template["metadata"]["labels"]:
+        return True
+    numbers = {p["name"]: p["containerPort"] for p in template["spec"]["containers"][0]["ports"]}
+    selector = {"matchLabels": {"app.kubernetes.io/name": caller}}
+    return any(
+        port in [numbers.get(each["port"], each["port"]) for each in rule["ports"]]
+        and ("from" not in rule or selector in [each["podSelector"] for each in rule["from"]])
+        for rule in policy["ingress"]
+    )
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_only_the_gateway_and_prometheus_may_reach_triton(layout):
+    triton = "triton" if layout == "tier" else "triton-gateway"
+    allowed = {
+        (caller, port)
+        for caller in ("stranger", "triton-gateway", "prometheus")
+        for port in (8000, 8001, 8002)
+        if may_connect(layout, caller, triton, port)
+    }
+    over_the_network = {("triton-gateway", 8001)} if layout == "tier" else set()
+    assert allowed == {("prometheus", 8002), *over_the_network}
+    assert all(may_connect(layout, "stranger", "triton-gateway", port) for port in (8080, 8081))
+
+
 def test_the_cluster_gets_the_same_alerts_as_compose():
     [rules] = [item for item in render("monitoring") if item["kind"] == "PrometheusRule"]
     assert rules["spec"] == yaml.safe_load((ROOT / "deploy/prometheus/alerts.yml").read_text())
@@ -164,4 +194,6 @@ def test_in_the_tier_one_hung_model_leaves_the_gateway_ready(tmp_path):
         wait_for(lambda: HTTP.get(f"{url}/health/triton").status_code == 503)
         assert gateway.probe("readiness") and triton.probe("readiness")
         assert HTTP.post(f"{url}/infer", json={"model": "good", "inputs": {"X": [1]}}).is_success
+        with InferenceServerClient(f"{gateway.address}:8081") as client:
+            assert client.is_model_ready("good") and not client.is_model_ready("bad")
         bad.clear("hang")

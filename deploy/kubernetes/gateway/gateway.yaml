@@ -32,12 +32,14 @@ spec:
           image: triton-gateway:0.1.0
           command: [triton-gateway, serve, --host, 0.0.0.0]
           env:
+            - {name: GATEWAY_GRPC_PORT, value: "8081"}
             - {name: GATEWAY_WORKERS, value: "2"}
             - {name: GATEWAY_SHUTDOWN__DELAY_MS, value: "5000"}
             # The example model treats each text by itself. Remove this if `embed` is your own.
             - {name: GATEWAY_MODELS__EMBED__MERGE, value: "true"}
           ports:
             - {name: http, containerPort: 8080}
+            - {name: grpc, containerPort: 8081}
           startupProbe:
             httpGet: {path: /health/live, port: http}
             periodSeconds: 2
@@ -73,6 +75,7 @@ spec:
   selector: {app.kubernetes.io/name: triton-gateway}
   ports:
     - {name: http, port: 8080, targetPort: http}
+    - {name: grpc, port: 8081, targetPort: grpc, appProtocol: kubernetes.io/h2c}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

@@ -84,7 +84,7 @@ spec:
   selector:
     matchLabels: {app.kubernetes.io/name: triton}
 ---
-# Triton checks no keys, so only the gateways may call it.
+# Triton checks no keys, so only the gateways may call it, and only Prometheus may scrape it.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -98,3 +98,7 @@ spec:
         - podSelector:
             matchLabels: {app.kubernetes.io/name: triton-gateway}
     - ports: [{port: metrics}]
+      from:
+        - namespaceSelector: {}
+          podSelector:
+            matchLabels: {app.kubernetes.io/name: prometheus}

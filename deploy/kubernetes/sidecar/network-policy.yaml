@@ -1,0 +1,15 @@
+# Anyone may call the gateway. Of Triton's ports, only Prometheus may reach one: its metrics.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: triton
+spec:
+  podSelector:
+    matchLabels: {app.kubernetes.io/name: triton-gateway}
+  ingress:
+    - ports: [{port: http}, {port: grpc}]
+    - ports: [{port: 8002}] # by number, since a name may not be found in an init container
+      from:
+        - namespaceSelector: {}
+          podSelector:
+            matchLabels: {app.kubernetes.io/name: prometheus}
