@@ -32,6 +32,7 @@ from gateway.runtime.fifo import FifoQueues
 from gateway.runtime.published_settings import APPLY_EVERY, PublishedSettings
 from gateway.runtime.shared_numbers import SharedNumbers
 from gateway.runtime.state_dir import SharedStateDir
+from gateway.telemetry.events import events
 from gateway.telemetry.logs import Throttle, set_log_level, stderr_writer
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.metrics_server import metrics_server
@@ -54,6 +55,7 @@ class Worker(Services):
 
     shm: ShmRegistry
     health: HealthMonitor
+    state_dir: SharedStateDir
     admin: Admin
 
     async def set_deadline_timers(self) -> None:
@@ -70,6 +72,7 @@ class Worker(Services):
                 inflight[queue.model] += capacity.inflight
                 limit[queue.model] += capacity.limit.value * (capacity.present and capacity.healthy)
         self.merging.count(queued, inflight)
+        self.state_dir.write_worker_report(+queued, "queues")  # `+` leaves out the empty ones
         metrics.queued.set_all(queued)
         metrics.inflight.set_all(inflight)
         metrics.limit.set_all(limit)
@@ -90,6 +93,7 @@ async def run_worker(
     async with contextlib.AsyncExitStack() as stack:
         stack.callback(stderr_writer.drain)  # uvicorn ends by a signal, which skips atexit
         state_dir = stack.enter_context(contextlib.closing(SharedStateDir(state_name)))
+        stack.enter_context(events.kept_in(state_dir))
         published = PublishedSettings(state_dir)
         _apply_reload(settings, published)
         metrics = stack.enter_context(contextlib.closing(Metrics(state_dir)))
@@ -136,6 +140,7 @@ async def run_worker(
             far_deadlines=set(),
             shm=shm,
             health=health,
+            state_dir=state_dir,
             admin=admin,
         )
         background = BackgroundTasks()

@@ -7,6 +7,7 @@ from typing import Any
 
 from fastapi import FastAPI
 from starlette.middleware.errors import ServerErrorMiddleware
+from starlette.routing import Router
 from starlette.types import ASGIApp
 
 from gateway.config.live import LiveSettings
@@ -77,6 +78,7 @@ def _build(
         title="triton-gateway",
         version=version("triton-gateway"),
         lifespan=lifespan,
+        docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
@@ -84,4 +86,6 @@ def _build(
     )
     for frontend in FRONTENDS:
         app.include_router(frontend.router)
+    fallbacks = [route for frontend in FRONTENDS for route in frontend.fallback_routes]
+    app.router.default = Router(fallbacks, redirect_slashes=False)
     return app, middleware

@@ -13,6 +13,7 @@ from gateway.routing.retry import RetryBudget
 from gateway.routing.sequences import SequenceRouter
 from gateway.routing.stream import new_attempt
 from gateway.runtime.state_dir import SharedStateDir
+from gateway.telemetry.events import events
 from gateway.telemetry.logs import fields, log
 from gateway.telemetry.metrics import Metrics
 from gateway.tensors.model import Model
@@ -153,6 +154,9 @@ class Router:
                 *(model.name, seconds, error.message),
                 extra=fields(model=model.name, version=model.version, replica=failed.address),
             )
+            where = {"model": model.name, "version": model.version, "replica": failed.address}
+            text = f"is ejected for {seconds:.0f} s, as it fails what another replica serves"
+            events.add("ejection", text, error.message, warning=True, **where)
         return attempt
 
 

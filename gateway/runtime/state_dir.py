@@ -103,14 +103,14 @@ class SharedStateDir:
                 self._seen[name] = line, orjson.loads(line[8:])
         return self._seen.get(name, (b"", None))[1]
 
-    def write_worker_report(self, report: object) -> None:
-        self.write(f"worker-{os.getpid()}", report)
+    def write_worker_report(self, report: object, kind: str = "worker") -> None:
+        self.write(f"{kind}-{os.getpid()}", report)
 
-    def worker_reports(self) -> dict[int, Any]:
+    def worker_reports(self, kind: str = "worker") -> dict[int, Any]:
         reports = {}
         for name in os.listdir(self.folder):
-            if name.startswith("worker-"):
-                pid = int(name.removeprefix("worker-"))
+            if name.startswith(f"{kind}-"):
+                pid = int(name.removeprefix(f"{kind}-"))
                 if not psutil.pid_exists(pid):
                     (self.folder / name).unlink(missing_ok=True)
                     self._seen.pop(name, None)

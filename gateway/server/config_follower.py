@@ -20,6 +20,7 @@ from gateway.runtime.background import until_next_tick
 from gateway.runtime.published_settings import APPLY_EVERY, PublishedSettings, Reloads
 from gateway.runtime.state_dir import SharedStateDir
 from gateway.server.preflight import check_files
+from gateway.telemetry.events import events
 from gateway.telemetry.logs import fields, log
 
 _EVERY = 0.1
@@ -88,6 +89,7 @@ class ConfigFollower:
         if problem and (is_new or problem != reloads.problem):
             reloads.error += 1
             log.error("not reloading %s, so the settings stay: %s", self._source.path, problem)
+            events.add("reload", "the config file was refused", problem, warning=True)
         if not problem:
             published.write(reloads, self._in_use)
             self._stop.wait(1.5 * APPLY_EVERY)  # whoever sees the count may then rely on the change
@@ -117,8 +119,10 @@ class ConfigFollower:
             raise
         changed = ",".join(differences(self._in_use, settings))
         log.info("reloaded %s", self._source.path, extra=fields(changed=changed))
+        events.add("reload", "the config file was reloaded", changed and f"it changes {changed}")
         if postponed:
             log.warning("a change of %s needs a restart", " and ".join(postponed))
+            events.add("reload", "a change needs a restart", ", ".join(postponed), warning=True)
         for warning in warnings:
             log.warning("%s", warning)
         self._in_use = settings

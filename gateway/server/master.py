@@ -19,6 +19,7 @@ from gateway.server.hangup import Hangup
 from gateway.server.preflight import check_files
 from gateway.server.worker_process import WorkerProcess, listen
 from gateway.supervisor.supervisor import Supervisor
+from gateway.telemetry.events import events
 from gateway.telemetry.log_drops import LogDrops
 from gateway.telemetry.logs import fields, log, set_log_level
 from gateway.triton.shm import files
@@ -73,6 +74,7 @@ class Master:
         _allow_many_connections()
         settings, supervisor = self._settings, None
         with contextlib.ExitStack() as stack:
+            stack.enter_context(events.kept_in(self._state_dir))
             if repository is not None:
                 supervisor = Supervisor(repository, for_triton, settings)
                 # Triton stops after the workers have drained. Stopping it between the steps of an

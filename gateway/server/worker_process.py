@@ -16,6 +16,7 @@ from gateway.runtime.addresses import listen_address
 from gateway.runtime.state_dir import SharedStateDir
 from gateway.server.log_relay import LogRelay
 from gateway.supervisor.local_triton import describe_exit
+from gateway.telemetry.events import events
 from gateway.telemetry.logs import chosen_format, fields, log, stderr_has_reader
 
 _HEARTBEAT_TIMEOUT = 60.0  # a worker whose event loop is blocked for this long is replaced
@@ -111,6 +112,7 @@ class WorkerProcess:
             self._reap()
             details = fields(worker=self.process.pid)
             log.warning("a worker %s; starting another", describe_exit(code), extra=details)
+            events.add("restart", f"a worker {describe_exit(code)}, and is restarted", warning=True)
             self._start()
 
     def ask_to_stop(self) -> None:

@@ -11,6 +11,7 @@ from gateway.config.settings import Settings
 from gateway.errors import SetupError
 from gateway.supervisor.local_triton import LocalTriton, describe_exit
 from gateway.supervisor.triton_log import TritonLog
+from gateway.telemetry.events import events
 from gateway.telemetry.logs import fields, log
 
 _DRAIN_TIMEOUT = 10.0  # how long a restart waits for the requests of models that still work
@@ -73,6 +74,7 @@ class Supervisor:
             waited = now - self.draining_since
             if waited > _DRAIN_TIMEOUT or (waited > 0.3 and not others_busy):
                 log.error("restarting Triton: %s", needs_restart)
+                self._restarts("Triton is restarted to cure a model", needs_restart)
                 self._discard()
 
     def _check_settings(self) -> None:
@@ -91,12 +93,17 @@ class Supervisor:
         if not self._has_run:
             raise SetupError(report)
         log.error("%s", report)
+        self._restarts(f"Triton {how}, and is restarted")
+
+    def _restarts(self, text: str, detail: str = "") -> None:
+        events.add("restart", text, detail, warning=True, replica=self.address)
 
     def _start_again(self) -> None:
         try:
             self._start()
         except (SetupError, OSError) as error:
             log.error("cannot start Triton: %s", error)
+            self._restarts("Triton could not be started", str(error))
             self._start_at = monotonic() + _MAX_BACKOFF
 
     def _await_start(self, now: float) -> None:

@@ -5,6 +5,7 @@ import threading
 from collections import deque
 from typing import IO
 
+from gateway.telemetry.events import events
 from gateway.telemetry.logs import fields, log
 from gateway.triton import messages
 
@@ -37,6 +38,7 @@ class TritonLog:
         if found := no_file or messages.LOG_LOAD_FAILURE.search(line):
             why = self._failures[found["model"]] = found["why"].replace("\\n", " ")
             log.error('model "%s" failed to load: %s', found["model"], why)
+            events.add("load", "failed to load", why, warning=True, model=found["model"])
             self.stuck |= bool(no_file)
         else:
             log.log(_level(line), "%s", line, extra=fields(source="triton"))

@@ -7,6 +7,7 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from importlib.metadata import version
+from time import monotonic
 from typing import Any
 
 import prometheus_client as prometheus
@@ -16,6 +17,7 @@ from prometheus_client import multiprocess, values
 from gateway.runtime.state_dir import SharedStateDir
 from gateway.telemetry.health_gauges import HealthGauges
 from gateway.telemetry.log_drops import LogDrops
+from gateway.telemetry.recent import ANY_TENANT, Count, RecentTraffic, Series
 from gateway.telemetry.reloads import ReloadMetrics
 from gateway.telemetry.usage import Usage
 
@@ -114,6 +116,10 @@ class Metrics:
         self._reloads = ReloadMetrics(state_dir)
 
         self.requests = _counter("requests", "Callers' inference requests.", "model", "code")
+        self.recent = RecentTraffic(state_dir, monotonic)
+        # The durations of requests since the last flush, by tenant, alias, model, version and code.
+        self.ended: defaultdict[tuple[str, str, str, str, str], list[float]] = defaultdict(list)
+        self.through_shm: set[str] = set()  # the models that have used it since then
         self.timings = Timings()
         self.versions = VersionCounts()
         self.merged_calls = CallSizes()
@@ -166,13 +172,29 @@ class Metrics:
 
     def flush(self) -> None:
         """Writes what is gathered in bulk."""
+        self._share_out_ended()
         self.timings.flush()
         self.versions.flush()
         self.merged_calls.flush()
         self.usage.flush()
 
+    def _share_out_ended(self) -> None:
+        for (tenant, alias, model, version_run, code), durations in self.ended.items():
+            self.recent.add_requests(Series(tenant, alias, model, version_run), code, durations)
+            self.usage.requests[tenant, model, code] += len(durations)
+            if version_run:
+                self.versions.pending[model, version_run, code] += len(durations)
+        for (tenant, model), seconds in self.usage.seconds.items():
+            self.recent.add(Series(tenant, "", model, ""), Count.MODEL_SECONDS, seconds)
+        for model in self.through_shm:
+            self.recent.add(Series(ANY_TENANT, "", model, ""), Count.USED_SHM, 1)
+        self.ended.clear()
+        self.through_shm.clear()
+        self.recent.flush()
+
     def close(self) -> None:
         self.flush()
+        self.recent.close()
         self._remove_gauges(os.getpid())
 
 

@@ -11,12 +11,12 @@ class Usage:
     def __init__(self, counter: Callable[..., Any]) -> None:
         self.requests: defaultdict[Labels, float] = defaultdict(int)  # by tenant, model and code
         self._items: defaultdict[Labels, float] = defaultdict(int)
-        self._seconds: defaultdict[Labels, float] = defaultdict(float)
+        self.seconds: defaultdict[Labels, float] = defaultdict(float)
         by = "tenant", "model"
         self._metrics = (
             (self.requests, counter("tenant_requests", "Each tenant's requests.", *by, "code")),
             (self._items, counter("tenant_items", "Batch items that were answered.", *by)),
-            (self._seconds, counter("tenant_seconds", "The model's time that was used.", *by)),
+            (self.seconds, counter("tenant_seconds", "The model's time that was used.", *by)),
         )
 
     def add_call(
@@ -24,7 +24,7 @@ class Usage:
     ) -> None:
         each = seconds / max(sum(rows_by_tenant.values()), 1)
         for tenant, rows in rows_by_tenant.items():
-            self._seconds[tenant, model] += each * rows
+            self.seconds[tenant, model] += each * rows
             self._items[tenant, model] += rows * answered
 
     def flush(self) -> None:

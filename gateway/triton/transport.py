@@ -37,6 +37,7 @@ class InferenceCall(Protocol):
     request: Request
     may_run_twice: bool
     force_shm: bool
+    probe: bool
 
     def about_to_send(self) -> list[tuple[str, str]]: ...
 
@@ -81,6 +82,8 @@ class Transport:
             response = await self._call(replica, call, message)
             finished = True
             self._metrics.shm_requests(call.model.name).inc()
+            if not call.probe:
+                self._metrics.through_shm.add(call.model.name)
             read = functools.partial(wire.from_message, response, layout, slot)
             if (strings := wire.shared_strings(response, layout)) > MANY:
                 return await self._executor.run(strings * _WORK_PER_STRING, read)

@@ -7,6 +7,7 @@ import pytest
 from gateway.config.live import LiveSettings
 from gateway.config.settings import Settings
 from gateway.frontends.application import FRONTENDS, build_fastapi_app
+from gateway.frontends.status.files import ASSETS
 from tests.support import repository as models
 from tests.support.client import assert_error
 from tests.support.repository import ModelSource
@@ -28,6 +29,9 @@ ROUTES = [
     ("GET", "/health/deep?model=private", None, (200, 200, 404, 200, 200)),
     *(("GET", path, None, ANY_KEY) for path in ("/docs", "/docs/oauth2-redirect", "/openapi.json")),
     *(("GET", path, None, ANY_KEY) for path in ("/models", "/v2", "/v2/models/stats")),
+    *(("GET", path, None, OPEN) for path in ("/", *ASSETS)),
+    ("GET", "/status", None, ANY_KEY),
+    ("GET", "/status/example?model=private", None, OWN_MODEL),
     ("GET", "/models/private", None, OWN_MODEL),
     ("POST", "/infer", {"model": "private", "inputs": X}, OWN_MODEL),
     ("POST", "/infer?model=private", {"inputs": X}, OWN_MODEL),
@@ -92,6 +96,7 @@ def test_the_table_has_every_route():
 
     app = build_fastapi_app(LiveSettings(Settings()))
     routes = [*app.routes, *(route for each in FRONTENDS for route in each.router.routes)]
+    routes += [route for each in FRONTENDS for route in each.fallback_routes]
     patterns = [route.path_regex for route in routes if hasattr(route, "path_regex")]
     patterns += [route.path for each in FRONTENDS for route in each.inference]
     assert len(patterns) > 25
@@ -110,7 +115,7 @@ def test_a_route_for_each_caller(gateway, method, path, body, statuses):
     assert tuple(reply.status_code for reply in replies) == statuses
     if "private" in f"{path}{body}":  # as for a model that does not exist, with no suggestion
         assert replies[2].text == send("other", "privatx").text.replace("privatx", "private")
-    elif path != "/metrics":
+    elif path not in ("/metrics", *ASSETS):
         assert not any("private" in reply.text for reply in replies[:3])
 
 

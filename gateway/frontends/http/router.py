@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gateway.config.live import LiveSettings
@@ -31,6 +32,7 @@ class InferenceRouter:
         self._routes = [route for frontend in frontends for route in frontend.inference]
         self._error_formats = [each.errors for each in frontends if each.errors]
         self._without_key = {path for each in frontends for path in each.paths_without_key}
+        self._pages = {k: v for each in frontends for k, v in each.pages_without_key.items()}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -71,6 +73,8 @@ class InferenceRouter:
             if path.removesuffix("/") not in self._without_key:
                 self._keys.require(settings, authorization)
         except GatewayError as error:
-            await exchange.refuse(error)
+            page = scope["method"] == "GET" and self._pages.get(path.removesuffix("/") or "/")
+            reply = page(Request(scope)) if page else None
+            await (reply(scope, exchange.receive, send) if reply else exchange.refuse(error))
         else:
             await self._app(scope, exchange.receive, send)

@@ -1,1 +1,1 @@
-"""The routes that report on the gateway itself: health and metrics."""
+"""The routes that report on the gateway itself: health, metrics, the status page and /docs."""

@@ -8,6 +8,7 @@ from gateway.context import RequestContext
 from gateway.errors import Bug, GatewayError, InvalidRequest, Overloaded, ReplicaLost, Unavailable
 from gateway.pipeline.services import Services
 from gateway.telemetry.logs import fields, log
+from gateway.telemetry.recent import Series
 
 
 def as_gateway_error(
@@ -41,10 +42,19 @@ def record(services: Services, context: RequestContext, error: GatewayError | No
     metrics, model, now = services.metrics, context.model_name, monotonic()
     status, code = (error.status, error.code) if error else (200, "ok")
     metrics.requests(model, code).inc()
-    if version := context.model_version:
-        metrics.versions.pending[model, version, code] += 1
-    if tenant := context.tenant.name:
-        metrics.usage.requests[tenant, model, code] += 1
+    tenant, version, (name, named_version) = (
+        context.tenant.name,
+        context.model_version,
+        context.asked,
+    )
+    alias = name if name in context.settings.aliases and not named_version else ""
+    if model:
+        metrics.ended[tenant, alias, model, version, code].append(now - context.arrived)
+    elif tenant:
+        metrics.usage.requests[tenant, "", code] += 1
+        # It was never resolved. If its replicas are down, the page should still show it as failing.
+        known = name if isinstance(error, Unavailable) and name in services.cluster.names() else ""
+        metrics.recent.add_requests(Series(tenant, alias, known, ""), code, [now - context.arrived])
     if isinstance(error, Overloaded):
         metrics.shed(model, error.reason).inc()
     elif context.sent or code == "deadline_exceeded":  # quick refusals would hide slow answers

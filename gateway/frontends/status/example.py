@@ -1,0 +1,87 @@
+"""What the page needs to try a model: its signature, and a request that its probe has passed."""
+
+import asyncio
+import base64
+import math
+from typing import Any
+
+import orjson
+
+from gateway.config.settings import Probe
+from gateway.errors import GatewayError, SetupError
+from gateway.frontends.directory import Directory
+from gateway.health import samples
+from gateway.health.probes import SUPPLIED
+from gateway.health.supplied import SuppliedProbe
+from gateway.tensors.files import takes_file
+from gateway.tensors.json_reply import parameters_json, tensor_json
+from gateway.tensors.model import Model, TensorSpec
+from gateway.tensors.tensor import BYTES, Request, Tensor
+
+_MAX_VALUES = 500_000  # more would make the browser's editor unusable
+
+
+async def describe(directory: Directory, name: str) -> dict[str, Any]:
+    model = await directory.find(name)
+    health = directory.worker.health.snapshot.best(model.name, model.version)
+    passed = health.probes.sample if health else ""
+    supervisor = directory.worker.state_dir.read("supervisor") or {}
+    probe = directory.settings.for_model(model.name).probe
+    # The operator's own inputs and warm-up files are not for every tenant to read.
+    trusted = directory.tenant.sees_errors
+    supplied = probe if trusted and passed == SUPPLIED and isinstance(probe, Probe) else None
+    sample = passed if passed and passed != SUPPLIED else _likely_sample(model)
+    repository = supervisor.get("repository") if trusted else None
+    body = await asyncio.to_thread(_body, name, model, sample, supplied, repository)
+    return {
+        "name": name,
+        "inputs": [
+            {**spec.describe(), "optional": spec.optional, "takes_file": _takes_file(spec)}
+            for spec in model.inputs.values()
+        ],
+        "outputs": [spec.describe() for spec in model.outputs.values()],
+        "max_batch_size": model.max_batch,
+        "decoupled": model.decoupled,
+        "example": body,
+        "verified": bool(body and (supplied or sample == passed)),
+    }
+
+
+def _takes_file(spec: TensorSpec) -> bool:
+    return spec.datatype == BYTES or takes_file(spec)
+
+
+def _likely_sample(model: Model) -> str:
+    is_picture = any(takes_file(spec) and spec.datatype != BYTES for spec in model.usual_inputs)
+    return "jpeg" if is_picture else "zeros"
+
+
+def _body(
+    name: str, model: Model, sample: str, supplied: Probe | None, repository: str | None
+) -> str | None:
+    """As text, since JavaScript would round its large integers. None if it would be too long."""
+    if sum(abs(math.prod(spec.dims)) for spec in model.usual_inputs) > _MAX_VALUES:
+        return None
+    try:
+        request: Request = (
+            SuppliedProbe(model.name, supplied).request(model, repository)
+            if supplied
+            else samples.generated_request(model, sample, repository)
+        )
+    except (GatewayError, SetupError):  # the model or a probe's file has changed since it passed
+        return None
+    if sum(tensor.size for tensor in request.inputs) > 8 * _MAX_VALUES:
+        return None
+    inputs = {t.name: _value(t, model.inputs[t.name], request.rows) for t in request.inputs}
+    body: dict[str, Any] = {"model": name, "inputs": inputs}
+    if request.parameters:
+        body["parameters"] = parameters_json(request.parameters)
+    return orjson.dumps(body).decode()
+
+
+def _value(tensor: Tensor, spec: TensorSpec, rows: int) -> object:
+    """One item has no batch axis, so that a file can take the place of any input."""
+    shape = tensor.shape[spec.batched and rows <= 1 :]
+    if takes_file(spec) and spec.datatype != BYTES and len(shape) == 1 and tensor.count > 16:
+        return {"b64": base64.b64encode(tensor.data()).decode()}
+    return tensor_json(tensor, () if shape == spec.dims == (1,) else shape)

@@ -1,0 +1,23 @@
+// Calls to the gateway, and the key that they carry.
+
+const NAME = "triton-gateway-key";
+
+// sessionStorage belongs to one tab, and ends with it.
+export const key = {
+  get: () => sessionStorage.getItem(NAME) ?? "",
+  set: (text) => sessionStorage.setItem(NAME, text.trim().replace(/^bearer\s+/i, "")),
+  forget: () => sessionStorage.removeItem(NAME),
+};
+
+// Relative to this file, so that it holds behind a proxy that adds a prefix.
+export const urlOf = (path) => new URL(`../../${path}`, import.meta.url).href;
+
+export function ask(path, options = {}) {
+  const headers = { ...options.headers };
+  if (key.get()) {
+    // fetch sends each character as one byte, and keys files are UTF-8.
+    const bytes = new TextEncoder().encode(key.get());
+    headers.Authorization = `Bearer ${String.fromCharCode(...bytes)}`;
+  }
+  return fetch(urlOf(path), { cache: "no-store", ...options, headers });
+}

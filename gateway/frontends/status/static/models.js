@@ -1,0 +1,89 @@
+// The section of the models.
+
+import { h } from "./dom.js";
+import { ago, capital, clock, counted, millis, number } from "./format.js";
+import {
+  FIGURE_COLUMNS, badge, figureCells, latencyPlot, ratePlot, row, table, trafficPlot, tryButton, wideRow, yesOrNo,
+} from "./parts.js";
+
+const COLUMNS = [
+  ["Model"],
+  ["State", "", "state"],
+  ...FIGURE_COLUMNS,
+  ["Queue", "now", "number"],
+  ["Merged", "", "flag"],
+  ["Shared memory", "", "flag"],
+  ["Try it", "", "action"],
+];
+
+export function totals({ total }) {
+  const { history } = total;
+  const tile = (title, note, value, plot) =>
+    h("div.card", h("dt", title, " ", h("small", note)), h("dd", h("strong", value), plot));
+  return h("dl.tiles",
+    tile("Requests/s", "last 10 s", number(total.requests_per_second), trafficPlot(history)),
+    tile("Errors", "5 min", number(total.errors), ratePlot(history?.errors_per_second, "Errors", "bad")),
+    tile("Refusals", "5 min", number(total.refusals), ratePlot(history?.refusals_per_second, "Refusals", "warn")),
+    tile("p99", "1 min", millis(total.p99_ms), latencyPlot(history)),
+  );
+}
+
+// `opened` holds the names of those whose versions and replicas are shown.
+export function models(shown, opened, now) {
+  return table("models", COLUMNS, shown.map((model) => modelRows(model, opened.has(model.name), now)));
+}
+
+const stateOn = (replica) => (replica.ejected && !replica.fix ? "ejected" : replica.state);
+const isWell = (replica) => ["healthy", "unverified"].includes(stateOn(replica));
+
+function modelRows(model, open, now) {
+  const replicas = model.versions.flatMap((version) => version.replicas);
+  const all = new Set(replicas.map((each) => each.replica));
+  const sick = new Set(replicas.filter((each) => !isWell(each)).map((each) => each.replica));
+  const versions = model.versions.map((each) => `v${each.version}`).join(", ");
+  const where = (sick.size ? `${all.size - sick.size} of ` : "") + counted(all.size, "replica");
+  const name = h("button.name", { type: "button", "data-open": model.name, "aria-expanded": `${open}` },
+    h("span", model.name),
+    all.size > 0 && h("small", `${versions} · ${where}`),
+  );
+  const queued = h(model.queued ? "span" : "span.muted", number(model.queued));
+  const cells = [queued, yesOrNo(model.merged), yesOrNo(model.shared_memory), tryButton(model.name)];
+  return h("tbody", { "data-key": model.name, "data-state": model.state },
+    row(COLUMNS, [name, badge(model.state), ...figureCells(model), ...cells]),
+    open && wideRow(COLUMNS, "details", details(model, now)),
+  );
+}
+
+function details(model, now) {
+  const notes = [
+    model.why_not_merged && `Not merged: ${model.why_not_merged}.`,
+    !model.shared_memory && "No request has used shared memory in the last 5 minutes. Only large tensors do.",
+  ];
+  return h("div.details",
+    model.versions.map((version) => h("div.version",
+      h("p", h("strong", `Version ${version.version}`), " ", h("span.muted", [
+        `${number(version.requests_per_second)} requests/s`,
+        counted(version.errors, "error"),
+        counted(version.refusals, "refusal"),
+        `p50 ${millis(version.p50_ms)}`,
+        `p99 ${millis(version.p99_ms)}`,
+      ].join(" · "))),
+      h("ul", version.replicas.map((replica) => onReplica(replica, now))),
+    )),
+    notes.filter(Boolean).map((note) => h("p.muted", note)),
+  );
+}
+
+function onReplica(replica, now) {
+  const counts = replica.served == null ? "" : ` ${number(replica.served)} served, ${number(replica.failed)} failed.`;
+  return h("li",
+    h("code", replica.replica),
+    badge(stateOn(replica)),
+    h("div",
+      `${capital(replica.reason)}. `,
+      h("span.muted", `Since ${clock(replica.since)} (${ago(replica.since, now)}).${counts}`),
+      replica.fix && h("div", h("strong", "What to do: "), replica.fix),
+      replica.last_error && h("div.error-text", h("strong", "Last error: "), replica.last_error),
+    ),
+  );
+}

@@ -1,0 +1,193 @@
+// The view in which to try a model. The page's refresh never touches it.
+
+import { ask, key } from "./api.js";
+import { byId, h, update } from "./dom.js";
+import { counted, millis, number } from "./format.js";
+import { buildRequest, curlCommand, indent } from "./request.js";
+
+const MAX_SHOWN = 200000; // characters of an answer, or of a whole stream
+
+const drafts = new Map(); // edited requests by model, so that closing the view loses none
+let model = null;
+let running = new AbortController();
+
+function restart() {
+  running.abort();
+  running = new AbortController();
+  return running.signal;
+}
+
+export async function openTry(name) {
+  const signal = restart();
+  update(byId("try-title"), h("span.muted", "Try "), name);
+  update(byId("try-problem"));
+  byId("try-content").hidden = true;
+  byId("try").showModal();
+  try {
+    const reply = await ask(`status/example?model=${encodeURIComponent(name)}`, { signal });
+    const found = await reply.json();
+    if (reply.ok) show(found);
+    else update(byId("try-problem"), found.error);
+  } catch {
+    if (!signal.aborted) update(byId("try-problem"), "The gateway cannot be reached.");
+  }
+}
+
+// Also forgets what this key has seen.
+export function closeTry() {
+  byId("try").close();
+  drafts.clear();
+  byId("request").value = "";
+  for (const id of ["try-title", "signature", "files", "answer", "curl"]) byId(id).replaceChildren();
+}
+
+function show(found) {
+  model = found;
+  const traits = [model.max_batch_size > 0 && `Batches of up to ${model.max_batch_size}.`, model.decoupled && "It streams its responses."];
+  update(byId("signature"),
+    h("div.halves", tensors("Inputs", model.inputs), tensors("Outputs", model.outputs)),
+    h("p.muted", traits.filter(Boolean).join(" ")),
+  );
+  let note = model.verified ? "The model has answered this input in its health probe." : "The model may need real input in place of this example.";
+  if (!model.example) note = "An example would be too large to edit. Choose a .npy file for each input.";
+  update(byId("request-note"), note);
+  for (const id of ["answer", "timing"]) byId(id).replaceChildren();
+  byId("show-key-label").hidden = !key.get();
+  byId("try-content").hidden = false;
+  fillIn();
+  byId("send").focus();
+}
+
+function tensors(title, specs) {
+  const rows = specs.map(({ name, datatype, shape, optional }) =>
+    h("li", h("code", name), h("span.muted", `${datatype} [${shape.join(", ")}]${optional ? ", optional" : ""}`)),
+  );
+  return h("div", h("h3", title), h("ul.tensors", rows.length ? rows : h("li.muted", "None")));
+}
+
+function fillIn() {
+  const example = model.example ?? JSON.stringify({ model: model.name, inputs: {} });
+  byId("request").value = drafts.get(model.name) ?? indent(example);
+  const pickers = model.inputs
+    .filter((input) => input.takes_file || !model.example)
+    .map(({ name }) => h("label.file", h("span", "A file for ", h("code", name)), h("input", { type: "file", "data-input": name })));
+  byId("files").replaceChildren(...pickers);
+  showCurl();
+}
+
+function currentRequest() {
+  const chosen = [...byId("files").querySelectorAll("input")].filter((picker) => picker.files.length);
+  const files = new Map(chosen.map((picker) => [picker.dataset.input, picker.files[0]]));
+  return buildRequest(byId("request").value, files, model);
+}
+
+const notJson = (error) => `The request is not valid JSON: ${error.message}`;
+
+function showCurl() {
+  const shownKey = key.get() ? (byId("show-key").checked ? key.get() : "") : null;
+  try {
+    byId("curl").textContent = curlCommand(currentRequest(), model.decoupled, shownKey);
+  } catch (error) {
+    byId("curl").textContent = `# ${notJson(error).replace(/\s/g, " ")}`;
+  }
+  byId("copy").textContent = "Copy";
+}
+
+function showTiming(good, outcome, ...parts) {
+  const sign = h(`span.badge.${good ? "good" : "bad"}`, h("span", { "aria-hidden": "true" }, good ? "✓" : "✕"), outcome);
+  update(byId("timing"), sign, " ", parts.filter(Boolean).join(" · "));
+}
+
+async function send() {
+  const signal = restart();
+  byId("answer").replaceChildren();
+  update(byId("timing"), "Waiting…");
+  byId("stop").hidden = false;
+  let began = performance.now();
+  const elapsed = () => millis(performance.now() - began);
+  try {
+    const body = await currentRequest().body();
+    const headers = model.decoupled ? { Accept: "text/event-stream" } : {};
+    began = performance.now();
+    const reply = await ask("infer", { method: "POST", headers, body, signal });
+    const streams = reply.headers.get("content-type")?.startsWith("text/event-stream");
+    await (streams ? showStream : showAnswer)(reply, elapsed);
+  } catch (error) {
+    if (signal !== running.signal) return;
+    if (signal.aborted) showTiming(false, "stopped", `after ${elapsed()}`);
+    else if (error instanceof SyntaxError) showTiming(false, "not sent", notJson(error));
+    else showTiming(false, "no answer", `the connection to the gateway failed after ${elapsed()}`);
+  }
+  if (document.activeElement === byId("stop")) byId("send").focus();
+  byId("stop").hidden = true;
+}
+
+async function showAnswer(reply, elapsed) {
+  const text = await reply.text();
+  const stages = [...(reply.headers.get("server-timing") ?? "").matchAll(/(\w+);dur=([\d.]+)/g)];
+  showTiming(reply.ok, `${reply.status}`, `${elapsed()} in all`, ...stages.map(([, stage, ms]) => `${stage} ${millis(+ms)}`));
+  const rest = text.length - MAX_SHOWN;
+  const shown = text.slice(0, MAX_SHOWN);
+  byId("answer").append(text.startsWith("{") ? indent(shown) : shown, rest > 0 ? `\n… and ${number(rest)} more characters` : "");
+}
+
+async function showStream(reply, elapsed) {
+  const answer = byId("answer");
+  let [count, first, shown, end] = [0, "", 0, ""];
+  for await (const { name, data } of serverSentEvents(reply)) {
+    if (name) end = name;
+    else [count, first] = [count + 1, first || elapsed()];
+    if (name === "done") continue;
+    const following = answer.scrollTop + answer.clientHeight >= answer.scrollHeight - 20;
+    // The id, the model and the version are the same in each response, so only the first shows them.
+    const text = (count > 1 && !name ? data.replace(/^\{"id":.*?,"outputs":/, '{…,"outputs":') : data).slice(0, MAX_SHOWN);
+    answer.append(h("div", h("span.muted", `${elapsed()}  `), text));
+    shown += text.length;
+    while (shown > MAX_SHOWN && answer.childElementCount > 1) {
+      shown -= answer.firstChild.lastChild.length;
+      answer.firstChild.remove();
+    }
+    if (following) answer.scrollTop = answer.scrollHeight;
+  }
+  const outcome = { done: `${reply.status}`, error: "error" }[end] ?? "cut off";
+  showTiming(end === "done", outcome, counted(count, "response"), first && `the first after ${first}`, `${elapsed()} in all`);
+}
+
+async function* serverSentEvents(reply) {
+  const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();
+  let rest = "";
+  for (let read = await reader.read(); !read.done; read = await reader.read()) {
+    const blocks = (rest + read.value).split("\n\n");
+    rest = blocks.pop();
+    for (const block of blocks) {
+      const field = (name) => block.split("\n").find((line) => line.startsWith(`${name}: `))?.slice(name.length + 2);
+      if (field("data")) yield { name: field("event"), data: field("data") };
+    }
+  }
+}
+
+// The clipboard's own API is missing on plain HTTP, which is how most gateways are reached.
+function copy() {
+  getSelection().selectAllChildren(byId("curl"));
+  byId("copy").textContent = document.execCommand("copy") ? "Copied" : "Press Ctrl+C";
+}
+
+byId("try-form").addEventListener("submit", (event) => {
+  event.preventDefault();
+  send();
+});
+byId("request").addEventListener("keydown", (event) => {
+  if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) send();
+});
+byId("request").addEventListener("input", () => drafts.set(model.name, byId("request").value));
+byId("try").addEventListener("input", showCurl);
+byId("reset-request").addEventListener("click", () => {
+  drafts.delete(model.name);
+  fillIn();
+});
+byId("stop").addEventListener("click", () => running.abort());
+byId("copy").addEventListener("click", copy);
+byId("try-close").addEventListener("click", () => byId("try").close());
+byId("try").addEventListener("close", () => {
+  if (!byId("try").open) running.abort();
+});

@@ -1,0 +1,161 @@
+"""Answers "is it working?" in one sentence, and lists each problem with what to do about it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any
+
+from gateway.frontends.directory import Directory
+from gateway.frontends.status.model_report import DEGRADED
+from gateway.frontends.status.problems import problem_for
+from gateway.health import explain
+from gateway.health.state import ModelHealth, State
+from gateway.telemetry.recent import LAST_SECONDS, STEP
+
+_SERVING = (State.HEALTHY, State.UNVERIFIED, DEGRADED)
+_ADMIN_ONLY = "an admin sees why"
+# A model that passes its probes is still not working if this many of its requests go wrong.
+_BAD_SHARE, _BAD_REQUESTS = 0.1, 5
+_BAD_RATES = {
+    "errors_per_second": ("fails", "read its last error in its row, or in the log"),
+    "refusals_per_second": ("refuses", "give it more instances or replicas, or send it less"),
+}
+
+
+@dataclass(slots=True)
+class Problem:
+    what: str
+    reason: str
+    fix: str
+    since: str | None = None
+    model: str | None = None
+    version: str | None = None
+    replica: str | None = None
+
+
+def summarize(
+    directory: Directory, models: list[dict[str, Any]], aliases: list[dict[str, Any]], refused: str
+) -> dict[str, Any]:
+    """`refused` is why the config file is not in use. Marks models whose requests go wrong."""
+    monitor, tenant = directory.worker.health, directory.tenant
+    not_ready = monitor.why_not_ready()
+    problems = [*_of_replicas(directory), *_of_models(directory), *_of_missing(directory, aliases)]
+    problems += _of_traffic(models)
+    if monitor.draining or (not_ready and not problems):
+        problems.insert(0, _unready(directory, not_ready, models))
+
+    serving = sum(each["state"] in _SERVING for each in models)
+    serves = serving or any(each["state"] in _SERVING for each in aliases)
+    if not problems:
+        state, sentence = "ok", f"Working: {_counted(serving, len(models))}"
+    elif serves and not monitor.draining:
+        state, sentence = DEGRADED, f"Partly working: {problems[0].what}"
+    else:
+        state, sentence = "down", f"Not working: {problems[0].what}"
+    if len(problems) > 1:
+        sentence += f", and {len(problems) - 1} more problem" + "s" * (len(problems) > 2)
+    if refused:
+        why = refused if tenant.sees_errors else _ADMIN_ONLY
+        fix = "correct the file; `triton-gateway check --config FILE` tests it"
+        problems.append(Problem("the config file was refused, so the old settings stay", why, fix))
+    return {"state": state, "ready": not not_ready, "summary": f"{sentence}.", "problems": problems}
+
+
+def _counted(serving: int, models: int) -> str:
+    if serving < models:
+        return f"{serving} of {models} models are ready, and the rest are starting"
+    words = {0: "the gateway is ready", 1: "the model is ready", 2: "both models are ready"}
+    return words.get(models, f"all {models} models are ready")
+
+
+def _of_replicas(directory: Directory) -> Iterator[Problem]:
+    for address, replica in directory.worker.health.snapshot.replicas.items():
+        if not replica.up:
+            fix = "start Triton, or check that the setting `triton` gives its gRPC port"
+            what, since = f"Triton at {address} is not reachable", explain.wall_time(replica.since)
+            yield Problem(what, replica.problem, fix, since, replica=address)
+
+
+def _of_models(directory: Directory) -> Iterator[Problem]:
+    tenant, replicas = directory.tenant, directory.worker.health.snapshot.replicas
+    sick = [
+        (address, health)
+        for address, replica in replicas.items()
+        for health in replica.models.values()
+        if (health.down or health.ejected) and replica.up and tenant.may_use(health.name)
+    ]
+    newest = {address: replicas[address].newest() for address in {each[0] for each in sick}}
+    for address, health in sorted(sick, key=lambda each: (not each[1].down, each[1].since)):
+        label = explain.label(health, newest[address][health.name] is health)
+        yield _of_model(label, address, health, tenant.sees_errors)
+
+
+def _of_model(label: str, address: str, health: ModelHealth, quote: bool) -> Problem:
+    if health.down:
+        what, since = f"{label} is {health.state} on {address}", health.since
+        reason, fix = explain.reason(health, quote), explain.fix(health)
+    else:
+        what, since = f"{label} is ejected on {address}", health.error_at
+        reason, fix = "it fails requests that another replica serves", "read this replica's log"
+    when = explain.wall_time(since)
+    return Problem(what, reason, fix, when, health.name, health.version, address)
+
+
+def _of_missing(directory: Directory, aliases: list[dict[str, Any]]) -> Iterator[Problem]:
+    snapshot, settings = directory.worker.health.snapshot, directory.settings
+    if not any(replica.up for replica in snapshot.replicas.values()):
+        return
+    required = settings.health.required_models
+    if isinstance(required, list):
+        for name in sorted(set(required) - snapshot.names() - settings.aliases.keys()):
+            if directory.tenant.may_use(name):
+                fix = "load it, or take it out of health.required_models"
+                yield Problem(f'model "{name}" is not loaded', "it is required", fix, model=name)
+    for alias in aliases:
+        sick = [t for t in alias["targets"] if t["configured_share"] and t["state"] not in _SERVING]
+        # A target that is hung or has failed is listed by itself, if the tenant may use it.
+        if sick := [t for t in sick if t["state"] == State.ABSENT or not t["model"]]:
+            how = "has a target that does not serve" if alias["state"] in _SERVING else "is down"
+            reason = "; ".join(f"{_label(each)} is {each['state']}" for each in sick)
+            fix = f"load or mend that model, or change aliases.{alias['name']}"
+            yield Problem(f'alias "{alias["name"]}" {how}', reason, fix)
+
+
+def _label(target: dict[str, Any]) -> str:
+    name = f'model "{target["model"]}"' if target["model"] else "a target"
+    return name + (f" version {target['version']}" if target["version"] else "")
+
+
+def _of_traffic(models: list[dict[str, Any]]) -> Iterator[Problem]:
+    for model in models:
+        for rate, (verb, fix) in _BAD_RATES.items():
+            bad, whole = model[rate], model["requests_per_second"]
+            if rate == "refusals_per_second":  # a tenant past its rate is no fault of the model's
+                bad -= model["rate_limited_per_second"]
+            is_bad = bad * LAST_SECONDS >= _BAD_REQUESTS and bad >= _BAD_SHARE * whole
+            if is_bad and model["state"] in (State.HEALTHY, State.UNVERIFIED):
+                model["state"], steps = DEGRADED, model["history"][rate].tolist()[:-1]
+                lasted = STEP * [*reversed(steps), 0].index(0) + monotonic() % STEP
+                yield Problem(
+                    f'model "{model["name"]}" {verb} {bad / whole:.0%} of its requests',
+                    f"that is {bad:.3g} a second, over the last {LAST_SECONDS} s",
+                    fix,
+                    explain.wall_time(monotonic() - lasted),
+                    model["name"],
+                )
+
+
+def _unready(directory: Directory, not_ready: str, models: list[dict[str, Any]]) -> Problem:
+    monitor, tenant = directory.worker.health, directory.tenant
+    if monitor.draining:
+        return Problem("the gateway is shutting down", "it was told to stop", "use another gateway")
+    reason = problem_for(tenant, monitor, not_ready)
+    if any(each["state"] == State.ABSENT for each in models) or not monitor.snapshot.replicas:
+        fix = "wait; if this lasts, look for errors in Triton's log"
+        return Problem("the gateway is starting", reason, fix)
+    fix = (
+        "run `triton-gateway doctor` with the same settings"
+        if tenant.sees_errors
+        else "tell an admin"
+    )
+    return Problem("the gateway is not ready", reason, fix)
