@@ -23,7 +23,7 @@ ROOM, EXPONENT, GOAL = 10, 1.2, 1.2
 POPULARITY = [rank**-EXPONENT for rank in range(1, len(MODELS) + 1)]
 # Triton's flags, and for each run the callers, loading.max_overlap and its share of the time.
 TRITONS = {
-    "Triton's default flags": ([], [(1, 1, 3), (4, 1, 2), (1, 0, 1)]),
+    "Triton's default flags": ([], [(1, 1, 4), (1, 0, 1), (4, 1, 1), (4, 4, 1)]),
     "--disable-auto-complete-config": (["--disable-auto-complete-config"], [(1, 1, 1), (1, 10, 1)]),
 }
 
@@ -87,6 +87,8 @@ def run(folder, triton, load_seconds, count, overlap, seconds):
         ):
             time.sleep(seconds)
     cold = [each.seconds / load_seconds for each in answers if each.cold]
+    # Loads that run side by side, or on a busy machine, take Triton longer than a lone one.
+    loads = [line["ms"] / 1000 for line in gateway.log_lines() if line.get("event") == "load"]
     return [
         count,
         overlap,
@@ -96,6 +98,7 @@ def run(folder, triton, load_seconds, count, overlap, seconds):
         f"{1 - len(cold) / len(answers):.1%}",
         f"{ideal_hit_rate([*first, *answers, *beside], set(answers)):.1%}",
         f"{np.median(cold):.2f}x / {np.percentile(cold, 90):.2f}x",
+        f"{np.median(loads[-len(cold) :]) / load_seconds:.2f}x",
         met(np.median(cold) <= GOAL),
         milliseconds(quiet),
         milliseconds(beside),
@@ -104,12 +107,12 @@ def run(folder, triton, load_seconds, count, overlap, seconds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=120, help="of traffic, in all runs")
+    parser.add_argument("--seconds", type=float, default=100, help="of traffic, in all runs")
     unit = parser.parse_args().seconds / sum(r[2] for _, runs in TRITONS.values() for r in runs)
     print_machine()
     head = ["Callers", "`max_overlap`", "Requests", "Errors", "Most loaded", "Hit rate"]
-    head += ["Ideal LRU", "Cold request / own load, p50 / p90", f"p50 within {GOAL}x"]
-    head += ["Loaded model alone, p50 / p99 ms", "During loads"]
+    head += ["Ideal LRU", "Cold request / own load, p50 / p90", "Of that in Triton's load, p50"]
+    head += [f"Cold p50 within {GOAL}x", "Loaded model alone, p50 / p99 ms", "During loads"]
     for title, (flags, runs) in TRITONS.items():
         with scratch() as folder:
             triton = Triton(folder, {}, "--model-control-mode=explicit", FEW_THREADS, *flags)
