@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import contextlib
+import math
 import shutil
 import sys
 import tempfile
@@ -15,28 +16,31 @@ import numpy as np
 import uvloop
 
 from benchmarks.measure import print_table
-from benchmarks.soak import resources
-from benchmarks.soak.callers import PATIENT_MS, Caller, Results, SlowCaller
+from benchmarks.soak import grpc_callers, resources
+from benchmarks.soak.callers import KINDS, PATIENT_MS, Caller, PatientCaller, Results
+from benchmarks.soak.changes import REFUSAL, Operator, shared_settings
 from benchmarks.soak.faults import Faults
-from benchmarks.soak.traffic import KINDS, MODELS, hang_up, long_inference
-from tests.support.servers import Gateway, Triton
+from benchmarks.soak.traffic import MODELS, ON_DEMAND, hang_up, long_inference, on_demand
+from tests.support.servers import FEW_THREADS, Gateway, Triton, free_port
 
 WORKERS = 3
 MAX_INFLIGHT = 3
+GRPC_CALLERS = 1 / 6  # of all
+PATIENT_KINDS = long_inference, on_demand, on_demand
 ERRORS_FOR_EACH_POISONING = 10 * WORKERS  # each worker must see a few before it ejects a replica
 WARM_UP_SHARE = 0.2
 SETTLE_SECONDS = 75  # the gateway removes idle shared-memory regions after 30 s
 
 
-async def traffic(callers, seconds, faults=None):
+async def traffic(actors, seconds):
     until = monotonic() + seconds
     async with asyncio.TaskGroup() as group:
-        for actor in [*callers, faults] if faults else callers:
+        for actor in actors:
             group.create_task(actor.run(until))
 
 
 async def check_recovery(caller, results):
-    for kind in [kind for kind in KINDS if kind is not hang_up] * 2 * WORKERS:
+    for kind in [on_demand, *(kind for kind in KINDS if kind is not hang_up)] * 2 * WORKERS:
         if (outcome := await caller.call(kind, PATIENT_MS)) != "ok":
             results.violate("no recovery", f"{kind.__name__}: {outcome}, after the faults ended")
         caller.hang_up()
@@ -62,7 +66,7 @@ def check_log(gateway, faults, results):
     if deaths != faults.done["kill_worker"]:
         results.violate("workers", f"{deaths} were replaced, {faults.done['kill_worker']} killed")
     for line in gateway.log().splitlines():
-        if '"level": "error"' in line or "Traceback" in line:
+        if ('"level": "error"' in line and REFUSAL not in line) or "Traceback" in line:
             results.violate("error in the log", line[:3000])
         if '"long" is hung' in line or '"long" is failed' in line:
             results.violate("a slow model was called down", line)
@@ -78,27 +82,49 @@ def check_merging(gateway, results):
         results.violate("nothing was merged", "use more callers")
 
 
+def start_servers(folder, stack):
+    flags = FEW_THREADS, "--model-control-mode=explicit", *(f"--load-model={m}" for m in MODELS)
+    tritons = [stack.enter_context(Triton(folder / n, MODELS | ON_DEMAND, *flags)) for n in "ab"]
+    models = {name: {"keep_loaded": True} for name in MODELS}
+    models["capped"]["max_inflight"] = MAX_INFLIGHT
+    models["merged"]["merge"] = models["embed"]["merge"] = True
+    settings = shared_settings(folder / "gateway")
+    settings |= {"workers": WORKERS, "models": models, "grpc_port": free_port()}
+    gateway = stack.enter_context(Gateway(folder / "gateway", *tritons, **settings))
+    gateway.wait_until(lambda: gateway.metric("workers") == WORKERS)
+    return tritons, gateway, settings["grpc_port"]
+
+
 def soak(options, folder, results):
     with contextlib.ExitStack() as stack:
-        tritons = [stack.enter_context(Triton(folder / name, MODELS)) for name in "ab"]
-        models = {"capped": {"max_inflight": MAX_INFLIGHT}, "merged": {"merge": True}}
-        settings = {"workers": WORKERS, "models": models}
-        gateway = stack.enter_context(Gateway(folder / "gateway", *tritons, **settings))
-        gateway.wait_until(lambda: gateway.metric("workers") == WORKERS)
-        first, *others, last = np.random.default_rng(options.seed).spawn(options.callers + 2)
-        faults = Faults(gateway, tritons, first)
-        callers = [
-            Caller(f"soak{index}", rng, faults, results, options.grace_ms / 1000)
-            for index, rng in enumerate(others)
+        tritons, gateway, grpc_port = start_servers(folder, stack)
+        seeds = iter(np.random.default_rng(options.seed).spawn(options.callers + 8))
+        faults = Faults(gateway, tritons, next(seeds))
+        operator = Operator(gateway, next(seeds), faults, results)
+        shared = faults, operator, results, options.grace_ms / 1000
+        by_grpc = [
+            grpc_callers.GrpcCaller(grpc_port, next(seeds), faults, results)
+            for _ in range(math.ceil(options.callers * GRPC_CALLERS))
         ]
-        callers.append(SlowCaller("slow", last, faults, results, options.grace_ms / 1000))
+        callers = [
+            *(
+                Caller(f"soak{n}", next(seeds), *shared)
+                for n in range(options.callers - len(by_grpc))
+            ),
+            *(
+                PatientCaller(k, f"slow{n}", next(seeds), *shared)
+                for n, k in enumerate(PATIENT_KINDS)
+            ),
+            *by_grpc,
+        ]
         read = partial(resources.idle_usage, gateway, tritons, faults)
 
         uvloop.run(traffic(callers, options.seconds * WARM_UP_SHARE))
         warm = resources.lowest(read, 4)
-        uvloop.run(traffic(callers, options.seconds * (1 - WARM_UP_SHARE), faults))
+        uvloop.run(traffic([*callers, faults, operator], options.seconds * (1 - WARM_UP_SHARE)))
         check_leaks(read, warm, results)
         uvloop.run(check_recovery(callers[0], results))
+        uvloop.run(by_grpc[0].check_recovery())
         expected = MAX_INFLIGHT * len(tritons)
         permits = resources.usable_permits(gateway, tritons, "capped", expected)
         print(f"Permits that can be used: {permits:.0f} of {expected}. Faults: {dict(faults.done)}")
@@ -106,10 +132,13 @@ def soak(options, folder, results):
             results.violate("permits", f"{permits:.0f} can be used, not {expected}")
         check_log(gateway, faults, results)
         check_merging(gateway, results)
+        operator.check_reloads()
+        loads = gateway.metric("model_loads_total")
+        print(f"The operator: {dict(operator.done)}. Models were loaded {loads:.0f} times.")
 
 
 def report(results):
-    for kind in [*KINDS, long_inference]:
+    for kind in {*KINDS, *PATIENT_KINDS, *grpc_callers.KINDS}:
         counts = results.outcomes[kind.__name__]
         if counts["ok"] + counts["hung up"] <= counts.total() / 2:
             results.violate("too few served to prove anything", f"{kind.__name__}: {dict(counts)}")

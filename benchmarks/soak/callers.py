@@ -10,11 +10,15 @@ from time import monotonic
 
 import httptools
 
+from benchmarks.soak import text_traffic, traffic
 from benchmarks.soak.client import Answer, Connection
-from benchmarks.soak.traffic import KINDS, long_inference, stream_events
+from benchmarks.soak.traffic import stream_events, through_alias
+from tests.tenants.teams import as_tenant
 
+KINDS = [*traffic.KINDS, *text_traffic.KINDS]
 STATUSES = {
     "invalid_request": 400,
+    "unauthorized": 401,
     "not_found": 404,
     "overloaded": 429,
     "model_error": 502,
@@ -42,8 +46,9 @@ class Results:
 
 
 class Caller:
-    def __init__(self, name, rng, faults, results, grace):
-        self._name, self._rng, self._faults = name, rng, faults
+    def __init__(self, name, rng, faults, operator, results, grace):
+        self._name, self._rng, self._faults, self._operator = name, rng, faults, operator
+        self._key = as_tenant(rng.choice(["search", "batch"]))
         self._results, self._grace = results, grace
         self._connection = None
         self._sent = 0
@@ -86,17 +91,20 @@ class Caller:
         except httptools.HttpParserError as error:
             outcome = self._results.violate("not HTTP", f"{label}: {error!r}")
         if answer.complete or (_is_stream(answer) and stream_events(answer)):
-            allowed = _allowed_errors(
-                case, deadline_ms, self._faults.faulted(began - RECOVERY_SECONDS)
-            )
-            if self._faults.poisoned_until > began:  # `check_log` limits how many
-                allowed.add("model_error")
+            allowed = allowed_errors(case.responses, deadline_ms, self._faults, began)
             checked = self._check_answer(case, answer, request_id, label, allowed)
             outcome = outcome or checked
+        if kind is through_alias and outcome == "ok":
+            self._check_target(json.loads(answer.body)["model"], began, label)
         if not answer.complete or case.withhold or answer.headers.get("Connection") == "close":
             self.hang_up()
         self._results.outcomes[kind.__name__][outcome] += 1
         return outcome
+
+    def _check_target(self, target, began, label):
+        faulted = any(self._faults.faulted(began - RECOVERY_SECONDS))
+        if not (faulted or self._operator.may_serve(target, began)):
+            self._results.violate("a target with no weight served", f"{label}: {target}")
 
     async def _connect(self, label):
         """Returns once a worker has accepted the connection, so that a kill can be traced to it."""
@@ -112,7 +120,8 @@ class Caller:
             self._results.violate("liveness", f"{label}: {answer.status} after {waited:.1f} s")
 
     async def _exchange(self, case, answer, request_id, deadline_ms):
-        headers = {**case.headers, "X-Request-Id": request_id, "X-Timeout-Ms": deadline_ms}
+        headers = {**self._key, **case.headers}
+        headers |= {"X-Request-Id": request_id, "X-Timeout-Ms": deadline_ms}
         self._due = monotonic() + deadline_ms / 1000
         self._connection.send("POST", case.path, headers, case.body, case.withhold)
         async with asyncio.timeout(case.hang_up_after or deadline_ms / 1000 + GIVE_UP_SECONDS):
@@ -147,6 +156,8 @@ class Caller:
                 error = last[1]
             else:
                 return "ok"
+            if case.path.startswith("/v1/"):  # OpenAI's shape has no place for the id
+                error = {**error["error"], "request_id": request_id}
             code = error["code"]
             if code == "internal":
                 return violate("500", f"{label}: {error}")
@@ -159,22 +170,27 @@ class Caller:
         return code if code in allowed else violate(f"{code} without cause", f"{label}: {error}")
 
 
-class SlowCaller(Caller):
-    """Sends one long inference after another."""
+class PatientCaller(Caller):
+    """Sends one request of a slow kind after another."""
+
+    def __init__(self, kind, *arguments):
+        super().__init__(*arguments)
+        self._kind = kind
 
     async def run(self, until):
         while monotonic() < until:
-            if await self.call(long_inference, 2 * PATIENT_MS) != "ok":
-                await asyncio.sleep(1)
+            await self.call(self._kind, 2 * PATIENT_MS)
+            await asyncio.sleep(1)
         self.hang_up()
 
 
-def _allowed_errors(case, deadline_ms, faulted):
+def allowed_errors(streams, deadline_ms, faults, began):
     """The error codes that faults can explain. While one replica is healthy, it must serve."""
-    allowed = set()
+    faulted = faults.faulted(began - RECOVERY_SECONDS)
+    allowed = {"model_error"} if faults.poisoned_until > began else set()  # `check_log` counts them
     if any(faulted) or deadline_ms < AMPLE_MS:
         allowed |= {"overloaded", "deadline_exceeded"}
-    if any(faulted) and case.responses:  # a stream that has begun cannot be moved
+    if any(faulted) and streams:  # a stream that has begun cannot be moved
         allowed.add("replica_lost")
     if all(faulted):
         allowed |= {"unavailable", "replica_lost"}

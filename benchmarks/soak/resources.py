@@ -9,6 +9,7 @@ import psutil
 
 from benchmarks.measure import MIB
 from tests.support.client import open_request
+from tests.tenants.teams import as_tenant
 
 _EMPTY_WHEN_IDLE = (
     "inflight_requests",
@@ -65,11 +66,12 @@ def lowest(read, seconds, enough=lambda _: False):
 def usable_permits(gateway, tritons, model, expected):
     """How many requests reach a hung model at once. A leaked permit lowers the number."""
     body = {"model": model, "inputs": {"X": [1]}}
+    key = f"Authorization: {as_tenant('batch')['Authorization']}\r\n"
     with contextlib.ExitStack() as undo:
         for triton in tritons:
             triton.control(model).set("hang")
             undo.callback(triton.control(model).clear, "hang")
         for _ in range(8 * expected):
-            undo.enter_context(open_request(gateway.port, body))
+            undo.enter_context(open_request(gateway.port, body, headers=key))
         time.sleep(3)  # long enough to also notice if too many get through
         return gateway.metric("inflight_requests", model=model)

@@ -9,9 +9,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from benchmarks.soak.client import Answer
+from tests.frontends.openai.setting import MODELS as TEXT_MODELS
 from tests.merging.calls import SOURCES
 from tests.support import repository
 from tests.support.client import binary_outputs, binary_request, events, fp32_request
+from tests.tenants.teams import as_tenant
 
 MODELS = {
     "capped": repository.puppet(),
@@ -22,7 +24,11 @@ MODELS = {
     "counter": repository.counter(),
     "merged": SOURCES["batching"],
     "long": repository.puppet(instances=4),
+    "green": repository.ModelSource("echo", repository.both("TEXT", "BYTES", [-1])),
+    **{name: TEXT_MODELS[name] for name in ("embed", "pairs", "vllm")},
 }
+ON_DEMAND = {f"cold{number}": repository.puppet() for number in range(4)}
+ALIAS, TARGETS = "rolled", ("text", "green")
 PUPPETS = ("capped", "batched")
 
 
@@ -79,6 +85,20 @@ def long_inference(rng):
     x, pause = _floats(rng, 100), int(rng.integers(11_000, 18_000))
     body = _infer("long", {"X": x.tolist()}, parameters={"sleep_ms": pause})
     return Case("/infer", body, lambda answer: _same(_outputs(answer)["Y"], x))
+
+
+def on_demand(rng):
+    """There is room for half of these models."""
+    x, model = _floats(rng, 100), str(rng.choice(list(ON_DEMAND)))
+    body = _infer(model, {"X": x.tolist()})
+    return Case("/infer", body, lambda answer: _same(_outputs(answer)["Y"], x))
+
+
+def through_alias(rng):
+    texts = [rng.bytes(8).hex()]
+    headers = {"X-Routing-Key": rng.integers(100)} if rng.random() < 0.5 else {}
+    body = _infer(ALIAS, {"TEXT": texts})
+    return Case("/infer", body, lambda answer: _outputs(answer)["TEXT"] == texts, headers)
 
 
 def long_batch(rng):
@@ -148,8 +168,12 @@ def form_file(rng):
 
 
 def stream_events(answer):
-    """The complete events received so far."""
-    return list(events(answer.body.rpartition(b"\n\n")[0].decode().splitlines()))
+    """The complete events received so far. OpenAI's end and error get the names that ours have."""
+    text = answer.body.rpartition(b"\n\n")[0].decode()
+    text = text.replace("data: [DONE]", "event: done\ndata: {}")
+    return [
+        ("error" if "error" in data else name, data) for name, data in events(text.splitlines())
+    ]
 
 
 def stream(rng, pause_ms=5):
@@ -196,6 +220,8 @@ def bad_request(rng):
         Case("/infer", _infer("capped", {"X": [1]}, parameters={"status": "INVALID_ARG"})),
         Case("/v2/models/capped/infer", whole["content"][:-1], headers=whole["headers"]),
         Case("/infer", _infer("absent", {"X": [1]}), refusal="not_found"),
+        Case("/infer", _infer("capped", {"X": [1]}), None, as_tenant("guest"), "not_found"),
+        Case("/infer", _infer("capped", {"X": [1]}), None, as_tenant("nobody"), "unauthorized"),
         Case("/infer", _infer("capped", {"X": [1]}, parameters={"fail": 1}), refusal="model_error"),
     ]
     case = rng.choice(cases)
@@ -207,6 +233,7 @@ KINDS = [
     json_lists,
     long_batch,
     *[merged_rows] * 6,  # often enough that they meet in one worker
+    through_alias,
     json_v2,
     binary,
     uneven_outputs,
