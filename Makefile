@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: run test lint check-package check-redis check-deploy fuzz bench bench-grpc bench-overload bench-faults bench-loading soak clean
+.PHONY: run test lint check-package check-redis check-images check-deploy fuzz bench bench-grpc bench-overload bench-faults bench-loading soak clean
 
 run: $(VENV)/.run
 	@exec $(BIN)/triton-gateway demo $(ARGS)
@@ -26,6 +26,9 @@ check-redis: $(VENV)/.dev
 	command -v redis-server || command -v valkey-server || test -x .tools/valkey/bin/valkey-server || \
 		micromamba create --yes --quiet --prefix .tools/valkey --override-channels --channel conda-forge valkey-server
 	PATH="$$PATH:$(CURDIR)/.tools/valkey/bin" $(BIN)/pytest tests/tenants/check_rate_store.py
+
+check-images: $(VENV)/.dev
+	$(BIN)/pytest tests/images/check_images.py $(ARGS)
 
 check-deploy: $(VENV)/.dev
 	VENV=$(VENV) deploy/check $(ARGS)
