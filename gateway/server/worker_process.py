@@ -28,6 +28,8 @@ _ALLOCATOR = {
     "MALLOC_TRIM_THRESHOLD_": str(64 * 2**20),
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # buffers above the thresholds fault in 2 MB pages
 }
+# gRPC's core writes a line of its own for each malformed call, past our log's format and limits.
+_QUIET_GRPC = {"GRPC_VERBOSITY": "NONE"}
 
 
 def listen(host: str, port: int, count: int, setting: str = "--port") -> list[socket.socket]:
@@ -77,7 +79,7 @@ class WorkerProcess:
             stdin=subprocess.PIPE,  # stays open: EOF tells the worker that the master has died
             stderr=self._relay.worker_end if self._relay else None,
             pass_fds=self._sockets,
-            env={**_ALLOCATOR, **os.environ},
+            env={**_ALLOCATOR, **_QUIET_GRPC, **os.environ},
             start_new_session=True,
             bufsize=0,
         )

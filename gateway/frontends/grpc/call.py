@@ -6,7 +6,6 @@ import math
 from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any
-from weakref import WeakValueDictionary
 
 import grpc
 
@@ -14,13 +13,11 @@ from gateway.config.live import LiveSettings
 from gateway.config.settings import Limits
 from gateway.errors import HungUp, InvalidRequest, SlowBody, TooLarge
 from gateway.frontends.grpc.arrivals import Arrivals
+from gateway.frontends.grpc.uploads import Uploads
 from gateway.frontends.http.exchange import RequestHeaders
 from gateway.runtime.background import BackgroundTasks
 from gateway.worker import Worker
 
-# gRPC tells the size of a message only once all of it is in memory. So only this many calls of one
-# connection read at once, and flow control keeps the other messages with their sender.
-UPLOADS_PER_CONNECTION = 4
 _CANCEL_FOLLOWS_WITHIN = 0.1
 
 
@@ -29,13 +26,11 @@ class Shared:
     worker: Worker
     settings: LiveSettings
     arrivals: Arrivals
+    uploads: Uploads
     requests: BackgroundTasks = field(default_factory=BackgroundTasks)
     last_call_at: float = 0.0
     closing: asyncio.Event | None = None  # exists while replies are held back; see GrpcServer
     draining: asyncio.Event = field(default_factory=asyncio.Event)
-    uploads: WeakValueDictionary[str, asyncio.Semaphore] = field(
-        default_factory=WeakValueDictionary
-    )
 
 
 class Call(RequestHeaders):
@@ -60,12 +55,12 @@ class Call(RequestHeaders):
             async with asyncio.timeout(min(self.expires_at - monotonic(), 60) / 2):
                 await closing.wait()
 
-    async def read_only_message(self, limits: Limits) -> bytes:
-        uploads = self.shared.uploads
-        if (turns := uploads.get(self.peer)) is None:
-            turns = uploads[self.peer] = asyncio.Semaphore(UPLOADS_PER_CONNECTION)
-        async with turns:
+    async def read(self, limits: Limits) -> bytes:
+        """For a call that has one message."""
+        try:
             data: bytes = await self.rpc.read()
+        except grpc.aio.BaseError:
+            raise HungUp() from None
         if data is grpc.aio.EOF:
             # A cancelled call ends its input too, a moment before gRPC says that it was cancelled.
             await asyncio.sleep(_CANCEL_FOLLOWS_WITHIN)
@@ -76,12 +71,13 @@ class Call(RequestHeaders):
     async def read_in_time(self, limits: Limits) -> bytes:
         """For a call that has no deadline of the gateway's."""
         try:
-            async with asyncio.timeout(limits.upload_timeout_ms / 1000):
-                return await self.read_only_message(limits)
+            async with (
+                asyncio.timeout(limits.upload_timeout_ms / 1000),
+                self.shared.uploads.turns(self.peer),
+            ):
+                return await self.read(limits)
         except TimeoutError:
             raise SlowBody("the upload stalled (limits.upload_timeout_ms)") from None
-        except grpc.aio.BaseError:
-            raise HungUp() from None
 
 
 def check_size(data: bytes, limits: Limits) -> None:

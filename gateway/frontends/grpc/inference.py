@@ -5,8 +5,6 @@ import re
 from time import monotonic
 from typing import Any
 
-import grpc
-
 from gateway.admission.budget import TINY
 from gateway.context import RequestContext
 from gateway.errors import DeadlineExceeded, GatewayError, HungUp, InvalidRequest, Overloaded
@@ -99,10 +97,13 @@ class UnaryInference(GrpcInference):
         self.outcome: asyncio.Future[list[Buffer] | GatewayError] = asyncio.Future()
 
     async def read_body(self) -> list[Buffer]:
-        try:
-            return self.claim(await self.call.read_only_message(self.context.settings.limits))
-        except grpc.aio.BaseError:
-            raise HungUp() from None
+        call, context, uploads = self.call, self.context, self.call.shared.uploads
+        async with uploads.turns(call.peer):
+            uploads.begin(context)
+            try:
+                return self.claim(await call.read(context.settings.limits))
+            finally:
+                uploads.end(context)
 
     def parse(self, body: list[Buffer]) -> Codec:
         return GrpcCodec(bytes(body[0]), self.context.settings.limits.max_json_values)

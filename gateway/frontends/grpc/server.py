@@ -19,6 +19,7 @@ from gateway.frontends.grpc.call import Shared
 from gateway.frontends.grpc.health import Health
 from gateway.frontends.grpc.inference import SERVICE, model_infer
 from gateway.frontends.grpc.stream import model_stream_infer
+from gateway.frontends.grpc.uploads import Uploads
 from gateway.runtime.addresses import listen_address
 from gateway.runtime.background import BackgroundTasks
 from gateway.worker import Worker
@@ -58,7 +59,7 @@ _FOR_EVER = 1e9
 class GrpcServer:
     def __init__(self, worker: Worker, settings: LiveSettings) -> None:
         arrivals = Arrivals(monotonic, asyncio.get_running_loop().call_later)
-        self._shared = Shared(worker, settings, arrivals)
+        self._shared = Shared(worker, settings, arrivals, Uploads(worker.budget))
         self._first = settings.current  # the address and TLS change only with a restart
         self._handlers = _handlers(self._shared)
         self._background = BackgroundTasks()

@@ -22,7 +22,7 @@ async def abort(rpc: Any, error: GatewayError, request_id: str) -> None:
     message = error.message.encode(errors="replace")[:_MAX_MESSAGE_BYTES].decode(errors="ignore")
     metadata = _details(error, request_id)
     if "retry-after" in metadata:  # for a channel's own retry policy
-        metadata["grpc-retry-pushback-ms"] = str(max(math.ceil(error.retry_after * 1000), 1))
+        metadata["grpc-retry-pushback-ms"] = f"{metadata['retry-after']}000"
     await rpc.abort(grpc.StatusCode[status_name(error)], message, tuple(metadata.items()))
 
 

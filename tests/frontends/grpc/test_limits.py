@@ -1,6 +1,7 @@
 """Bad, oversized and unread messages. None of these goes to Triton's own port."""
 
 import contextlib
+import socket
 import threading
 
 import grpc
@@ -148,6 +149,54 @@ def test_messages_that_would_swell_in_memory_are_refused_first(tight, port):
     assert peak_bytes(tight.workers()) - before < 100 * MIB
 
 
+def test_uploads_on_many_connections_are_refused_once_they_fill_the_memory(tight, port):
+    """Each sends all but the end of a large message, as raw HTTP/2."""
+
+    def frame(kind, flags, stream, payload):
+        return len(payload).to_bytes(3) + bytes([kind, flags]) + stream.to_bytes(4) + payload
+
+    headers = {
+        ":method": "POST",
+        ":scheme": "http",
+        ":path": f"{SERVICE}/ModelInfer",
+        ":authority": "test",
+        "content-type": "application/grpc",
+        "te": "trailers",
+    }
+    block = "".join(f"\0{len(k):c}{k}{len(v):c}{v}" for k, v in headers.items()).encode()
+    opening = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + frame(4, 0, 0, b"") + frame(1, 4, 1, block)
+    opening += frame(0, 0, 1, b"\0" + BODY.to_bytes(4))
+
+    def upload(connection):
+        """Keeps to the stream's window, which the server's WINDOW_UPDATE frames open."""
+        connection.sendall(opening)
+        sent, allowed = 0, 60_000
+        with connection.makefile("rb") as frames:
+            while sent < BODY - MIB:
+                if sent + 16_000 <= allowed:
+                    connection.sendall(frame(0, 0, 1, bytes(16_000)))
+                    sent += 16_000
+                    continue
+                head = frames.read(9)
+                payload = frames.read(int.from_bytes(head[:3]))
+                if head[3:5] == b"\4\0":
+                    connection.sendall(frame(4, 1, 0, b""))
+                    allowed += MIB - 65_535
+                elif head[3] == 8 and head[8]:
+                    allowed += int.from_bytes(payload)
+                elif head[3] in (1, 3):  # the call's status
+                    return
+
+    before, shed = reset_peak(tight.workers()), tight.metric("shed_total", reason="bytes")
+    with contextlib.ExitStack() as stack:
+        for _ in range(60):
+            address = ("127.0.0.1", tight.grpc_port)
+            upload(stack.enter_context(socket.create_connection(address, timeout=30)))
+        assert port.infer(floats("puppet", [1])).outputs
+        wait_for(lambda: tight.metric("shed_total", reason="bytes") > shed + 30)
+    assert peak_bytes(tight.workers()) - before < 250 * MIB
+
+
 def test_metadata_has_a_limit(port):
     assert port.infer(floats("puppet", [1]), metadata=[("x-long", "a" * 15_000)]).outputs
     with fails("RESOURCE_EXHAUSTED", None, "metadata"):
@@ -176,8 +225,7 @@ class Silence(threading.Event):
 
 def test_a_stream_reads_no_more_than_256_requests_ahead(tight, triton, port):
     def held():
-        kinds = ("queued_requests", "inflight_requests")
-        return sum(tight.metric(kind, model="puppet") for kind in kinds)
+        return tight.metric("queued_bytes") / floats("puppet", [0]).ByteSize()
 
     triton.control("puppet").set("hang")
     with port.open_stream() as (send, responses):
@@ -185,7 +233,8 @@ def test_a_stream_reads_no_more_than_256_requests_ahead(tight, triton, port):
             for number in range(400):
                 send(floats("puppet", [number]))
             wait_for(lambda: held() >= 256)
-            assert port.infer(floats("signs", [1])).outputs and held() == 256
+            assert port.infer(floats("signs", [1])).outputs
+            wait_for(lambda: held() == 256)
         finally:
             triton.control("puppet").clear("hang")
         assert [output(next(responses), "Y")[0] for _ in range(400)] == list(range(400))

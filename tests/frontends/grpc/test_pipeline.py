@@ -61,13 +61,10 @@ def test_a_cancelled_call_leaves_the_queue(grpc_gateway, triton, ours):
         ahead = [ours.stub.ModelInfer.future(floats("puppet", [1])) for _ in range(40)]
         wait_for(lambda: grpc_gateway.metric("queued_requests", model="puppet"))
         before = grpc_gateway.metric("requests_total", model="puppet", code="cancelled")
-
-        def held():
-            kinds = ("queued_requests", "inflight_requests")
-            return sum(grpc_gateway.metric(kind, model="puppet") for kind in kinds)
-
         leaving = ours.stub.ModelInfer.future(floats("puppet", [1]), **named("leaving"))
-        wait_for(lambda: held() >= 41)
+        wait_for(
+            lambda: grpc_gateway.metric("queued_bytes") == 41 * floats("puppet", [1]).ByteSize()
+        )
         leaving.cancel()
         assert logged(grpc_gateway, "leaving") == "cancelled"
     finally:
