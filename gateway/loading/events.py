@@ -1,10 +1,11 @@
-"""Every load and unload passes through here, to the log and the metrics."""
+"""Every load and unload passes through here, to the log, the metrics and the status page."""
 
 import enum
 import logging
 from dataclasses import dataclass
 
 from gateway.errors import GatewayError
+from gateway.telemetry.events import events
 from gateway.telemetry.logs import fields, log
 from gateway.telemetry.metrics import Metrics
 
@@ -46,10 +47,13 @@ def record_event(metrics: Metrics, event: Event) -> None:
     elif not error:
         metrics.model_unloads(model, event.why).inc()
     details = {"error": (error.detail or error.message)[:4000]} if error else {}
+    text = f"{'could not be' if error else 'was'} {action}ed {_WORDS[event.why]}"
+    detail = details.get("error", "")
+    events.add("load", text, detail, warning=bool(error), model=model, replica=event.replica)
     log.log(
         logging.WARNING if error else logging.INFO,
-        'model "%s" %s %sed %s',
-        *(model, "could not be" if error else "was", action, _WORDS[event.why]),
+        'model "%s" %s',
+        *(model, text),
         extra=fields(
             event=action,
             model=model,

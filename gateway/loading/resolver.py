@@ -37,7 +37,7 @@ class Resolver:
     ) -> None:
         self.on_demand = on_demand
         self.uses = loader.uses
-        self._ledger = loader.ledger
+        self.ledger = loader.ledger
         self._repository = repository
         self._cluster = cluster
         self._admission = admission
@@ -117,7 +117,7 @@ class Resolver:
         try:
             model = await cluster.find(*choice, lambda n: n == choice.model or may_use(n), others)
         except NotFound as error:
-            if choice.model in self._ledger.loading() and not cluster.holders(choice.model):
+            if choice.model in self.ledger.loading() and not cluster.holders(choice.model):
                 raise Unavailable(f'model "{choice.model}" is being loaded; retry') from None
             if settings.loading.on_demand and (unlisted := self._repository.error):
                 raise Unavailable(f"no model can be loaded: {unlisted.message}") from None

@@ -12,6 +12,7 @@ from gateway.errors import GatewayError, SetupError
 from gateway.frontends.directory import Directory
 from gateway.health import samples
 from gateway.health.probes import SUPPLIED
+from gateway.health.state import State
 from gateway.health.supplied import SuppliedProbe
 from gateway.tensors.files import takes_file
 from gateway.tensors.json_reply import parameters_json, tensor_json
@@ -19,11 +20,16 @@ from gateway.tensors.model import Model, TensorSpec
 from gateway.tensors.tensor import BYTES, Request, Tensor
 
 _MAX_VALUES = 500_000  # more would make the browser's editor unusable
+_FIRST_PROBE_TAKES = 3.0
 
 
 async def describe(directory: Directory, name: str) -> dict[str, Any]:
     model = await directory.find(name)
-    health = directory.worker.health.snapshot.best(model.name, model.version)
+    monitor = directory.worker.health
+    health = monitor.snapshot.best(model.name, model.version)
+    if not health or health.state == State.ABSENT:  # it has just been loaded
+        await monitor.probe_now(model.name, _FIRST_PROBE_TAKES)
+        health = monitor.snapshot.best(model.name, model.version)
     passed = health.probes.sample if health else ""
     supervisor = directory.worker.state_dir.read("supervisor") or {}
     probe = directory.settings.for_model(model.name).probe

@@ -11,24 +11,33 @@ from gateway.routing.aliases import Choice, by_weight, listed
 from gateway.telemetry.recent import Count, Traffic
 
 DEGRADED = "degraded"  # it serves, but not in every version or on every replica
-# The order of the lists.
-_WORST_FIRST = [State.FAILED, State.HUNG, State.ABSENT, DEGRADED, State.UNVERIFIED, State.HEALTHY]
+LOADING, UNLOADED = "loading", "unloaded"  # only where models are loaded on demand
+WELL = (State.UNVERIFIED, LOADING, State.HEALTHY, UNLOADED)
+SERVING = (DEGRADED, *WELL)
+_WORST_FIRST = [State.FAILED, State.HUNG, State.ABSENT, *SERVING]
+_NOT_LOADED = "it is not loaded"
 
 Placed = list[tuple[str, ModelHealth]]  # each with its replica's address
 
 
-def is_sick(health: ModelHealth) -> bool:
-    return health.down or health.ejected or health.replica_is_down
-
-
 class ModelReport:
-    def __init__(self, directory: Directory, traffic: Traffic, queued: Counter[str]) -> None:
+    def __init__(
+        self, directory: Directory, traffic: Traffic, queued: Counter[str], loadable: set[str]
+    ) -> None:
+        """`loadable` are the models that a request could cause to be loaded."""
         self._worker, self._settings = directory.worker, directory.settings
         self._tenant, self._traffic, self._queued = directory.tenant, traffic, queued
         self._placed: defaultdict[str, Placed] = defaultdict(list)  # by name
         for address, replica in self._worker.health.snapshot.replicas.items():
             for health in replica.models.values():
                 self._placed[health.name].append((address, health))
+        ledger = self._worker.resolver.ledger
+        wanted = {name for name, is_wanted in ledger.current.wanted.items() if is_wanted}
+        self._not_loaded = {
+            **dict.fromkeys(loadable, UNLOADED),
+            **dict.fromkeys(ledger.current.failures.keys() & (loadable | wanted), State.FAILED),
+            **dict.fromkeys(ledger.loading(), LOADING),
+        }
 
     def models(self) -> list[dict[str, Any]]:
         by_model = Grouped(self._traffic, lambda series: series.model)
@@ -36,12 +45,14 @@ class ModelReport:
         by_version = Grouped(self._traffic, lambda s: (s.model, s.version) if s.version else None)
         of_versions = by_version.figures()
         found = []
-        for name in filter(self._tenant.may_use, self._placed):
+        for name in filter(self._tenant.may_use, {*self._placed, *self._not_loaded}):
             versions: dict[str, Placed] = {}
-            for address, health in self._placed[name]:
+            for address, health in (placed := self._placed.get(name, [])):
                 versions.setdefault(health.version, []).append((address, health))
             numbers = sorted(versions, key=int, reverse=True)
-            why_not_merged = self._why_not_merged(name, *versions[numbers[0]][0])
+            why_not_merged = (
+                self._why_not_merged(*versions[numbers[0]][0]) if placed else _NOT_LOADED
+            )
             described = [
                 {
                     "version": number,
@@ -54,7 +65,7 @@ class ModelReport:
             found.append(
                 {
                     "name": name,
-                    "state": _state(self._placed[name]),
+                    "state": self._state_of(name, placed),
                     **figures.get(name, NO_TRAFFIC),
                     "queued": self._queued[name],
                     "merged": not why_not_merged,
@@ -65,11 +76,11 @@ class ModelReport:
             )
         return found
 
-    def _why_not_merged(self, name: str, address: str, health: ModelHealth) -> str:
+    def _why_not_merged(self, address: str, health: ModelHealth) -> str:
         # Not `Cluster.known`, which would have the config of every model polled as if in use.
         replica = self._worker.cluster.replicas.get(address)
-        model = replica.model(name, health.version) if replica else None
-        return self._worker.merging.why_not(model, self._settings) if model else "it is not loaded"
+        model = replica.model(health.name, health.version) if replica else None
+        return self._worker.merging.why_not(model, self._settings) if model else _NOT_LOADED
 
     def _on_replica(self, address: str, health: ModelHealth) -> dict[str, Any]:
         found = {
@@ -105,15 +116,24 @@ class ModelReport:
         ]
 
     def _state_of_alias(self, name: str) -> str:
-        states = [self._state_of(choice) for choice in by_weight(self._settings.aliases, name)]
-        worst, *_, best = sorted(states * 2, key=_WORST_FIRST.index)
-        serves = _WORST_FIRST.index(DEGRADED)
-        return DEGRADED if _WORST_FIRST.index(worst) < serves <= _WORST_FIRST.index(best) else worst
+        states = [self._state_of_target(each) for each in by_weight(self._settings.aliases, name)]
+        worst = min(states, key=_WORST_FIRST.index)
+        return DEGRADED if worst not in SERVING and any(s in SERVING for s in states) else worst
 
-    def _state_of(self, choice: Choice) -> str:
+    def _state_of_target(self, choice: Choice) -> str:
         placed = self._placed.get(choice.model, [])
         version = choice.version or _newest(placed)
-        return _state([each for each in placed if each[1].version == version])
+        of_version = [each for each in placed if each[1].version == version]
+        return (
+            self._state_of(choice.model, of_version) if of_version or not placed else State.ABSENT
+        )
+
+    def _state_of(self, name: str, placed: Placed) -> str:
+        if not placed:
+            return self._not_loaded.get(name, State.ABSENT)
+        state = _state(placed)
+        is_new = state == State.ABSENT and not all(h.replica_is_down for _, h in placed)
+        return LOADING if is_new and name in self._not_loaded else state
 
     def _targets(self, alias: str, went: dict[Choice, float]) -> list[dict[str, Any]]:
         """An alias that leads to others is shown with the models at the end."""
@@ -129,7 +149,7 @@ class ModelReport:
             {
                 "model": choice.model if self._tenant.may_use(choice.model) else None,
                 "version": choice.version or None,
-                "state": self._state_of(choice),
+                "state": self._state_of_target(choice),
                 "configured_share": round(wanted.get(choice, 0.0), 4),
                 "real_share": round(counts[choice] / total, 4) if total else None,
                 "requests": round(counts[choice]),
@@ -154,10 +174,13 @@ class ModelReport:
 
 def sick_first(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """The rest stay in order of name, so that rows do not move while someone reads them."""
-    well = _WORST_FIRST.index(State.UNVERIFIED)
-    return sorted(
-        entries, key=lambda each: (min(_WORST_FIRST.index(each["state"]), well), each["name"])
-    )
+
+    def rank(entry: dict[str, Any]) -> tuple[int, str]:
+        state = entry["state"]
+        place = _WORST_FIRST.index(State.HEALTHY if state in WELL and state != UNLOADED else state)
+        return place, entry["name"]
+
+    return sorted(entries, key=rank)
 
 
 def _newest(placed: Placed) -> str:
@@ -174,4 +197,6 @@ def _state(placed: Placed) -> str:
     ready = [state for state in (State.HEALTHY, State.UNVERIFIED) if state in states]
     if not ready:
         return min(states, key=_WORST_FIRST.index, default=State.ABSENT)
-    return DEGRADED if any(is_sick(health) for _, health in placed) else ready[0]
+    return (
+        DEGRADED if any(h.down or h.ejected or h.replica_is_down for _, h in placed) else ready[0]
+    )

@@ -1,5 +1,6 @@
 """The body of GET /status, as one tenant may see it."""
 
+import asyncio
 import functools
 import gzip
 from collections import Counter
@@ -26,6 +27,7 @@ _VERSION = version("triton-gateway")
 # A body is used again for this many times the CPU time that it took, and for a second at most.
 # So a hundred open pages cost a worker little more than one.
 _REUSE_FACTOR, _REUSE_AT_MOST = 100, 1.0
+_LIST_EVERY = 5.0
 
 
 @dataclass
@@ -42,8 +44,30 @@ class Body:
 class Reports:
     def __init__(self) -> None:
         self._bodies: dict[str, Body] = {}  # by tenant
+        self._listing: asyncio.Task[set[str]] | None = None
+        self._listed_at = 0.0
+        self._loadable: set[str] = set()
 
-    def body(self, directory: Directory) -> Body:
+    async def _list_loadable(self, directory: Directory) -> set[str]:
+        """Triton may be slow to list its repository. So only the first report waits for that."""
+        if not directory.settings.loading.on_demand:
+            return set()
+        is_first = self._listing is None
+        if not self._listing or (
+            self._listing.done() and monotonic() > self._listed_at + _LIST_EVERY
+        ):
+            self._listed_at = monotonic()
+            self._listing = asyncio.create_task(
+                directory.worker.resolver.loadable(directory.settings)
+            )
+        if is_first:
+            await asyncio.wait([self._listing], timeout=1)
+        if self._listing.done():
+            self._loadable = self._listing.result()
+        return self._loadable
+
+    async def body(self, directory: Directory) -> Body:
+        loadable = await self._list_loadable(directory)
         now, name = monotonic(), directory.tenant.name
         self._bodies = {
             tenant: body
@@ -52,20 +76,19 @@ class Reports:
         }
         if name not in self._bodies:
             began = thread_time()
-            plain = orjson.dumps(_report(directory), option=orjson.OPT_SERIALIZE_NUMPY)
+            plain = orjson.dumps(_report(directory, loadable), option=orjson.OPT_SERIALIZE_NUMPY)
             lasts = min(_REUSE_FACTOR * (thread_time() - began), _REUSE_AT_MOST)
             self._bodies[name] = Body(plain, directory.settings, now + lasts)
         return self._bodies[name]
 
 
-def _report(directory: Directory) -> dict[str, Any]:
+def _report(directory: Directory, loadable: set[str]) -> dict[str, Any]:
     worker, tenant = directory.worker, directory.tenant
-    worker.update_gauges()
     traffic = worker.metrics.recent.read(None if tenant.sees_errors else tenant.name)
     queues, queued = worker.state_dir.worker_reports("queues"), Counter[str]()
     for of_worker in queues.values():
         queued.update(of_worker)
-    report = ModelReport(directory, traffic, queued)
+    report = ModelReport(directory, traffic, queued, loadable)
     models, aliases = report.models(), report.aliases()
     refused = PublishedSettings(worker.state_dir).reloads().problem
     everything = Grouped(traffic, lambda _: True).figures(history=True)

@@ -6,13 +6,12 @@ from time import monotonic
 from typing import Any
 
 from gateway.frontends.directory import Directory
-from gateway.frontends.status.model_report import DEGRADED
+from gateway.frontends.status.model_report import DEGRADED, LOADING, SERVING, UNLOADED
 from gateway.frontends.status.problems import problem_for
 from gateway.health import explain
 from gateway.health.state import ModelHealth, State
 from gateway.telemetry.recent import LAST_SECONDS, STEP
 
-_SERVING = (State.HEALTHY, State.UNVERIFIED, DEGRADED)
 _ADMIN_ONLY = "an admin sees why"
 # A model that passes its probes is still not working if this many of its requests go wrong.
 _BAD_SHARE, _BAD_REQUESTS = 0.1, 5
@@ -40,14 +39,13 @@ def summarize(
     monitor, tenant = directory.worker.health, directory.tenant
     not_ready = monitor.why_not_ready()
     problems = [*_of_replicas(directory), *_of_models(directory), *_of_missing(directory, aliases)]
-    problems += _of_traffic(models)
+    problems += [*_of_loads(directory, models), *_of_traffic(models)]
     if monitor.draining or (not_ready and not problems):
         problems.insert(0, _unready(directory, not_ready, models))
 
-    serving = sum(each["state"] in _SERVING for each in models)
-    serves = serving or any(each["state"] in _SERVING for each in aliases)
+    serves = any(each["state"] in SERVING for each in (*models, *aliases))
     if not problems:
-        state, sentence = "ok", f"Working: {_counted(serving, len(models))}"
+        state, sentence = "ok", f"Working: {_counted([each['state'] for each in models])}"
     elif serves and not monitor.draining:
         state, sentence = DEGRADED, f"Partly working: {problems[0].what}"
     else:
@@ -61,9 +59,14 @@ def summarize(
     return {"state": state, "ready": not not_ready, "summary": f"{sentence}.", "problems": problems}
 
 
-def _counted(serving: int, models: int) -> str:
-    if serving < models:
-        return f"{serving} of {models} models are ready, and the rest are starting"
+def _counted(states: list[str]) -> str:
+    models, cold = len(states), states.count(UNLOADED) + states.count(LOADING)
+    if waiting := cold + states.count(State.ABSENT):
+        rest = "load on demand" if cold else "are starting"
+        ready = models - waiting
+        return (
+            f"{ready} of {models} models {'is' if ready == 1 else 'are'} ready, and the rest {rest}"
+        )
     words = {0: "the gateway is ready", 1: "the model is ready", 2: "both models are ready"}
     return words.get(models, f"all {models} models are ready")
 
@@ -107,18 +110,36 @@ def _of_missing(directory: Directory, aliases: list[dict[str, Any]]) -> Iterator
         return
     required = settings.health.required_models
     if isinstance(required, list):
-        for name in sorted(set(required) - snapshot.names() - settings.aliases.keys()):
+        control = directory.worker.health.control
+        excused = snapshot.names().union(
+            settings.aliases, control.may_be_absent() if control else ()
+        )
+        for name in sorted(set(required) - excused):
             if directory.tenant.may_use(name):
                 fix = "load it, or take it out of health.required_models"
                 yield Problem(f'model "{name}" is not loaded', "it is required", fix, model=name)
     for alias in aliases:
-        sick = [t for t in alias["targets"] if t["configured_share"] and t["state"] not in _SERVING]
+        sick = [t for t in alias["targets"] if t["configured_share"] and t["state"] not in SERVING]
         # A target that is hung or has failed is listed by itself, if the tenant may use it.
         if sick := [t for t in sick if t["state"] == State.ABSENT or not t["model"]]:
-            how = "has a target that does not serve" if alias["state"] in _SERVING else "is down"
+            how = "has a target that does not serve" if alias["state"] in SERVING else "is down"
             reason = "; ".join(f"{_label(each)} is {each['state']}" for each in sick)
             fix = f"load or mend that model, or change aliases.{alias['name']}"
             yield Problem(f'alias "{alias["name"]}" {how}', reason, fix)
+
+
+def _of_loads(directory: Directory, models: list[dict[str, Any]]) -> Iterator[Problem]:
+    failures = directory.worker.resolver.ledger.current.failures
+    for name in (each["name"] for each in models if not each["versions"]):
+        for address, (backoff, ends_at, reason) in failures.get(name, {}).items():
+            yield Problem(
+                f'model "{name}" failed to load on {address}',
+                reason if directory.tenant.sees_errors else _ADMIN_ONLY,
+                "mend the model's files or config, and load it again",
+                explain.wall_time(ends_at - backoff),
+                name,
+                replica=address,
+            )
 
 
 def _label(target: dict[str, Any]) -> str:

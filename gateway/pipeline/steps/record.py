@@ -42,11 +42,8 @@ def record(services: Services, context: RequestContext, error: GatewayError | No
     metrics, model, now = services.metrics, context.model_name, monotonic()
     status, code = (error.status, error.code) if error else (200, "ok")
     metrics.requests(model, code).inc()
-    tenant, version, (name, named_version) = (
-        context.tenant.name,
-        context.model_version,
-        context.asked,
-    )
+    tenant, version = context.tenant.name, context.model_version
+    name, named_version = context.asked[0] or model, context.asked[1]
     alias = name if name in context.settings.aliases and not named_version else ""
     if model:
         metrics.ended[tenant, alias, model, version, code].append(now - context.arrived)

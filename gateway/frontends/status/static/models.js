@@ -44,7 +44,7 @@ function modelRows(model, open, now) {
   const where = (sick.size ? `${all.size - sick.size} of ` : "") + counted(all.size, "replica");
   const name = h("button.name", { type: "button", "data-open": model.name, "aria-expanded": `${open}` },
     h("span", model.name),
-    all.size > 0 && h("small", `${versions} · ${where}`),
+    h("small", all.size ? `${versions} · ${where}` : "on no replica"),
   );
   const queued = h(model.queued ? "span" : "span.muted", number(model.queued));
   const cells = [queued, yesOrNo(model.merged), yesOrNo(model.shared_memory), tryButton(model.name)];
@@ -55,6 +55,7 @@ function modelRows(model, open, now) {
 }
 
 function details(model, now) {
+  if (!model.versions.length) return h("p.details.muted", "It is not loaded. A request, or Try, loads it.");
   const notes = [
     model.why_not_merged && `Not merged: ${model.why_not_merged}.`,
     !model.shared_memory && "No request has used shared memory in the last 5 minutes. Only large tensors do.",

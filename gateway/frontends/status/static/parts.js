@@ -7,6 +7,8 @@ import { NONE, millis, number } from "./format.js";
 const STATES = {
   healthy: ["✓", "good"],
   unverified: ["?", "plain"],
+  loading: ["…", "plain"],
+  unloaded: ["○", "plain"],
   degraded: ["!", "warn"],
   ejected: ["!", "warn"],
   absent: ["–", "warn"],

@@ -43,7 +43,7 @@ export function aliases(shown) {
 function target({ model, version, state, real_share: real, configured_share: set }, place) {
   return h("li",
     h("span", model ?? `target ${place + 1}`, version && h("span.muted", ` v${version}`), " ",
-      !["healthy", "unverified"].includes(state) && badge(state)),
+      state !== "healthy" && badge(state)),
     shareBar(real, set),
     h("span", real == null ? "no requests" : h("strong", percent(real)),
       h("span.muted", ` in the last minute · set to ${percent(set)}`)),
@@ -53,7 +53,7 @@ function target({ model, version, state, real_share: real, configured_share: set
 const TENANT_COLUMNS = [
   ["Tenant"],
   ["Share", "as set", "number"],
-  ["Model time", "1 min", "number plotted use"],
+  ["Model time", "1 min", "number plotted"],
   ["Rate limit", "requests/s", "number"],
   ...FIGURE_COLUMNS,
 ];
@@ -75,7 +75,7 @@ export function tenants(all) {
 
 export function events(report, opened) {
   if (!report.events.length) return h("p.pad.muted", "Nothing has happened yet.");
-  return shortList("events", report.events, 12, opened, (event) =>
+  return shortList("events", report.events, 10, opened, (event) =>
     h("li", { "data-key": `${event.at} ${event.message} ${event.replica}` },
       h("time", { datetime: event.at }, clock(event.at)),
       h(`span.badge.${event.warning ? "warn" : "plain"}`,

@@ -20,7 +20,7 @@ function restart() {
 export async function openTry(name) {
   const signal = restart();
   update(byId("try-title"), h("span.muted", "Try "), name);
-  update(byId("try-problem"));
+  update(byId("try-problem"), h("span.muted", "Asking for the model…"));
   byId("try-content").hidden = true;
   byId("try").showModal();
   try {
@@ -38,10 +38,12 @@ export function closeTry() {
   byId("try").close();
   drafts.clear();
   byId("request").value = "";
+  byId("show-key").checked = false;
   for (const id of ["try-title", "signature", "files", "answer", "curl"]) byId(id).replaceChildren();
 }
 
 function show(found) {
+  update(byId("try-problem"));
   model = found;
   const traits = [model.max_batch_size > 0 && `Batches of up to ${model.max_batch_size}.`, model.decoupled && "It streams its responses."];
   update(byId("signature"),
@@ -125,7 +127,7 @@ async function send() {
 async function showAnswer(reply, elapsed) {
   const text = await reply.text();
   const stages = [...(reply.headers.get("server-timing") ?? "").matchAll(/(\w+);dur=([\d.]+)/g)];
-  showTiming(reply.ok, `${reply.status}`, `${elapsed()} in all`, ...stages.map(([, stage, ms]) => `${stage} ${millis(+ms)}`));
+  showTiming(reply.ok, `${reply.status}`, `${elapsed()} in all`, ...stages.map(([, stage, ms]) => `${stage} ${millis(+ms)}`.replaceAll(" ", "\u00a0")));
   const rest = text.length - MAX_SHOWN;
   const shown = text.slice(0, MAX_SHOWN);
   byId("answer").append(text.startsWith("{") ? indent(shown) : shown, rest > 0 ? `\n… and ${number(rest)} more characters` : "");
