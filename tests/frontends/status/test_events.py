@@ -1,0 +1,65 @@
+import contextlib
+
+from gateway.config.tenants import TenantSettings
+from gateway.frontends.status.event_report import describe_events
+from gateway.runtime.state_dir import SharedStateDir, private_name
+from gateway.telemetry.events import Event, EventLog
+from gateway.tenants.tenant import Tenant
+
+ADMIN = Tenant("ops", TenantSettings(admin=True))
+
+
+def event(at, text, model="", kind="health", version="1", detail="", warning=False):
+    return Event(at, kind, text, detail, warning, model, version * bool(model), "host:1")
+
+
+def messages(events, tenant=ADMIN):
+    return [each["message"] for each in describe_events(events, tenant)]
+
+
+def test_the_log_is_shared_and_bounded_and_keeps_the_newest():
+    first, second = EventLog(), EventLog()
+    with (
+        contextlib.closing(SharedStateDir(private_name())) as state_dir,
+        first.kept_in(state_dir),
+        second.kept_in(state_dir),
+    ):
+        for n in range(3000):
+            (first, second)[n % 2].add("health", str(n), "\n\udcff" + "x" * 5000)
+        with open(state_dir.folder / "events", "ab") as file:
+            file.write(b'\n[1, "half writ')
+        second.add("reload", "3000")
+        kept = [int(each.text) for each in first.read()]
+        assert len(kept) > 400 and kept == list(range(kept[0], 3001))
+        assert sum(path.stat().st_size for path in state_dir.folder.glob("events*")) < 520 * 1024
+
+
+def test_many_models_at_once_are_one_line_so_the_restart_stays_in_view():
+    events = [event(0, "Triton is restarted")]
+    events += [event(1 + n / 100, "is healthy", f"m{n}") for n in range(200)]
+    events += [event(4, "is hung", "m1", warning=True), event(5, "is healthy", "m1")]
+    assert messages(events) == [
+        'model "m1" version 1 is healthy',
+        'model "m1" version 1 is hung',
+        "each of 200 models is healthy",
+        "Triton is restarted",
+    ]
+
+
+def test_a_load_is_told_once_with_its_cause_if_the_gateway_made_it():
+    events = [
+        event(0, "was loaded", "a", "load"),
+        event(0.1, "was loaded for an admin", "a", "load", version=""),
+        event(1, "was unloaded", "a", "load"),
+    ]
+    assert messages(events) == [
+        'model "a" version 1 was unloaded',
+        'model "a" was loaded for an admin',
+    ]
+
+
+def test_a_tenant_gets_neither_other_models_nor_details():
+    events = [event(1, "is failed", name, detail="its input") for name in ("own", "other")]
+    found = describe_events(events, Tenant("ann", TenantSettings(models=["own"])))
+    assert [(each["models"], each["detail"]) for each in found] == [(["own"], None)]
+    assert describe_events(events, ADMIN)[0]["detail"] == "its input"
