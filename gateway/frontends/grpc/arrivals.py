@@ -12,7 +12,7 @@ from typing import Any
 
 _LARGEST_GROUP = 32
 _TICK = 0.001  # a busy loop's ticks are longer, and it then takes calls more slowly too
-_CALLS_PER_TICK = 2  # a backlog gives at least this many
+_CALLS_PER_TICK = 3  # a backlog gives at least this many
 _DENSE = 0.002  # seconds for each call; slower arrivals are never held
 _PAUSE = 0.25  # after a group that did not fill, before the size grows again
 

@@ -41,11 +41,11 @@ def test_a_backlog_enters_in_groups_of_32():
     assert waits.count(None) == 20
 
 
-def test_when_the_backlog_ends_the_last_group_goes_within_18_ticks_and_the_next_call_at_once():
+def test_when_the_backlog_ends_the_last_group_goes_within_12_ticks_and_the_next_call_at_once():
     loop = Loop()
     group = next(filter(None, reversed(loop.offer(2000, 0.0001))))
     assert not group.is_set()
-    loop.advance(0.0181)
+    loop.advance(0.0121)
     assert group.is_set()
     assert loop.offer(1, 0.1) == [None]
 
