@@ -51,7 +51,9 @@ class Arrivals:
         if self._ticks_left:
             self._timer = self._call_later(_TICK, self._tick)
             return
-        self._size, self._grows_at = max(self._size // 2, 1), self._clock() + _PAUSE
+        # Steady traffic would go on filling a small group, and wait for no gain.
+        self._size = self._size // 2 if self._size >= _LARGEST_GROUP // 4 else 1
+        self._grows_at = self._clock() + _PAUSE
         self._release()
 
     def _release(self) -> None:
