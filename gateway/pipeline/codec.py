@@ -26,6 +26,7 @@ class Pieces(ABC):
 
     count: int
     rows: int  # of all pieces together
+    size = 0  # the bytes that it holds beside the body's
 
     @abstractmethod
     def request_work(self, index: int) -> int: ...

@@ -40,6 +40,9 @@ class Tokenizer:
         self.limit = files.stated_limit(folder) or (truncation.max_length if truncation else None)
         pad_id = self._compiled.token_to_id(self.special_tokens.get("pad_token", ""))
         self.pad_id = pad_id if pad_id is not None else padding.pad_id if padding else 0
+        bos = self.special_tokens.get("bos_token", "")
+        adds_it = self._compiled.encode("").ids[:1] == [self._compiled.token_to_id(bos)]
+        self._added_bos = bos if adds_it else ""
 
     def encode(
         self, texts: tuple[str, ...], cut_to: int | None = None, side: Side = "right"
@@ -79,9 +82,7 @@ class Tokenizer:
 
     def without_added_bos(self, prompt: str) -> str:
         """The model tokenizes a prompt, so it would read that token twice."""
-        bos = self.special_tokens.get("bos_token", "")
-        adds_it = self._compiled.encode("").ids[:1] == [self._compiled.token_to_id(bos)]
-        return prompt.removeprefix(bos) if adds_it else prompt
+        return prompt.removeprefix(self._added_bos)
 
     def round_trip(self, text: str) -> str:
         """The text as a model writes it back, without its special tokens."""

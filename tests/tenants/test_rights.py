@@ -22,6 +22,9 @@ ANY_KEY = 401, 401, 200, 200, 200
 OWN_MODEL = 401, 401, 404, 200, 200
 ADMIN = 401, 401, 403, 403, 400  # this Triton has model control off
 NOBODY = 401, 401, 403, 403, 403
+NO_FIT = 401, 401, 404, 400, 400  # the model takes no text
+RERANK = {"model": "private", "query": "a", "documents": ["b"]}
+CHAT = {"model": "private", "messages": [{"role": "user", "content": "a"}]}
 MODEL = ["/v2/models/private", "/v2/models/private/versions/1"]
 ROUTES = [
     *(("GET", f"/health/{check}", None, OPEN) for check in ("live", "ready", "deep", "triton")),
@@ -42,6 +45,12 @@ ROUTES = [
     ),
     *(("POST", f"{m}/infer", V2, OWN_MODEL) for m in MODEL),
     *(("POST", f"{m}/generate{end}", X, OWN_MODEL) for m in MODEL for end in ("", "_stream")),
+    ("GET", "/v1/models", None, ANY_KEY),
+    ("GET", "/v1/models/private", None, (401, 401, 404, 404, 404)),
+    ("POST", "/v1/embeddings", {"model": "private", "input": "a"}, NO_FIT),
+    *(("POST", f"/{v}/rerank", RERANK, NO_FIT) for v in ("v1", "v2")),
+    ("POST", "/v1/completions", {"model": "private", "prompt": "a"}, NO_FIT),
+    ("POST", "/v1/chat/completions", CHAT, NO_FIT),
     ("POST", "/v2/repository/index", {}, ANY_KEY),
     ("POST", "/v2/repository/any/index", {}, ANY_KEY),
     *(

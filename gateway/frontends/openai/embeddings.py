@@ -1,6 +1,7 @@
 """The format of POST /v1/embeddings."""
 
 from binascii import b2a_base64
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -19,10 +20,7 @@ from gateway.text.vectors import unit_length
 MAX_INPUTS = 2048
 
 _FIELDS = {"model", "input", "encoding_format", "dimensions", "user", *TRUNCATION_FIELDS}
-_ITEM = b'{"object":"embedding","index":%d,"embedding":%b}'
-_BASE64_ITEM = b'{"object":"embedding","index":%d,"embedding":"%b"}'
-_REPLY = b'{"object":"list","data":[%b],"model":%b,"version":%b%b}'
-_USAGE = b',"usage":{"prompt_tokens":%d,"total_tokens":%d}'
+_VALUES_AT_ONCE = 2**18  # limits how long one call of orjson holds the GIL
 
 
 class EmbeddingsCodec(EncoderCodec):
@@ -65,28 +63,36 @@ class EmbeddingsCodec(EncoderCodec):
         if self._dimensions:
             self._check_dimensions(self._dimensions, vectors.shape[1])
             vectors = unit_length(vectors[:, : self._dimensions])
-        items = self._as_base64(vectors) if self._base64 else self._as_floats(vectors)
-        tokens = self.prompt_tokens
-        usage = b"" if tokens is None else _USAGE % (tokens, tokens)
-        name, version = orjson.dumps(self.encoder.model.name), orjson.dumps(reply.version)
-        return Encoded([_REPLY % (b",".join(items), name, version, usage)])
-
-    def _as_floats(self, vectors: Array) -> list[bytes]:
-        items = []
-        for index in range(len(vectors)):
-            stop_if_abandoned()
-            text = orjson.dumps(vectors[index], option=orjson.OPT_SERIALIZE_NUMPY)
-            if b"n" in text:  # orjson writes null for whatever is not finite
-                self.refuse_if_not_finite(vectors)
-            items.append(_ITEM % (index, text))
-        return items
-
-    def _as_base64(self, vectors: Array) -> list[bytes]:
-        if vectors.itemsize != 4:
+        if self._base64 and vectors.itemsize != 4:
             with np.errstate(over="ignore"):
                 vectors = vectors.astype(np.float32)
         self.refuse_if_not_finite(vectors)
-        return [
-            _BASE64_ITEM % (index, b2a_base64(vectors[index].data, newline=False))
-            for index in range(len(vectors))
+        data = [
+            {"object": "embedding", "index": index, "embedding": embedding}
+            for index, embedding in enumerate(self._embeddings(vectors))
         ]
+        name = self.encoder.model.name
+        body: dict[str, Any] = {
+            "object": "list",
+            "data": data,
+            "model": name,
+            "version": reply.version,
+        }
+        if (tokens := self.prompt_tokens) is not None:
+            body["usage"] = {"prompt_tokens": tokens, "total_tokens": tokens}
+        return Encoded([orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY)])
+
+    def _embeddings(self, vectors: Array) -> Iterator[object]:
+        for index in range(len(vectors)):
+            vector = vectors[index]
+            if self._base64:
+                yield b2a_base64(vector.data, newline=False).decode()
+            elif vectors.size <= _VALUES_AT_ONCE:
+                yield vector
+            else:
+                stop_if_abandoned()
+                yield orjson.Fragment(orjson.dumps(vector, option=orjson.OPT_SERIALIZE_NUMPY))
+
+    def encode_work(self, reply: Reply) -> int:
+        work = super().encode_work(reply)
+        return work // 3 if self._base64 and not self.encoder.pooling else work

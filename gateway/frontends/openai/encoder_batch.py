@@ -124,6 +124,7 @@ class TokenBatch(EncoderBatch):
         self.order = np.argsort([len(each.ids) for each in tokens], kind="stable")
         self._tokens = [tokens[index] for index in self.order]
         self._lengths = [len(each.ids) for each in self._tokens]
+        self.size = sum(each.ids.nbytes + each.type_ids.nbytes for each in tokens)
         self._pad_id, self._limit = pad_id, limit
         self._fixed_length = max(encoder.ids[0][1].dims[-1], 0)
         self._has_mask = any(role == MASK for role, _ in encoder.ids)

@@ -130,7 +130,7 @@ class EncoderCodec(TextCodec):
         return self._batch.in_request_order(reply)
 
     def refuse_if_not_finite(self, rows: Array) -> None:
-        if not (finite := np.isfinite(rows)).all():
+        if np.count_nonzero(finite := np.isfinite(rows)) < rows.size:
             index = np.flatnonzero(~finite.all(axis=1))[0]
             raise ModelError(
                 f'model "{self.encoder.model.name}" gave NaN or an infinity for '

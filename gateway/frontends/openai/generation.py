@@ -10,7 +10,7 @@ from gateway.config.settings import Settings
 from gateway.config.text import TextOfModel
 from gateway.errors import ModelError
 from gateway.frontends.openai import sampling
-from gateway.frontends.openai.body import Body, refusal
+from gateway.frontends.openai.body import INT32_MAX, Body, refusal
 from gateway.frontends.openai.codec import TOKENIZING, TextCodec
 from gateway.frontends.openai.signatures import check_generator
 from gateway.pipeline.codec import Encoded
@@ -46,6 +46,7 @@ class GenerationCodec(TextCodec):
         self._sampling = sampling.Sampling.read(body)
         self._version = ""
         self._responses = self._characters = 0
+        self._model_counted_prompt = False
         self._reason: bytes | None = None
         self._kept: list[str] = []
 
@@ -67,8 +68,9 @@ class GenerationCodec(TextCodec):
         if self.assets.tokenizer or self.assets.template:
             require_thread()
         prompt = self.prompt(model)
-        max_tokens = self._count_prompt(model, prompt)
-        self._max_tokens = max_tokens if sampling.takes_max_tokens(model) else None
+        room = self._room_after(model, prompt)
+        max_tokens = self._sampling.max_tokens or min(self.default_max_tokens, room)
+        self._max_tokens = min(max_tokens, room) if sampling.takes_max_tokens(model) else None
         may_echo = "exclude_input_in_output" not in model.inputs
         tells_length = self.assets.tokenizer or len(sampling.outputs_of(model)) > 1
         # A stream has one response for each token, and vLLM's never holds the prompt.
@@ -83,9 +85,9 @@ class GenerationCodec(TextCodec):
         inputs = sampling.inputs_of(model, prompt, self._sampling, max_tokens, stream)
         return Request(inputs, {name: {} for name in sampling.outputs_of(model)}, id=request_id)
 
-    def _count_prompt(self, model: Model, prompt: str) -> int:
-        """Returns the most tokens to ask for."""
-        tokenizer, limit, wanted = self.assets.tokenizer, self.assets.limit, self.default_max_tokens
+    def _room_after(self, model: Model, prompt: str) -> int:
+        """Counts the prompt's tokens, and returns how many the model can add."""
+        tokenizer, limit = self.assets.tokenizer, self.assets.limit
         self.prompt_tokens = count = tokenizer.count(prompt) if tokenizer else None
         if limit and (count is None or count >= limit):
             length = f"{len(prompt)} characters" if count is None else f"{count} tokens"
@@ -94,8 +96,7 @@ class GenerationCodec(TextCodec):
                 f'has {length}, and the limit of model "{model.name}" is {limit} tokens, the '
                 "answer included; shorten it",
             )
-        wanted = min(wanted, limit - count) if limit and count else wanted
-        return self._sampling.max_tokens or wanted
+        return limit - (count or 0) if limit else INT32_MAX
 
     def encode_work(self, reply: Reply) -> int:
         return reply.size
@@ -109,8 +110,9 @@ class GenerationCodec(TextCodec):
                 chunk = self._first_text(tensor)
             elif tensor.name == "num_output_tokens":  # those of this response
                 self.completion_tokens = (self.completion_tokens or 0) + self._number(tensor)
-            elif tensor.name == "num_input_tokens":
-                self.prompt_tokens = self._number(tensor) or self.prompt_tokens
+            elif tensor.name == "num_input_tokens" and not self._model_counted_prompt:
+                if count := self._number(tensor):
+                    self.prompt_tokens, self._model_counted_prompt = count, True
             elif tensor.name == "finish_reason":
                 reason = self._first_text(tensor).lower()
                 self._reason = self._reason if reason in _STILL_WRITING else reason
@@ -139,7 +141,8 @@ class GenerationCodec(TextCodec):
     def _number(self, tensor: Tensor) -> int:
         if tensor.datatype == BYTES or tensor.datatype in FLOATS:
             raise ModelError(f'output "{tensor.name}" of model "{self._name}" is not a count')
-        return int(tensor.array()[0])
+        first = tensor.data()[: tensor.size // tensor.count]  # numpy takes several times as long
+        return max(int.from_bytes(first, "little", signed=tensor.datatype[0] == "I"), 0)
 
     def end(self) -> str:
         """The text that was still held back, once the model has ended."""

@@ -22,13 +22,16 @@ async def list_openai_models(request: Request) -> Response:
         if serves_any(model, directory.settings.for_model(model.name))
     ]
     names = sorted({*names, *await directory.unloaded()})  # what those can do is not known yet
-    return JSONResponse({"object": "list", "data": list(map(_describe, names))})
+    names += await directory.unloaded()  # their tensors are not known until they are loaded
+    return JSONResponse({"object": "list", "data": list(map(_describe, sorted({*names})))})
 
 
 @router.get("/v1/models/{name:path}")
 async def show_openai_model(request: Request, name: str) -> Response:
     """One entry of that list."""
     directory = directory_of(request)
+    if await directory.cold(name):
+        return JSONResponse(_describe(name))
     if await directory.cold(name):
         return JSONResponse(_describe(name))
     model = await directory.find(name)

@@ -75,6 +75,8 @@ def check_generator(model: Model, text: TextOfModel, route: str) -> None:
 
 def find_encoder(model: Model, text: TextOfModel, task: str) -> Encoder:
     _check_task(model, text, task, task)
+    if "text_output" in model.outputs and not text.task:  # vLLM has a float output too
+        raise misfit(model, task, "it writes text; use /v1/completions")
     if any(spec.name.lower() == IDS for spec in model.usual_inputs):
         return _ids_encoder(model, text, task)
     texts, wanted = tuple(model.usual_inputs), 1 if task == EMBEDDINGS else 2

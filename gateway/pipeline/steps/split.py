@@ -49,6 +49,7 @@ async def _send_codecs_pieces(
     services: Services, context: RequestContext, model: Model, pieces: Pieces, first: Request
 ) -> Reply:
     cpu = services.cpu
+    context.claim.grow(context.claim.size + pieces.size)
     batch = _admit(services, context, model, pieces.rows, pieces.rows / pieces.count)
 
     async def send_next(index: int) -> tuple[Reply, int]:

@@ -10,7 +10,7 @@ from tests.frontends.openai.setting import (
     refused,
     script,
 )
-from tests.support.servers import Gateway, wait_for
+from tests.support.servers import Gateway, Triton, wait_for
 
 pytestmark = OLD_ROUTE_IS_NO_ERROR
 
@@ -136,3 +136,20 @@ def test_the_settings_can_be_reloaded(guarded, journal):
         messages = [{"role": "user", "content": "hi"}]
         client.chat.completions.create(model="old_trtllm", messages=messages)
     assert '"<hi>"' in journal("old_trtllm")[-1]
+
+
+def test_a_model_is_loaded_on_demand_and_judged_by_its_tensors(tmp_path):
+    sources = {name: MODELS[name] for name in ("bert", "numbers")}
+    settings = {"loading": {"on_demand": True}, "aliases": {"small": "bert"}}
+    settings["models"] = {"bert": model_settings(tmp_path)["bert"]}
+    with (
+        Triton(tmp_path / "triton", sources, "--model-control-mode=explicit") as triton,
+        Gateway(tmp_path / "gateway", triton, **settings) as gateway,
+        client_of(gateway) as client,
+    ):
+        assert names(client) == ["bert", "numbers", "small"]
+        assert client.models.retrieve("bert").id == "bert"
+        assert gateway.metric("model_loads_total") == 0
+        assert client.embeddings.create(model="small", input="a").usage.total_tokens == 3
+        refused(client.embeddings.create, 400, "model", "BYTES", model="numbers", input="a")
+        assert names(client) == ["bert", "small"]

@@ -88,6 +88,13 @@ async def test_which_output_is_the_vector(tmp_path):
         await chosen("tokens")
 
 
+async def test_a_generator_with_one_float_output_is_no_embedding_model():
+    found = model({"text_input": (1,)}, {"cumulative_logprob": (-1,)})
+    found.outputs["text_output"] = TensorSpec("text_output", "BYTES", (-1,))
+    with pytest.raises(InvalidRequest, match="it writes text"):
+        await decoded(found)
+
+
 async def test_a_stateful_model_does_not_fit():
     with pytest.raises(InvalidRequest, match="keeps state"):
         await decoded(model({"T": (1,)}, {"Y": (8,)}, 4, sequence_slots=1))
