@@ -1,0 +1,1 @@
+"""What the /v1 routes cost: embeddings against /infer, and streamed tokens."""
