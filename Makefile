@@ -1,13 +1,18 @@
 # numpy 1.26, which the embedded Triton needs, has wheels for 3.11 and 3.12 only.
 PYTHON ?= $(firstword $(foreach p,python3.12 python3.11,$(shell $(p) -V >/dev/null 2>&1 && echo $(p))) python3)
 VENV ?= .venv
+CLIENTS ?= .tools/clients
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
 .PHONY: run test lint check-package check-redis check-images check-deploy fuzz bench bench-grpc bench-overload bench-faults bench-loading soak clean
+.PHONY: run-examples check-examples bench-openai
 
 run: $(VENV)/.run
 	@exec $(BIN)/triton-gateway demo $(ARGS)
+
+run-examples: $(VENV)/.examples
+	@exec $(BIN)/triton-gateway serve --model-repository examples/models --config examples/gateway.yaml $(ARGS)
 
 test: $(VENV)/.dev
 	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
@@ -17,7 +22,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
-	for model in gateway/demo/models/*/1/model.py; do $(BIN)/mypy $$model || exit; done
+	for model in gateway/demo/models/*/1/model.py examples/models/*/1/model.py; do $(BIN)/mypy $$model || exit; done
 
 check-package: $(VENV)/.dev
 	$(BIN)/pytest tests/package/check_installs.py
@@ -30,12 +35,16 @@ check-redis: $(VENV)/.dev
 check-images: $(VENV)/.dev
 	$(BIN)/pytest tests/images/check_images.py $(ARGS)
 
+check-examples: $(VENV)/.examples $(CLIENTS)/.installed
+	VENV=$(VENV) $(CLIENTS)/bin/pytest --config-file tests/examples/pytest.ini tests/examples $(ARGS)
+
 check-deploy: $(VENV)/.dev
 	VENV=$(VENV) deploy/check $(ARGS)
 
 fuzz: $(VENV)/.dev
 	$(PIP) --editable '.[fuzz]'
 	FUZZ_ROUNDS=100000 $(BIN)/pytest -s tests/frontends/test_fuzz.py tests/frontends/grpc/test_fuzz.py \
+		tests/frontends/openai/test_fuzz.py tests/frontends/openai/check_openapi.py \
 		tests/fuzz/check_openapi.py $(ARGS)
 
 bench: $(VENV)/.dev
@@ -53,6 +62,9 @@ bench-faults: $(VENV)/.dev
 bench-loading: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.loading $(ARGS)
 
+bench-openai: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.openai_api $(ARGS)
+
 soak: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
@@ -66,6 +78,16 @@ $(VENV)/.run: pyproject.toml constraints.txt
 	@$(PIP) --editable '.[local]'
 	@touch $@
 
+$(VENV)/.examples: $(VENV)/.run
+	@$(PIP) --editable '.[text,examples]'
+	@touch $@
+
+# transformers and cohere need an older `tokenizers` than the gateway, so they are kept apart.
+$(CLIENTS)/.installed: tests/examples/requirements.txt
+	$(PYTHON) -m venv $(CLIENTS)
+	$(CLIENTS)/bin/pip install --quiet --requirement $<
+	@touch $@
+
 $(VENV)/.dev: $(VENV)/.run
-	$(PIP) --editable '.[local,otel,redis,text,dev]'
+	$(PIP) --editable '.[local,otel,redis,text,examples,dev]'
 	@touch $@

@@ -48,6 +48,17 @@ def test_a_cat_is_nearer_to_a_kitten_than_to_tax_law(demo):
     np.testing.assert_allclose(many, [cat, tax_law] * 500, atol=1e-5)
 
 
+def test_the_three_lines_in_the_readme_work(demo):
+    if "Starting without" in demo.log():
+        pytest.skip("the weights of all-MiniLM-L6-v2 cannot be fetched here")
+    readme = (Path(__file__).parents[2] / "README.md").read_text()
+    lines = re.search(r"```python\n(from openai.*?)```", readme, re.DOTALL)[1]
+    exec(lines.replace("http://localhost:8080", demo.url), names := {})
+    names["client"].close()
+    expected = demo.infer("embed", {"TEXT": "a cat"}).json()["outputs"]["EMBEDDING"]
+    np.testing.assert_allclose(names["vector"], expected, atol=1e-6)
+
+
 def test_the_ensemble_decodes_a_jpeg_and_a_broken_one_is_a_400(demo):
     file = io.BytesIO()
     Image.new("RGB", (90, 40), (200, 20, 20)).save(file, "JPEG")

@@ -21,9 +21,11 @@ from tests.support import repository as models
 from tests.support.client import assert_error, events
 from tests.support.servers import Gateway, Triton, wait_for
 from tests.support.signs import noise, split
+from tests.text.samples import TEMPLATE, write_tokenizer
 
 ROOT = Path(__file__).parents[2]
-EXTRAS = ("local", "otel")
+EXTRAS = ("local", "otel", "redis", "text")
+LOADED_LATE = ("gateway/text/tokenizer.py", "gateway/text/template.py")  # only once a setting asks
 BACKEND = "triton_python_backend_utils"  # Triton gives this module to its models
 ORIGIN = "https://app.example"
 
@@ -164,12 +166,12 @@ def test_every_imported_package_is_declared(wheel):
     with zipfile.ZipFile(wheel) as archive:
         sources = {n: archive.read(n).decode() for n in archive.namelist() if n.endswith(".py")}
     for file, source in sources.items():
-        is_a_model = f"import {BACKEND}" in source
+        is_optional = f"import {BACKEND}" in source or file in LOADED_LATE
         for name, is_lazy in third_party_imports(source):
             while name not in owners and "." in name:
                 name = name.rpartition(".")[0]
             package = owners.get(name, name)
-            if package not in (with_extras if is_lazy or is_a_model else base):
+            if package not in (with_extras if is_lazy or is_optional else base):
                 undeclared.add(f"{package} in {file}")
     assert not undeclared, "\n".join(sorted(undeclared))
 
@@ -244,6 +246,17 @@ def test_the_lowest_otel_extra_exports_spans(lowest, triton, collector, tmp_path
     with installed_gateway(lowest, tmp_path, env=env, triton=[triton.address]) as gateway:
         assert gateway.infer("echo", {"INT32": [[1]]}).is_success
     assert {"POST /infer", "triton"} <= set(spans), gateway.log()
+
+
+def test_the_lowest_text_extra_loads_a_tokenizer_and_the_wheel_alone_names_it(
+    lowest, newest, tmp_path
+):
+    tokenizer = write_tokenizer(tmp_path / "words", chat_template=TEMPLATE)
+    (config := tmp_path / "gateway.yaml").write_text(f"models: {{m: {{tokenizer: {tokenizer}}}}}")
+    run(lowest / "triton-gateway", "check", "--config", config)
+    command = [newest / "triton-gateway", "serve", "--config", config]
+    refusal = subprocess.run(command, capture_output=True, text=True)
+    assert refusal.returncode == 1 and "`text` extra" in refusal.stderr
 
 
 def test_the_lowest_local_extra_runs_the_demo(lowest, tmp_path):

@@ -44,7 +44,6 @@ class GenerationCodec(TextCodec):
         options = Body({} if given is None else given, known, {}, "stream_options")
         self.include_usage = options.flag("include_usage")
         self._sampling = sampling.Sampling.read(body)
-        self._version = ""
         self._responses = self._characters = 0
         self._model_counted_prompt = False
         self._reason: bytes | None = None
@@ -81,6 +80,7 @@ class GenerationCodec(TextCodec):
             tokenizer = self.assets.tokenizer
             echoes = [prompt, tokenizer.round_trip(prompt) if tokenizer else ""]
         self.text = GeneratedText(self._sampling.stops, echoes)
+        self._version = model.version
         self._name, self._id, self._created = model.name, request_id, int(time.time())
         inputs = sampling.inputs_of(model, prompt, self._sampling, max_tokens, stream)
         return Request(inputs, {name: {} for name in sampling.outputs_of(model)}, id=request_id)
@@ -102,7 +102,7 @@ class GenerationCodec(TextCodec):
         return reply.size
 
     def encode(self, reply: Reply) -> Encoded:
-        self._version, chunk = reply.version, b""
+        self._version, chunk = reply.version or self._version, b""
         for tensor in reply.outputs:
             if not tensor.count:
                 continue

@@ -1,5 +1,6 @@
 """The format of POST /v1/rerank and /v2/rerank, which is Cohere's."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -46,7 +47,9 @@ class RerankCodec(EncoderCodec):
 
     def decode(self, model: Model, request_id: str) -> Request:
         self._id = request_id
-        if limit := self._per_document:
+        self.texts, limit = self._documents, self._per_document
+        cut_anyway_at = self.assets.limit if self.encoder.ids else None
+        if limit and limit < (cut_anyway_at or math.inf):
             require_thread()
             self.texts = [self._cut(index, limit) for index in range(len(self._documents))]
         return super().decode(model, request_id)

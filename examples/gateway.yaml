@@ -1,0 +1,14 @@
+# The settings for the models in ./models. `make run-examples` serves them.
+models:
+  minilm:
+    task: embeddings
+    tokenizer: sentence-transformers/all-MiniLM-L6-v2
+    pooling: mean
+    merge: true # it treats each row by itself
+  reranker:
+    task: rerank
+    tokenizer: cross-encoder/ms-marco-MiniLM-L6-v2
+    merge: true
+  writer:
+    task: chat
+    tokenizer: HuggingFaceTB/SmolLM2-135M-Instruct

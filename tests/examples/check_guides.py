@@ -1,0 +1,47 @@
+"""Follows the guides on search and chat from top to bottom.
+
+The `python` blocks of a guide run as one program, and a `text` block is what the one before it
+prints. A `console` block holds commands with their output. `…` stands for any text. A `yaml` or
+`protobuf` block must quote the examples' own files.
+"""
+
+import contextlib
+import io
+import re
+import subprocess
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+FILES = [ROOT / "examples/gateway.yaml", *ROOT.glob("examples/models/*/config.pbtxt")]
+
+
+def assert_shown(printed, shown):
+    pattern = ".*".join(map(re.escape, " ".join(shown.split()).split("…")))
+    assert re.fullmatch(pattern, " ".join(printed.split())), printed
+
+
+@pytest.mark.parametrize("guide", ["search", "chat"])
+def test_the_guide_works_as_written(url, guide):
+    page = (ROOT / f"docs/{guide}.md").read_text()
+    page = page.replace("localhost:8080", url.removeprefix("http://"))
+    names, printed = {}, io.StringIO()
+    for language, text in re.findall(r"^```(\w+)\n(.*?)^```$", page, re.M | re.S):
+        if language == "python":
+            with contextlib.redirect_stdout(printed := io.StringIO()):
+                exec(text, names)
+        elif language == "text":
+            assert_shown(printed.getvalue(), text)
+        elif language == "console":
+            for part in re.split(r"^\$ ", text, flags=re.M)[1:]:
+                command, shown = part.split("\n", 1)
+                assert_shown(subprocess.check_output(command, shell=True, text=True), shown)
+        elif language in ("yaml", "protobuf"):
+            quoted = text.removeprefix("models:\n")
+            assert any(quoted in file.read_text() for file in FILES), text
+        elif text.startswith("pip install "):
+            assert all(map(version, text.split()[2:]))
+        else:
+            assert text == "make run-examples\n", "the fixture `url` runs only this command"
