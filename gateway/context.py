@@ -48,6 +48,7 @@ class RequestContext:
         # The targets of its alias that could not take it. None if it may go to no other.
         self.tried_targets: tuple[tuple[str, str], ...] | None = ()
         self.sent = False  # some attempt has reached Triton
+        self.in_pieces = False  # it is sent as several calls
         self.callers = 1  # more only for a merged call
         self.rows_by_tenant: dict[str, int] | None = None  # likewise
         self.sequence_ids: tuple[int | str, int | str] | None = None  # as given, and in Triton

@@ -116,7 +116,7 @@ async def run_worker(
         loader = Loader(settings, state_dir, numbers, metrics)
         on_demand = OnDemand(cluster, health, repository, loader)
         admin = Admin(cluster, health, repository, loader, catch_up)
-        upkeep = Upkeep(settings, state_dir, cluster, repository, loader, catch_up)
+        upkeep = Upkeep(settings, state_dir, cluster, inflight, repository, loader, catch_up)
         resolver = Resolver(cluster, admission, health, repository, loader, on_demand)
         router.load_again = resolver.load_again
         budget = ByteBudget()

@@ -58,7 +58,7 @@ def examine_aliases(settings: Settings, cluster: Cluster, loadable: set[str]) ->
             yield Finding(check, result, found, fix)
         if differs := difference(cluster.peek(listed(settings.aliases, name))):
             fix = "a request may fit only one of them; give them the same inputs and outputs"
-            yield Finding(check, Result.NOTE, f"its targets differ: {differs}", fix)
+            yield Finding(check, Result.NOTE, f"its targets' signatures differ: {differs}", fix)
         elif not absent:
             labels = (f"{model} version {v}" if v else model for model, v in choices)
             yield Finding(check, Result.PASSED, f"leads to {', '.join(labels)}")

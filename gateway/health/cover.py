@@ -1,6 +1,6 @@
 """Which models may be down without harm, because an alias has another target. No I/O."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from gateway.config.rollout import Aliases
 from gateway.health.state import ModelHealth
@@ -11,7 +11,10 @@ from gateway.tensors.model import model_key
 class Cover:
     """Over one replica's models, it decides on restarts. Over all replicas', on readiness."""
 
-    def __init__(self, aliases: Aliases, models: Iterable[ModelHealth]) -> None:
+    def __init__(
+        self, aliases: Aliases, models: Iterable[ModelHealth], loadable: Container[str] = ()
+    ) -> None:
+        """A `loadable` target that is not loaded counts as ready."""
         self.serving: set[str] = set()  # the aliases that have a target that is ready
         self.down: dict[str, ModelHealth] = {}  # the others that have a loaded target, with one
         self._covered: set[str] = set()  # model keys
@@ -19,8 +22,10 @@ class Cover:
         for health in models if aliases else ():
             self._by_name.setdefault(health.name, []).append(health)
         for name in aliases:
-            targets = [h for choice in by_weight(aliases, name) for h in self._find(choice)]
-            if any(health.ready for health in targets):
+            choices = by_weight(aliases, name)
+            targets = [health for choice in choices for health in self._find(choice)]
+            cold = any(c.model in loadable and c.model not in self._by_name for c in choices)
+            if cold or any(health.ready for health in targets):
                 self.serving.add(name)
                 # Every version counts, since one that was rolled back may stay loaded.
                 names = {name, *(choice.model for choice in listed(aliases, name))}

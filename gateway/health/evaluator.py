@@ -284,7 +284,9 @@ class HealthEvaluator:
     ) -> str:
         """Orders a reload where that may help. Returns why Triton must restart, if it must."""
         healing, models = self._healing[replica.address][1], found.models.values()
-        cover = Cover(self._settings.current.aliases, [*models, *in_vain])
+        settings = self._settings.current
+        loadable = self._reports.may_be_absent if settings.loading.on_demand else ()
+        cover = Cover(settings.aliases, [*models, *in_vain], loadable)
         serving, incurable = {each.name for each in models if each.ready}, list(in_vain)
         for health in sorted(broken, key=lambda each: bool(each.steps)):  # a step may be the cause
             # Triton unloads all versions at once, which a bad canary must not cause.

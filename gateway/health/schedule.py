@@ -96,8 +96,7 @@ def _need_for_untried(tracker: ModelTracker, rest: float, now: float) -> Need | 
         return Need.STALLED
     if probes.status == ProbeStatus.INDIRECT:
         return None
-    fresh = now - max(health.created, seen.served_at) < CALLERS_STAY
-    if tracker.rules.on_demand and (fresh or seen.inside) and not probes.ended:
+    if tracker.rules.on_demand and not probes.ended and _would_delay_callers(tracker, now):
         return None  # its callers have waited for its load, and should not wait for a probe too
     if tracker.model.sequence_slots and now - seen.served_at < tracker.model.sequence_idle + _QUIET:
         return None  # a sequence may be between two steps, and its next one cannot be held back
@@ -112,6 +111,12 @@ def _need_for_untried(tracker: ModelTracker, rest: float, now: float) -> Need | 
     return (
         None if any(p.running and p.running.may_be_refused for p in tracker.peers) else Need.SEARCH
     )
+
+
+def _would_delay_callers(tracker: ModelTracker, now: float) -> bool:
+    seen = tracker.seen
+    in_use = bool(seen.inside) or now - seen.served_at < CALLERS_STAY
+    return now - tracker.health.created < CALLERS_STAY or (tracker.model.mixes_requests and in_use)
 
 
 def _may_have_recovered(tracker: ModelTracker, rest: float) -> bool:

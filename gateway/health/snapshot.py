@@ -81,7 +81,7 @@ class HealthSnapshot:
         for each in self.all_models():
             by_name[each.name].append(each)
         best = {name: _best(found) for name, found in sorted(by_name.items())}
-        cover = Cover(aliases or {}, self.all_models())
+        cover = Cover(aliases or {}, self.all_models(), may_be_absent if on_demand else ())
         best |= cover.down
         if required == "all":
             names = [name for name, health in best.items() if not health.late]

@@ -149,13 +149,22 @@ class Admin:
         able = [replica for replica, error in zip(live, checks, strict=True) if not error]
         outcomes |= {(name, r.address): e or "unloading" for r, e in zip(live, checks, strict=True)}
         if able:
-            unloading = self._drain_and_unload(name, able, dependents, patience, outcomes)
-            await asyncio.wait([self._background.start(unloading)], timeout=_ANSWERS_WITHIN)
-        return dict(outcomes)
+            drained = asyncio.Event()
+            work = self._drain_and_unload(name, able, dependents, patience, drained)
+            unloading = self._background.start(work)
+            await asyncio.wait([unloading], timeout=_ANSWERS_WITHIN)
+            if drained.is_set():
+                outcomes |= await unloading
+        return outcomes
 
     async def _drain_and_unload(
-        self, name: str, replicas: list[Replica], dependents: bool, patience: float, out: Outcomes
-    ) -> None:
+        self,
+        name: str,
+        replicas: list[Replica],
+        dependents: bool,
+        patience: float,
+        drained: asyncio.Event,
+    ) -> Outcomes:
         """Triton would refuse the requests that still wait in the gateway, so they go first."""
         loader = self._loader
         ensembles = {each for replica in replicas for each in ensembles_over(replica, [name])}
@@ -175,12 +184,18 @@ class Admin:
             await asyncio.sleep(POLL_EVERY)  # for a request that came in the same instant
             while any(map(has_requests, [name, *ensembles])) and monotonic() < give_up_at:
                 if wanted():
-                    return
+                    return {}
                 await asyncio.sleep(POLL_EVERY)
+            drained.set()
             async with loader.lock(name):
-                for replica in replicas:
-                    out[name, replica.address] = await self._unload_on(replica, name, dependents)
+                # A load that held the lock may have noted the model as wanted.
+                with loader.ledger.edit() as entries:
+                    entries.wanted[name] = False
+                done = await asyncio.gather(
+                    *(self._unload_on(r, name, dependents) for r in replicas)
+                )
                 await self._catch_up.everyone()
+        return {(name, r.address): each for r, each in zip(replicas, done, strict=True)}
 
     async def _unload_on(self, replica: Replica, name: str, dependents: bool) -> str | GatewayError:
         try:

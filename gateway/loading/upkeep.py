@@ -8,14 +8,14 @@ from time import monotonic
 
 from gateway.config.live import LiveSettings
 from gateway.errors import GatewayError
+from gateway.loading.alias_log import AliasLog
 from gateway.loading.catch_up import CatchUp
 from gateway.loading.events import Why
 from gateway.loading.loader import Loader, ensembles_over, steps_of
 from gateway.loading.repository import Repository
-from gateway.routing.aliases import difference, listed
+from gateway.routing.inflight import InflightAttempts
 from gateway.runtime.background import BackgroundTasks
 from gateway.runtime.state_dir import SharedStateDir
-from gateway.telemetry.logs import fields, log
 from gateway.triton import control
 from gateway.triton.cluster import Cluster
 from gateway.triton.control import Stage
@@ -37,6 +37,7 @@ class Upkeep:
         settings: LiveSettings,
         state_dir: SharedStateDir,
         cluster: Cluster,
+        inflight: InflightAttempts,
         repository: Repository,
         loader: Loader,
         catch_up: CatchUp,
@@ -44,18 +45,20 @@ class Upkeep:
         self._settings = settings
         self._state_dir = state_dir
         self._cluster = cluster
+        self._inflight = inflight
         self._repository = repository
         self._loader = loader
         self._catch_up = catch_up
         self._listed_for: object = None
         self._seen: dict[Replica, tuple[int, set[str]]] = {}  # each one's epoch and models
-        self._differences: dict[str, str] = {}  # by alias, as logged
+        self._alias_log = AliasLog(cluster)
         self._jobs: set[Hashable] = set()
         self._background = BackgroundTasks()
 
     async def start(self) -> None:
         await self._list_models()
         self._background.repeat(_TICK, self._catch_up.follow)
+        self._background.repeat(_TICK, self._renew_claims)
         self._background.repeat(_REVIEW_EVERY, self._list_models)
         self._background.repeat(_REVIEW_EVERY, self._review)
 
@@ -90,6 +93,9 @@ class Upkeep:
                 await self._catch_up.everyone()
         return not error
 
+    async def _renew_claims(self) -> None:
+        self._loader.uses.renew(self._inflight.left_to_triton)
+
     async def _list_models(self) -> None:
         settings = self._settings.current
         if settings.loading.on_demand:
@@ -100,10 +106,9 @@ class Upkeep:
 
     async def _review(self) -> None:
         settings, loader = self._settings.current, self._loader
-        loader.uses.renew()
         if not self._state_dir.try_lock("upkeep"):
             return
-        self._report_differences()
+        self._alias_log.review(settings.aliases)
         before, self._seen = self._seen, {}
         for replica in self._cluster.live():
             epoch, known = before.get(replica, (0, set()))
@@ -149,15 +154,3 @@ class Upkeep:
             elif wanted and missing and not entries.backoff(name, replica.address, monotonic()):
                 await loader.load(name, [replica], Why.RESTORE, lambda: False)
         await asyncio.sleep(_RESTORE_EVERY)
-
-    def _report_differences(self) -> None:
-        aliases, logged, self._differences = self._settings.current.aliases, self._differences, {}
-        for name in aliases:
-            choices = listed(aliases, name)
-            if len(choices) > 1 and (text := difference(self._cluster.peek(choices))):
-                if text != logged.get(name):
-                    message = 'the targets of alias "%s" differ, so a request may fit only one: %s'
-                    log.warning(message, name, text, extra=fields(alias=name))
-                logged[name] = text
-            if name in logged:
-                self._differences[name] = logged[name]

@@ -1,6 +1,7 @@
 """When each model was last used, and whether it has work, over all of a gateway's workers."""
 
 import zlib
+from collections.abc import Callable
 from time import monotonic
 
 from gateway.runtime.shared_numbers import MAX_WORKERS, Numbers
@@ -16,6 +17,7 @@ class ModelUse:
     """For all versions of one model, on all replicas."""
 
     def __init__(self, numbers: Numbers, name: str, busy: set["ModelUse"]) -> None:
+        self.name = name
         self.requests = 0  # of this worker
         self._block = numbers.block(_FIRST_SEQUENCE + _SEQUENCES, "use", name)
         self._own = _WORKERS + numbers.row
@@ -29,6 +31,10 @@ class ModelUse:
 
     def renew(self) -> None:
         self._block[self._own] = monotonic() + _CLAIM_LASTS
+
+    def hand_over(self) -> None:
+        """Its requests are all inside Triton, which finishes them even after an unload."""
+        self._block[self._own] = 0.0
 
     def end(self) -> None:
         self.touch()
@@ -80,6 +86,9 @@ class Uses(dict[str, ModelUse]):
     def __missing__(self, name: str) -> ModelUse:
         return self.setdefault(name, ModelUse(self._numbers, name, self._busy))
 
-    def renew(self) -> None:
+    def renew(self, left_to_triton: Callable[[str], int]) -> None:
         for use in self._busy:
-            use.renew()
+            if use.closed and left_to_triton(use.name) >= use.requests:
+                use.hand_over()
+            else:
+                use.renew()

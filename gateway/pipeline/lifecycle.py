@@ -125,6 +125,7 @@ async def _infer(
 ) -> Encoded:
     """Sending waits for a turn in the model's queue, calls Triton, and retries if that is safe."""
     if codec.pieces or 0 < model.max_batch < request.rows:
+        context.in_pieces = True
         reply = await send_in_pieces(services, context, model, codec, request)
         await wait_for_room_to_encode(services, context, codec, reply)
     else:

@@ -91,16 +91,16 @@ class Attempt(QueueEntry):
             self._unloaded_at = now
         if self._unloaded_at is None or now < self._unloaded_at + _OUTLASTS_UNLOAD:
             return
-        if self.answered_after is None and (self.probe or self._has_no_caller()):
+        if self.answered_after is None and (self.probe or self.has_no_caller()):
             self.fail(Unavailable(f'model "{self.model.name}" was unloaded; retry'))
             self.task.cancel()
 
-    def _has_no_caller(self) -> bool:
+    def has_no_caller(self) -> bool:
         try:
             self.context.check()
         except GatewayError:
             return True
-        return False
+        return self.first.cancelled()
 
     def abandon(self) -> None:
         """Says that the caller wants no more responses."""

@@ -15,6 +15,7 @@ from gateway.triton.cluster import Cluster
 from gateway.triton.transport import Transport
 
 _GIVE_UP_AFTER = 600.0  # seconds past the longest deadline that a caller can have
+_ARRIVES_WITHIN = 0.25  # by then a call has reached Triton
 
 
 class InflightAttempts:
@@ -91,6 +92,18 @@ class InflightAttempts:
                 others = bool(self._cluster.holders(attempt.model.name, attempt.version))
                 if attempt.gives_up_on_a_frozen_replica(others):
                     attempt.fail(failures.lost(f"{attempt.address} has stopped answering"))
+
+    def left_to_triton(self, name: str) -> int:
+        """How many requests have sent all their work to this model. An ensemble's never have."""
+        sent_before = monotonic() - _ARRIVES_WITHIN
+        return sum(
+            each.context.callers
+            for each in self._attempts
+            if each.model.name == name and each.granted_at < sent_before
+            if not (
+                each.model.steps or each.probe or each.context.in_pieces or each.has_no_caller()
+            )
+        )
 
     @property
     def unchanged(self) -> bool:

@@ -71,6 +71,9 @@ class StreamAttempt(Attempt):
         """A caller of a stream would rather start again than wait through a long silence."""
         return not self.probe
 
+    def has_no_caller(self) -> bool:
+        return self._abandoned_at is not None or super().has_no_caller()
+
     def cancel_if_sent_before(self, limit: float) -> None:
         """A stream may last for as long as its caller reads. An abandoned one has its own timer."""
 

@@ -7,7 +7,7 @@ import httpx
 import yaml
 
 from tests.support import repository as models
-from tests.support.servers import FEW_THREADS, Gateway, Triton, wait_for
+from tests.support.servers import FEW_THREADS, Gateway, Triton, free_port, wait_for
 
 X = {"X": [1.0]}
 XY = models.tensor("input", "X", "FP32", [-1]) + models.tensor("output", "Y", "FP32", [-1])
@@ -60,7 +60,9 @@ class Site(Gateway):
         for name, tenant in tenants.items():
             (folder / f"{name}.keys").write_text(f"{name}-key\n")
             tenant["keys_file"] = f"{name}.keys"
-        super().__init__(folder, *tritons, tenants=tenants, **{"workers": 2, **settings})
+        settings = {"workers": 2, "grpc_port": free_port(), **settings}
+        super().__init__(folder, *tritons, tenants=tenants, **settings)
+        self.grpc_address = f"127.0.0.1:{settings['grpc_port']}"
         self.http.close()
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
         self.http = httpx.Client(

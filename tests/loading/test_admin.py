@@ -9,10 +9,11 @@ from tritonclient.utils import InferenceServerException
 
 from tests.loading.rig import ALL_VERSIONS, CONTROL, Site, X, bearer, held, replicas
 from tests.support import repository as models
-from tests.support.client import assert_error
-from tests.support.servers import Triton, free_port, wait_for
+from tests.support.client import assert_error, events
+from tests.support.servers import Triton, wait_for
 
 SOURCES = {name: models.puppet(ALL_VERSIONS) for name in ("first", "m", "slow", "odd")}
+SOURCES["stream"] = models.counter()
 REQUIRED = {"required_models": ["first"]}
 
 
@@ -24,9 +25,8 @@ def tritons(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def site(tritons, tmp_path_factory):
-    folder, port = tmp_path_factory.mktemp("gateway"), free_port()
-    with Site(folder, *tritons, grpc_port=port, aliases={"nick": "m"}, health=REQUIRED) as server:
-        server.grpc_address = f"127.0.0.1:{port}"
+    folder = tmp_path_factory.mktemp("gateway")
+    with Site(folder, *tritons, aliases={"nick": "m"}, health=REQUIRED) as server:
         yield server
 
 
@@ -102,6 +102,17 @@ def test_an_unload_lets_running_and_queued_requests_finish(site, tritons):
             triton.control("slow").clear("hang")
         assert {each.result().status_code for each in replies} == {200}
     wait_for(lambda: len(site.events("unload", model="slow")) == 2)
+
+
+def test_an_unload_does_not_wait_for_a_stream_and_the_stream_finishes(site, tritons):
+    site.control("load", "stream").raise_for_status()
+    body = {"model": "stream", "parameters": {"count": 10, "pause_ms": 250}}
+    headers = {"Accept": "text/event-stream"}
+    with site.http.stream("POST", "/infer", json=body, headers=headers) as reply:
+        received = events(reply.iter_lines())
+        next(received)
+        assert set(results(site.control("unload", "stream")).values()) == {"unloaded"}
+        assert list(received)[-1] == ("done", {"responses": 10})
 
 
 def test_a_replica_that_restarts_or_joins_is_brought_in_line(site, tritons, tmp_path):

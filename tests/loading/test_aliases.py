@@ -1,15 +1,17 @@
 """Aliases on two real Tritons, through two workers."""
 
+import subprocess
 from collections import Counter
 
 import numpy as np
 import pytest
+import tritonclient.grpc
 
-from tests.health.faults import QUICK, callers, failures, wait_for_more
+from tests.health.faults import QUICK, callers, failures, messages, wait_for_more
 from tests.loading.rig import ALL_VERSIONS, Site, X, bearer, replicas
 from tests.support import repository as models
 from tests.support.client import assert_error, events, fp32_request
-from tests.support.servers import wait_for
+from tests.support.servers import COMMAND, wait_for
 
 HANG = {"sleep_ms": 10**7}
 CANARY_READY = "/v2/models/m/versions/2/ready"
@@ -27,6 +29,8 @@ ALIASES = {
     "either": ["other", "spare"],
     "half-there": ["other", "missing"],
     "nowhere": "missing",
+    "unlike": ["other", "sum"],
+    "ahead": split("other", 1, 1),
     "sum": split("sum", 1, 1),
 }
 
@@ -66,6 +70,17 @@ def test_every_route_takes_an_alias_and_the_reply_names_what_ran(site):
     assert {(each["model_name"], each["model_version"]) for each in replies} == {("other", "1")}
     for path in ("", "/ready", "/config", "/stats", "/versions/1", "/versions/1/ready"):
         assert site.http.get(f"/v2/models/plain{path}").status_code == 200
+    with tritonclient.grpc.InferenceServerClient(site.grpc_address) as client:
+        headers, x = (
+            {"authorization": "Bearer user-key"},
+            tritonclient.grpc.InferInput("X", [1], "FP32"),
+        )
+        x.set_data_from_numpy(np.ones(1, np.float32))
+        assert client.is_model_ready("plain", headers=headers)
+        for key in KEYS[:8]:
+            reply = client.infer("m", [x], headers={**headers, "x-routing-key": key}).get_response()
+            assert f"{reply.model_name}/{reply.model_version}" == site.ran("m", key)
+        assert client.infer("plain", [x], headers=headers).get_response().model_name == "other"
     assert site.http.get("/v2/models/plain").json()["name"] == "plain"
     assert site.http.get("/v2/models/m").json()["versions"] == ["1", "2"]
     assert site.http.post(
@@ -75,6 +90,18 @@ def test_every_route_takes_an_alias_and_the_reply_names_what_ran(site):
     assert listed["pinned"]["targets"] == [{"model": "m", "version": "1", "weight": 1}]
     assert_error(site.infer("plian", X), 404, "not_found", 'did you mean "plain"')
     assert_error(site.infer("nowhere", X), 404, "not_found", "'missing'", 'alias "nowhere"')
+
+
+def test_the_log_and_doctor_report_targets_that_differ_or_are_missing(site):
+    differs = 'input "X" is FP32 [-1] in "other" version 1, but INT32 [-1, 1] in "sum" version 2'
+    assert [line.endswith(differs) for line in messages(site, "signatures")] == [True]
+    assert len(messages(site, 'version 2 of "other" is not loaded')) == 1
+    doctor = subprocess.run([*COMMAND, "doctor"], env=site.env, capture_output=True, text=True)
+    found = " ".join(doctor.stdout.split())
+    assert f"alias unlike note its targets' signatures differ: {differs}" in found
+    assert 'alias ahead note version 2 of "other" is not loaded' in found
+    assert 'alias nowhere failed its target "missing" is not loaded' in found
+    assert "alias plain passed" in found and doctor.returncode == 1
 
 
 def test_a_request_that_names_a_version_gets_it(site):

@@ -131,6 +131,12 @@ def test_the_gateway_is_ready_while_an_alias_has_a_healthy_target(aliases, state
     assert (not snapshot_of(**states).why_not_ready(required, parsed(**aliases))) == ready
 
 
+def test_a_target_that_could_be_loaded_counts_as_healthy():
+    snapshot, aliases = snapshot_of(n1="hung"), parsed(x=["m", "n"])
+    assert not snapshot.why_not_ready("all", aliases, {"m", "n"}, on_demand=True)
+    assert snapshot.why_not_ready("all", aliases, {"n"}, on_demand=True)
+
+
 def test_the_steps_of_a_bad_canary_are_covered_too():
     snapshot = snapshot_of(old1="healthy", new1="hung", step1="hung", other1="hung")
     models = snapshot.replicas["a"].models
