@@ -101,7 +101,9 @@ class HealthSnapshot:
         # A step that is probed only through its ensemble does not count. The ensemble does.
         serves = any(h.ready and (h.probes.sample or not h.step) for h in best.values())
         emptied = may_be_absent and all(h.state == State.ABSENT for h in best.values())
-        if not (serves or cover.serving or on_demand or emptied):
+        # An ensemble that is loaded late turns models that have served into steps.
+        arriving = any(h.late and h.steps for h in best.values())
+        if not (serves or cover.serving or on_demand or emptied or arriving):
             return "no model is healthy" if best else "Triton has no model loaded"
         return ""
 

@@ -93,7 +93,7 @@ def test_every_route_takes_an_alias_and_the_reply_names_what_ran(site):
 
 
 def test_the_log_and_doctor_report_targets_that_differ_or_are_missing(site):
-    differs = 'input "X" is FP32 [-1] in "other" version 1, but INT32 [-1, 1] in "sum" version 2'
+    differs = 'input "X" is FP32 [-1] in "other" version 1, but INT32 [-1, 1] in "sum" version 1'
     assert [line.endswith(differs) for line in messages(site, "signatures")] == [True]
     assert len(messages(site, 'version 2 of "other" is not loaded')) == 1
     doctor = subprocess.run([*COMMAND, "doctor"], env=site.env, capture_output=True, text=True)

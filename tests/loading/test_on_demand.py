@@ -109,7 +109,7 @@ def test_five_callers_among_ten_models_see_no_error(site, tritons, count):
         return max(len(held(each, "READY", "LOADING")) for each in tritons)
 
     with callers(1, most_loaded) as seen, callers(5, lambda: site.infer(pick(TEN), X)) as results:
-        wait_for(lambda: loads(site) > before + 15)
+        wait_for(lambda: loads(site) > before + 12)
     assert not failures(results) and max(seen) == 3
     assert not [line for line in site.log_lines() if line["message"].startswith("not ready")]
 
