@@ -4,6 +4,7 @@ import enum
 from dataclasses import dataclass, field
 
 from gateway.admission.ejection import Ejection
+from gateway.admission.engine_limit import EngineLimit
 from gateway.admission.entry import QueueEntry
 from gateway.admission.latency import LatencyEstimate
 from gateway.admission.limit import DEFAULT_LIMIT, ConcurrencyLimit
@@ -32,6 +33,7 @@ class ReplicaCapacity:
     limit: ConcurrencyLimit
     ejection: Ejection
     model_time: ModelTime | None = None  # made at the first caller's request
+    engine: EngineLimit | None = None  # for a decoupled model, where tenants are set
     cap: MaxInflight | None = None  # where `max_inflight` is set; all versions share it
     present: bool = True  # the replica is up and has the model
     healthy: bool = True
@@ -80,8 +82,10 @@ class ReplicaCapacity:
         if self.cap:
             return True
         limit = self.limit
+        if self.engine and limit.side_by_side:
+            return self.engine.value < DEFAULT_LIMIT
         load = self.model_time.load() if self.model_time else limit.workers.load
-        return load >= limit.model.capacity and not limit.side_by_side
+        return load >= limit.model.capacity and (limit.narrowed or not limit.side_by_side)
 
     def estimate(self, now: float) -> LatencyEstimate:
         self.latency.summarise(self.limit.ahead, self.inflight, now)
@@ -137,7 +141,8 @@ class ReplicaCapacity:
     def stream_began(self, entry: QueueEntry) -> None:
         entry.streaming = True
         self.streams += 1
-        self.limit.streams_running(self.streams)
+        if not self.limit.narrowed:
+            self.limit.streams_running(self.streams)
 
     def record(self, entry: QueueEntry, answered_after: float, backlog: bool, now: float) -> None:
         position, limit, held = entry.position, self.limit, now - entry.granted_at
@@ -155,11 +160,13 @@ class ReplicaCapacity:
     def release(self, entry: QueueEntry) -> None:
         self._count(entry, -1)
         self.streams -= entry.streaming
+        if self.engine:
+            self.engine.ended(entry)
         if self.cap:
             self.cap.release(entry)
 
-    def adapt(self, timing: Timing | None, now: float) -> None:
-        """Takes in Triton's statistics since the last poll."""
+    def adapt(self, timing: Timing | None, now: float, shared: bool = False) -> None:
+        """Takes in Triton's statistics since the last poll. `shared`: tenants take turns."""
         # Triton counts a call when it ends. So the load of ours that its figures show is not the
         # present one, but the one that those calls found when they were sent.
         if self._calls:
@@ -169,7 +176,20 @@ class ReplicaCapacity:
             self._mean_load = self.limit.workers.load
         if self.limit.model.decoupled:
             self.limit.adapt_to_streams(timing, self._mean_load, self.load, self.streams)
+        if shared and self.limit.side_by_side:
+            self._keep_queue_here(timing)
+        else:
+            self.limit.narrowed = False
         self.limit.adapt(timing, self._mean_load, self._mean_cost, now)
+
+    def _keep_queue_here(self, timing: Timing | None) -> None:
+        """What waits inside Triton is served in order of arrival, whatever its tenant's share."""
+        limit = self.limit
+        if self.engine:
+            self.engine.adapt(limit.was_reached)
+            limit.value, limit.narrowed = self.engine.value, self.engine.value < DEFAULT_LIMIT
+        elif timing and not limit.model.decoupled:
+            limit.narrow_for_sequences(timing, self.load)
 
     def _count(self, entry: QueueEntry, sign: int) -> None:
         self.inflight += sign

@@ -199,7 +199,8 @@ class AdmissionController:
             for model in replica.catalog.by_key.values():
                 present.add(capacity := self._capacity(replica.address, model))
                 if new_statistics:
-                    capacity.adapt(replica.catalog.timing(model), replica.polled_at)
+                    shared = self.queues[model.key].fair is not None
+                    capacity.adapt(replica.catalog.timing(model), replica.polled_at, shared)
         self._polls_seen = {replica.address: replica.polls for replica in self._cluster.live()}
         for key, queue in list(self.queues.items()):
             self._update(queue, present)

@@ -49,6 +49,8 @@ class QueueEntry:
     position: int = 0  # this worker's batch items inside that replica then, with its own
     beside: int = 0  # those of the gateway's other workers
     streaming: bool = False  # it is a stream, and has begun to respond
+    answered_after: float | None = None  # seconds from the permit to the first response
+    responded_again: bool = False
     load_found: float = 0.0  # those of all workers, with its own
     items_ended: float = 0.0  # on that replica, up to then
     charged: float = 0.0  # the estimate of `seconds` that its tenant has paid

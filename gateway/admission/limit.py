@@ -45,6 +45,7 @@ class ConcurrencyLimit:
         # new sequence queues until another one ends. An engine, such as vLLM, is a decoupled model
         # that does its own batching. Their calls run side by side, up to a fixed limit.
         self.side_by_side = model.sequence_slots > 0
+        self.narrowed = False  # it is below that, so that tenants can take turns
         self.others = OtherClients()
         self.workers = OtherWorkers()
         self.was_reached = False  # it has held something back since it was last adapted
@@ -100,6 +101,17 @@ class ConcurrencyLimit:
         self.side_by_side = is_engine
         if is_engine:
             self.value = max(self.value, DEFAULT_LIMIT)
+
+    def narrow_for_sequences(self, timing: Timing, load: int) -> None:
+        """It limits only first steps. A later one that was held back could idle out in Triton."""
+        most, batch = 2 * self.model.sequence_slots, self.model.max_batch or 1
+        if timing.queue > _SHRINK_ABOVE * timing.execution + self._delay:
+            self.value = min(
+                max(min(self.value, load) // 2, 2 * batch * self.model.instances), most
+            )
+        else:
+            self.value = min(self.value + math.ceil(self.value / 2), most)
+        self.narrowed = self.value < most
 
     def adapt(self, timing: Timing | None, ours: float, cost: float, now: float) -> None:
         """Called after each poll. `ours` is the load that the calls in `timing` found, in items."""

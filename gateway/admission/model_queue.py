@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 
 from gateway.admission import refusals
 from gateway.admission.capacity import ReplicaCapacity, Standby
+from gateway.admission.engine_limit import EngineLimit
 from gateway.admission.entry import Outcome, Priority, QueueEntry
 from gateway.admission.fair_queue import FairQueue
 from gateway.admission.forecast import Forecast, forecast
@@ -82,6 +83,9 @@ class ModelQueue:
         capacity.model_time.begin(entry)
         if self.fair is not None:
             self.fair.shares.charge(entry, in_turn=entry.priority is not Priority.URGENT)
+            if capacity.limit.model.decoupled and not capacity.limit.model.sequence_slots:
+                capacity.engine = capacity.engine or EngineLimit()
+                capacity.engine.sent(entry)
 
     def wait(self, entry: QueueEntry, outcome: Outcome) -> None:
         """Queues the entry, or raises if it is refused."""
@@ -129,7 +133,10 @@ class ModelQueue:
             capacity.record(entry, answered_after, backlog, now)
         if capacity.model_time and not entry.probe:
             limit = capacity.limit
-            entry.seconds = capacity.model_time.end(entry, limit.model, limit.side_by_side, now)
+            is_engine = limit.side_by_side and limit.model.decoupled
+            entry.seconds = capacity.model_time.end(entry, limit.model, is_engine, now)
+            if is_engine and capacity.engine:
+                entry.seconds = max(entry.seconds - capacity.engine.waited(entry), 0.0)
             if self.fair is not None:
                 self.fair.correct(entry)
         capacity.release(entry)

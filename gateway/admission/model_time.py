@@ -33,11 +33,11 @@ class ModelTime:
         self._block[self._own] += entry.cost
         entry.load_found, entry.items_ended = self.load(), self._block[_ITEMS_ENDED]
 
-    def end(self, entry: QueueEntry, model: Model, side_by_side: bool, now: float) -> float:
-        """The seconds that the call took of one instance."""
+    def end(self, entry: QueueEntry, model: Model, is_engine: bool, now: float) -> float:
+        """The seconds that the call took of one instance, or spent in an engine."""
         block, cost, began, batch = self._block, entry.cost, entry.granted_at, 1.0
         calls = int(block[_CALLS_ENDED])
-        if not side_by_side:
+        if not is_engine:
             if calls and (ahead := entry.load_found - model.capacity) > 0:
                 began = max(began, self._time_when(entry.items_ended + ahead, calls))
             if model.mixes_requests:

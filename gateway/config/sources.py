@@ -1,5 +1,6 @@
 """Loads the settings. Flags override environment variables, which override the YAML file."""
 
+import difflib
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -200,7 +201,7 @@ def _section_in(annotation: Any) -> type[BaseModel] | None:
 
 def _nearest_key(key: str, section: type[BaseModel]) -> str:
     misplaced = [path for path, _ in walk_settings() if path.endswith(f".{key}")]
-    if misplaced:
+    if misplaced and not difflib.get_close_matches(key, section.model_fields, cutoff=0.9):
         return f"did you mean {' or '.join(misplaced)}?"
     return nearest(key, section.model_fields)
 
@@ -230,8 +231,8 @@ def _explain(error: ValidationError) -> str:
         return f"bad setting {_SECRETS}: {problem if plain else 'expected lines of NAME: TEXT'}"
     if first["type"] == "model_type":
         problem = "expected a section with keys under it"
-    elif path == ["rate_limit_store"] or isinstance(first["input"], dict):
-        return f"bad setting {'.'.join(path)}: {problem}"  # a password, or too long to quote
+    elif path[-1:] in (["rate_limit_store"], ["keys_file"]) or isinstance(first["input"], dict):
+        return f"bad setting {'.'.join(path)}: {problem}"  # a secret, or too long to quote
     return f"bad setting {'.'.join(path)} = {quoted(str(first['input']))}: {problem}"
 
 

@@ -28,11 +28,22 @@ def _store_url(text: str) -> str:
     try:
         parts = urlsplit(url)
         valid = parts.scheme in ("redis", "rediss") and parts.hostname and parts.port != 0
+        valid = valid and bool(re.fullmatch(r"/?\d*", parts.path))
     except ValueError:
         valid = False
     if not valid:
-        raise ValueError("write it as redis://HOST:PORT, or as rediss://HOST:PORT for TLS")
+        raise ValueError(
+            "write it as redis://HOST:PORT or redis://HOST:PORT/NUMBER; rediss:// is TLS"
+        )
     return url
+
+
+def _file_name(value: object) -> object:
+    if not isinstance(value, Path | None) and not (
+        isinstance(value, str) and value.strip() and value.isprintable()
+    ):
+        raise ValueError("expected the name of a file that holds the keys")
+    return value
 
 
 TenantName = Annotated[str, AfterValidator(_name)]
@@ -40,7 +51,7 @@ StoreUrl = Annotated[str, AfterValidator(_store_url)]
 
 
 class TenantSettings(Section):
-    keys_file: Path | None = None
+    keys_file: Annotated[Path | None, BeforeValidator(_file_name)] = None
     models: Annotated[list[str], NoDecode, BeforeValidator(as_list)] = ["*"]
     max_priority: Annotated[Literal["high", "normal", "low"] | None, Word] = None
     admin: bool = False

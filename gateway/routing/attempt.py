@@ -39,7 +39,6 @@ class Attempt(QueueEntry):
         self.force_shm = False  # use shared memory however small the tensors are
         self.first: asyncio.Future[Reply | None] = asyncio.get_running_loop().create_future()
         self.waiting_since: float | None = None  # for a response from Triton
-        self.answered_after: float | None = None  # seconds from the permit to the first response
 
     @property
     def hung_up(self) -> bool:

@@ -126,6 +126,7 @@ class StreamAttempt(Attempt):
                     self._answer(item, observations)
                 else:
                     observations.responded_at, self.waiting_since = monotonic(), None
+                    self.responded_again = True
                     if self._abandoned_at is None:
                         await self._later.put(item)
                 self.waiting_since = monotonic()

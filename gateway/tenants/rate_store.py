@@ -6,7 +6,6 @@ match. Gateways can overdraw between two such calls, and then pay that back.
 """
 
 import asyncio
-import importlib.util
 from collections.abc import Callable
 from time import monotonic
 from typing import Any
@@ -34,10 +33,19 @@ return full_in
 
 
 def check_store_client(settings: Settings) -> None:
-    if settings.rate_limit_store and not importlib.util.find_spec("redis"):
+    if not settings.rate_limit_store:
+        return
+    try:
+        import redis.asyncio as redis
+    except ImportError:
         raise SetupError(
             "rate_limit_store needs the `redis` extra: `pip install '.[redis]'` in a clone"
-        )
+        ) from None
+    try:
+        pool: Any = redis.ConnectionPool.from_url(settings.rate_limit_store)
+        pool.make_connection()  # this checks the URL's options, and connects to nothing
+    except (ValueError, TypeError, redis.RedisError):
+        raise SetupError("bad setting rate_limit_store: redis-py refuses what follows ?") from None
 
 
 class RateStore:
@@ -71,7 +79,8 @@ class RateStore:
     async def _take(self, url: str) -> None:
         import redis.asyncio as redis
 
-        spent, self._rates.spent = self._rates.spent, {}
+        # A store that has stalled runs its backlog when it wakes, and would charge those at once.
+        spent, self._rates.spent = {} if self._down else self._rates.spent, {}
         keys = [f"triton-gateway:rate:{bucket.tenant}:{bucket.rate:g}" for bucket in spent]
         seconds = [count / bucket.rate for bucket, count in spent.items()]
         try:

@@ -60,6 +60,7 @@ class Model:
     sequence_slots: int = 0  # 0 for a stateless model
     sequence_idle: float = 0.0
     string_sequence_ids: bool = False
+    short_sequence_ids: bool = False  # the model reads them as 32 bits
     iterative: bool = False  # Triton makes a sequence of a request that names none
     cached: bool = False
     default_priority: int = 0  # in Triton's queue, where 1 is the highest

@@ -130,6 +130,7 @@ def _describe(config: Any, version: str, others: dict[tuple[str, str], tuple[Any
     stateful, sequences = config.HasField("sequence_batching"), config.sequence_batching
     dynamic = batching and config.HasField("dynamic_batching")
     slots = sequences.oldest.max_candidate_sequences or max(config.max_batch_size, 1)
+    id_types = {control.data_type for each in sequences.control_input for control in each.control}
     model = Model(
         name=config.name,
         version=version,
@@ -143,10 +144,9 @@ def _describe(config: Any, version: str, others: dict[tuple[str, str], tuple[Any
         decoupled=config.model_transaction_policy.decoupled,
         sequence_slots=instances * slots if stateful else 0,
         sequence_idle=sequences.max_sequence_idle_microseconds / 1e6,
-        string_sequence_ids=any(
-            control.data_type == model_config_pb2.TYPE_STRING
-            for entry in sequences.control_input
-            for control in entry.control
+        string_sequence_ids=model_config_pb2.TYPE_STRING in id_types,
+        short_sequence_ids=bool(
+            id_types & {model_config_pb2.TYPE_INT32, model_config_pb2.TYPE_UINT32}
         ),
         iterative=sequences.iterative_sequence,
         cached=config.response_cache.enable,
@@ -179,6 +179,7 @@ def _describe(config: Any, version: str, others: dict[tuple[str, str], tuple[Any
         sequence_idle=max(step.sequence_idle for step in steps),
         # A probe with a string id would crash Triton: see Model.check_nested_sequence.
         string_sequence_ids=not nested and any(step.string_sequence_ids for step in steps),
+        short_sequence_ids=any(step.short_sequence_ids for step in steps),
         nested=nested,
         stateless_outputs=frozenset(model.outputs) - _fed_by_state(config, steps),
         iterative=all(step.iterative for step in steps if step.sequence_slots),

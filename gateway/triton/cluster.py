@@ -12,6 +12,7 @@ from gateway.tensors.model import Model
 from gateway.triton.replica import Replica
 
 _RESOLVE_EVERY = 2.0
+_FIRST_PROBES_TAKE = 0.4
 _REFRESH_TIMEOUT = 1.0  # so that a silent replica or name server does not hold up a lookup
 
 
@@ -135,16 +136,28 @@ class Cluster:
         self.unresolved = {name: why for name, why in self.unresolved.items() if name in targets}
         await asyncio.gather(*map(self._look_up, self._addresses))
         names = {a: target for target, found in self._addresses.items() for a in found}
-        for address in names.keys() - self.replicas.keys():
+        new = names.keys() - self.replicas.keys()
+        for address in new:
             host = names[address].rpartition(":")[0].strip("[]")
             self.replicas[address] = Replica(address, host, self._settings, self._changed)
-        for address in self.replicas.keys() - names.keys():
+        leaving = self.replicas.keys() - names.keys()
+        if new and any(self.replicas[address].up for address in leaving):
+            await self._wait_until_usable([self.replicas[address] for address in new])
+        for address in leaving:
             self._draining.append(self.replicas.pop(address))
             self._changed()
         self._resolved.set()
         for replica in [r for r in self._draining if not (r.up and self.in_use(r))]:
             self._draining.remove(replica)
             await replica.close()
+
+    async def _wait_until_usable(self, replicas: list[Replica]) -> None:
+        """Those that they replace serve meanwhile, so that no request finds none."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_REFRESH_TIMEOUT):
+                while not any(replica.up for replica in replicas):
+                    await asyncio.sleep(_FIRST_PROBES_TAKE / 10)
+            await asyncio.sleep(_FIRST_PROBES_TAKE)
 
     def _changed(self) -> None:
         self.on_change()

@@ -4,7 +4,7 @@ import heapq
 import itertools
 import random
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from gateway.admission.capacity import ReplicaCapacity
 from gateway.admission.ejection import Ejection
@@ -112,6 +112,43 @@ class Replica:
             caller.queue.release(caller.entry, self.sim.now - caller.entry.granted_at)
 
 
+@dataclass(eq=False)
+class Engine(Replica):
+    """Runs so many streams at once, and keeps the rest in a queue that Triton does not see."""
+
+    slots: int = 1
+    streams: bool = True  # or else each request has one response, at its end
+
+    def enqueue(self, caller):
+        self.counters = Counters(
+            requests=self.counters.requests + 1, compute_ns=self.counters.compute_ns + 1e5
+        )
+        super().enqueue(caller)
+
+    def _execute(self):
+        sim = self.sim
+        while self.waiting and self.busy < self.slots:
+            caller, _ = self.waiting.popleft()
+            if caller.done():  # it was cancelled
+                sim.at(sim.now, caller.queue.release, caller.entry)
+                continue
+            self.busy += 1
+            seconds = sim.seconds * caller.work
+            sim.at(sim.now + (0.04 if self.streams else seconds), self._respond, caller)
+            sim.at(sim.now + seconds, self._end, caller)
+
+    def _respond(self, caller):
+        entry = caller.entry
+        entry.answered_after, entry.responded_again = self.sim.now - entry.granted_at, self.streams
+        caller.end("served")
+        caller.queue.capacities[entry.address].stream_began(entry)
+
+    def _end(self, caller):
+        self.busy -= 1
+        self._execute()
+        caller.queue.release(caller.entry, caller.entry.answered_after)
+
+
 class Simulation(Clock):
     def __init__(
         self,
@@ -123,6 +160,7 @@ class Simulation(Clock):
         replicas="a",
         seed=1,
         cpu_wait=lambda: 0.0,
+        engine_slots=0,
         **settings,
     ):
         """`replicas` has a letter for each, and `workers` are those of each gateway."""
@@ -131,6 +169,9 @@ class Simulation(Clock):
         self.seconds, self.batch = seconds, batch
         self.model = Model("m", "1", {}, {}, batch, instances, batch * instances, batch > 1)
         self.replicas = {address: Replica(self) for address in replicas}
+        if engine_slots:
+            self.model = replace(self.model, decoupled=True)
+            self.replicas = {address: Engine(self, slots=engine_slots) for address in replicas}
         self.callers, self.direct_callers = [], []
         self.gateways = [
             [self._worker(cpu_wait, LocalNumbers(row, blocks)) for row in range(workers)]
@@ -155,7 +196,7 @@ class Simulation(Clock):
 
     def _poll(self, queue, capacity, earlier):
         counters = self.replicas[capacity.address].counters
-        capacity.adapt(counters.timing_since(earlier), self.now)
+        capacity.adapt(counters.timing_since(earlier), self.now, queue.fair is not None)
         queue.dispatch()
         self.at(self.now + POLL, self._poll, queue, capacity, counters)
 

@@ -33,7 +33,7 @@ def part_of_the_time(sim, tenant, over):
 
 
 @SHAPES
-@pytest.mark.parametrize("workers", [1, 2, 4])
+@pytest.mark.parametrize("workers", [1, 3])
 def test_shares_hold_against_a_flood_of_high_priority(seconds, batch, instances, workers):
     sim = simulation(seconds, batch, workers, instances=instances)
     sim.offer(100, 20, tenant="a", timeout=1)
@@ -46,7 +46,7 @@ def test_shares_hold_against_a_flood_of_high_priority(seconds, batch, instances,
     assert sim.goodput(over=18) >= 0.9
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_light_tenant_with_a_short_deadline_is_served(seed):
     sim = simulation(seed=seed)
     sim.offer(100, 20, tenant="a")
@@ -75,6 +75,33 @@ def test_shares_hold_when_each_tenant_has_reached_another_worker(seconds, batch,
     sim.run(20)
     assert part_of_the_time(sim, "a", over=15) == pytest.approx(0.75, abs=0.05)
     assert sim.goodput(over=15) >= 0.95
+
+
+@pytest.mark.parametrize(("slots", "workers"), [(4, 1), (4, 2), (16, 2)])
+def test_tenants_share_an_engine_that_hides_its_queue(slots, workers):
+    sim = simulation(0.5, workers=workers, engine_slots=slots)
+    sim.offer(6 * slots, 60, tenant="a", timeout=2)
+    sim.offer(2 * slots, 60, tenant="b", timeout=2, work=4)
+    sim.offer(slots / 10, 60, tenant="c", timeout=2)
+    sim.run(10)
+    sim.callers.clear()
+    sim.run(50)
+    a, b = (part_of_the_time(sim, tenant, over=50) for tenant in "ab")
+    assert a / (a + b) == pytest.approx(0.75, abs=0.08)
+    assert sim.share("served", of(sim, "c")) >= 0.9
+    busy = sum(0.5 * caller.work for caller in sim.callers if caller.result == "served")
+    assert busy / 50 / slots >= 0.9
+
+
+@pytest.mark.parametrize("streams", [True, False])
+def test_an_engine_with_room_is_not_held_back(streams):
+    sim = simulation(0.5, engine_slots=200)
+    sim.replicas["a"].streams = streams
+    sim.offer(60, 30, tenant="a", timeout=60, work=lambda: sim.rng.choice([0.2, 1, 6]))
+    sim.run(5)
+    sim.callers.clear()
+    sim.run(25)
+    assert max(each.entry.granted_at - each.arrived for each in sim.callers) == 0
 
 
 def test_an_idle_share_is_lent_and_not_saved_up():

@@ -43,6 +43,8 @@ def build():
     def setting(node, path):
         name, node = ".".join(path), expand(node, path)
         kinds = [each.get("type") for each in node.get("anyOf", [node])]
+        if "additionalProperties" in node:  # a section may be left empty
+            node["type"] = ["object", "null"]
         if also := _ALSO.get(name, _TEXT if "array" in kinds else None):
             node = {"anyOf": [node, also]}
         if name == "aliases":  # a lone target needs no list, and a target may be only a name

@@ -15,7 +15,8 @@ import psutil
 import pytest
 import yaml
 
-from tests.support.servers import COMMAND, Gateway, free_port, is_running, wait_for
+from tests.support import repository as models
+from tests.support.servers import COMMAND, Gateway, Triton, free_port, is_running, wait_for
 
 X = {"model": "puppet", "inputs": {"X": [1]}}
 _numbers = itertools.count(1000)
@@ -153,8 +154,19 @@ def test_a_port_needs_a_restart_and_the_rest_applies_in_a_new_worker_too(gateway
     wait_for(lambda: len(set(gateway.workers()) - set(old)) == 2 and gateway.limit_is(limit))
 
 
-def test_the_list_of_tritons(gateway):
+def test_the_list_of_tritons(gateway, tmp_path):
     wait_for(lambda: gateway.status("ready") == 200)
+    with Triton(tmp_path, {"puppet": models.puppet()}) as other, every_request_served(gateway):
+        gateway.change(triton=[other.address])
+        wait_for(
+            lambda: (
+                gateway.metric("replica_up")
+                == gateway.metric("replica_up", replica=other.address)
+                == 1
+            )
+        )
+        gateway.change()
+        wait_for(lambda: not gateway.metric("replica_up", replica=other.address))
     gateway.config.write_text(gateway.text(5000, triton=[f"127.0.0.1:{free_port()}"]))
     wait_for(lambda: gateway.status("ready") == 503)
     gateway.change()

@@ -75,8 +75,11 @@ def test_each_limits_by_itself_while_the_store_is_away(gateways, redis, how):
         wait_until_store_is(gateways, down=1)
         assert rate_served(gateways) == pytest.approx(2, rel=0.2)
     finally:
-        redis.stop(signal.SIGKILL)
-        redis.start()
+        if how == signal.SIGSTOP:
+            redis.process.send_signal(signal.SIGCONT)
+        else:
+            redis.stop(how)
+            redis.start()
     wait_until_store_is(gateways, down=0)
     assert rate_served(gateways) == pytest.approx(1, rel=0.2)
     for gateway in gateways:

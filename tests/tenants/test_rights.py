@@ -76,6 +76,11 @@ def triton(tmp_path_factory):
         "chain": models.ensemble(tensors, ("part", {"X": "X"}, {"Y": "Y"})),
         "part": models.puppet(),
         "total": models.total(),
+        "short_ids": models.puppet(
+            """max_batch_size: 1 sequence_batching { oldest { max_candidate_sequences: 2 }
+            control_input { name: "ID"
+              control { kind: CONTROL_SEQUENCE_CORRID data_type: TYPE_INT32 } } }"""
+        ),
         "ranked": ModelSource("puppet", models.puppet(levels).config),
     }
     with Triton(tmp_path_factory.mktemp("triton"), sources) as server:
@@ -168,6 +173,15 @@ def test_a_sequence_cannot_be_reached_by_guessing_its_id(gateway):
         step(guesser, 1, sequence_start=True).raise_for_status()
         assert step(guesser, 1, sequence_end=True).json()["outputs"]["TOTAL"] == [[2]]
     assert step("user", 5, sequence_end=True).json()["outputs"]["TOTAL"] == [[105]]
+
+
+def test_an_id_that_the_model_would_cut_short_is_refused(gateway):
+    def whole_sequence(tenant):
+        parameters = {"sequence_id": 5, "sequence_start": True, "sequence_end": True}
+        return gateway.infer("short_ids", X, as_tenant(tenant), parameters=parameters)
+
+    assert_error(whole_sequence("user"), 400, "invalid_request", "TYPE_UINT64")
+    assert whole_sequence("default").status_code == 200
 
 
 def test_a_rate_holds_over_both_workers(gateway):

@@ -15,4 +15,4 @@ def problem_for(tenant: Tenant, monitor: HealthMonitor, problem: str) -> str:
     for name in sorted(filter(tenant.may_use, snapshot.names())):
         if (health := snapshot.best(name)) and not health.ready:
             return f'model "{name}" is {health.state}: {explain.reason(health, tenant.sees_errors)}'
-    return "unavailable; the log says why, and so does this page for an admin"
+    return "unavailable; the gateway's log says why"

@@ -4,7 +4,7 @@ from typing import NoReturn
 
 from gateway.admission.budget import TINY
 from gateway.context import RequestContext
-from gateway.errors import GatewayError, RateLimited
+from gateway.errors import GatewayError, InvalidRequest, RateLimited
 from gateway.pipeline.services import Services
 from gateway.tenants.parameters import lower_priority, private_sequence_id
 from gateway.tensors.model import Model
@@ -45,6 +45,11 @@ def restrict_parameters(context: RequestContext, model: Model, request: Request)
     if isinstance(given, int | str) and not isinstance(given, bool):
         private = parameters["sequence_id"] = private_sequence_id(context.tenant.name, given)
         context.sequence_ids = (given, private) if private != given else None
+        if context.sequence_ids and model.short_sequence_ids:
+            raise InvalidRequest(
+                f'model "{model.name}" reads sequence_id as 32 bits, which is too few to keep '
+                "tenants' sequences apart; give its CONTROL_SEQUENCE_CORRID the type TYPE_UINT64"
+            )
     request.parameters = parameters
 
 
