@@ -1,6 +1,8 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.compatibility.record", "tests.compatibility.incidents")
+pytest.register_assert_rewrite(
+    *(f"tests.compatibility.{n}" for n in ("checks", "record", "incidents"))
+)
 
 from tests.compatibility import incidents  # noqa: E402
 from tests.support import repository as models  # noqa: E402

@@ -1,20 +1,15 @@
 import gzip
-import json
 import zlib
 
 import pytest
 
-from tests.compatibility.record import FOLDER, assert_holds, read
-from tests.support.client import events
+from tests.compatibility.checks import cases, check_route
+from tests.compatibility.record import FOLDER, read
 from tests.support.servers import Gateway
 
 KEY = {"Authorization": "Bearer first-key"}
 ORIGIN = "https://app.test"
-CASES = [
-    pytest.param(route, case, id=", ".join(filter(None, [route, case.get("about")])))
-    for case in read("http")
-    for route in (case["route"] if isinstance(case["route"], list) else [case["route"]])
-]
+CASES = cases(read("http"))
 
 
 @pytest.fixture(scope="module")
@@ -27,24 +22,7 @@ def gateway(triton, tmp_path_factory):
 
 @pytest.mark.parametrize(("route", "case"), CASES)
 def test_route(triton, gateway, route, case):
-    send = {"headers": {}, **case.get("send", {})}
-    keyless = gateway.http.request(*route.split(), **send)
-    assert keyless.status_code == (200 if case.get("open") else 401)
-
-    with gateway.http.stream(*route.split(), **send | {"headers": send["headers"] | KEY}) as reply:
-        if "line" in case:
-            assert case["line"] in reply.iter_lines()
-            return
-        reply.read()
-    assert reply.status_code == case.get("status", 200), reply.text
-    assert_holds(dict(reply.headers), {"x-request-id": "<text>", **case.get("headers", {})})
-    if "events" in case:
-        found = [{"event": name, "data": data} for name, data in events(reply.iter_lines())]
-        assert_holds(found, case["events"])
-    if "body" in case:
-        length = int(reply.headers.get("inference-header-content-length", len(reply.content)))
-        text = reply.content[:length].decode().replace(triton.address, "REPLICA")
-        assert_holds(json.loads(text), case["body"])
+    check_route(triton, gateway, route, case, KEY)
 
 
 @pytest.mark.parametrize("coding", ["gzip", "deflate"])

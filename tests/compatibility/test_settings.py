@@ -2,12 +2,14 @@ import os
 from pathlib import Path
 
 import pytest
+from pydantic import BaseModel
 
 from gateway.config.sources import load_settings, walk_settings
 from tests.compatibility.record import FOLDER, assert_holds, read
 
 RELEASED = read("settings")
-SETTINGS = RELEASED["settings"]
+FILES = {"gateway.yaml": RELEASED["settings"], "optional.yaml": RELEASED["optional"]}
+SETTINGS = RELEASED["settings"] | RELEASED["optional"]
 CONFIG = str(FOLDER / "gateway.yaml")
 
 
@@ -33,6 +35,8 @@ def look_up(value, name, model):
 
 
 def portable(value):
+    if isinstance(value, list):
+        return [portable(dict(item) if isinstance(item, BaseModel) else item) for item in value]
     if isinstance(value, dict):
         return {key: portable(item) for key, item in value.items()}
     return str(value).replace(str(FOLDER), "FOLDER") if isinstance(value, str | Path) else value
@@ -45,16 +49,17 @@ def variable(name):
 def test_defaults(load):
     declared, loaded = dict(walk_settings()), load()
     released = {name: default for name, (default, _, _) in SETTINGS.items()}
-    assert {name: declared.get(name, "missing") for name in released} == released
+    assert declared == released  # so a new setting must be added to the record
     general = {name: default for name, default in released.items() if "NAME" not in name}
     assert {name: loaded(name) for name in general} == general
 
 
 @pytest.mark.parametrize("source", ["file", "variables"])
-def test_every_setting_is_read(load, source):
-    variables = {variable(name): text for name, (_, _, text) in SETTINGS.items() if text}
-    loaded = load(GATEWAY_CONFIG=CONFIG) if source == "file" else load(**variables)
-    released = {name: value for name, (_, value, _) in SETTINGS.items()}
+@pytest.mark.parametrize("file", FILES)
+def test_every_setting_is_read(load, source, file):
+    variables = {variable(name): text for name, (_, _, text) in FILES[file].items() if text}
+    loaded = load(GATEWAY_CONFIG=str(FOLDER / file)) if source == "file" else load(**variables)
+    released = {name: value for name, (_, value, _) in FILES[file].items()}
     assert_holds({name: loaded(name) for name in released}, released)
 
 

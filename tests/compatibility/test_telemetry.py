@@ -1,8 +1,8 @@
 import re
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
+from tests.compatibility.checks import check_metric
 from tests.compatibility.collector import collector
 from tests.compatibility.record import assert_holds, read
 from tests.support.servers import Gateway
@@ -11,24 +11,9 @@ RELEASED = read("telemetry")
 SAMPLED = {"traceparent": f"00-{'ab' * 16}-{'cd' * 8}-01"}
 
 
-@pytest.fixture(scope="module")
-def samples(aftermath):
-    """By the name in the scrape; the parser would add a `_total` that is missing."""
-    names = re.findall(r"^# TYPE (\S+)", aftermath.metrics, re.MULTILINE)
-    families = text_string_to_metric_families(aftermath.metrics)
-    return {name: family.samples for name, family in zip(names, families, strict=True)}
-
-
 @pytest.mark.parametrize("name", RELEASED["metrics"])
-def test_metric(aftermath, samples, name):
-    kind, labels = RELEASED["metrics"][name]
-    assert f"# TYPE {name} {kind}" in aftermath.metrics.splitlines()
-    assert {tuple(sorted(s.labels.keys() - {"le"})) for s in samples[name]} == {tuple(labels)}
-    values = RELEASED["label_values"].get(name, {})
-    if kind == "histogram":
-        values = {**values, "le": RELEASED["buckets"]}
-    for label, released in values.items():
-        assert set(released) <= {sample.labels.get(label) for sample in samples[name]}
+def test_metric(aftermath, name):
+    check_metric(aftermath.metrics, RELEASED, name)
 
 
 def test_log_fields(aftermath):

@@ -5,5 +5,8 @@
 serve --no-such-flag: 2
 demo --host 127.0.0.1 --port {port} --workers 2 --config missing.yaml -- --log-info=false: 1
 doctor --host 127.0.0.1 --port {port} --workers 2 --config {config} --triton {triton} --triton {triton}: 0
+check --config {config}: 0
+check --config missing.yaml: 1
+serve --grpc-port {port} --config missing.yaml: 1
 doctor --config missing.yaml --model-repository {repository} -- --log-info=false: 1
 triton --host 127.0.0.1 -- --no-such-option: 1

@@ -60,7 +60,40 @@ settings:
   log.format: [auto, text, text]
   log.every_request: [false, true, "true"]
 
+# The same, for optional.yaml.
+optional:
+  grpc_port: [null, 9092, "9092"]
+  forward_headers: [[], [x-team], X-Team]
+  triton_metadata: [{}, {triton-grpc-protocol-admin: secret}, '{"triton-grpc-protocol-admin": "secret"}']
+  models.NAME.merge: [auto, true, "true"]
+  models.NAME.keep_loaded: [false, true, "true"]
+  models.NAME.task: [null, chat, chat]
+  models.NAME.tokenizer: [null, owner/name, owner/name]
+  models.NAME.pooling: [null, cls, cls]
+  models.NAME.chat_template: [null, FOLDER/chat.jinja, FOLDER/chat.jinja]
+  models.NAME.max_input_tokens: [null, 128, "128"]
+  aliases:
+    - {}
+    - split: [{model: detector, version: "1", weight: 90}, {model: detector, version: "2", weight: 10}]
+      plain: [{model: detector, version: ""}]
+    - >-
+      {"plain": "detector", "split": [{"model": "detector", "version": 1, "weight": 90},
+      {"model": "detector", "version": 2, "weight": 10}]}
+  loading.on_demand: [false, true, "true"]
+  loading.max_models: [null, 5, "5"]
+  loading.max_overlap: [1, 2, "2"]
+  loading.idle_ms: [null, 600000, "600000"]
+  tenants.NAME.keys_file: [null, FOLDER/keys.txt, FOLDER/keys.txt]
+  tenants.NAME.models: [["*"], [embed, "sentiment*"], "embed,sentiment*"]
+  tenants.NAME.max_priority: [null, low, low]
+  tenants.NAME.admin: [false, true, "true"]
+  tenants.NAME.share: [1, 3, "3"]
+  tenants.NAME.requests_per_second: [null, 200, "200"]
+  rate_limit_store: [null, "redis://valkey:6379", "redis://valkey:6379"]
+
 words:
+  models.NAME.task: [embeddings, rerank, chat]
+  models.NAME.pooling: [mean, cls]
   models.NAME.probe: [auto, "off"]
   health.required_models: [all, any]
   shm.mode: [auto, "off", required]

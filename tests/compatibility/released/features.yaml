@@ -1,0 +1,84 @@
+# What tenants, aliases, loading, gRPC and the OpenAI routes have made public.
+# The routes are as in http.yaml. They are sent in this order, with an admin's key.
+http:
+  - {route: GET /, open: true, headers: {content-type: ~text/html, content-security-policy: <text>}}
+  - route: GET /status
+    body: {state: <text>, summary: <text>, ready: true, problems: <present>, total: {},
+           models: [{name: puppet}], aliases: [{name: rolled}], tenants: [{name: ops}],
+           events: <present>, complete: true}
+  - route: POST /infer
+    send: {json: {model: rolled, inputs: {X: [1]}}, headers: {X-Routing-Key: caller-1}}
+    body: {model: puppet, version: "1", outputs: {Y: [1]}}
+  - route: GET /health/deep?model=puppet
+    open: true
+    body: {replicas: {REPLICA: {models: {puppet: {cause: probe_passes, ejected: false, versions: {"1": {}}}}}}}
+  - route: POST /v2/repository/models/cold/load
+    body: {name: cold, replicas: [{replica: REPLICA, model: cold, result: loaded}]}
+  - route: POST /v2/repository/models/cold/load
+    send: {json: {parameters: {config: "{}"}}}
+    status: 403
+    body: {code: forbidden}
+  - route: POST /v2/repository/models/cold/unload
+    send: {json: {parameters: {unload_dependents: false}}}
+    body: {name: cold, replicas: [{replica: REPLICA, model: cold, result: ~unload}]}
+  - {route: GET /v1/models, body: {object: list, data: [&model {id: embed, object: model}]}}
+  - {route: GET /v1/models/embed, body: *model}
+  - route: POST /v1/embeddings
+    send: {json: {model: embed, input: [aab], encoding_format: float, dimensions: 1, user: u}}
+    body: {object: list, model: embed, version: "1", data: [{object: embedding, index: 0, embedding: [1]}]}
+  - route: [POST /v1/rerank, POST /v2/rerank]
+    send: {json: {model: pairs, query: a, documents: [b, {text: a}], top_n: 1, return_documents: true}}
+    body: {results: [{index: 1, relevance_score: 0.5, document: {text: a}}]}
+  - route: POST /v1/completions
+    send: {json: {model: vllm, prompt: x, max_tokens: 2, temperature: 0, seed: 1, stop: [z]}}
+    body: {object: text_completion, model: vllm, choices: [{text: a b, finish_reason: length}],
+           usage: {prompt_tokens: 1, completion_tokens: 2, total_tokens: 3}}
+  - route: POST /v1/chat/completions
+    send: {json: {model: vllm, messages: [{role: user, content: x}]}}
+    body: {object: chat.completion, choices: [{message: {role: assistant, content: a b c}, finish_reason: stop}]}
+  - route: POST /v1/chat/completions
+    send: {json: {model: vllm, messages: [{role: user, content: x}], stream: true}}
+    line: "data: [DONE]"
+  - route: POST /v1/completions
+    send: {json: {model: vllm, prompt: x, n: 2}}
+    status: 400
+    body: {error: {message: <text>, type: invalid_request_error, param: n, code: invalid_request}}
+
+over its rate: {status: 429, body: {code: rate_limited}, headers: {retry-after: '~[1-9]\d*$'}}
+
+grpc:
+  statuses:
+    {invalid_request: INVALID_ARGUMENT, unauthorized: UNAUTHENTICATED, forbidden: PERMISSION_DENIED,
+     not_found: NOT_FOUND, slow_body: DEADLINE_EXCEEDED, too_large: RESOURCE_EXHAUSTED,
+     overloaded: RESOURCE_EXHAUSTED, rate_limited: RESOURCE_EXHAUSTED, model_error: INTERNAL,
+     replica_lost: UNAVAILABLE, unavailable: UNAVAILABLE, deadline_exceeded: DEADLINE_EXCEEDED}
+  trailing metadata: {code: rate_limited, x-request-id: own, retry-after: <text>, grpc-retry-pushback-ms: <text>}
+  health services: ["", inference.GRPCInferenceService, liveness]
+
+metrics:
+  gateway_version_requests_total: [counter, [code, model, version]]
+  gateway_version_duration_seconds: [histogram, [model, version]]
+  gateway_version_health: [gauge, [model, replica, state, version]]
+  gateway_tenant_requests_total: [counter, [code, model, tenant]]
+  gateway_tenant_items_total: [counter, [model, tenant]]
+  gateway_tenant_seconds_total: [counter, [model, tenant]]
+  gateway_tenant_tokens_total: [counter, [kind, model, tenant]]
+  gateway_rate_limit_store_down: [gauge, []]
+  gateway_config_reloads_total: [counter, [result]]
+  gateway_config_refused: [gauge, []]
+  gateway_model_loads_total: [counter, [model, result]]
+  gateway_model_unloads_total: [counter, [model, reason]]
+  gateway_merged_call_requests: [histogram, [model]]
+  gateway_log_lines_dropped_total: [counter, []]
+# These need a fault. The tests that bring it about can read only the metrics that the docs list.
+metrics of faults:
+  gateway_dropped_replies_total: [counter, [model]]
+  gateway_ejections_total: [counter, [model]]
+label_values:
+  gateway_tenant_requests_total: {code: [ok, rate_limited]}
+  gateway_tenant_tokens_total: {kind: [prompt, completion]}
+  gateway_config_reloads_total: {result: [ok, error]}
+  gateway_model_loads_total: {result: [ok]}
+
+log_lines:
+  - {message: request, tenant: ops, model: puppet, version: "1"}

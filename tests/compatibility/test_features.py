@@ -1,0 +1,94 @@
+"""The entries of released/features.yaml, on one gateway that has every feature switched on."""
+
+import re
+
+import grpc
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from tritonclient.grpc import service_pb2, service_pb2_grpc
+
+from gateway import errors
+from tests.compatibility.checks import cases, check_metric, check_route
+from tests.compatibility.record import assert_holds, read
+from tests.frontends.openai.setting import MODELS
+from tests.support import repository as models
+from tests.support.metrics import documented_metrics
+from tests.support.servers import FEW_THREADS, Gateway, Triton, free_port, wait_for
+from tests.tenants.teams import as_tenant, with_keys
+
+RELEASED = read("features")
+ADMIN = as_tenant("ops")
+
+
+@pytest.fixture(scope="module")
+def triton(tmp_path_factory):
+    sources = {name: MODELS[name] for name in ("embed", "pairs", "vllm")}
+    sources["puppet"] = models.puppet()
+    flags = FEW_THREADS, "--model-control-mode=explicit", *(f"--load-model={n}" for n in sources)
+    with Triton(
+        tmp_path_factory.mktemp("triton"), sources | {"cold": models.puppet()}, *flags
+    ) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def gateway(triton, tmp_path_factory):
+    folder, grpc_port = tmp_path_factory.mktemp("gateway"), free_port()
+    (folder / "chat.jinja").write_text("{{ messages[-1].content }}")
+    settings = {
+        "tenants": with_keys(folder, ops={"admin": True}, slow={"requests_per_second": 0.001}),
+        "aliases": {"rolled": "puppet"},
+        "models": {"embed": {"merge": True}, "vllm": {"chat_template": "chat.jinja"}},
+    }
+    with Gateway(folder, triton, grpc_port=grpc_port, **settings) as server:
+        server.infer("puppet", {"X": [1]}, as_tenant("slow")).raise_for_status()
+        with grpc.insecure_channel(f"127.0.0.1:{grpc_port}") as server.channel:
+            yield server
+
+
+@pytest.mark.parametrize(("route", "case"), cases(RELEASED["http"]))
+def test_route(triton, gateway, route, case):
+    check_route(triton, gateway, route, case, ADMIN)
+
+
+def test_over_its_rate(gateway):
+    reply = gateway.infer("puppet", {"X": [1]}, as_tenant("slow"))
+    found = {"status": reply.status_code, "headers": dict(reply.headers), "body": reply.json()}
+    assert_holds(found, RELEASED["over its rate"])
+
+
+def test_grpc(gateway):
+    released = RELEASED["grpc"]
+    statuses = {each.code: each.grpc_status for each in errors.GatewayError.__subclasses__()}
+    assert_holds(statuses, released["statuses"])
+    metadata = ("authorization", "Bearer slow-key"), ("x-request-id", "own")
+    with pytest.raises(grpc.RpcError) as caught:
+        request = service_pb2.ModelInferRequest(model_name="puppet")
+        service_pb2_grpc.GRPCInferenceServiceStub(gateway.channel).ModelInfer(
+            request, metadata=metadata
+        )
+    assert caught.value.code().name == released["statuses"]["rate_limited"]
+    assert_holds(dict(caught.value.trailing_metadata()), released["trailing metadata"])
+    for service in released["health services"]:
+        request = health_pb2.HealthCheckRequest(service=service)
+        answer = health_pb2_grpc.HealthStub(gateway.channel).Check(request)
+        assert answer.status == health_pb2.HealthCheckResponse.SERVING
+
+
+def test_metrics_and_log_fields(gateway):
+    """It reads what the tests above have left."""
+    wait_for(lambda: gateway.metric("model_unloads_total"))
+    scrape = gateway.http.get("/metrics").text
+    for name in RELEASED["metrics"]:
+        check_metric(scrape, RELEASED, name)
+    assert_holds(gateway.log_lines(), RELEASED["log_lines"])
+
+
+def test_the_record_has_every_metric_and_every_route(gateway):
+    metrics = read("telemetry")["metrics"] | RELEASED["metrics"] | RELEASED["metrics of faults"]
+    assert documented_metrics() == {n: (kind, set(labels)) for n, (kind, labels) in metrics.items()}
+    recorded = [each.values[0].partition("?")[0] for each in cases(read("http") + RELEASED["http"])]
+    for path, methods in gateway.http.get("/openapi.json", headers=ADMIN).json()["paths"].items():
+        for method in methods:
+            pattern = re.sub(r"{.*?}", "[^/]+", f"{method.upper()} {path}")
+            assert any(re.fullmatch(pattern, route) for route in recorded), pattern
