@@ -26,7 +26,8 @@ def tritons(tmp_path_factory):
 @pytest.fixture(scope="module")
 def site(tritons, tmp_path_factory):
     folder = tmp_path_factory.mktemp("gateway")
-    with Site(folder, *tritons, aliases={"nick": "m"}, health=REQUIRED) as server:
+    settings = {"aliases": {"nick": "m"}, "models": {"slow": {"max_inflight": 2}}}
+    with Site(folder, *tritons, health=REQUIRED, **settings) as server:
         yield server
 
 
