@@ -4,8 +4,9 @@ VENV ?= .venv
 CLIENTS ?= .tools/clients
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+APT = $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive apt-get --quiet
 
-.PHONY: run test lint check-package check-redis check-images check-deploy fuzz bench bench-grpc bench-overload bench-faults bench-loading soak clean
+.PHONY: run test lint check-package check-page check-redis check-images check-deploy fuzz bench bench-grpc bench-overload bench-faults bench-loading bench-status soak clean
 .PHONY: run-examples check-examples bench-openai
 
 run: $(VENV)/.run
@@ -26,6 +27,11 @@ lint: $(VENV)/.dev
 
 check-package: $(VENV)/.dev
 	$(BIN)/pytest tests/package/check_installs.py
+
+check-page: $(VENV)/.dev
+	command -v chromium || command -v chromium-browser || command -v google-chrome || \
+		{ $(APT) update && $(APT) install --yes --no-install-recommends chromium fonts-dejavu-core; }
+	$(BIN)/pytest tests/frontends/status/check_page.py $(ARGS)
 
 check-redis: $(VENV)/.dev
 	command -v redis-server || command -v valkey-server || test -x .tools/valkey/bin/valkey-server || \
@@ -64,6 +70,9 @@ bench-loading: $(VENV)/.dev
 
 bench-openai: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.openai_api $(ARGS)
+
+bench-status: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.status $(ARGS)
 
 soak: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.soak $(ARGS)

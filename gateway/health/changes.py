@@ -73,7 +73,7 @@ def _log_model(address: str, health: ModelHealth, newest: bool) -> None:
     level = logging.WARNING if health.down else logging.INFO
     log.log(level, "%s is %s: %s", explain.label(health, newest), health.state, why, extra=details)
     if not health.replica_is_down:  # the replica's own event says so
-        _add_event("health", f"is {health.state}", address, health)
+        _add_event("health", explain.predicate(health), address, health)
 
 
 def _add_event(kind: Kind, text: str, address: str, health: ModelHealth) -> None:

@@ -3,7 +3,7 @@
 import time
 from datetime import UTC, datetime
 
-from gateway.health.state import Cause, ModelHealth
+from gateway.health.state import Cause, ModelHealth, State
 
 WITHHELD = "only an admin sees the error's text"
 _GIVE_A_PROBE = "give it real input in models.{name}.probe"
@@ -67,6 +67,10 @@ def summary(health: ModelHealth, quote: bool = True) -> str:
     """Such as "hung since 2025-01-31T03:12:09+00:00: work is waiting, ...; restart Triton"."""
     text = f"{health.state} since {wall_time(health.since)}: {reason(health, quote)}"
     return "; ".join(filter(None, [text, fix(health)]))
+
+
+def predicate(health: ModelHealth) -> str:
+    return "has failed" if health.state == State.FAILED else f"is {health.state}"
 
 
 def label(health: ModelHealth, newest: bool) -> str:

@@ -17,6 +17,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from PIL import Image
 
+from gateway.frontends.status.files import ASSETS
 from tests.support import repository as models
 from tests.support.client import assert_error, events
 from tests.support.servers import Gateway, Triton, wait_for
@@ -227,6 +228,8 @@ def test_the_v2_routes_describe_the_models(gateway, triton):
 def test_health_and_the_routes_that_fastapi_serves(gateway):
     wait_for(lambda: gateway.status("deep") == 200)
     for path in ("/health/triton", "/v2", "/models", "/models/echo", "/docs", "/openapi.json"):
+        assert gateway.http.get(path).status_code == 200, path
+    for path in ("/", "/status", *ASSETS):  # each of the page's files is in the wheel
         assert gateway.http.get(path).status_code == 200, path
     assert_error(gateway.http.get("/nowhere"), 404, "not_found")
 

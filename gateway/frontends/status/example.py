@@ -3,8 +3,10 @@
 import asyncio
 import base64
 import math
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import orjson
 
 from gateway.config.settings import Probe
@@ -17,9 +19,10 @@ from gateway.health.supplied import SuppliedProbe
 from gateway.tensors.files import takes_file
 from gateway.tensors.json_reply import parameters_json, tensor_json
 from gateway.tensors.model import Model, TensorSpec
-from gateway.tensors.tensor import BYTES, Request, Tensor
+from gateway.tensors.tensor import BYTES, DTYPES, Request, Tensor
 
 _MAX_VALUES = 500_000  # more would make the browser's editor unusable
+_MAX_FILE_VALUES = 2**24
 _FIRST_PROBE_TAKES = 3.0
 
 
@@ -38,7 +41,10 @@ async def describe(directory: Directory, name: str) -> dict[str, Any]:
     supplied = probe if trusted and passed == SUPPLIED and isinstance(probe, Probe) else None
     sample = passed if passed and passed != SUPPLIED else _likely_sample(model)
     repository = supervisor.get("repository") if trusted else None
-    body = await asyncio.to_thread(_body, name, model, sample, supplied, repository)
+    if as_files := {spec.name: spec for spec in model.usual_inputs if _is_for_a_file(spec)}:
+        sample, supplied = "zeros", None
+    rest = replace(model, inputs={n: s for n, s in model.inputs.items() if n not in as_files})
+    body = await asyncio.to_thread(_body, name, rest, sample, supplied, repository)
     return {
         "name": name,
         "inputs": [
@@ -49,8 +55,18 @@ async def describe(directory: Directory, name: str) -> dict[str, Any]:
         "max_batch_size": model.max_batch,
         "decoupled": model.decoupled,
         "example": body,
+        # The page makes a .npy file of zeros for each of these.
+        "zeros": [
+            {"name": name, "dtype": np.dtype(DTYPES[s.datatype]).str, "shape": [*map(abs, s.dims)]}
+            for name, s in as_files.items()
+        ],
         "verified": bool(body and (supplied or sample == passed)),
     }
+
+
+def _is_for_a_file(spec: TensorSpec) -> bool:
+    is_large = _MAX_VALUES < abs(math.prod(spec.dims)) <= _MAX_FILE_VALUES
+    return is_large and spec.datatype not in (BYTES, "BF16")  # .npy has neither
 
 
 def _takes_file(spec: TensorSpec) -> bool:

@@ -95,7 +95,7 @@ def _of_models(directory: Directory) -> Iterator[Problem]:
 
 def _of_model(label: str, address: str, health: ModelHealth, quote: bool) -> Problem:
     if health.down:
-        what, since = f"{label} is {health.state} on {address}", health.since
+        what, since = f"{label} {explain.predicate(health)} on {address}", health.since
         reason, fix = explain.reason(health, quote), explain.fix(health)
     else:
         what, since = f"{label} is ejected on {address}", health.error_at

@@ -24,6 +24,14 @@
             transport: ~(shm|grpc)$
             last_error: null
 - {route: GET /metrics, open: true, headers: {content-type: ~text/plain}}
+- {route: GET /, open: true, headers: {content-type: ~text/html}}
+- route: GET /status
+  body:
+    state: ~(ok|degraded)$
+    ready: true
+    summary: <text>
+    total: {requests_per_second: <number>, errors: <number>, refusals: <number>}
+    models: [{name: puppet, queued: <number>, merged: false, versions: [{version: "1"}]}]
 - {route: GET /docs, headers: {content-type: ~text/html}}
 - {route: GET /openapi.json, body: {openapi: ~3\., paths: {/infer: {post: {}}}}}
 

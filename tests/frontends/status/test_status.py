@@ -118,7 +118,7 @@ def test_a_sick_model_comes_first_with_where_since_when_and_what_to_do(site, tri
     try:
         first.set("poisoned")
         report = wait_for(lambda: (found := status(site))["problems"] and found)
-        where = f'model "private" is failed on {tritons[0].address}'
+        where = f'model "private" has failed on {tritons[0].address}'
         assert report["summary"] == f"Partly working: {where}."
         [problem] = report["problems"]
         assert "CUDA" in problem["reason"] and "restart Triton" in problem["fix"]
@@ -127,7 +127,7 @@ def test_a_sick_model_comes_first_with_where_since_when_and_what_to_do(site, tri
             "private",
             "degraded",
         )
-        assert "CUDA" in wait_for_event(site, "health", '"private" version 1 is failed')["detail"]
+        assert "CUDA" in wait_for_event(site, "health", '"private" version 1 has failed')["detail"]
 
         second.set("poisoned")
         wait_for(lambda: status(site)["models"][0]["state"] == "failed")

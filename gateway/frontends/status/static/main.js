@@ -59,7 +59,7 @@ function say(state, sentence, facts) {
 function markStale(stale) {
   document.body.classList.toggle("stale", stale);
   byId("stale").hidden = !stale;
-  byId("stale").textContent = stale ? `Not current: these figures are from ${clock(receivedAt)}.` : "";
+  byId("stale").textContent = stale ? `Not current: no answer since ${clock(receivedAt)}.` : "";
 }
 
 function showUnreachable(why) {
@@ -86,7 +86,7 @@ function showReport(found) {
   const facts = [
     `${up} of ${counted(report.replicas.length, "replica")} up`,
     counted(report.workers, "worker"),
-    !report.ready && "reports not ready",
+    !report.ready && "its readiness check fails",
     report.tenant && `tenant ${report.tenant}${report.own_traffic_only ? ", own requests only" : ""}`,
     !report.complete && "too many tenants and models to count all requests",
     `updated ${clock(receivedAt)}`,

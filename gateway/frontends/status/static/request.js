@@ -84,6 +84,15 @@ function fromInput(text, word) {
   return { options: [`--data-binary @- <<${word.replace("JSON", end)}\n${text}\n${end}`] };
 }
 
+// A .npy file of zeros. `dtype` is numpy's, such as "<f4".
+export function zerosFile({ name, dtype, shape }) {
+  const fields = `{'descr': '${dtype}', 'fortran_order': False, 'shape': (${shape.join(", ")},), }`;
+  const header = `${fields.padEnd(Math.ceil((fields.length + 11) / 64) * 64 - 11)}\n`;
+  const size = shape.reduce((product, length) => product * length, Number(dtype.slice(2)));
+  const parts = [Uint8Array.of(0x93), "NUMPY\x01\x00", Uint16Array.of(header.length), header, new ArrayBuffer(size)];
+  return new File(parts, `${name.replace(/\W/g, "_")}.npy`);
+}
+
 function base64(file) {
   return new Promise((resolve, reject) => {
     const reader = new FileReader();

@@ -3,7 +3,7 @@
 import { ask, key } from "./api.js";
 import { byId, h, update } from "./dom.js";
 import { counted, millis, number } from "./format.js";
-import { buildRequest, curlCommand, indent } from "./request.js";
+import { buildRequest, curlCommand, indent, zerosFile } from "./request.js";
 
 const MAX_SHOWN = 200000; // characters of an answer, or of a whole stream
 
@@ -70,11 +70,23 @@ function tensors(title, specs) {
 function fillIn() {
   const example = model.example ?? JSON.stringify({ model: model.name, inputs: {} });
   byId("request").value = drafts.get(model.name) ?? indent(example);
-  const pickers = model.inputs
-    .filter((input) => input.takes_file || !model.example)
-    .map(({ name }) => h("label.file", h("span", "A file for ", h("code", name)), h("input", { type: "file", "data-input": name })));
-  byId("files").replaceChildren(...pickers);
+  for (const link of byId("files").querySelectorAll("a")) URL.revokeObjectURL(link.href);
+  byId("files").replaceChildren(...model.inputs.flatMap(filePicker));
   showCurl();
+}
+
+// An input that is too large to edit begins with a file of zeros.
+function filePicker({ name, takes_file: takesFile }) {
+  const zeros = model.zeros.find((each) => each.name === name);
+  if (!takesFile && !zeros && model.example) return [];
+  const picker = h("input", { type: "file", "data-input": name });
+  const label = h("label.file", h("span", "A file for ", h("code", name)), picker);
+  if (!zeros) return [label];
+  const [file, chosen] = [zerosFile(zeros), new DataTransfer()];
+  chosen.items.add(file);
+  picker.files = chosen.files;
+  const link = h("a", { href: URL.createObjectURL(file), download: file.name }, "Save it for curl");
+  return [label, h("p.muted", `This input is too large to edit, so ${file.name} holds zeros. `, link, ".")];
 }
 
 function currentRequest() {
@@ -105,6 +117,7 @@ async function send() {
   byId("answer").replaceChildren();
   update(byId("timing"), "Waiting…");
   byId("stop").hidden = false;
+  byId("timing").scrollIntoView({ block: "nearest" });
   let began = performance.now();
   const elapsed = () => millis(performance.now() - began);
   try {
