@@ -191,6 +191,7 @@ def _demo(options: argparse.Namespace, for_triton: Sequence[str]) -> int:
         demo_repository() as demo,
     ):
         banner = f"\nReady. Try:\n\n  curl {master.url}/infer -d '{demo.example}'\n"
+        banner += f"\nThe status page is at {'http://' * ('://' not in master.url)}{master.url}\n"
         if master.grpc_address:
             banner += f"\nTriton's gRPC clients can connect to {master.grpc_address}.\n"
         stdout = LogWriter(1)  # it may be the same full pipe as the log
