@@ -89,7 +89,7 @@ def one_caller(gateway, model, pages, seconds):
 
 def cost_of_pages(gateway, model, rounds):
     found = [
-        {n: one_caller(gateway, model, n, 2.1 * REFRESH) for n in (0, 1, 20)} for _ in range(rounds)
+        {n: one_caller(gateway, model, n, 2 * REFRESH) for n in (0, 1, 20)} for _ in range(rounds)
     ]
     rows = [
         [pages, *(spread([each[pages][n] / each[0][n] for each in found]) for n in range(3))]

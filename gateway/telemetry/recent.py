@@ -12,7 +12,7 @@ import mmap
 import os
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ from gateway.tensors.tensor import Array
 
 STEP, STEPS = 10, 30  # the seconds in a step of the history, and the number of steps
 LAST_SECONDS = 10  # these are also kept one by one, for current rates
+MINUTE = 60 // STEP + 1  # steps, of which the last has only begun; latencies are kept so long
 MAX_SERIES = 4096
 ANY_TENANT = "*"  # for what is true of a model, whoever called it
 # The upper ends of the latency buckets, from 0.2 ms to about 10 minutes.
@@ -45,6 +46,8 @@ class Count(enum.IntEnum):
     MODEL_SECONDS = 4
     USED_SHM = 5
     RATE_LIMITED = 6  # among the refusals
+    TIMED = 7  # the requests whose latency counts
+    LATENCY = 8  # its sum, in seconds
 
 
 _COUNTED_AS = {
@@ -76,23 +79,31 @@ class _Ring:
     def read(self, now: float, rows: list[int]) -> Array:
         """A copy, by row, period and column. The current period is the last."""
         found = np.zeros((len(rows), self._length, self._array.shape[2]), np.float32)
-        index = np.array(rows, np.intp)
-        for n in range(self._length):
-            period = int(now // self._period) - self._length + 1 + n
-            if self._stamps[place := period % self._length] == period:
-                found[:, n] = self._array[place, index]
+        for n, numbers in self._periods(now, rows):
+            found[:, n] = numbers
         return found
+
+    def total(self, now: float, rows: list[int]) -> Array:
+        found = np.zeros((len(rows), self._array.shape[2]), np.float32)
+        for _, numbers in self._periods(now, rows):
+            found += numbers
+        return found
+
+    def _periods(self, now: float, rows: list[int]) -> Iterator[tuple[int, Array]]:
+        index, first = np.array(rows, np.intp), int(now // self._period) - self._length + 1
+        for n, period in enumerate(range(first, first + self._length)):
+            if self._stamps[place := period % self._length] == period:
+                yield n, self._array[place].take(index, axis=0)
 
 
 @dataclass(frozen=True, slots=True)
 class Traffic:
-    """The arrays are by series, by time with the present last, and by `Count` or by bucket."""
+    """Each array has a row for each series."""
 
-    now: float
     series: list[Series]
-    steps: Array
-    seconds: Array
-    latencies: Array
+    steps: Array  # by step, with the current one last, and by Count
+    rates: Array  # by Count: how many a second, lately
+    latencies: Array  # by bucket, over the last minute
     complete: bool  # false if the table has been too small
 
 
@@ -104,7 +115,7 @@ class RecentTraffic:
         self._header = self._map(16).cast("d")  # when the rows last changed, and last ran out
         self._steps = _Ring(self._map, STEP, STEPS, len(Count))
         self._seconds = _Ring(self._map, 1, LAST_SECONDS, len(Count))
-        self._latencies = _Ring(self._map, STEP, STEPS, len(BOUNDS))
+        self._latencies = _Ring(self._map, STEP, MINUTE, len(BOUNDS))
         self._rows: dict[Series, int] = {}
         self._rows_changed_at = 0.0
         self._pending_counts: defaultdict[Series, defaultdict[int, float]] = defaultdict(
@@ -134,6 +145,8 @@ class RecentTraffic:
         if code == "rate_limited":
             counts[Count.RATE_LIMITED] += len(durations)
         if code in _TIMED:
+            counts[Count.TIMED] += len(durations)
+            counts[Count.LATENCY] += sum(durations)
             self._pending_buckets[series].update(map(_bucket, durations))
 
     def flush(self) -> None:
@@ -155,7 +168,7 @@ class RecentTraffic:
         if new := [series for series in self._pending_counts if series not in self._rows]:
             self._add_rows(new, now)
         rings = self._steps, self._seconds, self._latencies
-        step, second, _ = (ring.place(now, len(self._rows)) for ring in rings)
+        step, second, recent_step = (ring.place(now, len(self._rows)) for ring in rings)
         steps, seconds, latencies = (ring.cells for ring in rings)
         for series, counts in self._pending_counts.items():
             if (row := self._rows.get(series)) is not None:
@@ -163,7 +176,7 @@ class RecentTraffic:
                     steps[step, row, column] += amount
                     seconds[second, row, column] += amount
                 for column, amount in self._pending_buckets.get(series, {}).items():
-                    latencies[step, row, column] += amount
+                    latencies[recent_step, row, column] += amount
 
     def _follow_rows(self) -> None:
         if self._header[0] != self._rows_changed_at:
@@ -198,6 +211,6 @@ class RecentTraffic:
         active = np.flatnonzero(steps.any(axis=(1, 2)))
         series = [series[n] for n in active]
         rows = [self._rows[each] for each in series]
-        seconds, latencies = self._seconds.read(now, rows), self._latencies.read(now, rows)
+        rates = self._seconds.total(now, rows) / (LAST_SECONDS - 1 + now % 1)
         complete = not full_at or now - full_at > STEP * STEPS
-        return Traffic(now, series, steps[active], seconds, latencies, complete)
+        return Traffic(series, steps[active], rates, self._latencies.total(now, rows), complete)

@@ -4,11 +4,11 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from gateway.frontends.directory import Directory
-from gateway.frontends.status.figures import IDLE, MINUTE, NO_TRAFFIC, Grouped
+from gateway.frontends.status.figures import IDLE, NO_TRAFFIC, Grouped
 from gateway.health import explain
 from gateway.health.state import ModelHealth, State
 from gateway.routing.aliases import Choice, by_weight, listed
-from gateway.telemetry.recent import Count, Traffic
+from gateway.telemetry.recent import MINUTE, Count, Traffic
 
 DEGRADED = "degraded"  # it serves, but not in every version or on every replica
 LOADING, UNLOADED = "loading", "unloaded"  # only where models are loaded on demand

@@ -15,13 +15,13 @@ from gateway.config.settings import Settings
 from gateway.config.tenants import DEFAULT_TENANT, TenantSettings
 from gateway.frontends.directory import Directory
 from gateway.frontends.status.event_report import describe_events
-from gateway.frontends.status.figures import MINUTE, NO_TRAFFIC, Grouped
+from gateway.frontends.status.figures import NO_TRAFFIC, Grouped
 from gateway.frontends.status.model_report import ModelReport, sick_first
 from gateway.frontends.status.summary import summarize
 from gateway.health import explain
 from gateway.runtime.published_settings import PublishedSettings
 from gateway.telemetry.events import events
-from gateway.telemetry.recent import STEP, Count, Traffic
+from gateway.telemetry.recent import MINUTE, STEP, Count, Traffic
 
 _VERSION = version("triton-gateway")
 # A body is used again for this many times the CPU time that it took, and for a second at most.

@@ -84,6 +84,7 @@ def test_percentiles_are_within_nine_percent_and_leave_out_quick_refusals(worker
     found = workers.figures()["a"]
     wanted = np.percentile(durations, [50, 99]) * 1000
     assert [found["p50_ms"], found["p99_ms"]] == pytest.approx(wanted, rel=0.09)
+    assert found["mean_ms"] == pytest.approx(durations.mean() * 1000, rel=0.01)
 
 
 def test_a_worker_does_not_wait_for_the_lock_and_loses_nothing(workers):

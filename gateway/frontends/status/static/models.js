@@ -24,7 +24,7 @@ export function totals({ total }) {
     tile("Requests/s", "last 10 s", number(total.requests_per_second), trafficPlot(history)),
     tile("Errors", "5 min", number(total.errors), ratePlot(history?.errors_per_second, "Errors", "bad")),
     tile("Refusals", "5 min", number(total.refusals), ratePlot(history?.refusals_per_second, "Refusals", "warn")),
-    tile("p99", "1 min", millis(total.p99_ms), latencyPlot(history)),
+    tile("Mean latency", "1 min", millis(total.mean_ms), latencyPlot(history)),
   );
 }
 

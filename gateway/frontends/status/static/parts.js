@@ -47,7 +47,8 @@ export const FIGURE_COLUMNS = [
   ["Errors", "5 min", "number"],
   ["Refusals", "5 min", "number"],
   ["p50", "1 min", "number"],
-  ["p99", "1 min", "number plotted"],
+  ["p99", "1 min", "number"],
+  ["Mean latency", "5 min", "number trend"],
 ];
 
 const count = (value, tone) => h(`span.${value ? tone : "muted"}`, number(value));
@@ -58,7 +59,8 @@ export const figureCells = (figures) => [
   [count(figures.errors, "bad"), figures.invalid > 0 && h("small", `${number(figures.invalid)} invalid`)],
   count(figures.refusals, "warn"),
   latency(figures.p50_ms),
-  h("div.with-plot", latencyPlot(figures.history), latency(figures.p99_ms)),
+  latency(figures.p99_ms),
+  latencyPlot(figures.history),
 ];
 
 const WIDTH = 100;
@@ -114,11 +116,11 @@ export function trafficPlot(history) {
   );
 }
 
-export function latencyPlot(history, which = "p99") {
-  const values = history?.[`${which}_ms`] ?? [];
+export function latencyPlot(history) {
+  const values = history?.mean_ms ?? [];
   const top = Math.max(0, ...values);
   if (!top) return plot(null);
-  const label = `${which} in the last 5 minutes: up to ${millis(top)}`;
+  const label = `Mean latency in the last 5 minutes: up to ${millis(top)}`;
   return plot(label, h("path.line.latency", { d: line(values, top) }));
 }
 
