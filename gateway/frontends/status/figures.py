@@ -80,7 +80,9 @@ class Grouped:
 
     def _history(self) -> dict[str, Any]:
         rates = self._steps / STEP
-        rates[:, -1] = self._rates  # the step that has only begun would be too low
+        # The last step has only begun, so take the current rates. But plot no error twice.
+        shown = (rates[:, -1] > 0) | (np.arange(len(Count)) == Count.REQUESTS)
+        rates[:, -1] = self._rates * shown
         plots = {name: rates[:, :, count].round(2) for name, count in _PLOTTED.items()}
         return plots | {"mean_ms": _mean_ms(rates)}
 

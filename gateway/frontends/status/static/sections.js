@@ -54,7 +54,7 @@ const TENANT_COLUMNS = [
   ["Tenant"],
   ["Share", "as set", "number"],
   ["Model time", "1 min", "number plotted"],
-  ["Rate limit", "requests/s", "number"],
+  ["Limit", "requests/s", "number"],
   ...FIGURE_COLUMNS,
 ];
 
