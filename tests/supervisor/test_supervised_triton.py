@@ -76,6 +76,8 @@ def test_triton_is_restarted_when_it_exits(gateway):
     run.server.kill()
     wait_until_replaced(gateway, run, "m", X)
     assert messages(gateway, "Triton was killed by SIGKILL, most likely because memory ran out")
+    events = gateway.http.get("/status").json()["events"]
+    assert any(e["kind"] == "restart" and "Triton was killed" in e["message"] for e in events)
 
 
 def test_triton_is_restarted_when_a_flood_deadlocks_a_model(gateway):

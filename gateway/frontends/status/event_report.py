@@ -11,6 +11,7 @@ from gateway.tenants.tenant import Tenant
 _SHOWN = 100
 # When Triton starts, all its models change at once. One line for each would hide why it started.
 _MANY, _AT_ONCE = 4, 15.0
+_PLURALS = {"is": "are", "was": "were", "has": "have"}
 
 
 def describe_events(events: list[Event], tenant: Tenant) -> list[dict[str, Any]]:
@@ -61,7 +62,8 @@ def _said_once(events: list[Event]) -> Iterator[Event]:
 def _describe(event: Event, names: list[str], quote: bool) -> dict[str, Any]:
     message = event.text
     if names:
-        message = f"each of {len(names)} models {message}"
+        verb, _, rest = message.partition(" ")
+        message = f"{len(names)} models {_PLURALS.get(verb, verb)} {rest}"
     elif event.model:
         version = f" version {event.version}" if event.version else ""
         message = f'model "{event.model}"{version} {message}'

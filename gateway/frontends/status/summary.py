@@ -72,9 +72,11 @@ def _counted(states: list[str]) -> str:
 
 
 def _of_replicas(directory: Directory) -> Iterator[Problem]:
+    fix = "start Triton, or check that the gateway was given its gRPC port"
+    if directory.worker.state_dir.read("supervisor"):
+        fix = "wait, as the gateway starts it; if this lasts, read the events and the log"
     for address, replica in directory.worker.health.snapshot.replicas.items():
         if not replica.up:
-            fix = "start Triton, or check that the setting `triton` gives its gRPC port"
             what, since = f"Triton at {address} is not reachable", explain.wall_time(replica.since)
             yield Problem(what, replica.problem, fix, since, replica=address)
 

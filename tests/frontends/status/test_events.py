@@ -41,7 +41,7 @@ def test_many_models_at_once_are_one_line_so_the_restart_stays_in_view():
     assert messages(events) == [
         'model "m1" version 1 is healthy',
         'model "m1" version 1 is hung',
-        "each of 200 models is healthy",
+        "200 models are healthy",
         "Triton is restarted",
     ]
 
