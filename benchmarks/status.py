@@ -5,10 +5,11 @@ import contextlib
 import http.client
 import json
 import statistics
-import threading
 import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks.measure import cpu_seconds, met, print_machine, print_table, spread
+from benchmarks.measure import cpu_seconds, met, print_machine, print_table
 from benchmarks.servers import scratch
 from tests.frontends.status.many import many_models
 from tests.support.servers import FEW_THREADS, Gateway, Triton
@@ -58,45 +59,39 @@ def time_status(gateway, names, tenants, rounds):
     )
 
 
-@contextlib.contextmanager
-def open_pages(gateway, count):
-    closed = threading.Event()
-
-    def refresh():
-        with connect(gateway) as connection:
-            while not closed.wait(REFRESH / count):
-                timed(connection, "GET", "/status", "ops")
-
-    thread = threading.Thread(target=refresh if count else None)
-    thread.start()
-    try:
-        yield
-    finally:
-        closed.set()
-        thread.join()
-
-
-def one_caller(gateway, model, pages, seconds):
-    """Its rate, its p99, and the gateway's CPU time for each request."""
-    workers, ms = gateway.workers(), []
-    with open_pages(gateway, pages), connect(gateway) as connection:
-        cpu, began = cpu_seconds(workers), time.monotonic()
-        while time.monotonic() < began + seconds:
-            ms.append(infer(connection, model, "ops"))
-    p99 = statistics.quantiles(ms, n=100)[-1]
-    return len(ms) / seconds, p99, (cpu_seconds(workers) - cpu) / len(ms)
+def refresh_once(gateway, pages):
+    """Spreads one refresh of each page over the time between refreshes."""
+    began = time.monotonic()
+    with connect(gateway) as connection:
+        for n in range(pages):
+            time.sleep(max(began + n * REFRESH / pages - time.monotonic(), 0))
+            timed(connection, "GET", "/status", "ops")
 
 
 def cost_of_pages(gateway, model, rounds):
-    found = [
-        {n: one_caller(gateway, model, n, 2 * REFRESH) for n in (0, 1, 20)} for _ in range(rounds)
-    ]
+    """The cases take short turns on one connection, so that all meet the same worker and noise."""
+    ms, cpu, workers = {0: [], 1: [], 20: []}, Counter(), gateway.workers()
+    with connect(gateway) as connection, ThreadPoolExecutor(1) as pool:
+        for turn in range(rounds):
+            for pages in sorted(ms, reverse=turn % 2):
+                cpu[pages] -= cpu_seconds(workers)
+                refreshing, began = pool.submit(refresh_once, gateway, pages), time.monotonic()
+                while time.monotonic() < began + REFRESH:
+                    ms[pages].append(infer(connection, model, "ops"))
+                refreshing.result()
+                cpu[pages] += cpu_seconds(workers)
+    seconds = rounds * REFRESH
     rows = [
-        [pages, *(spread([each[pages][n] / each[0][n] for each in found]) for n in range(3))]
-        for pages in (1, 20)
+        [
+            pages,
+            f"{len(times) / seconds:.0f}",
+            *(f"{statistics.quantiles(times, n=100)[n]:.1f} ms" for n in (49, 98)),
+            f"{cpu[pages] / seconds:.0%}",
+        ]
+        for pages, times in ms.items()
     ]
-    head = ["Open pages", "Requests a second", "p99", "Gateway's CPU for each request"]
-    print_table(head, rows, "Inference, compared with no open page")
+    head = ["Open pages", "Requests a second", "p50", "p99", "Gateway's CPU"]
+    print_table(head, rows, "One caller's inference")
 
 
 def main():
@@ -117,7 +112,7 @@ def main():
             ) as gateway,
         ):
             time_status(gateway, list(sources), names, options.rounds)
-            cost_of_pages(gateway, next(iter(sources)), options.rounds)
+            cost_of_pages(gateway, next(iter(sources)), 3 * options.rounds)
 
 
 if __name__ == "__main__":
