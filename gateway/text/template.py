@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension
-from jinja2.nodes import Node
+from jinja2.nodes import Call, EnvironmentAttribute, ExprStmt, For, Node
 from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -34,6 +34,15 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     """jinja2's sandbox keeps a template from Python's objects, but not from using up the CPU."""
 
     intercepted_binops = frozenset({"*", "**"})
+    stop_if_abandoned = staticmethod(stop_if_abandoned)
+
+    def stoppable(self, source: str, names: dict[str, str]) -> jinja2.Template:
+        """A loop may neither call nor write anything, so each of its rounds gets a check."""
+        tree = self.parse(source)
+        for loop in list(tree.find_all(For)):
+            check = Call(EnvironmentAttribute("stop_if_abandoned"), [], [], None, None)
+            loop.body.insert(0, ExprStmt(check).set_lineno(loop.lineno).set_environment(self))
+        return self.from_string(tree, names)
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         stop_if_abandoned()
@@ -72,7 +81,7 @@ _SANDBOX.globals.update(raise_exception=_raise_exception, strftime_now=time.strf
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         try:
-            self._template = _SANDBOX.from_string(source, dict(special_tokens))
+            self._template = _SANDBOX.stoppable(source, dict(special_tokens))
         except jinja2.TemplateSyntaxError as error:
             raise SetupError(
                 f"line {error.lineno} of the chat template is not valid Jinja: {error.message}"

@@ -45,11 +45,14 @@ def test_the_sandbox(source, phrase):
         render(source)
 
 
-def test_an_endless_template_stops_when_its_caller_has_gone():
+@pytest.mark.parametrize("items", ["range(9999)", "numbers"])
+def test_an_endless_template_stops_when_its_caller_has_gone(items):
+    loops = f"{{% for a in {items} %}}" * 2 + "{% endfor %}" * 2
+    template = ChatTemplate("{% set numbers = range(9999) %}" + loops, {})
     token = abandoned.set(flag := threading.Event())
     threading.Timer(0.01, flag.set).start()
     try:
         with pytest.raises(Abandoned):
-            render("{% for a in range(99999) %}" * 3 + "{% endfor %}" * 3)
+            template.render([], limit=1000)
     finally:
         abandoned.reset(token)
