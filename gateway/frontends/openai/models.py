@@ -21,7 +21,6 @@ async def list_openai_models(request: Request) -> Response:
         for name, model in directory.models().items()
         if serves_any(model, directory.settings.for_model(model.name))
     ]
-    names = sorted({*names, *await directory.unloaded()})  # what those can do is not known yet
     names += await directory.unloaded()  # their tensors are not known until they are loaded
     return JSONResponse({"object": "list", "data": list(map(_describe, sorted({*names})))})
 
@@ -30,8 +29,6 @@ async def list_openai_models(request: Request) -> Response:
 async def show_openai_model(request: Request, name: str) -> Response:
     """One entry of that list."""
     directory = directory_of(request)
-    if await directory.cold(name):
-        return JSONResponse(_describe(name))
     if await directory.cold(name):
         return JSONResponse(_describe(name))
     model = await directory.find(name)
