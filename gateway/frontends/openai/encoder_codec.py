@@ -107,12 +107,13 @@ class EncoderCodec(TextCodec):
             if tokens is None or len(tokens.ids) > limit:
                 characters = sum(map(len, (*query, text)))
                 length = f"{len(tokens.ids)} tokens" if tokens else f"{characters} characters"
+                # Cohere's client cannot send "truncate".
+                cut = f'"max_tokens_per_doc": {limit}' if query else '"truncate": true'
                 raise item_refusal(
                     self.field,
                     index,
                     f"has {length}{' with the query' if query else ''}, and the limit of model "
-                    f'"{self.encoder.model.name}" is {limit} tokens; shorten it, or send '
-                    '"truncate": true',
+                    f'"{self.encoder.model.name}" is {limit} tokens; shorten it, or send {cut}',
                 )
             if not len(tokens.ids):
                 raise item_refusal(self.field, index, "has no tokens; send some text")

@@ -46,6 +46,7 @@ def test_a_long_pair_is_refused_unless_the_request_asks_for_truncation(gateway):
     error = rerank(gateway, "cross", documents=documents).json()["error"]
     assert error["param"] == "documents"
     assert "documents[1] has 21 tokens with the query" in error["message"]
+    assert 'send "max_tokens_per_doc": 20' in error["message"]  # Cohere's client has no "truncate"
     for asked, kept in (
         ({"truncate": True}, 14),
         ({"max_tokens_per_doc": 4000}, 14),
