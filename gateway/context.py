@@ -61,6 +61,7 @@ class RequestContext:
 
         self.timeout = min(settings.timeout_ms, settings.max_timeout_ms) / 1000
         self.deadline = self.arrived + self.timeout
+        self.deadline_covers_stream = False  # and not only the wait for each response
         self.stalls_at = math.inf  # the upload has stalled if it makes no progress by then
         self.interruption: GatewayError | None = None
         self._task: asyncio.Task[object] | None = None
@@ -83,11 +84,13 @@ class RequestContext:
 
     def suspend_deadline(self) -> None:
         """A stream's deadline does not run while its caller is reading a response."""
-        self.deadline = math.inf
+        if not self.deadline_covers_stream:
+            self.deadline = math.inf
 
     def renew_deadline(self) -> None:
-        self.deadline = monotonic() + self.timeout
-        self.set_timer()
+        if not self.deadline_covers_stream:
+            self.deadline = monotonic() + self.timeout
+            self.set_timer()
 
     def enter(self, stage: str) -> None:
         # The list needs a limit, because each piece of a split batch enters queue and triton.

@@ -45,6 +45,7 @@ class GenerationCodec(TextCodec):
         self.include_usage = options.flag("include_usage")
         self._sampling = sampling.Sampling.read(body)
         self._responses = self._characters = 0
+        self._responses_to_last_text = 0  # a stream may end with one that is no token
         self._model_counted_prompt = False
         self._reason: bytes | None = None
         self._kept: list[str] = []
@@ -67,13 +68,16 @@ class GenerationCodec(TextCodec):
         if self.assets.tokenizer or self.assets.template:
             require_thread()
         prompt = self.prompt(model)
-        room = self._room_after(model, prompt)
+        self._room = room = self._room_after(model, prompt)
         max_tokens = self._sampling.max_tokens or min(self.default_max_tokens, room)
-        self._max_tokens = min(max_tokens, room) if sampling.takes_max_tokens(model) else None
+        self._max_tokens = max_tokens if sampling.takes_max_tokens(model) else None
         may_echo = "exclude_input_in_output" not in model.inputs
-        tells_length = self.assets.tokenizer or len(sampling.outputs_of(model)) > 1
+        tells_length = "finish_reason" in model.outputs or "num_output_tokens" in model.outputs
         # A stream has one response for each token, and vLLM's never holds the prompt.
-        stream = self.streams or not tells_length or (may_echo and sampling.is_vllm(model))
+        if sampling.is_vllm(model):
+            stream = self.streams or may_echo or not tells_length
+        else:  # TensorRT-LLM decodes a stream token by token, so its whole text is the better one
+            stream = self.streams or not (tells_length or self.assets.tokenizer)
         self._by_token = stream = stream and model.decoupled and "stream" in model.inputs
         echoes = []
         if may_echo and not (stream and sampling.is_vllm(model)):
@@ -108,6 +112,8 @@ class GenerationCodec(TextCodec):
                 continue
             if tensor.name == "text_output":
                 chunk = self._first_text(tensor)
+                # Where the model counts, its count covers the tokens that have no text.
+                self._responses += bool(chunk) or self.completion_tokens is None
             elif tensor.name == "num_output_tokens":  # those of this response
                 self.completion_tokens = (self.completion_tokens or 0) + self._number(tensor)
             elif tensor.name == "num_input_tokens" and not self._model_counted_prompt:
@@ -116,7 +122,8 @@ class GenerationCodec(TextCodec):
             elif tensor.name == "finish_reason":
                 reason = self._first_text(tensor).lower()
                 self._reason = self._reason if reason in _STILL_WRITING else reason
-        self._responses += bool(chunk)
+        if chunk:
+            self._responses_to_last_text = self._responses
         return Encoded([self._add(chunk).encode()])
 
     def _add(self, chunk: bytes, last: bool = False) -> str:
@@ -169,8 +176,9 @@ class GenerationCodec(TextCodec):
         if not self._max_tokens:
             return "stop"
         # Text that is tokenized again can have fewer tokens than the model wrote.
-        written = max(self.completion_tokens or 0, self._responses * self._by_token)
-        if written >= self._max_tokens:
+        written = max(self.completion_tokens or 0, self._responses_to_last_text * self._by_token)
+        # An answer that went past the stated limit was not cut by it.
+        if written >= self._max_tokens or written == self._room:
             return "length"
         known = self.completion_tokens is not None or self._by_token
         return "stop" if known or 4 * self._characters < self._max_tokens else None

@@ -68,6 +68,7 @@ class _Generation(_TextRoute[GenerationCodec]):
     async def stream(self, responses: AsyncIterator[Encoded]) -> Encoded | None:
         """It stops reading at a stop string, and the pipeline then cancels the generation."""
         if not self.codec.streams:
+            self.context.deadline_covers_stream = True  # the model may stream all the same
             return await self._collect(responses)
         async with contextlib.aclosing(self._chunks(responses)) as chunks:
             await self.send_events(chunks, named=False)

@@ -52,7 +52,10 @@ class Sampling:
             raise body.refusal("max_tokens", 'differs from "max_completion_tokens"; keep one')
         values = {name: value for name, value in given.items() if value is not None}
         field = "max_completion_tokens" if newer else "max_tokens"
-        return cls(values, newer or older, field, _read_stops(body))
+        stops = _read_stops(body)
+        if stops and given["min_tokens"]:  # the gateway cannot tell at which token it finds one
+            raise body.refusal("min_tokens", 'cannot be honoured together with "stop"; keep one')
+        return cls(values, newer or older, field, stops)
 
 
 def _read_stops(body: Body) -> list[str]:

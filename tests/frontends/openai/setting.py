@@ -65,6 +65,7 @@ MODELS = {
     ),
     "vllm": ModelSource("writer", VLLM),
     "old_vllm": ModelSource("writer", OLD_VLLM),
+    "quiet_vllm": ModelSource("writer", OLD_VLLM + optional("BOOL", "exclude_input_in_output")),
     "trtllm": ModelSource("writer", TRTLLM + DECOUPLED),
     "old_trtllm": ModelSource(
         "writer", OLD_TRTLLM + tensors("input", "BYTES", [-1], "stop_words", "bad_words")
@@ -86,6 +87,7 @@ def model_settings(folder):
         "cross": {"tokenizer": words},
         "vllm": {"task": "chat", "tokenizer": chat},
         "old_vllm": {"tokenizer": chat},
+        "quiet_vllm": {"tokenizer": chat},
         "trtllm": {"chat_template": str(template)},
     }
 

@@ -9,7 +9,7 @@ from tests.support.servers import wait_for
 
 pytestmark = OLD_ROUTE_IS_NO_ERROR
 
-BACKENDS = ["vllm", "trtllm", "old_vllm", "old_trtllm"]
+BACKENDS = ["vllm", "trtllm", "old_vllm", "quiet_vllm", "old_trtllm"]
 streamed_or_not = pytest.mark.parametrize("stream", [False, True])
 
 
@@ -54,13 +54,30 @@ def test_a_stop_string_is_found_across_chunks(client, model, stream):
 
 
 @streamed_or_not
-@pytest.mark.parametrize("model", BACKENDS[:3])
+@pytest.mark.parametrize("model", BACKENDS[:-1])
 def test_the_finish_reason_is_true(client, model, stream):
     prompt = script("a", "b", "c")
     assert complete(client, model, prompt, stream, max_tokens=2)[:2] == ("ab", "length")
     assert complete(client, model, prompt, stream, max_tokens=4)[:2] == ("abc", "stop")
     assert complete(client, model, prompt, stream, max_tokens=2, stop="b")[:2] == ("a", "stop")
     assert complete(client, model, script(), stream)[:2] == ("", "stop")
+    no_text = script("a", "", "c", "d")  # as for a special token
+    assert complete(client, model, no_text, stream, max_tokens=3)[:2] == ("ac", "length")
+
+
+def test_an_answer_is_cut_by_the_models_limit_only_if_it_ends_there(client):
+    def reason(tokens):
+        prompt = "a " * 95 + script(*"b" * tokens).replace(" ", "")  # leaves room for two
+        return complete(client, "old_vllm", prompt, max_tokens=9)[1]
+
+    assert [reason(tokens) for tokens in (1, 2, 5)] == ["stop", "length", "stop"]
+
+
+@pytest.mark.parametrize("model", BACKENDS[:-1])
+def test_the_deadline_covers_the_whole_of_an_answer_that_is_not_streamed(client, model):
+    request = {"model": model, "prompt": script("a", then="repeat", pause=0.02), "max_tokens": 90}
+    headers = {"X-Timeout-Ms": "300"}
+    refused(client.completions.create, 504, None, "300 ms", **request, extra_headers=headers)
 
 
 @streamed_or_not
@@ -155,6 +172,7 @@ def test_a_stream_ends_with_done_and_has_usage_only_on_request(gateway):
         ({"max_tokens": 0}, "max_tokens"),
         ({"max_tokens": 1, "max_completion_tokens": 2}, "max_tokens"),
         ({"stop": [1]}, "stop"),
+        ({"stop": "x", "min_tokens": 2}, "min_tokens"),
         ({"stream": "yes"}, "stream"),
         ({"messages": []}, "messages"),
         ({"messages": user("a " * 100)}, "messages"),
