@@ -2,8 +2,8 @@
 
 gRPC's Python server hands over one call in every few turns of the event loop. Under load, each is
 then nearly answered before the next appears, so there is nothing to merge. gRPC does not show its
-backlog. The size of a group therefore grows for as long as groups fill at once, and is halved when
-one does not.
+backlog, but a worker that has one is never idle. So the size of a group grows for as long as groups
+fill while the worker is busy, and is halved when one does not.
 """
 
 import asyncio
@@ -11,18 +11,22 @@ from collections.abc import Callable
 from typing import Any
 
 _LARGEST_GROUP = 32
-_TICK = 0.001  # a busy loop's ticks are longer, and it then takes calls more slowly too
-_CALLS_PER_TICK = 3  # a backlog gives at least this many
+_TICK, _LONGEST_WAIT = 0.002, 0.025
+_BUSY = 0.6  # of its time on the CPU; even under a backlog it waits for gRPC's threads
 _DENSE = 0.002  # seconds for each call; slower arrivals are never held
 _PAUSE = 0.25  # after a group that did not fill, before the size grows again
 
 
 class Arrivals:
     def __init__(
-        self, clock: Callable[[], float], call_later: Callable[[float, Callable[[], None]], Any]
+        self,
+        clock: Callable[[], float],
+        cpu_clock: Callable[[], float],
+        call_later: Callable[[float, Callable[[], None]], Any],
     ) -> None:
-        self._clock, self._call_later = clock, call_later
-        self._size, self._held, self._ticks_left = 1, 0, 0
+        self._clock, self._cpu_clock, self._call_later = clock, cpu_clock, call_later
+        self._size, self._held = 1, 0
+        self._began = self._cpu_before = 0.0  # when the group's first call came
         self._released_at = self._grows_at = 0.0
         self._group = asyncio.Event()
         self._timer: Any = None
@@ -42,13 +46,13 @@ class Arrivals:
             self._release()
             return None
         if self._held == 1:
-            self._ticks_left = 2 + self._size // _CALLS_PER_TICK
+            self._began, self._cpu_before = now, self._cpu_clock()
             self._timer = self._call_later(_TICK, self._tick)
         return self._group
 
     def _tick(self) -> None:
-        self._ticks_left -= 1
-        if self._ticks_left:
+        waited, worked = self._clock() - self._began, self._cpu_clock() - self._cpu_before
+        if waited < _LONGEST_WAIT and worked > _BUSY * (waited - _TICK / 2):
             self._timer = self._call_later(_TICK, self._tick)
             return
         # Steady traffic would go on filling a small group, and wait for no gain.
