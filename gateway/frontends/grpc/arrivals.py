@@ -8,13 +8,23 @@ fill while the worker is busy, and is halved when one does not.
 
 import asyncio
 from collections.abc import Callable
+from time import thread_time
 from typing import Any
 
 _LARGEST_GROUP = 32
 _TICK, _LONGEST_WAIT = 0.002, 0.025
-_BUSY = 0.6  # of its time on the CPU; even under a backlog it waits for gRPC's threads
+_BUSY = 0.6  # of its time; even under a backlog it waits for gRPC's threads
 _DENSE = 0.002  # seconds for each call; slower arrivals are never held
 _PAUSE = 0.25  # after a group that did not fill, before the size grows again
+
+
+def busy_seconds() -> float:
+    """The time that this thread has run, or on Linux also waited for a CPU on a busy host."""
+    try:
+        with open("/proc/thread-self/schedstat", "rb", buffering=0) as file:
+            return thread_time() + int(file.read(128).split()[1]) / 1e9
+    except OSError:
+        return thread_time()
 
 
 class Arrivals:

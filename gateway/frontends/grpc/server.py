@@ -5,7 +5,7 @@ import contextlib
 import socket
 from collections.abc import AsyncIterator
 from functools import partial
-from time import monotonic, thread_time
+from time import monotonic
 from typing import Any
 
 import grpc
@@ -14,7 +14,7 @@ from gateway.config.live import LiveSettings
 from gateway.config.settings import MIB, Settings
 from gateway.errors import SetupError
 from gateway.frontends.grpc import control, reflection
-from gateway.frontends.grpc.arrivals import Arrivals
+from gateway.frontends.grpc.arrivals import Arrivals, busy_seconds
 from gateway.frontends.grpc.call import Shared
 from gateway.frontends.grpc.health import Health
 from gateway.frontends.grpc.inference import SERVICE, model_infer
@@ -58,7 +58,7 @@ _FOR_EVER = 1e9
 
 class GrpcServer:
     def __init__(self, worker: Worker, settings: LiveSettings) -> None:
-        arrivals = Arrivals(monotonic, thread_time, asyncio.get_running_loop().call_later)
+        arrivals = Arrivals(monotonic, busy_seconds, asyncio.get_running_loop().call_later)
         self._shared = Shared(worker, settings, arrivals, Uploads(worker.budget))
         self._first = settings.current  # the address and TLS change only with a restart
         self._handlers = _handlers(self._shared)
