@@ -6,8 +6,8 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 APT = $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive apt-get --quiet
 
-.PHONY: run test lint check-package check-page check-redis check-images check-deploy fuzz bench bench-grpc bench-overload bench-faults bench-loading bench-status soak clean
-.PHONY: run-examples check-examples bench-openai
+.PHONY: run test lint check-package check-page check-redis check-images check-deploy check-examples
+.PHONY: run-examples fuzz bench bench-grpc bench-overload bench-faults bench-loading bench-openai bench-status soak clean
 
 run: $(VENV)/.run
 	@exec $(BIN)/triton-gateway demo $(ARGS)
