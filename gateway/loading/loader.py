@@ -24,12 +24,14 @@ from gateway.runtime.state_dir import SharedStateDir
 from gateway.telemetry.metrics import Metrics
 from gateway.triton import control, messages
 from gateway.triton.control import Index, Stage
+from gateway.triton.ensemble_files import read_steps
 from gateway.triton.replica import Replica
 
 _ASK_EVERY = 0.03  # while waiting for room
 _ASKING_SHARE = 5  # the pause is this many times as long as a slow index took
 _UNLOAD_IS_STUCK_AFTER = 15.0  # a hung model never finishes its unload
 _REFRESH_TIMEOUT = 5.0
+_TURN = 1.0  # how long a load that needs more than any free place may hold up the others
 
 
 class Loader:
@@ -59,10 +61,13 @@ class Loader:
 
         Raises if there is no room on any. It waits for room while `patient` is true.
         """
+        await self._learn_steps(name)
         with contextlib.ExitStack() as stack:
-            async with self._room.hold():
-                replica = await self._make_room(name, replicas, patient)
-                stack.enter_context(self.ledger.reservation(replica.address, name))
+            replica = None
+            while replica is None:
+                async with self._room.hold():
+                    if replica := await self._make_room(name, replicas, why, patient):
+                        stack.enter_context(self.ledger.reservation(replica.address, name))
             overlap = self._settings.current.loading.max_overlap
             overlaps = await self._wait_for_unloads(replica, name, overlap)
             error = await self.load_now(replica, name, why)
@@ -128,9 +133,20 @@ class Loader:
         loaded, coming = self._loaded(replica, index), self._coming(index, loading)
         return list(eviction.surplus(loaded, coming, self.limit, idle_before))
 
+    async def _learn_steps(self, name: str) -> None:
+        """So that an ensemble's first load makes room for them too."""
+        repository = (self._state_dir.read("supervisor") or {}).get("repository")
+        if self.limit and repository:
+            steps = sorted(await asyncio.to_thread(read_steps, repository, name))
+            if steps and steps != self.ledger.current.steps.get(name):
+                with self.ledger.edit() as entries:
+                    entries.steps[name] = steps
+
     async def _make_room(
-        self, name: str, replicas: list[Replica], patient: Callable[[], bool]
-    ) -> Replica:
+        self, name: str, replicas: list[Replica], why: Why, patient: Callable[[], bool]
+    ) -> Replica | None:
+        """None if its turn is over. The loads behind it may fit where it does not."""
+        turn_ends = monotonic() + _TURN
         while True:
             began, plans, may_fit = monotonic(), [], False
             if not (limit := self.limit):
@@ -159,6 +175,9 @@ class Loader:
                     "(loading.max_models); retry later",
                     reason="queue_time",
                 )
+            # An ensemble needs several places, and an admin's load one on a certain replica.
+            if (len(own) > 1 or why is not Why.REQUEST) and monotonic() > turn_ends:
+                return None
             await asyncio.sleep(max(_ASK_EVERY, _ASKING_SHARE * (monotonic() - began)))
 
     def _occupancy(self, replica: Replica) -> int:

@@ -27,6 +27,7 @@ class OnDemand:
         self._repository = repository
         self._loader = loader
         self._loads: dict[str, asyncio.Task[GatewayError | None]] = {}
+        self._began: dict[str, float] = {}  # of each of them
         self._background = BackgroundTasks()
 
     async def close(self) -> None:
@@ -48,6 +49,10 @@ class OnDemand:
         error.retry_after = left
         return error
 
+    def loading_for(self, name: str) -> float:
+        """For how many seconds this worker has been waiting for the model."""
+        return monotonic() - self._began[name] if name in self._began else 0.0
+
     async def wait_until_open(self, name: str) -> None:
         """A request that counted as work would hold up the unload that it has to wait for."""
         while self._loader.uses[name].closed:
@@ -64,6 +69,7 @@ class OnDemand:
         if name not in self._loads:
             if failure := self.failure(name):
                 raise failure
+            self._began[name] = monotonic()
             self._loads[name] = self._background.start(self._run(name))
         if error := await asyncio.shield(self._loads[name]):
             raise copy.copy(error)
@@ -75,7 +81,7 @@ class OnDemand:
         except GatewayError as error:
             return error
         finally:
-            del self._loads[name]
+            del self._loads[name], self._began[name]
         return None
 
     async def _load(self, name: str) -> None:

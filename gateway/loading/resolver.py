@@ -15,12 +15,14 @@ from gateway.routing.aliases import Choice, by_weight
 from gateway.tensors.model import Model
 from gateway.triton.cluster import Cluster
 
+_LOAD_IS_LATE_AFTER_MS = 10_000  # unless hung_after_ms is set
+
 
 class Fitness(enum.IntEnum):
     """An alias's request goes to a target with the lowest value."""
 
     SERVES = 0
-    UNPROVEN = 1  # its first probe has not ended
+    UNPROVEN = 1  # its first probe has not ended, or its load is late
     DOWN = 2
     ABSENT = 3
 
@@ -73,7 +75,12 @@ class Resolver:
         if not (model := self.known(choice)):
             if not self.is_cold(settings, choice):
                 return Fitness.ABSENT
-            return Fitness.DOWN if self.on_demand.failure(choice.model) else Fitness.SERVES
+            if self.on_demand.failure(choice.model):
+                return Fitness.DOWN
+            set_ms = settings.for_model(choice.model).hung_after_ms or settings.health.hung_after_ms
+            late_after = (set_ms or _LOAD_IS_LATE_AFTER_MS) / 1000
+            late = self.on_demand.loading_for(choice.model) > late_after
+            return Fitness.UNPROVEN if late else Fitness.SERVES
         if not self._admission.available(model):
             return Fitness.DOWN
         proven = settings.loading.on_demand or model.key in self._health.proven

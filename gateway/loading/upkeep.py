@@ -51,6 +51,7 @@ class Upkeep:
         self._catch_up = catch_up
         self._listed_for: object = None
         self._seen: dict[Replica, tuple[int, set[str]]] = {}  # each one's epoch and models
+        self._filled: tuple[Replica, int] | None = None  # the last Triton that started empty
         self._alias_log = AliasLog(cluster)
         self._jobs: set[Hashable] = set()
         self._background = BackgroundTasks()
@@ -109,12 +110,15 @@ class Upkeep:
         if not self._state_dir.try_lock("upkeep"):
             return
         self._alias_log.review(settings.aliases)
+        started_empty = (self._state_dir.read("supervisor") or {}).get("started_empty")
         before, self._seen = self._seen, {}
         for replica in self._cluster.live():
             epoch, known = before.get(replica, (0, set()))
             loaded = set(replica.catalog.models)
             self._seen[replica] = replica.epoch, loaded
             returned = epoch != replica.epoch
+            if started_empty and self._filled != (replica, replica.epoch):
+                self._start("fill", partial(self._want_all, replica))
             for name, wanted in loader.ledger.current.wanted.items():
                 if wanted != (name in loaded) and (wanted or returned):
                     key = replica, name, returned
@@ -141,6 +145,12 @@ class Upkeep:
             self._jobs.add(key)
             self._background.start(run())
 
+    async def _want_all(self, replica: Replica) -> None:
+        epoch, index = replica.epoch, await control.read_index(replica)
+        with self._loader.ledger.edit() as entries:
+            entries.wanted = dict.fromkeys(index, True) | entries.wanted
+        self._filled = replica, epoch
+
     async def _restore(self, replica: Replica, name: str, returned: bool) -> None:
         """What someone has done on Triton's own port is left alone, until the replica restarts."""
         loader = self._loader
@@ -148,7 +158,9 @@ class Upkeep:
             stage = (await control.read_index(replica)).get(name)
             entries = loader.ledger.current
             wanted = entries.wanted.get(name)
-            missing = stage is Stage.NOT_LOADED or (returned and stage is Stage.UNLOADED)
+            # When one version fails to load, Triton lists the others as unloaded.
+            ours = returned or replica.address in entries.failures.get(name, ())
+            missing = stage is Stage.NOT_LOADED or (ours and stage is Stage.UNLOADED)
             if wanted is False and returned and stage is Stage.READY:
                 await loader.unload(replica, name, Why.RESTORE)
             elif wanted and missing and not entries.backoff(name, replica.address, monotonic()):

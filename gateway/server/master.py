@@ -109,6 +109,7 @@ class Master:
                         "repository": repository,
                         "restarting": supervisor.draining_since is not None,
                         "model_control": supervisor.model_control,
+                        "started_empty": supervisor.started_empty,
                     }
                     self._state_dir.write("supervisor", state)
                 if on_ready and not self._snapshot().not_ready:

@@ -18,6 +18,7 @@ _DRAIN_TIMEOUT = 10.0  # how long a restart waits for the requests of models tha
 _MAX_BACKOFF = 30.0
 _STABLE_AFTER = 60.0
 _PROGRESS_EVERY = 5.0
+_LOAD_ALL = "--load-model=*"
 
 
 class Supervisor:
@@ -29,6 +30,8 @@ class Supervisor:
         self.draining_since: float | None = None
         self.listening = False
         self.model_control = False
+        self.started_empty = False  # the workers must load its models, each by itself
+        self._start_failed = False
         self._settings = settings
         self._ports = ports
         self._repository = repository
@@ -45,7 +48,12 @@ class Supervisor:
 
     def _start(self) -> None:
         self._checked = self._settings.current
-        arguments = [*self._arguments, *control_flags(self._checked, self._arguments)]
+        flags = control_flags(self._checked, self._arguments)
+        self.started_empty = self._start_failed and _LOAD_ALL in flags
+        if self.started_empty:  # or one model that cannot load would keep all others away
+            flags.remove(_LOAD_ALL)
+            log.warning("Triton could not start with all its models, so each is loaded by itself")
+        arguments = [*self._arguments, *flags]
         self.model_control = _control_mode(arguments) == "explicit"
         self._triton = LocalTriton(self._repository, arguments, capture=True)
         self._started_at = self._reported_at = monotonic()
@@ -88,6 +96,7 @@ class Supervisor:
 
     def _failed(self, how: str) -> None:
         """Schedules a restart. If Triton has never come up, the gateway exits instead."""
+        self._start_failed = not self.listening
         self._discard()
         report = f"Triton {how}{self._log.report()}"
         if not self._has_run:
@@ -110,6 +119,7 @@ class Supervisor:
         with socket.socket() as sock:
             self.listening = sock.connect_ex(("127.0.0.1", self._ports["grpc"])) == 0
         self._has_run |= self.listening
+        self._start_failed &= not self.listening
         if not self.listening and now - self._reported_at > _PROGRESS_EVERY:
             self._reported_at = now
             loading = ", ".join(sorted(self._log.loading.copy())) or "its models"
@@ -134,7 +144,7 @@ def control_flags(settings: Settings, given: Sequence[str]) -> list[str]:
     if _control_mode(given) or not _needs_control(settings):
         return []
     chosen = settings.loading.on_demand or any(word.startswith("--load-model") for word in given)
-    return ["--model-control-mode=explicit", *([] if chosen else ["--load-model=*"])]
+    return ["--model-control-mode=explicit", *([] if chosen else [_LOAD_ALL])]
 
 
 def _needs_control(settings: Settings) -> bool:

@@ -1,10 +1,11 @@
 """A sick model is reloaded first, where the gateway may load models."""
 
 import os
+import shutil
 import signal
 
 from tests.health.faults import callers, failures, messages, wait_for_state
-from tests.loading.rig import CONTROL, Site, X, pipeline, replicas
+from tests.loading.rig import ALL_VERSIONS, CONTROL, Site, X, pipeline, replicas
 from tests.support import repository as models
 from tests.support.repository import Control, write_repository
 from tests.support.servers import wait_for
@@ -46,6 +47,22 @@ def test_a_supervised_triton_restarts_only_if_a_reload_does_not_cure(tmp_path):
         assert len(site.events("load", model="sick", why="heal")) == 2
         Control(repository, "sick").clear("poisoned")
         wait_for(lambda: process_of(site, "well") not in (None, well))
+
+
+def test_a_version_that_cannot_load_does_not_keep_a_restarted_triton_down(tmp_path):
+    source = models.puppet(ALL_VERSIONS)
+    repository = write_repository(tmp_path, {"sick": source, "well": source})
+    arguments = ("serve", "--model-repository", repository, "--", *CONTROL[1:])
+    with Site(tmp_path, arguments=arguments) as site:
+        well = process_of(site, "well")
+        models.write_model(repository, "sick", source, 2)
+        (repository / "sick/2/model.py").write_text("import a_missing_package")
+        next(each for each in site.family() if each.name() == "tritonserver").kill()
+        wait_for(lambda: process_of(site, "well") not in (None, well))
+        wait_for(lambda: site.events("load", model="sick", result="error"))
+        wait_for(lambda: site.status("ready") == 200)
+        shutil.rmtree(repository / "sick/2")
+        wait_for(lambda: process_of(site, "sick"))
 
 
 def test_another_triton_is_healed_only_with_loading_on_demand(tmp_path):

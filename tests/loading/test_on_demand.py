@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.health.faults import callers, failures, wait_for_more
-from tests.loading.rig import Site, X, bearer, held, pipeline, replicas, together
+from tests.loading.rig import CONTROL, Site, X, bearer, held, pipeline, replicas, together
 from tests.support import repository as models
 from tests.support.client import assert_error
 from tests.support.servers import COMMAND, wait_for
@@ -152,6 +152,43 @@ def test_the_steps_of_a_loaded_ensemble_stay(site, one):
     one.change()
     assert_error(site.infer("huge", X), 503, "unavailable", "4 models", "max_models is 3")
     wait_for(lambda: len(held(one)) <= 3)
+
+
+def test_an_ensemble_that_waits_for_room_does_not_hold_up_other_loads(site, one):
+    site.ran("both")
+    site.infer("sum", {"X": [1]}, parameters={"sequence_id": 6, "sequence_start": True})
+    assert "both" not in held(one)
+    with ThreadPoolExecutor() as pool:
+        assert_error(site.infer("both", X, timeout_ms=200), 504, "deadline_exceeded", "load")
+        waiting = pool.submit(site.ran, "both")
+        assert site.ran("m4") == "m4/1" and not waiting.done()
+        site.infer("sum", {"X": [1]}, parameters={"sequence_id": 6, "sequence_end": True})
+        assert waiting.result() == "both/1"
+
+
+def test_a_target_whose_load_hangs_gives_its_callers_to_the_others(site, one):
+    aliases, own = {"canary": ["m0", "m3"]}, {"m3": {"hung_after_ms": 200}}
+    site.change(triton=[one.address], aliases=aliases, models=own)
+    site.ran("m0")
+    assert "m3" not in held(one)
+    one.control("m3").set("wait")
+    try:
+        wait_for(lambda: all(site.infer("canary", X, timeout_ms=300).is_success for _ in range(30)))
+    finally:
+        one.control("m3").clear("wait")
+    wait_for(lambda: site.ran("canary") == "m3/1")
+
+
+def test_a_supervised_triton_makes_room_for_an_ensembles_steps_before_its_first_load(tmp_path):
+    sources = {name: SOURCES[name] for name in ("m0", "m1", "s1", "s2", "both")}
+    repository = models.write_repository(tmp_path, sources | {"outer": pipeline("both")})
+    arguments = ("serve", "--model-repository", repository, "--", *CONTROL[1:])
+    with Site(tmp_path, arguments=arguments, loading=LOADING) as site:
+        together(site.ran, ["m0", "m1"])
+        assert_error(site.infer("outer", X), 503, "unavailable", "4 models")
+        site.ran("both")
+        order = [line["event"] for line in site.log_lines() if line.get("why")]
+        assert order == ["load", "load", "unload", "unload", "load"]
 
 
 def test_with_no_overlap_a_load_waits_until_the_unload_has_ended(site, one):
