@@ -1,6 +1,7 @@
 """The long-lived connections from one worker to one Triton."""
 
 import asyncio
+import codecs
 import contextlib
 from collections import deque
 from dataclasses import dataclass
@@ -99,10 +100,15 @@ class Channels:
             await channel.connection.close()
 
 
+def read_pem(path: Path) -> bytes:
+    """Python's ssl module skips a byte order mark, and gRPC does not."""
+    return path.read_bytes().replace(codecs.BOM_UTF8, b"")
+
+
 def credentials(tls: TritonTls) -> Any:
     def read(path: Path | None) -> bytes | None:
         try:
-            return path.read_bytes() if path else None
+            return read_pem(path) if path else None
         except OSError as error:
             raise SetupError(f"triton_tls: cannot read {path}: {error.strerror}") from None
 

@@ -22,6 +22,7 @@ from gateway.frontends.grpc.stream import model_stream_infer
 from gateway.frontends.grpc.uploads import Uploads
 from gateway.runtime.addresses import listen_address
 from gateway.runtime.background import BackgroundTasks
+from gateway.triton.channels import read_pem
 from gateway.worker import Worker
 
 MAX_METADATA_BYTES = 16 * 1024
@@ -54,6 +55,9 @@ _FOLLOW_SETTINGS_EVERY = 0.5
 _LAST_WORDS = 1.0  # seconds in which the requests that were cut off get their errors
 _LULL, _LONGEST_HOLD = 0.1, 0.5
 _FOR_EVER = 1e9
+_OR_ANOTHER_KEY = (
+    ". If the port is free, gRPC cannot use the files under tls; use an RSA, P-256 or P-384 key"
+)
 
 
 class GrpcServer:
@@ -97,8 +101,10 @@ class GrpcServer:
             else:
                 server.add_insecure_port(address)
         except (OSError, RuntimeError):
+            # gRPC reports a certificate that it cannot use in the same way as a port in use.
+            or_tls = _OR_ANOTHER_KEY if self._credentials else ""
             raise SetupError(
-                f"cannot listen on {host}:{port} for gRPC; choose another grpc_port"
+                f"cannot listen on {host}:{port} for gRPC; choose another grpc_port{or_tls}"
             ) from None
 
     async def _retire(self, server: Any) -> None:
@@ -184,6 +190,6 @@ def _credentials(settings: Settings) -> Any:
     if not (key and certificate):
         return None
     try:
-        return grpc.ssl_server_credentials([(key.read_bytes(), certificate.read_bytes())])
+        return grpc.ssl_server_credentials([(read_pem(key), read_pem(certificate))])
     except OSError as error:
         raise SetupError(f"tls: cannot read {error.filename}: {error.strerror}") from None
