@@ -14,6 +14,7 @@ from gateway.triton.wire import set_parameter
 from tests.support.servers import Gateway, free_port
 
 SERVICE = "/inference.GRPCInferenceService"
+HEALTH_CHECK = "/grpc.health.v1.Health/Check"
 OPTIONS = (
     ("grpc.max_receive_message_length", -1),
     ("grpc.use_local_subchannel_pool", 1),
@@ -46,6 +47,18 @@ class Port:
 
     def send_bytes(self, data, method="ModelInfer", **options):
         return self.channel.unary_unary(f"{SERVICE}/{method}")(data, **options)
+
+    @contextlib.contextmanager
+    def stalled(self, path, count, **options):
+        """Calls that never send their message."""
+        with contextlib.ExitStack() as stack:
+            for _ in range(count):
+                silence = queue.SimpleQueue()
+                stack.callback(silence.put, None)
+                call = self.channel.stream_unary(path).future(iter(silence.get, None), **options)
+                stack.callback(call.cancel)
+            self.stub.ServerLive(pb.ServerLiveRequest())  # the calls before it have now arrived
+            yield
 
     def stream(self, *messages, **options):
         """All the responses to these requests, which may be messages or bytes."""

@@ -71,10 +71,7 @@ class Call(RequestHeaders):
     async def read_in_time(self, limits: Limits) -> bytes:
         """For a call that has no deadline of the gateway's."""
         try:
-            async with (
-                asyncio.timeout(limits.upload_timeout_ms / 1000),
-                self.shared.uploads.turns(self.peer),
-            ):
+            async with asyncio.timeout(limits.upload_timeout_ms / 1000):
                 return await self.read(limits)
         except TimeoutError:
             raise SlowBody("the upload stalled (limits.upload_timeout_ms)") from None

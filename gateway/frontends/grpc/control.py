@@ -77,13 +77,15 @@ async def answer(method: str, shared: Shared, _: object, rpc: Any) -> bytes | No
     """For each method in ANSWERS and REFUSED. The key is checked before the message is read."""
     call, settings, worker = Call(shared, rpc), shared.settings.current, shared.worker
     try:
-        directory = Directory(worker, settings, worker.keys.require(settings, call.authorization))
+        tenant = worker.keys.require(settings, call.authorization)
+        directory = Directory(worker, settings, tenant)
         if method in _FOR_ADMINS:
             directory.require_admin()
         if method in REFUSED:
             raise Forbidden(REFUSED[method])
         kind, limits = getattr(service_pb2, f"{method}Request"), settings.limits
-        data = await call.read_in_time(limits)
+        async with shared.uploads.turn(call.peer, tenant.name, limits):
+            data = await call.read_in_time(limits)
         request = await worker.cpu.parsing.run(
             len(data), protobuf.parse, kind, data, limits.max_json_values
         )

@@ -16,14 +16,16 @@ LIVENESS = "liveness"  # a service name for a liveness probe, which must not fol
 _Response = health_pb2.HealthCheckResponse
 _WATCH_EVERY = 0.25
 # Anyone may send these messages, and each may be as large as a request. So only a few are read at
-# once. A call that finds no turn is answered for the whole server, so that a probe never fails.
-_READS_AT_ONCE, _WAIT_FOR_A_TURN = 4, 0.25
+# once, and they must hurry when another call waits. A call that still gets no turn, or loses it, is
+# answered for the whole server.
+_READS_AT_ONCE, _WAIT_FOR_A_TURN, _HURRY = 4, 0.25, 0.1
 
 
 class Health:
     def __init__(self, shared: Shared) -> None:
         self._shared = shared
         self._turns = asyncio.Semaphore(_READS_AT_ONCE)
+        self._unhurried: set[asyncio.Timeout] = set()
 
     async def server_live(self, _: object, rpc: Any) -> bytes:
         return bytes(service_pb2.ServerLiveResponse(live=True).SerializeToString())
@@ -57,16 +59,28 @@ class Health:
         return _Response.NOT_SERVING if problem else _Response.SERVING
 
     async def _read_service(self, call: Call) -> str:
+        while self._turns.locked() and self._unhurried:
+            self._unhurried.pop().reschedule(asyncio.get_running_loop().time() + _HURRY)
         try:
             async with asyncio.timeout(_WAIT_FOR_A_TURN):
                 await self._turns.acquire()
         except TimeoutError:
             return ""
         try:
-            data = await call.read_in_time(self._shared.settings.current.limits)
+            data = await self._read(call)
             return str(protobuf.parse_small(health_pb2.HealthCheckRequest, data).service)
+        except TimeoutError:
+            return ""
         except GatewayError as error:
             await status.abort(call.rpc, error, call.request_id)
             raise
         finally:
             self._turns.release()
+
+    async def _read(self, call: Call) -> bytes:
+        async with asyncio.timeout(None) as hurry:
+            self._unhurried.add(hurry)
+            try:
+                return await call.read_in_time(self._shared.settings.current.limits)
+            finally:
+                self._unhurried.discard(hurry)

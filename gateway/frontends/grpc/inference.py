@@ -98,7 +98,7 @@ class UnaryInference(GrpcInference):
 
     async def read_body(self) -> list[Buffer]:
         call, context, uploads = self.call, self.context, self.call.shared.uploads
-        async with uploads.turns(call.peer):
+        async with uploads.turn(call.peer, context.tenant.name, context.settings.limits):
             uploads.begin(context)
             try:
                 return self.claim(await call.read(context.settings.limits))

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import math
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -49,6 +50,17 @@ class StreamedInference(GrpcInference):
         self.placed = asyncio.Event()  # no later request can overtake this one in its sequence
         if len(data) <= protobuf.SMALL_MESSAGE and b"sequence_id" not in data:
             self.placed.set()
+
+    def expected_reply(self) -> float:
+        """The size of a large reply that will wait for its turn. 0 if it is small or not known."""
+        forecast = self.context.forecast
+        if not forecast or not forecast.needs_room or (self._codec and self._codec.decoupled):
+            return 0
+        return forecast.size if forecast.size < math.inf else 0
+
+    def expected_bytes(self) -> float:
+        claim = self.context.claim
+        return claim.size + (claim.reply or self.expected_reply())
 
     async def read_body(self) -> list[Buffer]:
         check_size(self._data, self.context.settings.limits)
@@ -106,6 +118,7 @@ class Stream:
         self.download = Download(call, lambda: self.end(SlowBody(_TOO_SLOW), call.request_id))
         self.ends_on_error = call.header(b"triton_grpc_error").lower() == "true"
         self._requests: dict[asyncio.Task[None], StreamedInference] = {}
+        self._large_replies = False  # some request has expected one
         self._one_ended = asyncio.Event()
         self._writing = asyncio.Lock()
         self._failure: tuple[GatewayError, str] | None = None  # with the id of its request
@@ -143,6 +156,8 @@ class Stream:
         data = await self.call.rpc.read()
         if data is grpc.aio.EOF:
             return None
+        if self._requests and next(reversed(self._requests.values())).expected_reply():
+            self._large_replies = True
         request = StreamedInference(self, data, number)
         task = request.start()
         self._requests[task] = request
@@ -158,11 +173,12 @@ class Stream:
         await self._one_ended.wait()
 
     def _is_full(self) -> bool:
+        """Replies count before they come, since one slow request can hold up all that follow."""
         shared = self.call.shared
         limit = shared.settings.current.limits.max_queued_bytes * _SHARE_OF_BYTES
         return len(self._requests) >= MAX_REQUESTS or (
-            shared.worker.budget.held > limit
-            and sum([each.context.claim.total for each in self._requests.values()]) > limit
+            (self._large_replies or shared.worker.budget.held > limit)
+            and sum([each.expected_bytes() for each in self._requests.values()]) > limit
         )
 
     async def write(self, request: StreamedInference, chunks: list[Buffer]) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import socket
-import threading
 
 import grpc
 import numpy as np
@@ -15,6 +14,7 @@ from tritonclient.grpc import service_pb2 as pb
 from benchmarks.measure import MIB, peak_bytes, reset_peak
 from gateway.frontends.grpc.protobuf import field_prefix
 from tests.support.grpc_calls import (
+    HEALTH_CHECK,
     SERVICE,
     GrpcGateway,
     Port,
@@ -24,7 +24,8 @@ from tests.support.grpc_calls import (
     output,
     request,
 )
-from tests.support.servers import wait_for
+from tests.support.repository import ModelSource, puppet, tensor
+from tests.support.servers import Triton, wait_for
 
 BODY = 8 * MIB
 
@@ -36,6 +37,7 @@ def tight(triton, tmp_path_factory):
         "max_queued_bytes": 32 * MIB,
         "max_json_values": 50_000,
         "download_timeout_ms": 1000,
+        "upload_timeout_ms": 2000,
     }
     with GrpcGateway(tmp_path_factory.mktemp("tight"), triton, limits=limits) as gateway:
         yield gateway
@@ -204,23 +206,42 @@ def test_metadata_has_a_limit(port):
 
 
 def test_stalled_health_calls_do_not_hold_up_a_probe(tight, port):
-    with contextlib.ExitStack() as stack:
-        stalled = stack.enter_context(Port(tight)).channel
-        for _ in range(20):
-            silence = Silence()
-            stack.callback(silence.set)
-            call = stalled.stream_unary("/grpc.health.v1.Health/Check").future(silence)
-            stack.callback(call.cancel)
+    with Port(tight) as other, other.stalled(HEALTH_CHECK, 20):
         check = health_pb2_grpc.HealthStub(port.channel).Check
         assert check(health_pb2.HealthCheckRequest(), timeout=5).status == 1
 
 
-class Silence(threading.Event):
-    """An input that gives no message until it is set."""
+def test_stalled_uploads_give_up_their_turns(port):
+    with port.stalled(f"{SERVICE}/ModelInfer", 4, timeout=100):
+        assert port.infer(floats("puppet", [1]), timeout=20).outputs
+        assert port.stub.ModelReady(pb.ModelReadyRequest(name="puppet"), timeout=20).ready
 
-    def __next__(self):
-        self.wait()
-        raise StopIteration
+
+def test_replies_behind_a_slow_request_leave_room_for_other_callers(tmp_path):
+    tensors = tensor("input", "COUNT", "INT32", [1]) + tensor("output", "Y", "UINT8", [-1])
+    models = {"puppet": puppet(), "filler": ModelSource("filler", tensors + "max_batch_size: 1")}
+    large = request("filler", {"COUNT": np.array([[MIB]], np.int32)})
+    limits = {"max_body_bytes": BODY, "max_queued_bytes": 32 * MIB}
+    with (
+        Triton(tmp_path / "triton", models) as triton,
+        GrpcGateway(tmp_path, triton, limits=limits) as gateway,
+        Port(gateway) as port,
+        port.open_stream() as (send, responses),
+    ):
+        port.infer(large)
+        filler = next(each for each in triton.family() if "/filler/" in " ".join(each.cmdline()))
+        filler.suspend()
+        triton.control("puppet").set("hang")
+        try:
+            for message in (floats("puppet", [1]), *[large] * 40, None):
+                send(message)
+            wait_for(lambda: gateway.metric("queued_bytes") > 2 * MIB)
+            assert all(port.stub.ServerLive(pb.ServerLiveRequest()).live for _ in range(100))
+        finally:
+            filler.resume()
+        assert all(port.infer(large, timeout=5).outputs for _ in range(20))
+        triton.control("puppet").clear("hang")
+        assert [item.error_message for item in responses] == [""] * 41
 
 
 def test_a_stream_reads_no_more_than_256_requests_ahead(tight, triton, port):

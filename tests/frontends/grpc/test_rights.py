@@ -7,7 +7,16 @@ from grpc_reflection.v1alpha import reflection_pb2
 from tritonclient.grpc import service_pb2 as pb
 
 from tests.support import repository as models
-from tests.support.grpc_calls import SERVICE, GrpcGateway, Port, details, fails, floats, output
+from tests.support.grpc_calls import (
+    HEALTH_CHECK,
+    SERVICE,
+    GrpcGateway,
+    Port,
+    details,
+    fails,
+    floats,
+    output,
+)
 from tests.support.servers import Triton, wait_for
 
 KEYS = {name: f"{name}-key-0123456789abcdef" for name in ("other", "user", "admin", "slow", "gone")}
@@ -113,6 +122,19 @@ def test_rights(port, path):
         return OK
 
     assert tuple(map(status, CALLERS)) == expected
+
+
+@pytest.mark.parametrize(
+    ("path", "caller"),
+    [
+        (HEALTH_CHECK, "nobody"),
+        (f"{SERVICE}/ModelInfer", "other"),
+        (f"{SERVICE}/ModelReady", "other"),
+    ],
+)
+def test_stalled_calls_do_not_hold_up_another_tenant_on_the_same_connection(port, path, caller):
+    with port.stalled(path, 8, metadata=key(caller)):
+        assert port.infer(floats("private", [1]), metadata=key("user"), timeout=5).outputs
 
 
 def test_another_tenants_model_is_in_no_answer(port):

@@ -1,5 +1,6 @@
 """The gRPC port under TLS, with several workers and replicas, under gunicorn, and at shutdown."""
 
+import codecs
 import contextlib
 import json
 import socket
@@ -14,7 +15,16 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from tritonclient.grpc import InferenceServerClient
 from tritonclient.grpc import service_pb2 as pb
 
-from tests.support.grpc_calls import GrpcGateway, Port, details, fails, floats, output, request
+from tests.support.grpc_calls import (
+    HEALTH_CHECK,
+    GrpcGateway,
+    Port,
+    details,
+    fails,
+    floats,
+    output,
+    request,
+)
 from tests.support.repository import puppet
 from tests.support.servers import COMMAND, Triton, free_port, wait_for
 
@@ -37,6 +47,22 @@ def test_tls_and_spans(triton, tmp_path):
             assert client.infer("parameters", [], headers=parent)
         wait_for(lambda: '"rpc.method": "ModelInfer"' in gateway.log())
         assert "ab" * 16 in gateway.log() and "http." not in gateway.log()
+
+
+def test_tls_files_may_begin_with_a_byte_order_mark(triton, tmp_path):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    issued = authority.issue_cert("127.0.0.1")
+    tls = {}
+    for name, pem in (("cert", issued.cert_chain_pems[0]), ("key", issued.private_key_pem)):
+        (tmp_path / name).write_bytes(codecs.BOM_UTF8 + pem.bytes().replace(b"\n", b"\r\n"))
+        tls[f"{name}_file"] = str(tmp_path / name)
+    secure = {"ssl": True, "root_certificates": tmp_path / "ca.pem"}
+    with (
+        GrpcGateway(tmp_path, triton, tls=tls) as gateway,
+        InferenceServerClient(gateway.address, **secure) as client,
+    ):
+        assert client.is_server_ready()
 
 
 def test_one_connection_uses_every_replica_and_outlives_one(triton, tmp_path):
@@ -63,6 +89,9 @@ def test_without_a_triton_it_is_live_but_not_ready(tmp_path):
         check = health_pb2_grpc.HealthStub(port.channel).Check
         assert check(health_pb2.HealthCheckRequest()).status == Health.NOT_SERVING
         assert check(health_pb2.HealthCheckRequest(service="liveness")).status == Health.SERVING
+        with Port(gateway) as other, other.stalled(HEALTH_CHECK, 4):
+            live = check(health_pb2.HealthCheckRequest(service="liveness"))
+            assert live.status == Health.SERVING
         assert port.stub.ServerLive(pb.ServerLiveRequest()).live
         assert not port.stub.ServerReady(pb.ServerReadyRequest()).ready
         with fails("UNAVAILABLE", "unavailable") as trailers:
