@@ -40,11 +40,10 @@ class Arrivals:
         self._released_at = self._grows_at = 0.0
         self._group = asyncio.Event()
         self._timer: Any = None
-        self.inside = 0  # calls that have joined and not ended; the caller takes them off
+        self.inside = 0  # the calls that have begun and not ended; their handler counts them
 
     def join(self) -> asyncio.Event | None:
         """What the call must wait for, if anything."""
-        self.inside += 1
         now = self._clock()
         if not self._held and now - self._released_at > _DENSE * self._size:
             self._size, self._released_at = 1, now

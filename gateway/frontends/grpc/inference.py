@@ -101,9 +101,12 @@ class UnaryInference(GrpcInference):
         async with uploads.turn(call.peer, context.tenant.name, context.settings.limits):
             uploads.begin(context)
             try:
-                return self.claim(await call.read(context.settings.limits))
+                body = self.claim(await call.read(context.settings.limits))
             finally:
                 uploads.end(context)
+        if context.claim.size <= protobuf.SMALL_MESSAGE and (group := call.shared.arrivals.join()):
+            await group.wait()
+        return body
 
     def parse(self, body: list[Buffer]) -> Codec:
         return GrpcCodec(bytes(body[0]), self.context.settings.limits.max_json_values)
@@ -135,9 +138,8 @@ class UnaryInference(GrpcInference):
 async def model_infer(shared: Shared, _: object, rpc: Any) -> bytes | None:
     inference = UnaryInference(Call(shared, rpc))
     context = inference.context
+    shared.arrivals.inside += 1
     try:
-        if group := shared.arrivals.join():
-            await group.wait()
         inference.start()
         outcome = await inference.outcome
         if shared.closing:

@@ -28,6 +28,7 @@ class Loop:
         waits = []
         for _ in range(count):
             self.advance(gap)
+            self.arrivals.inside += 1
             waits.append(self.arrivals.join())
             self.cpu += COST
             self.arrivals.inside -= not overlapping

@@ -246,7 +246,7 @@ def test_replies_behind_a_slow_request_leave_room_for_other_callers(tmp_path):
 
 def test_a_stream_reads_no_more_than_256_requests_ahead(tight, triton, port):
     def held():
-        return tight.metric("queued_bytes") / floats("puppet", [0]).ByteSize()
+        return tight.metric("queued_bytes") // floats("puppet", [0]).ByteSize()
 
     triton.control("puppet").set("hang")
     with port.open_stream() as (send, responses):

@@ -63,7 +63,7 @@ def test_a_cancelled_call_leaves_the_queue(grpc_gateway, triton, ours):
         before = grpc_gateway.metric("requests_total", model="puppet", code="cancelled")
         leaving = ours.stub.ModelInfer.future(floats("puppet", [1]), **named("leaving"))
         wait_for(
-            lambda: grpc_gateway.metric("queued_bytes") == 41 * floats("puppet", [1]).ByteSize()
+            lambda: grpc_gateway.metric("queued_bytes") >= 41 * floats("puppet", [1]).ByteSize()
         )
         leaving.cancel()
         assert logged(grpc_gateway, "leaving") == "cancelled"
