@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from gateway.admission.controller import AdmissionController, Load
 from gateway.config.live import LiveSettings
-from gateway.health.advice import routing_advice
+from gateway.health.advice import only_failing, routing_advice
 from gateway.health.changes import ChangeLog
 from gateway.health.evaluator import HealthEvaluator, Reports
 from gateway.health.healing import Healing
@@ -53,6 +53,7 @@ class HealthMonitor:
         self.draining = False
         self.control: ModelControl | None = None
         self.proven: set[str] = set()  # the keys of models that have answered since they came
+        self.only_failing: set[str] = set()
         self._settings = settings
         self._state_dir = state_dir
         self._cluster = cluster
@@ -178,6 +179,7 @@ class HealthMonitor:
         self._admission.set_health(advice)
         if self._settings.current.aliases:
             self._note_proven()
+            self.only_failing = only_failing(self.snapshot, monotonic())
         self._ticked.set()
         self._ticked = asyncio.Event()
 

@@ -22,7 +22,7 @@ class Fitness(enum.IntEnum):
     """An alias's request goes to a target with the lowest value."""
 
     SERVES = 0
-    UNPROVEN = 1  # its first probe has not ended, or its load is late
+    UNPROVEN = 1  # its first probe has not ended, its load is late, or it has only failed
     DOWN = 2
     ABSENT = 3
 
@@ -83,6 +83,8 @@ class Resolver:
             return Fitness.UNPROVEN if late else Fitness.SERVES
         if not self._admission.available(model):
             return Fitness.DOWN
+        if model.key in self._health.only_failing:
+            return Fitness.UNPROVEN
         proven = settings.loading.on_demand or model.key in self._health.proven
         return Fitness.SERVES if proven else Fitness.UNPROVEN
 
