@@ -23,8 +23,8 @@ ROOM, EXPONENT, GOAL = 10, 1.2, 1.2
 POPULARITY = [rank**-EXPONENT for rank in range(1, len(MODELS) + 1)]
 # Triton's flags, and for each run the callers, loading.max_overlap and its share of the time.
 TRITONS = {
-    "Triton's default flags": ([], [(1, 1, 4), (1, 0, 1), (4, 1, 1), (4, 4, 1)]),
-    "--disable-auto-complete-config": (["--disable-auto-complete-config"], [(1, 1, 1), (1, 10, 1)]),
+    "Triton's default flags": ([], [(1, 0, 3), (1, 1, 3), (4, 0, 1), (4, 4, 1)]),
+    "--disable-auto-complete-config": (["--disable-auto-complete-config"], [(1, 0, 1), (1, 10, 1)]),
 }
 
 

@@ -89,7 +89,7 @@ Aliases = Annotated[dict[Name, Targets], Field(max_length=10_000), AfterValidato
 class Loading(Section):
     on_demand: bool = False
     max_models: Count | None = None
-    max_overlap: Annotated[int, Number, Field(ge=0, lt=2**40)] = 1
+    max_overlap: Annotated[int, Number, Field(ge=0, lt=2**40)] = 0
     idle_ms: Millis | None = None
 
 

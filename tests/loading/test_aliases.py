@@ -11,7 +11,7 @@ from tests.health.faults import QUICK, callers, failures, messages, wait_for_mor
 from tests.loading.rig import ALL_VERSIONS, Site, X, bearer, replicas
 from tests.support import repository as models
 from tests.support.client import assert_error, events, fp32_request
-from tests.support.servers import COMMAND, wait_for
+from tests.support.servers import COMMAND, Triton, wait_for
 
 HANG = {"sleep_ms": 10**7}
 CANARY_READY = "/v2/models/m/versions/2/ready"
@@ -171,6 +171,18 @@ def test_a_target_that_is_absent_gets_nothing_and_loses_no_request(site, tritons
             triton.request("POST", "/v2/repository/models/spare/unload").raise_for_status()
         wait_for_more(results, 30)
     assert not failures(results)
+
+
+def test_a_target_that_has_only_ever_failed_loses_its_traffic(tmp_path):
+    with Triton(tmp_path / "triton", {"good": models.puppet(), "bad": models.puppet()}) as triton:
+        triton.control("bad").set("poisoned")
+        with Site(tmp_path / "gateway", triton, aliases={"m": ["good", "bad"]}) as site:
+            wait_for(lambda: site.infer("m", X).status_code == 502)
+            wait_for(lambda: all(site.infer("m", X).is_success for _ in range(40)))
+            assert site.metric("version_health", model="bad", state="unverified") == 1
+            triton.control("bad").clear("poisoned")
+            site.infer("bad", X).raise_for_status()
+            wait_for(lambda: site.infer("m", X).json()["model"] == "bad")
 
 
 def test_a_bad_canary_gets_nothing_and_takes_nothing_down(site):

@@ -81,7 +81,7 @@ optional:
       {"model": "detector", "version": 2, "weight": 10}]}
   loading.on_demand: [false, true, "true"]
   loading.max_models: [null, 5, "5"]
-  loading.max_overlap: [1, 2, "2"]
+  loading.max_overlap: [0, 2, "2"]
   loading.idle_ms: [null, 600000, "600000"]
   tenants.NAME.keys_file: [null, FOLDER/keys.txt, FOLDER/keys.txt]
   tenants.NAME.models: [["*"], [embed, "sentiment*"], "embed,sentiment*"]
