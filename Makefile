@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 APT = $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive apt-get --quiet
 
-.PHONY: run test lint check-package check-page check-redis check-images check-deploy check-examples
+.PHONY: run test test-slow lint check-package check-page check-redis check-images check-deploy check-examples
 .PHONY: run-examples fuzz bench bench-grpc bench-overload bench-faults bench-loading bench-openai bench-status soak clean
 
 run: $(VENV)/.run
@@ -16,7 +16,10 @@ run-examples: $(VENV)/.examples
 	@exec $(BIN)/triton-gateway serve --model-repository examples/models --config examples/gateway.yaml $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile -m 'not slow' $(ARGS)
+
+test-slow: $(VENV)/.dev
+	$(BIN)/pytest --numprocesses 3 --dist loadfile -m slow $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -11,6 +11,8 @@ from tests.support import repository as models
 from tests.support.client import assert_error, open_request
 from tests.support.servers import Gateway, Triton, wait_for
 
+pytestmark = pytest.mark.slow
+
 X, PACED = {"X": [1]}, {"parameters": {"sleep_ms": 20}}
 ENSEMBLE = models.tensor("input", "X", "FP32", [-1]) + models.tensor("output", "Y", "FP32", [-1])
 ENSEMBLE += """ensemble_scheduling { step { model_name: "step" model_version: -1

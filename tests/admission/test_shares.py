@@ -10,6 +10,8 @@ from gateway.config.settings import Limits
 from gateway.errors import Overloaded
 from tests.admission.simulation import Simulation
 
+pytestmark = pytest.mark.slow
+
 TENANTS = {name: {"keys_file": name, "share": 3 if name == "a" else 1} for name in "abc"}
 SHAPES = pytest.mark.parametrize(
     ("seconds", "batch", "instances"), [(0.02, 1, 1), (0.04, 1, 2), (0.08, 4, 1)]

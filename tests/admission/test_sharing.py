@@ -6,6 +6,8 @@ import pytest
 
 from tests.admission.simulation import Simulation
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("direct_first", [True, False])
 @pytest.mark.parametrize(

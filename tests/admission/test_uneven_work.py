@@ -10,6 +10,8 @@ from gateway.errors import Overloaded
 from tests.admission.mixes import Mix, ratios
 from tests.admission.simulation import Simulation
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(("batch", "instances", "workers"), [(1, 4, 1), (1, 4, 4), (16, 1, 1)])
 def test_a_slow_replica_is_avoided_and_used_again_once_it_recovers(batch, instances, workers):

@@ -114,7 +114,7 @@ def _announce_upload(gateway, length):
 
 
 def _deadline_out_of_reach(gateway, pool):
-    """Too few callers to fill the queue, so only the deadline can be the reason."""
+    """Too few callers to fill the queue. On a busy machine, the reason may be `cpu` at first."""
     done = threading.Event()
 
     def keep_busy():
@@ -123,7 +123,8 @@ def _deadline_out_of_reach(gateway, pool):
 
     def refusal():
         reply = gateway.infer("patient", X, timeout_ms=40)
-        return reply.status_code not in (200, 504) and reply
+        refused = reply.status_code not in (200, 504)
+        return refused and gateway.metric("shed_total", reason="deadline") and reply
 
     callers = [pool.submit(keep_busy) for _ in range(MAX_QUEUED - 1)]
     try:

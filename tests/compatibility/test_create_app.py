@@ -8,6 +8,8 @@ from tests.compatibility.record import FOLDER, assert_holds
 from tests.support.client import assert_error
 from tests.support.servers import Gateway, wait_for
 
+pytestmark = pytest.mark.slow
+
 KEY = {"Authorization": "Bearer first-key"}
 X = {"X": [1]}
 EXTENDED = "tests.compatibility.extended_app"

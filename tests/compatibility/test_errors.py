@@ -2,6 +2,8 @@ import pytest
 
 from tests.compatibility.record import assert_holds, read
 
+pytestmark = pytest.mark.slow
+
 ERRORS = read("errors")
 
 

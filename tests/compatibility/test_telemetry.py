@@ -7,6 +7,8 @@ from tests.compatibility.collector import collector
 from tests.compatibility.record import assert_holds, read
 from tests.support.servers import Gateway
 
+pytestmark = pytest.mark.slow
+
 RELEASED = read("telemetry")
 SAMPLED = {"traceparent": f"00-{'ab' * 16}-{'cd' * 8}-01"}
 

@@ -18,6 +18,8 @@ import yaml
 from tests.support import repository as models
 from tests.support.servers import COMMAND, Gateway, Triton, free_port, is_running, wait_for
 
+pytestmark = pytest.mark.slow
+
 X = {"model": "puppet", "inputs": {"X": [1]}}
 _numbers = itertools.count(1000)
 

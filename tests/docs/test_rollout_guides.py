@@ -7,6 +7,8 @@ import pytest
 
 from tests.docs.reader import Reader, blocks, exchanges
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("page", ["rollout.md", "loading.md"])
 def test_the_guide_works_as_written(page, tmp_path):

@@ -13,6 +13,8 @@ from tests.support import repository as models
 from tests.support.client import assert_error, binary_request
 from tests.support.servers import Gateway, Triton, wait_for
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def triton(tmp_path_factory):

@@ -13,6 +13,8 @@ from tests.support.client import assert_error
 from tests.support.repository import write_model
 from tests.support.servers import Gateway, Triton, wait_for
 
+pytestmark = pytest.mark.slow
+
 CACHED = {
     "tokens": checked(lifelike.CACHED + lifelike.BATCHING, "INT64", below=100),
     "one_id": checked(lifelike.CACHED, "INT32", [1]),

@@ -6,6 +6,8 @@ import pytest
 
 from tests.health.simulation import ACCEPTS, Call, Simulation
 
+pytestmark = pytest.mark.slow
+
 HANG_FOUND_WITHIN, POISON_FOUND_WITHIN = 15, 12
 
 

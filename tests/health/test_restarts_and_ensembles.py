@@ -3,12 +3,16 @@
 import shutil
 from pathlib import Path
 
+import pytest
+
 import gateway.demo
 from tests.health import faults, lifelike
 from tests.health.faults import X, is_in, wait_for_state
 from tests.health.lifelike import checked, deep_entry
 from tests.support.repository import Control, write_repository
 from tests.support.servers import Gateway, Triton, wait_for
+
+pytestmark = pytest.mark.slow
 
 # A model with this is probed every 200 ms, so these take longer than a restart takes to be due.
 EXACT = {"probe": {"inputs": {"X": [1]}, "outputs": {"Y": [1]}}}

@@ -4,11 +4,15 @@ import os
 import shutil
 import signal
 
+import pytest
+
 from tests.health.faults import callers, failures, messages, wait_for_state
 from tests.loading.rig import ALL_VERSIONS, CONTROL, Site, X, pipeline, replicas
 from tests.support import repository as models
 from tests.support.repository import Control, write_repository
 from tests.support.servers import wait_for
+
+pytestmark = pytest.mark.slow
 
 QUICK = {"probe_interval_ms": 200, "hung_after_ms": 1500, "restart_after_ms": 300}
 FOR_EVER = {"sleep_ms": 10**7}

@@ -13,6 +13,8 @@ from tests.support import repository as models
 from tests.support.client import assert_error
 from tests.support.servers import COMMAND, wait_for
 
+pytestmark = pytest.mark.slow
+
 TEN = [f"m{n}" for n in range(10)]
 SOURCES = {
     **{name: models.puppet() for name in (*TEN[:5], "kept", "broken", "slow", "s1", "s2")},

@@ -10,6 +10,8 @@ from tests.merging.calls import KINDS, SOURCES, settings_for
 from tests.support.client import open_request
 from tests.support.servers import Gateway, wait_for
 
+pytestmark = pytest.mark.slow
+
 VALUES = {
     "BOOL": lambda rng: rng.random() < 0.5,
     "UINT8": lambda rng: rng.randrange(256),

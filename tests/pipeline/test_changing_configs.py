@@ -9,6 +9,8 @@ from tests.support.client import assert_error
 from tests.support.repository import ModelSource, tensor, write_model
 from tests.support.servers import Gateway, Triton, wait_for
 
+pytestmark = pytest.mark.slow
+
 FLAGS = "--model-control-mode=explicit", "--log-verbose=1"
 ALL_VERSIONS = "version_policy { all {} }\n"
 

@@ -15,6 +15,8 @@ from tests.support.client import arrays, binary_request, events, open_request
 from tests.support.instrumented import Instrumented
 from tests.support.servers import Gateway, Triton, wait_for
 
+pytestmark = pytest.mark.slow
+
 MB = 10**6
 BUDGET = 64 * MB
 TENSORS = models.tensor("input", "COUNT", "INT32", [1])

@@ -134,6 +134,9 @@ def test_a_killed_replicas_requests_are_retried_unless_the_model_forbids_it(gate
     with ThreadPoolExecutor() as pool, load(gateway) as responses:
         unrepeatable = [pool.submit(gateway.infer, "once", X, id=f"once-{i}") for i in range(2)]
         wait_for(lambda: gateway.metric("inflight_requests", model="once") >= 2)
+        wait_until_serving(tritons[0])
+        tritons[0].server().suspend()  # so that the requests which it gets are still there
+        wait_for_more(responses, 6)
         tritons[0].server().kill()
         tritons[1].control("once").clear("hang")
         wait_for(lambda: gateway.metric("replica_up") == 1, every=0.2)

@@ -8,6 +8,8 @@ from tests.health.lifelike import BAD_SIGNAL, SIGNAL, callers_seen, checked
 from tests.support.instrumented import Instrumented
 from tests.support.servers import Gateway, Triton, wait_for
 
+pytestmark = pytest.mark.slow
+
 SOURCES = {
     "needs_64": checked(lifelike.BATCHING, fewest=64, seconds=0.005),
     "no_probe": checked(varied=True, seconds=0.005),  # no generated input passes

@@ -9,6 +9,8 @@ from tests.support import repository as models
 from tests.support.client import assert_error, events, open_request
 from tests.support.servers import Gateway, Triton, is_running, wait_for
 
+pytestmark = pytest.mark.slow
+
 X = {"X": [1]}
 QUIET = {"puppet": {"probe": "off", "max_inflight": 1}}
 

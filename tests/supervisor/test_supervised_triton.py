@@ -13,6 +13,8 @@ from tests.support import repository as models
 from tests.support.repository import Control
 from tests.support.servers import is_running, wait_for
 
+pytestmark = pytest.mark.slow
+
 RESERVED = "triton_python_backend_shm_region_"  # Triton lets no client register such a file
 
 

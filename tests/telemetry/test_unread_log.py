@@ -10,6 +10,8 @@ from tests.support.log_pipe import LogPipe
 from tests.support.repository import ModelSource, tensor, write_repository
 from tests.support.servers import Gateway, wait_for
 
+pytestmark = pytest.mark.slow
+
 FAILURES = 400
 FAIL = {"status": "INTERNAL", "message": "x" * 4000}  # together, more than the gateway keeps
 

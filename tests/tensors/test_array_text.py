@@ -16,6 +16,8 @@ from gateway.tensors.json_body import ArrayText
 from gateway.tensors.tensor import DTYPES
 from gateway.tensors.values import decode_nested
 
+pytestmark = pytest.mark.slow
+
 ODD = [
     *("true", "false", "null", "NaN", "-Infinity", '"NaN"', '"Infinity"', '"x"', "{}", "[]"),
     *("3.0", "1e2", "-0", "-0.0", "1e39", "1e999", "1e-999", "65519.99", "16777217", "01", "1."),

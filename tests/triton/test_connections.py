@@ -21,6 +21,8 @@ from tests.support import repository as models
 from tests.support.client import arrays, assert_error, fp32_request
 from tests.support.servers import Gateway, Triton, wait_for
 
+pytestmark = pytest.mark.slow
+
 
 def connections(gateway, triton):
     (worker,) = gateway.workers()

@@ -14,6 +14,8 @@ from tests.support.client import assert_error, fp32_request
 from tests.support.repository import ModelSource, tensor, write_model, write_repository
 from tests.support.servers import Gateway, Triton, wait_for
 
+pytestmark = pytest.mark.slow
+
 X = {"X": [1.0]}
 HEADER, SECRET = "triton-grpc-protocol-admin", "0123-hush"
 EVERYTHING = "health,metadata,inference,shared-memory,model-config,model-repository,statistics"

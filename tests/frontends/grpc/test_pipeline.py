@@ -62,9 +62,8 @@ def test_a_cancelled_call_leaves_the_queue(grpc_gateway, triton, ours):
         wait_for(lambda: grpc_gateway.metric("queued_requests", model="puppet"))
         before = grpc_gateway.metric("requests_total", model="puppet", code="cancelled")
         leaving = ours.stub.ModelInfer.future(floats("puppet", [1]), **named("leaving"))
-        wait_for(
-            lambda: grpc_gateway.metric("queued_bytes") >= 41 * floats("puppet", [1]).ByteSize()
-        )
+        kinds = "queued_requests", "inflight_requests"
+        wait_for(lambda: sum(grpc_gateway.metric(kind, model="puppet") for kind in kinds) >= 41)
         leaving.cancel()
         assert logged(grpc_gateway, "leaving") == "cancelled"
     finally:

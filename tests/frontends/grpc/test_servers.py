@@ -10,6 +10,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import pytest
 import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from tritonclient.grpc import InferenceServerClient
@@ -27,6 +28,8 @@ from tests.support.grpc_calls import (
 )
 from tests.support.repository import puppet
 from tests.support.servers import COMMAND, Triton, free_port, wait_for
+
+pytestmark = pytest.mark.slow
 
 Health = health_pb2.HealthCheckResponse
 

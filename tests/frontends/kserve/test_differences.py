@@ -423,10 +423,14 @@ def test_config_dimensions(ports):
     assert [spec["input"]["X"]["dim"] for spec in specs] == [[2], ["2"]]
 
 
-@difference("A client uses the load, unload, shared-memory, trace or logging routes")
+@difference("A client uses the shared-memory, trace or logging routes")
 def test_control_routes(ports):
     for path in ("systemsharedmemory/status", "trace/setting", "logging"):
         only_we_refuse(ports.ask("GET", f"/v2/{path}"), "Triton's own port", 403)
+
+
+@difference("A client loads or unloads a model")
+def test_model_control(ports):
     load = ports.ask("POST", "/v2/repository/models/echo/load", headers={"key": "1"})
     assert load[0].status_code == 403 != load[1].status_code
 

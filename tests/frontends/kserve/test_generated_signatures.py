@@ -16,6 +16,8 @@ from tests.support.ports import Ports
 from tests.support.repository import DATATYPES, ModelSource, ensemble, tensor
 from tests.support.servers import FEW_THREADS, Gateway, Triton
 
+pytestmark = pytest.mark.slow
+
 SEED = int(os.environ.get("SIGNATURE_SEED", "0"))
 REQUESTS = 20  # for each model
 NOT_IN_JSON = ("FP16", "BF16")  # on Triton's port

@@ -19,6 +19,8 @@ from tests.support.repository import (
 )
 from tests.support.servers import FEW_THREADS, Gateway, Triton
 
+pytestmark = pytest.mark.slow
+
 X = both("X", "INT32", [-1])
 STEP = both("X", "INT32", [1])
 BATCHED = "max_batch_size: 4\n"

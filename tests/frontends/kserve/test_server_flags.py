@@ -7,6 +7,8 @@ from tests.support.ports import Ports, entry
 from tests.support.repository import ModelSource, both, ensemble, tensor
 from tests.support.servers import Gateway, Triton, wait_for
 
+pytestmark = pytest.mark.slow
+
 X = both("X", "INT32", [-1])
 CACHED = "response_cache { enable: true }\n"
 MODELS = {

@@ -13,6 +13,8 @@ from tests.support.client import fp32_request
 from tests.support.servers import Gateway, Triton, is_running, wait_for
 from tests.support.signs import noise, split, split_many
 
+pytestmark = pytest.mark.slow
+
 MODELS = {"signs": models.SIGNS}
 
 

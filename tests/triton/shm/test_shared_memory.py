@@ -12,6 +12,8 @@ from tests.support.client import arrays, assert_error, fp32_request
 from tests.support.servers import Gateway, Triton, is_running, wait_for
 from tests.support.signs import MEGABYTE, noise, split, split_many
 
+pytestmark = pytest.mark.slow
+
 MODELS = {"signs": models.SIGNS, "puppet": models.puppet()}
 
 
