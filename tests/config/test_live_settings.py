@@ -12,6 +12,8 @@ from tests.support.instrumented import Instrumented
 from tests.support.servers import Triton, free_port, wait_for
 from tests.support.signs import noise, split
 
+pytestmark = pytest.mark.slow
+
 X = {"X": [1]}
 SLOW = {"sleep_ms": 300}
 

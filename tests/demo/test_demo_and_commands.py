@@ -19,6 +19,8 @@ from gateway.demo.grpc_port import DemoGrpcPort
 from tests.support.client import assert_error, events
 from tests.support.servers import COMMAND, Gateway, free_port, is_running, wait_for
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):

@@ -3,7 +3,11 @@
 import contextlib
 import re
 
+import pytest
+
 from tests.docs.reader import Reader, blocks, exchanges
+
+pytestmark = pytest.mark.slow
 
 BLOCKS = blocks("own-model.md")
 

@@ -12,6 +12,8 @@ from tests.support import repository as models
 from tests.support.client import assert_error, events
 from tests.support.servers import Triton, wait_for
 
+pytestmark = pytest.mark.slow
+
 SOURCES = {name: models.puppet(ALL_VERSIONS) for name in ("first", "m", "slow", "odd")}
 SOURCES["stream"] = models.counter()
 REQUIRED = {"required_models": ["first"]}

@@ -7,6 +7,8 @@ from tests.merging.calls import SOURCES, calls_with, holding, outputs, settings_
 from tests.support.client import assert_error, open_request
 from tests.support.servers import Gateway, wait_for
 
+pytestmark = pytest.mark.slow
+
 MODELS = ["looping", "batching"]
 TRACE = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-0"
 

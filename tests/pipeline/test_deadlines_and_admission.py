@@ -13,6 +13,8 @@ from tests.support import repository as models
 from tests.support.client import assert_error, open_request
 from tests.support.servers import Gateway, Triton, wait_for
 
+pytestmark = pytest.mark.slow
+
 X = {"X": [1]}
 BATCHES = "max_batch_size: 8 dynamic_batching { max_queue_delay_microseconds: 5000 }"
 DEADLOCK = models.ModelSource("deadlock", models.both("X", "FP32", [1]) + BATCHES)

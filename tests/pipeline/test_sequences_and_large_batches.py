@@ -7,6 +7,8 @@ from tests.support import repository as models
 from tests.support.client import assert_error
 from tests.support.servers import Gateway, Triton, wait_for
 
+pytestmark = pytest.mark.slow
+
 MODELS = {
     "total": models.total(),
     "two_slots": models.total(slots=2),

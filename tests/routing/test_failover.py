@@ -12,6 +12,8 @@ from tests.support import repository as models
 from tests.support.client import assert_error
 from tests.support.servers import Gateway, Triton, free_port, wait_for
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):

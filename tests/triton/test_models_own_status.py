@@ -6,6 +6,8 @@ from tests.support import repository as models
 from tests.support.client import assert_error
 from tests.support.servers import Gateway, Triton, wait_for
 
+pytestmark = pytest.mark.slow
+
 X = {"name": "X", "datatype": "FP32", "shape": [1], "data": [1]}
 STATUSES = {
     "NOT_FOUND": 404,
