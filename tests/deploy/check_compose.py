@@ -28,8 +28,10 @@ pytestmark = pytest.mark.timeout(900)  # the first check installs both images' p
 LARGE = {"model": "audio_segments", "inputs": {"AUDIO": [0.5] * 100_000, "SAMPLE_RATE": 16_000}}
 MERGED = {"model": "embed", "inputs": {"TEXT": ["a cat"]}}
 # These have no series until something goes wrong; until then /metrics does not name them.
-ON_FAULTS = {f"gateway_{x}_total" for x in ("shed", "retries", "ejections", "dropped_replies")}
-ON_FAULTS |= {"gateway_model_loads_total", "gateway_model_unloads_total"}
+NOT_IN_THE_DEMO = {
+    f"gateway_{x}_total" for x in ("shed", "retries", "ejections", "dropped_replies")
+}
+NOT_IN_THE_DEMO |= {f"gateway_{x}_total" for x in ("model_loads", "model_unloads", "tenant_tokens")}
 
 
 @pytest.fixture(scope="module")
@@ -149,13 +151,13 @@ def test_queries_and_docs_name_metrics_that_exist(stack):
 
     wait_for(lambda: {"gateway_shm_requests_total", "nv_inference_count"} <= scraped())
     declared = re.findall(r'_counter\("(\w+)"', (ROOT / "gateway/telemetry/metrics.py").read_text())
-    assert {f"gateway_{name}_total" for name in declared} >= ON_FAULTS
-    known = scraped() | ON_FAULTS
+    assert {f"gateway_{name}_total" for name in declared} >= NOT_IN_THE_DEMO
+    known = scraped() | NOT_IN_THE_DEMO
     for query in shipped_queries():
         ask_prometheus(stack, "query", query=query)
         assert set(re.findall(r"\b(?:gateway|nv)_\w+", query)) <= known, query
 
-    served = set(re.findall(r"# TYPE (gateway_\w+)", metrics(stack))) | ON_FAULTS
+    served = set(re.findall(r"# TYPE (gateway_\w+)", metrics(stack))) | NOT_IN_THE_DEMO
     manual = (ROOT / "docs/operations.md").read_text()
     assert set(re.findall(r"^\| `(gateway_\w+)`", manual, re.MULTILINE)) == served
 
