@@ -91,7 +91,8 @@ class Connection(asyncio.BufferedProtocol):
             answer.status = parser.get_status_code()
 
     def close(self):
-        del self._by_port[self._port]
+        if self._by_port.get(self._port) is self:  # once it has broken, its port can be reused
+            del self._by_port[self._port]
         if self._transport:
             self._transport.abort()
         else:

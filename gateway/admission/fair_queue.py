@@ -142,7 +142,7 @@ class FairQueue:
 
     def ahead_of(self, entry: QueueEntry) -> tuple[float, float]:
         count, cost = self._urgent.ahead_of(entry)
-        if entry.priority is Priority.URGENT or not self._length:
+        if entry.priority is Priority.URGENT or not self.cost:  # a probe costs nothing
             return count, cost
         queue, account = self._queue_of(entry), self.arrive(entry)
         own_count, own_cost = queue.entries.ahead_of(entry)

@@ -27,7 +27,7 @@ pytestmark = pytest.mark.timeout(900)  # the first check installs both images' p
 
 LARGE = {"model": "audio_segments", "inputs": {"AUDIO": [0.5] * 100_000, "SAMPLE_RATE": 16_000}}
 MERGED = {"model": "embed", "inputs": {"TEXT": ["a cat"]}}
-# These have no series until something goes wrong; until then /metrics does not name them.
+# /metrics names these only after a fault, a load, or a request that has tokens.
 NOT_IN_THE_DEMO = {
     f"gateway_{x}_total" for x in ("shed", "retries", "ejections", "dropped_replies")
 }
