@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import math
 from collections.abc import Iterable
 
 
@@ -20,6 +21,11 @@ class GatewayError(Exception):
         self.detail = detail
         self.retry_after = 1.0
         self.more: dict[str, object] = {}  # further fields of its body
+
+    @property
+    def retry_after_seconds(self) -> int | None:
+        """For the Retry-After header. None if the status has none."""
+        return max(math.ceil(self.retry_after), 1) if self.status in (429, 503) else None
 
     def body(self, request_id: str) -> bytes:
         fields = {"error": self.message, "code": self.code, "request_id": request_id}

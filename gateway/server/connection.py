@@ -17,7 +17,8 @@ from uvicorn.server import ServerState
 
 from gateway.config.settings import Limits
 from gateway.errors import GatewayError, InvalidRequest, SlowBody, TooLarge
-from gateway.frontends.http.exchange import ZERO_COPY, new_request_id
+from gateway.frontends.http.exchange import ZERO_COPY
+from gateway.frontends.http.headers import new_request_id
 from gateway.frontends.openai.frontend import ERRORS as OPENAI_ERRORS
 from gateway.server import http10
 from gateway.server.cork import CorkedTransport

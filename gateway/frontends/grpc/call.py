@@ -14,7 +14,7 @@ from gateway.config.settings import Limits
 from gateway.errors import HungUp, InvalidRequest, SlowBody, TooLarge
 from gateway.frontends.grpc.arrivals import Arrivals
 from gateway.frontends.grpc.uploads import Uploads
-from gateway.frontends.http.exchange import RequestHeaders
+from gateway.frontends.http.headers import RequestHeaders
 from gateway.runtime.background import BackgroundTasks
 from gateway.worker import Worker
 

@@ -54,8 +54,7 @@ class GrpcInference(Downstream):
         return "", ""
 
     def header_values(self, name: str) -> list[bytes]:
-        wanted = name.encode()
-        return [value for found, value in self.call.lines if found == wanted]
+        return self.call.values(name.encode())
 
     def body_size(self) -> int:
         return 0

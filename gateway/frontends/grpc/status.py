@@ -1,6 +1,5 @@
 """How an error travels: as a call's status and trailing metadata, or as a message on a stream."""
 
-import math
 from typing import Any
 
 import grpc
@@ -39,6 +38,6 @@ def stream_error(error: GatewayError, request_id: str, callers_id: str) -> bytes
 
 def _details(error: GatewayError, request_id: str) -> dict[str, str]:
     details = {"code": error.code, "x-request-id": request_id}
-    if error.status in (429, 503):
-        details["retry-after"] = str(max(math.ceil(error.retry_after), 1))
+    if seconds := error.retry_after_seconds:
+        details["retry-after"] = str(seconds)
     return details

@@ -5,7 +5,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from gateway.errors import Bug, GatewayError, InvalidRequest, NotFound, WrongMethod, quoted
-from gateway.frontends.http.exchange import error_headers
+from gateway.frontends.http.headers import error_headers
 
 HANDLED = (GatewayError, HTTPException, RequestValidationError, Exception)
 

@@ -8,7 +8,8 @@ import orjson
 
 from gateway.admission.budget import TINY
 from gateway.errors import GatewayError
-from gateway.frontends.http.exchange import Headers, HttpExchange
+from gateway.frontends.http.exchange import HttpExchange
+from gateway.frontends.http.headers import Headers
 from gateway.pipeline.codec import Encoded
 
 _HEADERS = (

@@ -2,9 +2,6 @@
 
 import asyncio
 import contextlib
-import math
-import random
-import re
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Protocol
 from urllib.parse import parse_qsl
@@ -13,9 +10,8 @@ from starlette.types import Receive, Scope, Send
 
 from gateway.config.settings import Settings
 from gateway.errors import GatewayError, InvalidRequest, quoted
+from gateway.frontends.http.headers import Headers, RequestHeaders, error_headers
 from gateway.tensors.tensor import Buffer
-
-Headers = list[tuple[bytes, bytes]]
 
 ErrorBody = Callable[[GatewayError, str], bytes]  # takes the request's id
 
@@ -23,8 +19,6 @@ JSON = (b"content-type", b"application/json")
 
 ZERO_COPY = "gateway.zero_copy"
 
-_TOKEN = re.compile(rb"[A-Za-z0-9][\w.:/+=@-]{0,127}")
-_TRACEPARENT = re.compile(rb"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 _WRITE_BYTES = 1024 * 1024
 _SHORT_BYTES = 64 * 1024  # a connection buffers this much without making its writer wait
 _LINGER = 5.0  # seconds for which the rest of a refused body is read
@@ -59,24 +53,6 @@ class ZeroCopyExtension(Protocol):
 
     def abort(self) -> None:
         """Resets the connection, and discards those bytes."""
-
-
-class RequestHeaders:
-    """Names are in lower case. gRPC's metadata is read through this too."""
-
-    def __init__(self, lines: Headers) -> None:
-        self.lines = lines
-        self.headers: dict[bytes, bytes] = dict(lines)
-        given = self.headers.get(b"x-request-id")
-        self.request_id = given.decode() if given and _TOKEN.fullmatch(given) else new_request_id()
-
-    def header(self, name: bytes) -> str:
-        return self.headers[name].decode("latin-1").strip() if name in self.headers else ""
-
-    def traceparent(self) -> str:
-        """Empty if there is none, or it is malformed."""
-        given = self.headers.get(b"traceparent")
-        return given.decode() if given and _TRACEPARENT.fullmatch(given) else ""
 
 
 class HttpExchange(RequestHeaders):
@@ -178,15 +154,3 @@ class HttpExchange(RequestHeaders):
                     while (await self.receive()).get("more_body"):
                         pass
         await self.write(b"", more=False)
-
-
-def new_request_id() -> str:
-    return random.randbytes(16).hex()  # it is no secret, so it needs no secure source
-
-
-def error_headers(error: GatewayError) -> Headers:
-    if error.status in (429, 503):
-        return [(b"retry-after", b"%d" % max(math.ceil(error.retry_after), 1))]
-    if error.status == 401:
-        return [(b"www-authenticate", b"Bearer")]
-    return []

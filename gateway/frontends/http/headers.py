@@ -1,13 +1,41 @@
-"""The headers that every inference route reads and writes."""
+"""The headers that every route reads and writes. gRPC's metadata is read as headers too."""
+
+import random
+import re
 
 from gateway.admission.entry import Priority
 from gateway.context import RequestContext
-from gateway.errors import InvalidRequest, quoted
-from gateway.frontends.http.exchange import RequestHeaders
+from gateway.errors import GatewayError, InvalidRequest, quoted
 from gateway.tensors import fields
 
+Headers = list[tuple[bytes, bytes]]
+
+_TOKEN = re.compile(rb"[A-Za-z0-9][\w.:/+=@-]{0,127}")
+_TRACEPARENT = re.compile(rb"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 _PRIORITIES = {b"high": Priority.HIGH, b"normal": Priority.NORMAL, b"low": Priority.LOW}
 _TIMING = b"decode;dur=%.2f, queue;dur=%.2f, triton;dur=%.2f, encode;dur=%.2f"
+
+
+class RequestHeaders:
+    """Names are in lower case."""
+
+    def __init__(self, lines: Headers) -> None:
+        self.lines = lines
+        self.headers: dict[bytes, bytes] = dict(lines)
+        given = self.headers.get(b"x-request-id")
+        self.request_id = given.decode() if given and _TOKEN.fullmatch(given) else new_request_id()
+
+    def header(self, name: bytes) -> str:
+        return self.headers[name].decode("latin-1").strip() if name in self.headers else ""
+
+    def values(self, name: bytes) -> list[bytes]:
+        """Of every line with this name."""
+        return [value for found, value in self.lines if found == name]
+
+    def traceparent(self) -> str:
+        """Empty if there is none, or it is malformed."""
+        given = self.headers.get(b"traceparent")
+        return given.decode() if given and _TRACEPARENT.fullmatch(given) else ""
 
 
 def read_request_headers(exchange: RequestHeaders, context: RequestContext) -> None:
@@ -24,8 +52,7 @@ def read_request_headers(exchange: RequestHeaders, context: RequestContext) -> N
 
 def stated_timeout(exchange: RequestHeaders) -> float:
     """The shortest X-Timeout-Ms, in seconds. There may be several, if a proxy added its own."""
-    lines = [value for name, value in exchange.lines if name == b"x-timeout-ms"]
-    stated = b", ".join(lines).decode("latin-1").split(", ")
+    stated = b", ".join(exchange.values(b"x-timeout-ms")).decode("latin-1").split(", ")
     return min(fields.read_timeout(each, "X-Timeout-Ms") for each in stated)
 
 
@@ -40,3 +67,15 @@ def server_timing(seconds_by_stage: dict[str, float]) -> tuple[bytes, bytes]:
     if load := spent("load"):
         timing += b", load;dur=%.2f" % (load * 1000)
     return b"server-timing", timing
+
+
+def new_request_id() -> str:
+    return random.randbytes(16).hex()  # it is no secret, so it needs no secure source
+
+
+def error_headers(error: GatewayError) -> Headers:
+    if seconds := error.retry_after_seconds:
+        return [(b"retry-after", b"%d" % seconds)]
+    if error.status == 401:
+        return [(b"www-authenticate", b"Bearer")]
+    return []

@@ -50,8 +50,7 @@ class HttpInference(Downstream):
         return self.read_url()
 
     def header_values(self, name: str) -> list[bytes]:
-        wanted = name.encode()
-        return [value for found, value in self.exchange.scope["headers"] if found == wanted]
+        return self.exchange.values(name.encode())
 
     def body_size(self) -> int:
         return declared_length(self.exchange)
