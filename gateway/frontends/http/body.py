@@ -1,5 +1,6 @@
 """Reads a request's body, and refuses one that is too large or arrives too slowly."""
 
+import asyncio
 import functools
 import io
 import math
@@ -7,6 +8,7 @@ from collections.abc import Callable
 from time import monotonic
 
 import numpy as np
+from starlette.types import Receive
 
 from gateway.admission.budget import TINY
 from gateway.admission.transfers import Transfer, Transfers
@@ -20,6 +22,7 @@ from gateway.tensors.tensor import Buffer
 
 _PROGRESS_BYTES = 64 * 1024  # an upload has stalled if less arrives within upload_timeout_ms
 _MIN_CHUNK_BYTES = 4096
+_MAX_SMALL_BODY = 4096
 _DROPPED = (
     "the upload was slow, and other requests needed its memory (limits.max_queued_bytes); "
     "send the body faster, or retry later"
@@ -117,3 +120,26 @@ async def _read_chunks(exchange: HttpExchange, arrived: Callable[[int], None]) -
             chunk = b"".join([chunks.pop(), chunk])
         chunks.append(chunk)
     return chunks
+
+
+def joined(body: list[Buffer]) -> bytes:
+    """The body in one piece. That piece replaces the others in the list, which frees them."""
+    body[:] = [data := b"".join(body)]
+    return data
+
+
+async def read_small_body(receive: Receive, limits: Limits) -> bytes:
+    """For a route other than inference, whose body holds only options."""
+    body, more = b"", True
+    try:
+        async with asyncio.timeout(limits.upload_timeout_ms / 1000):
+            while more:
+                message = await receive()
+                if message["type"] == "http.disconnect":
+                    raise HungUp()
+                body, more = body + message.get("body", b""), message.get("more_body", False)
+                if len(body) > _MAX_SMALL_BODY:
+                    raise TooLarge(f"this route takes a body of up to {_MAX_SMALL_BODY} bytes")
+    except TimeoutError:
+        raise SlowBody("the upload stalled (limits.upload_timeout_ms)") from None
+    return body

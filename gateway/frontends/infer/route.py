@@ -4,6 +4,7 @@ import re
 from collections.abc import AsyncIterator
 
 from gateway.errors import InvalidRequest, TooLarge, nearest, quoted
+from gateway.frontends.http.body import joined
 from gateway.frontends.http.inference import HttpInference
 from gateway.frontends.infer import multipart
 from gateway.frontends.infer.codec import InferCodec, file_body, form_body
@@ -38,8 +39,7 @@ class Infer(HttpInference):
 
     def parse(self, body: list[Buffer]) -> Codec:
         limits = self.context.settings.limits
-        data = b"".join(body)
-        body[:] = [data]  # frees the pieces
+        data = joined(body)
         content_type = self.exchange.header(b"content-type")
         is_file = content_type.lower().startswith(_FILE_TYPES)
         if content_type.lower().startswith("multipart/form-data"):

@@ -1,14 +1,15 @@
 """The KServe v2 routes other than inference."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
-from gateway.errors import Forbidden, HungUp, InvalidRequest, SlowBody, TooLarge
+from gateway.errors import Forbidden, InvalidRequest, TooLarge
+from gateway.frontends.http.body import read_small_body
 from gateway.frontends.http.caller import directory_of
+from gateway.frontends.http.openapi import TEXT, parameter
 from gateway.frontends.kserve import typos
 from gateway.loading.admin import refuse_overrides
 from gateway.tensors import fields, json_body
@@ -18,16 +19,11 @@ router = APIRouter(prefix="/v2", tags=["KServe v2"])
 
 Handler = Callable[[Request], Awaitable[Response]]
 
-_MAX_BODY = 4096
-
 
 def _model_route(suffix: str) -> Callable[[Handler], Handler]:
     def register(handler: Handler) -> Handler:
         for path, names in (("", ["name"]), ("/versions/{version}", ["name", "version"])):
-            parameters = [
-                {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
-                for name in names
-            ]
+            parameters = [parameter(name, "path", TEXT) for name in names]
             route = f"/models/{{name}}{path}{suffix}"
             router.get(route, openapi_extra={"parameters": parameters})(handler)
         return handler
@@ -111,26 +107,9 @@ async def _parameters(request: Request) -> dict[str, Any]:
 
 
 async def _options(request: Request, place: typos.Place) -> dict[str, Any]:
-    timeout = request.state.exchange.settings.limits.upload_timeout_ms / 1000
-    body = await _small_body(request, timeout)
+    body = await read_small_body(request.receive, request.state.exchange.settings.limits)
     given = json_body.loads(body or b"{}") or {}  # some clients write no options as null or []
     return place.check([given], "the body")[0]
-
-
-async def _small_body(request: Request, timeout: float) -> bytes:
-    body, more = b"", True
-    try:
-        async with asyncio.timeout(timeout):
-            while more:
-                message = await request.receive()
-                if message["type"] == "http.disconnect":
-                    raise HungUp()
-                body, more = body + message.get("body", b""), message.get("more_body", False)
-                if len(body) > _MAX_BODY:
-                    raise TooLarge(f"this route takes a body of up to {_MAX_BODY} bytes")
-    except TimeoutError:
-        raise SlowBody("the upload stalled (limits.upload_timeout_ms)") from None
-    return body
 
 
 async def _forbidden() -> None:

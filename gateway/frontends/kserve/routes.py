@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 
 from gateway.errors import GatewayError, InvalidRequest, ModelError
 from gateway.frontends.http import compression
+from gateway.frontends.http.body import joined
 from gateway.frontends.http.exchange import JSON
 from gateway.frontends.http.inference import HttpInference
 from gateway.frontends.kserve.codec import V2Codec
@@ -74,10 +75,8 @@ class Generate(_ModelRoute):
     route = "/v2/models/{name}/generate"
 
     def parse(self, body: list[Buffer]) -> Codec:
-        data = b"".join(body)
-        body[:] = [data]  # frees the pieces
         max_values = self.context.settings.limits.max_json_values
-        return GenerateCodec(self._model, self._version, data, max_values)
+        return GenerateCodec(self._model, self._version, joined(body), max_values)
 
 
 class GenerateStream(Generate):

@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from gateway.config.settings import Settings
 from gateway.errors import GatewayError, TooLarge
+from gateway.frontends.http.body import joined
 from gateway.frontends.http.inference import HttpInference
 from gateway.frontends.openai.codec import TextCodec
 from gateway.frontends.openai.completions import ChatCodec, CompletionCodec
@@ -29,8 +30,7 @@ class _TextRoute(HttpInference, Generic[C]):
         return "", ""
 
     def parse(self, body: list[Buffer]) -> Codec:
-        data, settings = b"".join(body), self.context.settings
-        body[:] = [data]  # frees the pieces
+        data, settings = joined(body), self.context.settings
         document = json_body.parse(data, settings.limits.max_json_values)
         self.codec = self.new_codec(document, len(data), settings)
         return self.codec
