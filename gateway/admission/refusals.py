@@ -35,9 +35,9 @@ def over_max_wait(model: str, max_wait: float, wait: float) -> Overloaded:
     )
 
 
-def queue_full(model: str, waiting: int, wait: float) -> Overloaded:
+def queue_full(model: str, waiting: int, wait: float = 1.0, where: str = "") -> Overloaded:
     return Overloaded(
-        f'model "{model}" is overloaded: {waiting} requests are waiting '
+        f'model "{model}" is overloaded: {waiting} requests are waiting{where} '
         "(limits.max_queued_requests); retry later",
         reason="queue_full",
         retry_after=wait,

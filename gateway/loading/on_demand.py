@@ -4,7 +4,8 @@ import asyncio
 import copy
 from time import monotonic
 
-from gateway.errors import GatewayError, Overloaded, Unavailable
+from gateway.admission import refusals
+from gateway.errors import GatewayError, Unavailable
 from gateway.health.monitor import HealthMonitor
 from gateway.loading.events import Why
 from gateway.loading.loader import Loader, refresh
@@ -61,11 +62,7 @@ class OnDemand:
     async def load(self, name: str, max_waiting: int) -> None:
         """Returns once a replica has the model. The load goes on if the caller leaves."""
         if (waiting := self._loader.uses[name].requests - 1) >= max_waiting:
-            raise Overloaded(
-                f'model "{name}" is overloaded: {waiting} requests are waiting for its load '
-                "(limits.max_queued_requests); retry later",
-                reason="queue_full",
-            )
+            raise refusals.queue_full(name, waiting, where=" for its load")
         if name not in self._loads:
             if failure := self.failure(name):
                 raise failure

@@ -13,12 +13,12 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from time import monotonic
 
+from gateway.admission import refusals
 from gateway.admission.budget import SMALL
 from gateway.admission.controller import AdmissionController
 from gateway.admission.occupancy import Occupancy
 from gateway.admission.replies import Forecast
 from gateway.context import RequestContext
-from gateway.errors import Overloaded
 from gateway.merging.call import Member
 from gateway.merging.rules import MAX_CALL_BYTES
 from gateway.merging.sender import Sender
@@ -223,8 +223,4 @@ def _time_to_gather(context: RequestContext) -> float:
 def _refuse_if_full(context: RequestContext, waiting: Occupancy) -> None:
     limit = context.settings.limits.max_queued_requests
     if waiting.total >= limit and waiting.is_full_for(context.tenant.name, context.priority, limit):
-        raise Overloaded(
-            f'model "{context.model_name}" is overloaded: {waiting.total} requests are waiting '
-            "(limits.max_queued_requests); retry later",
-            reason="queue_full",
-        )
+        raise refusals.queue_full(context.model_name, waiting.total)
