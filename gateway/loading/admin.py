@@ -12,10 +12,10 @@ from gateway.health.monitor import HealthMonitor
 from gateway.loading.catch_up import CatchUp
 from gateway.loading.events import Why
 from gateway.loading.loader import Loader, ensembles_over
-from gateway.loading.locks import POLL_EVERY
 from gateway.loading.repository import Repository
 from gateway.routing.aliases import by_weight, listed
 from gateway.runtime.background import BackgroundTasks
+from gateway.runtime.locks import POLL_EVERY
 from gateway.tenants.tenant import Tenant
 from gateway.triton import control
 from gateway.triton.cluster import Cluster

@@ -4,7 +4,7 @@ import asyncio
 from time import monotonic
 
 from gateway.loading.loader import refresh
-from gateway.loading.locks import POLL_EVERY
+from gateway.runtime.locks import POLL_EVERY
 from gateway.runtime.shared_numbers import MAX_WORKERS, Numbers
 from gateway.triton.cluster import Cluster
 

@@ -16,9 +16,9 @@ from gateway.loading import eviction
 from gateway.loading.events import Event, Why, record_event
 from gateway.loading.eviction import Loaded
 from gateway.loading.ledger import Ledger
-from gateway.loading.locks import FairLock, file_lock
 from gateway.loading.use import Uses
 from gateway.routing.aliases import by_weight
+from gateway.runtime.locks import FairLock, file_lock
 from gateway.runtime.shared_numbers import Numbers
 from gateway.runtime.state_dir import SharedStateDir
 from gateway.telemetry.metrics import Metrics

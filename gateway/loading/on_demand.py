@@ -9,9 +9,9 @@ from gateway.errors import GatewayError, Unavailable
 from gateway.health.monitor import HealthMonitor
 from gateway.loading.events import Why
 from gateway.loading.loader import Loader, refresh
-from gateway.loading.locks import POLL_EVERY
 from gateway.loading.repository import Repository
 from gateway.runtime.background import BackgroundTasks
+from gateway.runtime.locks import POLL_EVERY
 from gateway.triton.cluster import Cluster
 from gateway.triton.control import Stage
 from gateway.triton.replica import Replica

@@ -1,1 +1,1 @@
-"""What a worker's parts build on: background tasks, the CPU executor and shared state files."""
+"""What a worker's parts build on: background tasks, the CPU executor, shared files and locks."""

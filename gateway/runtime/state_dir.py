@@ -17,6 +17,7 @@ import orjson
 import psutil
 
 from gateway.errors import SetupError
+from gateway.runtime.locks import try_flock
 
 
 class SharedStateDir:
@@ -69,11 +70,7 @@ class SharedStateDir:
 
     def try_lock(self, name: str) -> bool:
         """Takes a lock that is held until this process ends."""
-        try:
-            fcntl.flock(self._open(name), fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        return True
+        return try_flock(self._open(name))
 
     def write(self, name: str, value: object) -> None:
         """Overwrites the file in place, because a rename can block on the disk.

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gateway.runtime.locks import try_flock
 from gateway.runtime.state_dir import SharedStateDir
 from gateway.tensors.tensor import Array
 
@@ -150,12 +151,8 @@ class RecentTraffic:
             self._pending_buckets[series].update(map(_bucket, durations))
 
     def flush(self) -> None:
-        if not self._pending_counts:
-            return
-        try:
-            fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:  # the next flush takes these along
-            return
+        if not (self._pending_counts and try_flock(self._fd)):
+            return  # the next flush takes these along
         try:
             self._write(self._clock())
         finally:

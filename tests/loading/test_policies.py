@@ -12,7 +12,7 @@ from gateway.health.healing import Healing
 from gateway.health.state import Cause, ModelHealth
 from gateway.loading.eviction import Loaded, can_ever_fit, make_room, surplus
 from gateway.loading.ledger import Entries, Ledger
-from gateway.loading.locks import FairLock
+from gateway.runtime.locks import FairLock
 from gateway.runtime.shared_numbers import LocalNumbers
 from gateway.runtime.state_dir import SharedStateDir, private_name
 from gateway.supervisor.supervisor import control_flags

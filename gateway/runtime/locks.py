@@ -14,14 +14,14 @@ POLL_EVERY = 0.01
 async def file_lock(path: Path) -> AsyncIterator[None]:
     fd = os.open(path, os.O_CREAT | os.O_RDWR, 0o600)
     try:
-        while not _try_lock(fd):
+        while not try_flock(fd):
             await asyncio.sleep(POLL_EVERY)
         yield
     finally:
         os.close(fd)
 
 
-def _try_lock(fd: int) -> bool:
+def try_flock(fd: int) -> bool:
     try:
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
