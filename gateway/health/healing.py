@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from gateway.health.state import Cause, ModelHealth, State
+from gateway.tensors.model import model_key
 
 _MAX_RELOADS, _REMEMBERED_FOR = 3, 600.0
 _CURED_AFTER = 60.0  # for a model that is never verified
@@ -56,7 +57,7 @@ class Healing:
         for name, reload in list(self.reloads.items()):
             if reload.ended_at is None:
                 continue
-            health, age = models.get(f"{name}/{reload.sick.version}"), now - reload.ended_at
+            health, age = models.get(model_key(name, reload.sick.version)), now - reload.ended_at
             if age > _REMEMBERED_FOR:
                 del self.reloads[name]
             elif reload.cured:

@@ -3,10 +3,10 @@
 import asyncio
 from time import monotonic
 
-from gateway.loading.loader import refresh
 from gateway.runtime.locks import POLL_EVERY
 from gateway.runtime.shared_numbers import MAX_WORKERS, Numbers
 from gateway.triton.cluster import Cluster
+from gateway.triton.replica import refresh
 
 _LONGEST_WAIT = 2.0  # a worker that is this far behind has died or frozen
 

@@ -25,12 +25,11 @@ from gateway.telemetry.metrics import Metrics
 from gateway.triton import control, messages
 from gateway.triton.control import Index, Stage
 from gateway.triton.ensemble_files import read_steps
-from gateway.triton.replica import Replica
+from gateway.triton.replica import Replica, refresh
 
 _ASK_EVERY = 0.03  # while waiting for room
 _ASKING_SHARE = 5  # the pause is this many times as long as a slow index took
 _UNLOAD_IS_STUCK_AFTER = 15.0  # a hung model never finishes its unload
-_REFRESH_TIMEOUT = 5.0
 _TURN = 1.0  # how long a load that needs more than any free place may hold up the others
 
 
@@ -236,12 +235,6 @@ def steps_of(replica: Replica, name: str) -> set[str]:
 def ensembles_over(replica: Replica, names: Collection[str]) -> list[str]:
     """The loaded ensembles that need one of these models. Triton unloads them with it."""
     return [each for each in replica.catalog.models if steps_of(replica, each).intersection(names)]
-
-
-async def refresh(replicas: Iterable[Replica]) -> None:
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(_REFRESH_TIMEOUT):
-            await asyncio.gather(*(replica.refresh() for replica in replicas))
 
 
 async def _indexes(replicas: list[Replica]) -> list[tuple[Replica, Index]]:

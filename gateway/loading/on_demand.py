@@ -8,13 +8,13 @@ from gateway.admission import refusals
 from gateway.errors import GatewayError, Unavailable
 from gateway.health.monitor import HealthMonitor
 from gateway.loading.events import Why
-from gateway.loading.loader import Loader, refresh
+from gateway.loading.loader import Loader
 from gateway.loading.repository import Repository
 from gateway.runtime.background import BackgroundTasks
 from gateway.runtime.locks import POLL_EVERY
 from gateway.triton.cluster import Cluster
 from gateway.triton.control import Stage
-from gateway.triton.replica import Replica
+from gateway.triton.replica import Replica, refresh
 
 _OUTLASTS_CALLERS = 10.0  # how long a load still waits for room after its callers have left
 

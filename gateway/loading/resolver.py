@@ -124,7 +124,7 @@ class Resolver:
             cluster.any_live()
             raise cluster.not_found(name, may_use, others)
         try:
-            model = await cluster.find(*choice, lambda n: n == choice.model or may_use(n), others)
+            model = await cluster.find(*choice, may_use, others)
         except NotFound as error:
             if choice.model in self.ledger.loading() and not cluster.holders(choice.model):
                 raise Unavailable(f'model "{choice.model}" is being loaded; retry') from None

@@ -1,1 +1,1 @@
-"""The Triton client. This is the only package that uses gRPC."""
+"""The Triton client."""

@@ -9,7 +9,7 @@ from gateway.config.live import LiveSettings
 from gateway.errors import InvalidRequest, NotFound, Unavailable, nearest, quoted
 from gateway.runtime.background import BackgroundTasks
 from gateway.tensors.model import Model
-from gateway.triton.replica import Replica
+from gateway.triton.replica import Replica, refresh
 
 _RESOLVE_EVERY = 2.0
 _FIRST_PROBES_TAKE = 0.4
@@ -77,26 +77,14 @@ class Cluster:
         return [m for each in wanted for r in self.holders(*each)[:1] if (m := r.model(*each))]
 
     async def find(
-        self,
-        name: str,
-        version: str = "",
-        visible: Callable[[str], bool] = lambda _: True,
-        other_names: Iterable[str] = (),
+        self, name: str, version: str, visible: Callable[[str], bool], other_names: Iterable[str]
     ) -> Model:
-        """A name that is not `visible` to the caller is answered as if there were no such model.
-
-        `other_names` may be suggested too.
-        """
-        if not visible(name):
-            self.any_live()
-            raise self.not_found(name, visible, other_names)
+        """For an unknown name, it suggests one of the `visible` models and `other_names`."""
         if model := self.known(name, version):
             return model
         # Poll again: the model may have been loaded, or Triton may have started, a moment ago.
         if reachable := [r for r in self.replicas.values() if r.up or r.channels.next_ready()]:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_REFRESH_TIMEOUT):
-                    await asyncio.gather(*(r.refresh() for r in reachable if not r.frozen_since))
+            await refresh([r for r in reachable if not r.frozen_since], _REFRESH_TIMEOUT)
         if model := self.known(name, version):
             return model
         self.any_live()

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from time import monotonic
 from typing import Any
 
@@ -218,6 +218,13 @@ class Replica:
             if isinstance(_control_failure(error), NotFound):
                 return None
             raise
+
+
+async def refresh(replicas: Iterable[Replica], timeout: float = 5.0) -> None:
+    """Polls each now, and waits for that only so long."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(timeout):
+            await asyncio.gather(*(replica.refresh() for replica in replicas))
 
 
 def _control_failure(error: Any) -> GatewayError:
