@@ -264,6 +264,10 @@ class Settings(Section):
     def needs_keys(self) -> bool:
         return bool(self.auth.api_keys_file) or any(t.keys_file for t in self.tenants.values())
 
+    @property
+    def needs_model_control(self) -> bool:
+        return self.loading.on_demand or any(each.admin for each in self.tenants.values())
+
     def for_model(self, name: str) -> ModelSettings:
         models = self.models
         found = models and (models.get(name) or models.get(variable_spelling(name)))

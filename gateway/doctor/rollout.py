@@ -13,7 +13,7 @@ from gateway.triton.replica import Replica
 
 async def examine_control(replica: Replica, settings: Settings) -> list[Finding]:
     on_demand = settings.loading.on_demand
-    if not (on_demand or any(tenant.admin for tenant in settings.tenants.values())):
+    if not settings.needs_model_control:
         return []
     try:
         await control.require_control(replica)

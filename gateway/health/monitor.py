@@ -22,6 +22,7 @@ from gateway.routing.inflight import InflightAttempts
 from gateway.routing.observations import Observations
 from gateway.runtime.background import BackgroundTasks
 from gateway.runtime.state_dir import SharedStateDir
+from gateway.runtime.supervisor_state import SupervisorState
 from gateway.telemetry.health_gauges import HealthGauges
 from gateway.telemetry.logs import log
 from gateway.triton.cluster import Cluster
@@ -154,9 +155,9 @@ class HealthMonitor:
             }
         )
         self._admission.set_other_workers(self._loads_of_other_workers() if loads else ())
-        supervisor = self._state_dir.read("supervisor") or {}
+        supervisor = SupervisorState.read(self._state_dir)
         on_demand = self._settings.current.loading.on_demand
-        self._prober.repository = supervisor.get("repository")
+        self._prober.repository = supervisor.repository
         if not self._evaluator:
             if (published := self._state_dir.read("health")) is not self._published:
                 self._published, self.snapshot = published, HealthSnapshot.from_json(published)
@@ -166,16 +167,15 @@ class HealthMonitor:
         if self._evaluator:
             replicas, reports = self._cluster.replicas.values(), self._reports()
             if self.control:
-                reports.may_reload = on_demand or supervisor.get("model_control", False)
+                reports.may_reload = on_demand or supervisor.model_control
                 reports.may_be_absent = self.control.may_be_absent()
             self._send(self._evaluator, self._evaluator.step(replicas, reports, monotonic()))
             for reload in self._evaluator.take_reloads():
                 self._background.start(self._reload(*reload))
             self._changes.log_changes(self.snapshot)
             self._state_dir.write("health", self.snapshot)
-        restarting = supervisor.get("restarting", False)
         quote = not self._settings.current.tenants
-        advice = routing_advice(self.snapshot, restarting, monotonic(), quote, on_demand)
+        advice = routing_advice(self.snapshot, supervisor.restarting, monotonic(), quote, on_demand)
         self._admission.set_health(advice)
         if self._settings.current.aliases:
             self._note_proven()

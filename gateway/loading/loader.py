@@ -21,6 +21,7 @@ from gateway.routing.aliases import by_weight
 from gateway.runtime.locks import FairLock, file_lock
 from gateway.runtime.shared_numbers import Numbers
 from gateway.runtime.state_dir import SharedStateDir
+from gateway.runtime.supervisor_state import SupervisorState
 from gateway.telemetry.metrics import Metrics
 from gateway.triton import control, messages
 from gateway.triton.control import Index, Stage
@@ -134,7 +135,7 @@ class Loader:
 
     async def _learn_steps(self, name: str) -> None:
         """So that an ensemble's first load makes room for them too."""
-        repository = (self._state_dir.read("supervisor") or {}).get("repository")
+        repository = SupervisorState.read(self._state_dir).repository
         if self.limit and repository:
             steps = sorted(await asyncio.to_thread(read_steps, repository, name))
             if steps and steps != self.ledger.current.steps.get(name):

@@ -16,6 +16,7 @@ from gateway.loading.repository import Repository
 from gateway.routing.inflight import InflightAttempts
 from gateway.runtime.background import BackgroundTasks
 from gateway.runtime.state_dir import SharedStateDir
+from gateway.runtime.supervisor_state import SupervisorState
 from gateway.triton import control
 from gateway.triton.cluster import Cluster
 from gateway.triton.control import Stage
@@ -110,7 +111,7 @@ class Upkeep:
         if not self._state_dir.try_lock("upkeep"):
             return
         self._alias_log.review(settings.aliases)
-        started_empty = (self._state_dir.read("supervisor") or {}).get("started_empty")
+        started_empty = SupervisorState.read(self._state_dir).started_empty
         before, self._seen = self._seen, {}
         for replica in self._cluster.live():
             epoch, known = before.get(replica, (0, set()))

@@ -105,13 +105,7 @@ class Master:
                     worker.supervise(reports.get(worker.process.pid, {}).get("alive_at"))
                 if supervisor:
                     supervisor.supervise(*_restart_advice(self._snapshot(), reports))
-                    state = {
-                        "repository": repository,
-                        "restarting": supervisor.draining_since is not None,
-                        "model_control": supervisor.model_control,
-                        "started_empty": supervisor.started_empty,
-                    }
-                    self._state_dir.write("supervisor", state)
+                    supervisor.state().write(self._state_dir)
                 if on_ready and not self._snapshot().not_ready:
                     on_ready()
                     on_ready = None

@@ -9,6 +9,7 @@ from time import monotonic
 from gateway.config.live import LiveSettings
 from gateway.config.settings import Settings
 from gateway.errors import SetupError
+from gateway.runtime.supervisor_state import SupervisorState
 from gateway.supervisor.local_triton import LocalTriton, describe_exit
 from gateway.supervisor.triton_log import TritonLog
 from gateway.telemetry.events import events
@@ -27,10 +28,10 @@ class Supervisor:
         for kind, port in re.findall(r"--(grpc|http|metrics)-port[= ](\d+)", " ".join(arguments)):
             ports[kind] = int(port)
         self.address = f"127.0.0.1:{ports['grpc']}"
-        self.draining_since: float | None = None
+        self._draining_since: float | None = None
         self.listening = False
-        self.model_control = False
-        self.started_empty = False  # the workers must load its models, each by itself
+        self._model_control = False
+        self._started_empty = False
         self._start_failed = False
         self._settings = settings
         self._ports = ports
@@ -49,18 +50,24 @@ class Supervisor:
     def _start(self) -> None:
         self._checked = self._settings.current
         flags = control_flags(self._checked, self._arguments)
-        self.started_empty = self._start_failed and _LOAD_ALL in flags
-        if self.started_empty:  # or one model that cannot load would keep all others away
+        self._started_empty = self._start_failed and _LOAD_ALL in flags
+        if self._started_empty:  # or one model that cannot load would keep all others away
             flags.remove(_LOAD_ALL)
             log.warning("Triton could not start with all its models, so each is loaded by itself")
         arguments = [*self._arguments, *flags]
-        self.model_control = _control_mode(arguments) == "explicit"
+        self._model_control = _control_mode(arguments) == "explicit"
         self._triton = LocalTriton(self._repository, arguments, capture=True)
         self._started_at = self._reported_at = monotonic()
         assert self._triton.process.stdout
         self._log = TritonLog(self._triton.process.stdout)
         ports = {f"{kind}_port": port for kind, port in self._ports.items()}
         log.info("starting Triton", extra=fields(triton_pid=self._triton.process.pid, **ports))
+
+    def state(self) -> SupervisorState:
+        restarting = self._draining_since is not None
+        return SupervisorState(
+            self._repository, restarting, self._model_control, self._started_empty
+        )
 
     def supervise(self, needs_restart: str, others_busy: bool) -> None:
         now = monotonic()
@@ -76,10 +83,10 @@ class Supervisor:
             self._await_start(now)
         elif not needs_restart or now - self._started_at < 2:
             # Just after a start, `needs_restart` may still describe the previous Triton.
-            self.draining_since = None
+            self._draining_since = None
         else:
-            self.draining_since = self.draining_since or now
-            waited = now - self.draining_since
+            self._draining_since = self._draining_since or now
+            waited = now - self._draining_since
             if waited > _DRAIN_TIMEOUT or (waited > 0.3 and not others_busy):
                 log.error("restarting Triton: %s", needs_restart)
                 self._restarts("Triton is restarted to cure a model", needs_restart)
@@ -87,9 +94,9 @@ class Supervisor:
 
     def _check_settings(self) -> None:
         before, self._checked = self._checked, self._settings.current
-        if before is self._checked or self.model_control:
+        if before is self._checked or self._model_control:
             return
-        if _needs_control(self._checked) and not _needs_control(before):
+        if self._checked.needs_model_control and not before.needs_model_control:
             log.warning(
                 "the new settings need Triton's model control, which is off; restart the gateway"
             )
@@ -136,19 +143,15 @@ class Supervisor:
         if self._triton:
             self._triton.stop(grace if self.listening else 0)
             self._log.finish()
-        self._triton, self.listening, self.draining_since = None, False, None
+        self._triton, self.listening, self._draining_since = None, False, None
 
 
 def control_flags(settings: Settings, given: Sequence[str]) -> list[str]:
     """Turns model control on if the settings need it, unless the user has chosen a mode."""
-    if _control_mode(given) or not _needs_control(settings):
+    if _control_mode(given) or not settings.needs_model_control:
         return []
     chosen = settings.loading.on_demand or any(word.startswith("--load-model") for word in given)
     return ["--model-control-mode=explicit", *([] if chosen else [_LOAD_ALL])]
-
-
-def _needs_control(settings: Settings) -> bool:
-    return settings.loading.on_demand or any(each.admin for each in settings.tenants.values())
 
 
 def _control_mode(arguments: Sequence[str]) -> str:

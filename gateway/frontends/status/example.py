@@ -16,6 +16,7 @@ from gateway.health import samples
 from gateway.health.probes import SUPPLIED
 from gateway.health.state import State
 from gateway.health.supplied import SuppliedProbe
+from gateway.runtime.supervisor_state import SupervisorState
 from gateway.tensors.files import takes_file
 from gateway.tensors.json_reply import parameters_json, tensor_json
 from gateway.tensors.model import Model, TensorSpec
@@ -34,13 +35,12 @@ async def describe(directory: Directory, name: str) -> dict[str, Any]:
         await monitor.probe_now(model.name, _FIRST_PROBE_TAKES)
         health = monitor.snapshot.best(model.name, model.version)
     passed = health.probes.sample if health else ""
-    supervisor = directory.worker.state_dir.read("supervisor") or {}
     probe = directory.settings.for_model(model.name).probe
     # The operator's own inputs and warm-up files are not for every tenant to read.
     trusted = directory.tenant.sees_errors
     supplied = probe if trusted and passed == SUPPLIED and isinstance(probe, Probe) else None
     sample = passed if passed and passed != SUPPLIED else _likely_sample(model)
-    repository = supervisor.get("repository") if trusted else None
+    repository = SupervisorState.read(directory.worker.state_dir).repository if trusted else None
     if as_files := {spec.name: spec for spec in model.usual_inputs if _is_for_a_file(spec)}:
         sample, supplied = "zeros", None
     rest = replace(model, inputs={n: s for n, s in model.inputs.items() if n not in as_files})

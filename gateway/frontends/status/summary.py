@@ -10,6 +10,7 @@ from gateway.frontends.status.model_report import DEGRADED, LOADING, SERVING, UN
 from gateway.frontends.status.problems import problem_for
 from gateway.health import explain
 from gateway.health.state import ModelHealth, State
+from gateway.runtime.supervisor_state import SupervisorState
 from gateway.telemetry.recent import LAST_SECONDS, STEP
 
 _ADMIN_ONLY = "an admin sees why"
@@ -73,7 +74,7 @@ def _counted(states: list[str]) -> str:
 
 def _of_replicas(directory: Directory) -> Iterator[Problem]:
     fix = "start Triton, or check that the gateway was given its gRPC port"
-    if directory.worker.state_dir.read("supervisor"):
+    if SupervisorState.read(directory.worker.state_dir).repository:
         fix = "wait, as the gateway starts it; if this lasts, read the events and the log"
     for address, replica in directory.worker.health.snapshot.replicas.items():
         if not replica.up:
