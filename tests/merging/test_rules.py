@@ -12,7 +12,7 @@ from gateway.merging.rules import why_not_merged
 from gateway.merging.suspects import Suspects
 from gateway.tensors.merged import CannotShare, share
 from gateway.tensors.tensor import Reply, Request, Tensor
-from gateway.triton.catalog import _describe_all
+from gateway.triton.model_config import describe_all
 from tests.support.repository import both
 from tests.support.servers import wait_for
 
@@ -34,7 +34,7 @@ def model(text, dims=(4,)):
         )
         for name, text in texts.items()
     }
-    return _describe_all(configs)["m"][""]
+    return describe_all(configs)["m"][""]
 
 
 @pytest.mark.parametrize(
