@@ -35,6 +35,7 @@ from gateway.config.types import (
 
 MIB = 2**20
 MAX_INFLIGHT = 4096
+SECRETS = "triton_metadata"  # its values are text, whatever they look like, and are never shown
 _RESERVED_PARAMETER = re.compile(
     "priority|timeout|headers|binary_data_output|sequence_(id|start|end)|(triton|shared_memory)_.*"
 )

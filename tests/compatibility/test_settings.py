@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 from pydantic import BaseModel
 
-from gateway.config.sources import load_settings, walk_settings
+from gateway.config.explain import walk_settings
+from gateway.config.sources import load_settings
 from tests.compatibility.record import FOLDER, assert_holds, read
 
 RELEASED = read("settings")

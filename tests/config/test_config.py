@@ -7,8 +7,9 @@ import pytest
 import yaml
 from pydantic import BaseModel
 
+from gateway.config.explain import walk_settings
 from gateway.config.settings import Settings
-from gateway.config.sources import load_settings, walk_settings
+from gateway.config.sources import load_settings
 from gateway.errors import SetupError
 
 

@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
+from gateway.config.explain import walk_settings
 from gateway.config.reload import NEED_A_RESTART, Debounce, refuse_if_keys_go_off, without_restart
 from gateway.config.settings import Settings
-from gateway.config.sources import walk_settings
 from gateway.errors import SetupError
 
 

@@ -1,0 +1,74 @@
+"""Says which setting is wrong, and suggests the one that was meant."""
+
+import difflib
+from collections.abc import Iterator
+from typing import Any, get_args, get_origin
+
+from pydantic import BaseModel, ValidationError
+
+from gateway.config.rollout import Target
+from gateway.config.settings import SECRETS, Settings
+from gateway.errors import nearest, quoted
+
+
+def unknown_key(path: list[str]) -> str | None:
+    section: type[BaseModel] | None = Settings
+    keys = iter(path)
+    for key in keys:
+        if section is None:
+            return f"{quoted(key)} follows a setting that has no parts"
+        if key not in section.model_fields:
+            return f"{quoted(key)} is no setting; {_nearest_key(key, section)}"
+        annotation = section.model_fields[key].annotation
+        if get_origin(annotation) is dict:
+            if get_args(annotation)[1] is Any:
+                return None
+            next(keys, None)  # skip the key that the user chose, such as a model's name
+        section = Target if section is Settings and key == "aliases" else _section_in(annotation)
+    return None
+
+
+def _section_in(annotation: Any) -> type[BaseModel] | None:
+    kinds = (annotation, *get_args(annotation))
+    return next((k for k in kinds if isinstance(k, type) and issubclass(k, BaseModel)), None)
+
+
+def _nearest_key(key: str, section: type[BaseModel]) -> str:
+    misplaced = [path for path, _ in walk_settings() if path.endswith(f".{key}")]
+    if misplaced and not difflib.get_close_matches(key, section.model_fields, cutoff=0.9):
+        return f"did you mean {' or '.join(misplaced)}?"
+    return nearest(key, section.model_fields)
+
+
+def walk_settings(
+    section: type[BaseModel] = Settings, prefix: str = ""
+) -> Iterator[tuple[str, Any]]:
+    """Each setting's dotted name and default."""
+    for key, field in section.model_fields.items():
+        inner = _section_in(field.annotation)
+        if inner is None or not isinstance(field.default, BaseModel | dict):
+            yield prefix + key, field.default
+        if inner is not None:
+            named = ".NAME." if get_origin(field.annotation) is dict else "."
+            yield from walk_settings(inner, prefix + key + named)
+
+
+def explain(error: ValidationError) -> str:
+    first = error.errors()[0]
+    # pydantic's path also holds the type names of union members, which are not settings.
+    path = [key for key in first["loc"] if isinstance(key, str) and not _is_type_name(key)]
+    if first["type"] == "extra_forbidden":
+        return f"bad setting {'.'.join(path)}: {unknown_key(path)}"
+    problem = first["msg"].removeprefix("Value error, ")
+    if path[:1] == [SECRETS]:
+        plain = first["type"] == "value_error"
+        return f"bad setting {SECRETS}: {problem if plain else 'expected lines of NAME: TEXT'}"
+    if first["type"] == "model_type":
+        problem = "expected a section with keys under it"
+    elif path[-1:] in (["rate_limit_store"], ["keys_file"]) or isinstance(first["input"], dict):
+        return f"bad setting {'.'.join(path)}: {problem}"  # a secret, or too long to quote
+    return f"bad setting {'.'.join(path)} = {quoted(str(first['input']))}: {problem}"
+
+
+def _is_type_name(key: str) -> bool:
+    return key == "Probe" or "[" in key

@@ -1,0 +1,81 @@
+"""Turns the bytes of a config file into a tree of settings."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from gateway.config.settings import SECRETS
+from gateway.errors import SetupError, quoted
+
+Tree = dict[str, Any]
+
+_TEXT = "tag:yaml.org,2002:str"
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads every key as text, since a model may be named `1` or `on`. Rejects duplicate keys."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, value in node.value:
+            if key.value == SECRETS and isinstance(value, yaml.MappingNode):
+                for _, secret in value.value:
+                    secret.tag = _TEXT if isinstance(secret, yaml.ScalarNode) else secret.tag
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                if key.value in seen:
+                    problem = f"{quoted(key.value)} is set twice; keep one"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+                key.tag = _TEXT
+        return super().construct_mapping(node, deep)
+
+
+def parse(path: Path, content: bytes) -> Tree:
+    try:
+        tree = yaml.load(content, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        raise SetupError(f"{path}, line {line}: not valid YAML: {error.problem}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        problem = str(error).splitlines()[0]
+        raise SetupError(f"{path} is not YAML saved as UTF-8: {problem}") from None
+    if not isinstance(tree, dict | None):
+        raise SetupError(f"{path} must hold lines such as `port: 8080`, with a space after `:`")
+    return _tidy(tree or {}, path.absolute().parent)
+
+
+def _tidy(tree: Tree, folder: Path, above: tuple[str, ...] = ()) -> Tree:
+    """Drops empty sections, and resolves file names relative to the config file's folder."""
+    tidy = {}
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            tidy[key] = _tidy(value, folder, (*above, key))
+        elif (isinstance(value, str) and _names_a_file(*above, key)) or (
+            isinstance(value, str) and _names_a_folder(folder, value, *above, key)
+        ):
+            tidy[key] = str(folder / value.strip())  # type: ignore[assignment]
+        elif value is None and above[:1] == ("tenants",) and (len(above) == 1 or key == "models"):
+            raise SetupError(f"bad setting {'.'.join((*above, key))}: it is empty; fill or drop it")
+        elif value is not None or _names_a_file(*above, key) or key.endswith("_file"):
+            tidy[key] = "" if value is None else value  # type: ignore[assignment]
+    return tidy
+
+
+def _names_a_file(*keys: str) -> bool:
+    match keys:
+        case ("models", _, "probe", "inputs" | "outputs", _, "file"):
+            return True
+        case ("models", _, "chat_template") | ("tenants", _, "keys_file"):
+            return True
+        case ("auth" | "tls" | "triton_tls", key):
+            return key.endswith("_file")
+    return False
+
+
+def _names_a_folder(folder: Path, value: str, *keys: str) -> bool:
+    """A tokenizer is a folder, or else a name on the hub."""
+    if keys[::2] != ("models", "tokenizer") or len(keys) != 3:
+        return False
+    return value.strip().startswith(".") or os.path.exists(folder / value.strip())
