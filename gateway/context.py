@@ -8,7 +8,7 @@ from typing import Any
 
 from gateway.admission.budget import ByteBudget, ByteClaim
 from gateway.admission.entry import Priority
-from gateway.admission.replies import Forecast
+from gateway.admission.replies import ReplyForecast
 from gateway.config.settings import Settings
 from gateway.errors import DeadlineExceeded, GatewayError, SlowBody
 from gateway.runtime.fifo import Position
@@ -27,7 +27,7 @@ class RequestContext:
         self.id = request_id
         self.settings = settings  # the one snapshot that this request sees
         self.claim = ByteClaim(budget, settings.limits)
-        self.forecast: Forecast | None = None  # of its reply's size
+        self.forecast: ReplyForecast | None = None  # of its reply's size
         self.arrived = monotonic()
 
         # What the caller sent.

@@ -25,7 +25,7 @@ _LONGEST_WAIT = 0.9  # of the time that is left, so that the caller gets a 429 a
 
 
 @dataclass(eq=False, slots=True)
-class Forecast:
+class ReplyForecast:
     """The memory that a reply takes, for the requests of one model, size and format."""
 
     queue: "ReplyQueue"
@@ -48,7 +48,7 @@ class Forecast:
 @dataclass(eq=False, slots=True)
 class _Waiter:
     claim: ByteClaim
-    forecast: Forecast
+    forecast: ReplyForecast
     outcome: Outcome
 
 
@@ -57,13 +57,13 @@ class ReplyQueue:
         self._budget = budget
         self._clock = clock
         # By model and format, and then by the number of bits in the request's size.
-        self._forecasts: defaultdict[tuple[str, bool], dict[int, Forecast]] = defaultdict(dict)
+        self._forecasts: defaultdict[tuple[str, bool], dict[int, ReplyForecast]] = defaultdict(dict)
         self._waiting: list[_Waiter] = []
 
-    def forecast(self, model: Model, request: Request, binary: bool) -> Forecast:
+    def forecast(self, model: Model, request: Request, binary: bool) -> ReplyForecast:
         by_size, bits = self._forecasts[model.name, binary], request.size.bit_length()
         if not (forecast := by_size.get(bits)):
-            forecast = by_size[bits] = Forecast(self, _size_in_config(model, request, binary))
+            forecast = by_size[bits] = ReplyForecast(self, _size_in_config(model, request, binary))
         if forecast.size == math.inf:
             # Replies to other sizes of request show whether this one's will be small.
             scaled = [each.size * 2 ** max(bits - other, 0) for other, each in by_size.items()]
@@ -71,7 +71,7 @@ class ReplyQueue:
                 forecast.learn(int(most))
         return forecast
 
-    async def reserve(self, claim: ByteClaim, forecast: Forecast, entry: QueueEntry) -> None:
+    async def reserve(self, claim: ByteClaim, forecast: ReplyForecast, entry: QueueEntry) -> None:
         """Returns once the claim covers the reply. Raises if the deadline comes too near."""
         if entry.next_step:
             return  # new sequences may hold the room, while they wait in Triton for this one's slot
@@ -89,7 +89,7 @@ class ReplyQueue:
                 reason="bytes",
             ) from None
 
-    def add(self, claim: ByteClaim, forecast: Forecast, outcome: Outcome) -> None:
+    def add(self, claim: ByteClaim, forecast: ReplyForecast, outcome: Outcome) -> None:
         self._waiting.append(_Waiter(claim, forecast, outcome))
         self._waiting.sort(key=lambda waiter: waiter.claim.priority)
         self.dispatch()
@@ -112,7 +112,7 @@ class ReplyQueue:
         self._waiting = waiting
         self._budget.on_release = self.dispatch if waiting else None
 
-    def _grant(self, claim: ByteClaim, forecast: Forecast, full: set[str]) -> bool:
+    def _grant(self, claim: ByteClaim, forecast: ReplyForecast, full: set[str]) -> bool:
         if forecast.size == math.inf:
             return self._grant_unknown(claim, forecast)
         if not forecast.needs_room:
@@ -122,7 +122,7 @@ class ReplyQueue:
         full.add(claim.model)
         return False
 
-    def _grant_unknown(self, claim: ByteClaim, forecast: Forecast) -> bool:
+    def _grant_unknown(self, claim: ByteClaim, forecast: ReplyForecast) -> bool:
         now, forecast.first = self._clock(), [each for each in forecast.first if each.reply]
         if not forecast.first:
             forecast.first_sent_at = now

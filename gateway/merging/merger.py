@@ -17,7 +17,7 @@ from gateway.admission import refusals
 from gateway.admission.budget import SMALL
 from gateway.admission.controller import AdmissionController
 from gateway.admission.occupancy import Occupancy
-from gateway.admission.replies import Forecast
+from gateway.admission.replies import ReplyForecast
 from gateway.context import RequestContext
 from gateway.merging.call import Member
 from gateway.merging.rules import MAX_CALL_BYTES
@@ -54,7 +54,7 @@ class Merger:
         self._sender = sender
         self._background = background
         self._groups: dict[Hashable, _Group] = {}
-        self._first_replies: dict[Forecast, asyncio.Event] = {}  # while their size is unknown
+        self._first_replies: dict[ReplyForecast, asyncio.Event] = {}  # while their size is unknown
         self._starting = 0  # calls that have yet to ask for their permit
         self._members, self._suspects = Occupancy(), Occupancy()
 
@@ -103,7 +103,7 @@ class Merger:
         return bool(queue and queue.waiting) and context.tenant.name in self._members.by_tenant
 
     async def _send_large(
-        self, context: RequestContext, model: Model, request: Request, forecast: Forecast
+        self, context: RequestContext, model: Model, request: Request, forecast: ReplyForecast
     ) -> Reply | None:
         """A reply that may be large needs its own room in the budget, so its request goes alone."""
         is_first = forecast.size == math.inf and forecast not in self._first_replies
@@ -118,7 +118,7 @@ class Merger:
             return reply  # a suspect's rows may be repeated, and so would its large reply
         return await self._send_suspect(context, model, request)
 
-    async def _wait_for_first_reply(self, context: RequestContext, forecast: Forecast) -> None:
+    async def _wait_for_first_reply(self, context: RequestContext, forecast: ReplyForecast) -> None:
         """It shows whether the requests behind it can be merged."""
         _refuse_if_full(context, self._members)
         context.enter("queue")

@@ -66,20 +66,6 @@ class Timings:
         self.pending.clear()
 
 
-class VersionCounts:
-    """The requests of each version, also written in bulk."""
-
-    def __init__(self) -> None:
-        text = "Callers' inference requests, for each version."
-        self._requests = _counter("version_requests", text, "model", "version", "code")
-        self.pending: defaultdict[tuple[str, str, str], int] = defaultdict(int)
-
-    def flush(self) -> None:
-        for labels, count in self.pending.items():
-            self._requests(*labels).inc(count)
-        self.pending.clear()
-
-
 class CallSizes:
     """The histogram of requests in a call, also written in bulk."""
 
@@ -121,7 +107,8 @@ class Metrics:
         self.ended: defaultdict[tuple[str, str, str, str, str], list[float]] = defaultdict(list)
         self.through_shm: set[str] = set()  # the models that have used it since then
         self.timings = Timings()
-        self.versions = VersionCounts()
+        text = "Callers' inference requests, for each version."
+        self._versions = _counter("version_requests", text, "model", "version", "code")
         self.merged_calls = CallSizes()
         self.usage = Usage(_counter)
         text = "1 while rate_limit_store does not answer."
@@ -174,7 +161,6 @@ class Metrics:
         """Writes what is gathered in bulk."""
         self._share_out_ended()
         self.timings.flush()
-        self.versions.flush()
         self.merged_calls.flush()
         self.usage.flush()
 
@@ -183,7 +169,7 @@ class Metrics:
             self.recent.add_requests(Series(tenant, alias, model, version_run), code, durations)
             self.usage.requests[tenant, model, code] += len(durations)
             if version_run:
-                self.versions.pending[model, version_run, code] += len(durations)
+                self._versions(model, version_run, code).inc(len(durations))
         for (tenant, model), seconds in self.usage.seconds.items():
             self.recent.add(Series(tenant, "", model, ""), Count.MODEL_SECONDS, seconds)
         for model in self.through_shm:

@@ -26,9 +26,8 @@ def decode(piece: Buffer, datatype: str) -> tuple[Array | None, Any]:
     if datatype in FLOATS:
         return _floats(piece, datatype)
     document = simdjson.Parser().parse(piece)
-    return _booleans(piece) if datatype == "BOOL" else _integers(
-        piece, document, datatype
-    ), document
+    found = _booleans(piece) if datatype == "BOOL" else _integers(piece, document, datatype)
+    return found, document
 
 
 def _booleans(piece: Buffer) -> Array | None:

@@ -5,10 +5,8 @@ from itertools import accumulate, pairwise
 
 from gateway.tensors.batches import has_batch_axis
 from gateway.tensors.model import Model
-from gateway.tensors.offload import MANY
+from gateway.tensors.offload import MANY, WORK_PER_STRING
 from gateway.tensors.tensor import BYTES, Buffer, Reply, Request, Tensor, byte_size, element_spans
-
-_BYTES_PER_STRING = 100  # finding one BYTES element takes as long as parsing this much JSON
 
 
 class CannotShare(Exception):
@@ -40,7 +38,7 @@ def filling(request: Request, rows: int) -> list[Request]:
 
 
 def share_work(reply: Reply) -> int:
-    return _BYTES_PER_STRING * sum([t.count for t in reply.outputs if t.datatype == BYTES])
+    return WORK_PER_STRING * sum([t.count for t in reply.outputs if t.datatype == BYTES])
 
 
 def share(reply: Reply, requests: Sequence[Request], model: Model) -> list[Reply]:

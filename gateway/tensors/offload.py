@@ -6,6 +6,7 @@ from contextvars import ContextVar
 abandoned: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)
 on_the_loop: ContextVar[bool] = ContextVar("on_the_loop", default=False)
 
+WORK_PER_STRING = 100  # finding one BYTES element takes as long as parsing this much JSON
 MANY = 4096  # Python takes a few milliseconds to loop over this many values
 
 

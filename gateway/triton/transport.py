@@ -13,7 +13,7 @@ from gateway.errors import GatewayError, ReplicaLost, Unavailable
 from gateway.runtime.executor import CpuExecutor
 from gateway.telemetry.metrics import Metrics
 from gateway.tensors.model import Model
-from gateway.tensors.offload import MANY
+from gateway.tensors.offload import MANY, WORK_PER_STRING
 from gateway.tensors.tensor import Reply, Request
 from gateway.triton import failures, messages, wire
 from gateway.triton.channels import Channel
@@ -25,7 +25,6 @@ from gateway.triton.shm.registry import ShmRegistry
 T = TypeVar("T")
 
 _COPY_IN_THREAD_BYTES = 32 * MIB
-_WORK_PER_STRING = 100  # finding one BYTES element takes as long as parsing 100 bytes of JSON
 
 
 class InferenceCall(Protocol):
@@ -86,7 +85,7 @@ class Transport:
                 self._metrics.through_shm.add(call.model.name)
             read = functools.partial(wire.from_message, response, layout, slot)
             if (strings := wire.shared_strings(response, layout)) > MANY:
-                return await self._executor.run(strings * _WORK_PER_STRING, read)
+                return await self._executor.run(strings * WORK_PER_STRING, read)
             return await _run_copy(layout.size, read)
         except GatewayError as error:
             finished = not isinstance(error, ReplicaLost | failures.MayStillRun)

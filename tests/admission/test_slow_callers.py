@@ -8,7 +8,7 @@ import pytest
 
 from gateway.admission.budget import ByteBudget, ByteClaim
 from gateway.admission.entry import Priority
-from gateway.admission.replies import Forecast, ReplyQueue
+from gateway.admission.replies import ReplyForecast, ReplyQueue
 from gateway.admission.transfers import Transfer
 from gateway.config.settings import Limits
 from gateway.errors import Overloaded
@@ -63,7 +63,7 @@ class Worker:
         return claim, outcome
 
     def expect(self, size):
-        return Forecast(self.replies, size)
+        return ReplyForecast(self.replies, size)
 
     def read(self, size, rate):
         claim, outcome = self.ask(self.expect(size))

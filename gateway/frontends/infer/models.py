@@ -94,9 +94,8 @@ def _example(name: str, model: Model) -> dict[str, Any] | None:
 
 def _sample(spec: TensorSpec) -> object:
     if (spec.datatype, spec.dims) == ("UINT8", (-1,)):
-        return {
-            "b64": base64.b64encode(FILES["jpeg"]).decode()
-        }  # such an input most often takes a picture
+        # Such an input most often takes a picture.
+        return {"b64": base64.b64encode(FILES["jpeg"]).decode()}
     value = {"BYTES": "text", "BOOL": False}.get(
         spec.datatype, 0.0 if spec.datatype in FLOATS else 0
     )

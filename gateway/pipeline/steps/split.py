@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from time import monotonic
 
 from gateway.admission.entry import QueueEntry
-from gateway.admission.replies import Forecast
+from gateway.admission.replies import ReplyForecast
 from gateway.admission.split_batch import SplitBatch
 from gateway.context import RequestContext
 from gateway.errors import TooLarge
@@ -107,7 +107,7 @@ async def wait_for_room_to_encode(
     services: Services, context: RequestContext, codec: Codec, reply: Reply
 ) -> None:
     """The joined tensors are claimed already, but their JSON is several times as large."""
-    text = Forecast(services.replies, codec.encode_work(reply))
+    text = ReplyForecast(services.replies, codec.encode_work(reply))
     if text.needs_room:
         await services.replies.reserve(
             context.claim, text, QueueEntry(context.settings, context.deadline)
