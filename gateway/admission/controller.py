@@ -160,7 +160,7 @@ class AdmissionController:
         queue.wait(entry, outcome)
         if queue not in self._polling:
             self._poll_later(queue)
-        timer, max_wait = None, queue.max_wait(entry)
+        timer, max_wait = None, queue.shedding.max_wait(entry)
         if max_wait < math.inf and not entry.committed:
             timer = loop.call_later(max_wait, queue.waited_too_long, entry)
         try:

@@ -1,26 +1,22 @@
 """The queue of one version of a model: an entry gets a permit, waits, or is refused. No I/O."""
 
-import math
 from collections.abc import Callable, Hashable
 
-from gateway.admission import refusals
 from gateway.admission.capacity import ReplicaCapacity, Standby
 from gateway.admission.engine_limit import EngineLimit
 from gateway.admission.entry import Outcome, Priority, QueueEntry
 from gateway.admission.fair_queue import FairQueue
-from gateway.admission.forecast import Forecast, forecast
 from gateway.admission.model_time import ModelTime
 from gateway.admission.placement import place, time_to_answer
 from gateway.admission.priority_queue import PriorityQueue, group_of
 from gateway.admission.shares import Shares
-from gateway.errors import GatewayError, Overloaded
+from gateway.admission.shedding import Shedding
+from gateway.errors import GatewayError
 from gateway.runtime.shared_numbers import LocalNumbers, Numbers
 
 REVIEW_EVERY = 0.05  # seconds; the owner calls `dispatch` at least so often while entries wait
 TURNS_EVERY = 0.005  # and so often while `held_back`, as another worker may pass the turn on
 _REVIEW_PER_ENTRY = 0.00004  # a longer queue is reviewed less often, so the cost stays the same
-_FORECAST_LASTS = 0.02
-_MARGIN_ON_ARRIVAL = 1.15  # so that an entry that was let in is seldom refused later
 
 
 class ModelQueue:
@@ -38,9 +34,8 @@ class ModelQueue:
         self._numbers = numbers or LocalNumbers()
         self.model = model
         self._clock = clock
-        self._cpu_wait = cpu_wait
-        self._forecasts: dict[Hashable, Forecast] = {}  # by the replicas that they are for
-        self._forecast_at = self._review_at = self._released_at = 0.0
+        self.shedding = Shedding(self, clock, cpu_wait)
+        self._review_at = self._released_at = 0.0
 
     def share_among_tenants(self, model_key: str) -> None:
         if self.fair is None:
@@ -51,7 +46,7 @@ class ModelQueue:
 
     def serves(self, entry: QueueEntry) -> bool:
         """Whether any replica could take this entry, now or after a wait."""
-        return bool(self._candidates(entry))
+        return bool(self.candidates(entry))
 
     def try_enter(self, entry: QueueEntry) -> bool:
         """Grants a free permit, if there is one that would do the entry any good."""
@@ -63,7 +58,7 @@ class ModelQueue:
         if self.fair is not None and self._gives_way(entry, now):
             self.held_back = True
             return False
-        if granted := place(entry, self._candidates(entry), now, arriving=True):
+        if granted := place(entry, self.candidates(entry), now, arriving=True):
             self._begin(entry)
         return granted
 
@@ -72,7 +67,7 @@ class ModelQueue:
         if self.fair is None or entry.priority is Priority.URGENT:
             return False
         ahead = self.fair.shares.is_ahead_of_other_workers(self.fair.arrive(entry), now)
-        return ahead and all(each.is_contended() for each in self._candidates(entry))
+        return ahead and all(each.is_contended() for each in self.candidates(entry))
 
     def _begin(self, entry: QueueEntry) -> None:
         if entry.probe:
@@ -90,13 +85,13 @@ class ModelQueue:
     def wait(self, entry: QueueEntry, outcome: Outcome) -> None:
         """Queues the entry, or raises if it is refused."""
         if not entry.committed:
-            self.refuse_if_hopeless(entry)
+            self.shedding.refuse_if_hopeless(entry)
         max_queued = entry.settings.limits.max_queued_requests
         if len(self.waiting) >= max_queued:
             if shed := self.waiting.first_to_shed(entry):
-                self.refuse(shed, self._full(entry))
+                self.refuse(shed, self.shedding.full(entry))
             elif len(self.waiting) >= 2 * max_queued:  # only committed entries get this far
-                raise self._full(entry)
+                raise self.shedding.full(entry)
         entry.outcome = outcome
         self.waiting.add(entry)
         self._announce()
@@ -116,14 +111,8 @@ class ModelQueue:
             if entry.outcome and not entry.outcome.done():
                 entry.outcome.set_exception(error)
 
-    def max_wait(self, entry: QueueEntry) -> float:
-        settings = entry.settings
-        limit_ms = settings.for_model(self.model).max_queue_ms or settings.max_queue_ms
-        return limit_ms / 1000 if limit_ms else math.inf
-
     def waited_too_long(self, entry: QueueEntry) -> None:
-        wait = self.forecast(entry).wait(*self.ahead_of(entry))
-        self.refuse(entry, refusals.over_max_wait(self.model, self.max_wait(entry), wait))
+        self.refuse(entry, self.shedding.waited_too_long(entry))
 
     def release(self, entry: QueueEntry, answered_after: float | None = None) -> None:
         """Takes a permit back. `answered_after` is the time to the first response, if any came."""
@@ -174,7 +163,7 @@ class ModelQueue:
         if not entry.outcome or entry.outcome.done():
             self.leave(entry, entry.hung_up)
             return True
-        candidates = self._candidates(entry)
+        candidates = self.candidates(entry)
         if place(entry, candidates, now):
             self.waiting.take(entry)
             self._begin(entry)
@@ -183,31 +172,13 @@ class ModelQueue:
         # Until a call ends, nobody knows how far those in Triton have got.
         needed = time_to_answer(entry, candidates, now, entry.queued_at > self._released_at)
         if needed and now + needed > entry.deadline and not entry.committed:
-            self.refuse(entry, self._too_late(entry, needed, 0, 0))
+            self.refuse(entry, self.shedding.too_late(entry, needed, 0, 0))
             return True
         return False
 
     def _review(self, now: float) -> None:
-        """Refuses the entries that were let in on no estimate, or on one that no longer holds."""
         self._review_at = now + max(REVIEW_EVERY / 2, _REVIEW_PER_ENTRY * len(self.waiting))
-        ahead: dict[Hashable, tuple[int, int]] = {}  # entries and items, by their replicas
-        longest: dict[Hashable, tuple[Forecast, float]] = {}  # spares most entries the full check
-        hopeless = []
-        for entry in self.waiting:
-            entries, items = ahead.get(entry.replicas, (0, 0))
-            if (kind := (entry.replicas, entry.cost)) not in longest:
-                patient = QueueEntry(entry.settings, math.inf, cost=entry.cost)
-                answer = time_to_answer(patient, self._candidates(entry), now, at_best=False)
-                longest[kind] = self.forecast(entry), answer
-            expected, answer = longest[kind]
-            at_risk = now + expected.certain_wait(entries, items) + answer > entry.deadline > now
-            if at_risk and not entry.committed:
-                needed = self._needed(entry, entries, items, now)
-                if now + needed > entry.deadline:
-                    hopeless.append((entry, self._too_late(entry, needed, entries, items)))
-                    continue
-            ahead[entry.replicas] = entries + 1, items + entry.cost
-        for entry, error in hopeless:
+        for entry, error in self.shedding.hopeless(now):
             self.refuse(entry, error)
 
     @property
@@ -224,10 +195,10 @@ class ModelQueue:
 
     def paused_for(self, entry: QueueEntry) -> bool:
         """Whether the entry would meet a probe that needs its replica alone."""
-        candidates = self._candidates(entry)
+        candidates = self.candidates(entry)
         return bool(candidates) and candidates[0].standby is Standby.PAUSED
 
-    def _candidates(self, entry: QueueEntry) -> list[ReplicaCapacity]:
+    def candidates(self, entry: QueueEntry) -> list[ReplicaCapacity]:
         serving = [capacity for capacity in self.capacities.values() if capacity.serves(entry)]
         if len(serving) < 2:
             return serving
@@ -252,65 +223,3 @@ class ModelQueue:
         while (entry := self.waiting.first(now, elsewhere)) and not capacity.serves(entry):
             elsewhere.add(group_of(entry))
         return entry
-
-    def forecast(self, entry: QueueEntry, entries: int = 0) -> Forecast:
-        """For the replicas that the entry may go to, and for `entries` besides those that wait."""
-        now = self._clock()
-        if entries:
-            return forecast(self._candidates(entry), len(self.waiting) + entries, now)
-        if now - self._forecast_at > _FORECAST_LASTS:
-            self._forecasts, self._forecast_at = {}, now
-        if entry.replicas not in self._forecasts:
-            self._forecasts[entry.replicas] = self.forecast(entry, 1)
-        return self._forecasts[entry.replicas]
-
-    def ahead_of(self, entry: QueueEntry) -> tuple[float, float]:
-        """The entries and the batch items that would be served before a new one."""
-        entries, items = self.waiting.ahead_of(entry)
-        # Other workers do not say what their deadlines are, so they are taken to be like ours.
-        if self.capped and entries and entry.priority >= Priority.NORMAL:
-            caps = [capacity.cap for capacity in self.capacities.values() if capacity.cap]
-            entries *= 1 + max(cap.queued_elsewhere() for cap in caps) / len(self.waiting)
-        return entries, items
-
-    def refuse_if_hopeless(self, entry: QueueEntry) -> None:
-        """Raises if the queue is full, or if waiting in it would take the entry too long."""
-        is_full = len(self.waiting) >= entry.settings.limits.max_queued_requests
-        if is_full and not self.waiting.first_to_shed(entry):
-            raise self._full(entry)
-        now = self._clock()
-        entry.queued_at = entry.queued_at or now
-        if not (expected := self.forecast(entry)).measured:
-            return
-        # Most entries have time for the whole queue, and need no closer look.
-        longest = expected.wait(0, self.waiting.cost + entry.cost) + self._cpu_wait()
-        for capacity in self.capacities.values():
-            longest += capacity.latency.bound
-        has_time = 2 * longest < min(entry.deadline - now, self.max_wait(entry))
-        if has_time and not expected.per_entry:
-            return
-        entries, items = self.ahead_of(entry)
-        if (wait := expected.wait(entries + 1, items + entry.cost)) > self.max_wait(entry):
-            raise refusals.over_max_wait(self.model, self.max_wait(entry), wait)
-        needed = self._needed(entry, entries, items, now)
-        needed = needed * (_MARGIN_ON_ARRIVAL if entries else 1) + self._cpu_wait()
-        if now + needed > entry.deadline:
-            raise self._too_late(entry, needed, entries, items)
-
-    def _needed(self, entry: QueueEntry, entries: float, items: float, now: float) -> float:
-        """The seconds until the entry is answered, behind so many others."""
-        wait = self.forecast(entry).certain_wait(entries, items)
-        return wait + time_to_answer(entry, self._candidates(entry), now, at_best=not entries)
-
-    def _too_late(
-        self, entry: QueueEntry, needed: float, entries: float, items: float
-    ) -> Overloaded:
-        expected, left = self.forecast(entry), entry.deadline - self._clock()
-        wait, certain = expected.wait(entries, items), expected.certain_wait(entries, items)
-        fit = expected.entries_within(left - (needed - certain), entry.cost)
-        return refusals.too_late(self.model, needed - certain + wait, left, wait, entries, fit)
-
-    def _full(self, entry: QueueEntry) -> Overloaded:
-        everything = self.ahead_of(QueueEntry(entry.settings, math.inf, tenant=entry.tenant))
-        wait = self.forecast(entry).wait(*everything)
-        return refusals.queue_full(self.model, len(self.waiting), wait)

@@ -25,7 +25,7 @@ class SplitBatch:
         for capacity in queue.capacities.values():
             if not capacity.load:  # a refusal here sends nothing that could correct an old rate
                 capacity.latency.forget_if_rested(now)
-        expected, items = queue.forecast(piece, self._pieces), self._pieces * piece.cost
+        expected, items = queue.shedding.forecast(piece, self._pieces), self._pieces * piece.cost
         if expected.certain_wait(self._pieces, items) > self._time > 0:
             self._refuse(expected.wait(self._pieces, items) / self._pieces)
 
@@ -43,7 +43,7 @@ class SplitBatch:
         if not trust * each * self._left > time_left > 0:
             return
         # Other callers may be in the way only for a moment, so at first they do not count.
-        expected = self._queue.forecast(self._piece, ended)
+        expected = self._queue.shedding.forecast(self._piece, ended)
         alone = expected.wait(self._left, self._left * self._piece.cost)
         if alone > time_left or measured > self._time / 4:
             first = self._time - time_left - measured

@@ -109,7 +109,7 @@ def test_an_engine_with_room_is_not_held_back(streams):
 def test_a_request_can_queue_behind_nothing_but_a_probe():
     sim = simulation()
     sim.queues[0].waiting.add(sim.entry(sim.now + 1, Priority.URGENT, cost=0, probe=True))
-    assert sim.queues[0].ahead_of(sim.entry(sim.now + 1, tenant="a")) == (1, 0)
+    assert sim.queues[0].shedding.ahead_of(sim.entry(sim.now + 1, tenant="a")) == (1, 0)
 
 
 def test_an_idle_share_is_lent_and_not_saved_up():
