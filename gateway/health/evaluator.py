@@ -3,6 +3,7 @@
 One worker at a time runs it. So a model gets one probe at a time, each change is logged once, and
 every worker gives the same answer.
 
+    tracker_set.py  follows loads, reloads and restarts, with one tracker for each model
     tracker.py      turns one model's counters and probe results into facts
     state.py        turns those facts into its state
     schedule.py     says which probe it is due
@@ -11,24 +12,21 @@ every worker gives the same answer.
     healing.py      says whether a sick model is reloaded, or Triton restarted
 """
 
-from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from gateway.config.live import LiveSettings
-from gateway.config.settings import Probe, Settings
 from gateway.health import explain
-from gateway.health.batch_group import BatchGroup, batch_groups
+from gateway.health.batch_group import BatchGroup
 from gateway.health.cover import Cover
 from gateway.health.healing import Healing
-from gateway.health.probes import ProbeHistory, ProbeResult
+from gateway.health.probes import ProbeResult
 from gateway.health.snapshot import HealthSnapshot, ReplicaHealth
-from gateway.health.state import Cause, HealthRules, ModelHealth, State
+from gateway.health.state import Cause, ModelHealth, State
 from gateway.health.tracker import ModelTracker, ProbeOrder, ReplicaView
+from gateway.health.tracker_set import ReplicaTrackers, TrackerSet
 from gateway.routing.observations import Observations
-from gateway.tensors.model import Model, model_key
-
-_MAX_UNLOADED_HISTORIES = 1024
+from gateway.tensors.model import model_key
 
 
 @dataclass(slots=True)
@@ -45,25 +43,15 @@ class Reports:
     may_be_absent: set[str] = field(default_factory=set)
 
 
-@dataclass(slots=True)
-class _Followed:
-    """One replica's trackers."""
-
-    trackers: dict[str, ModelTracker] = field(default_factory=dict)  # by model key
-    groups: dict[ModelTracker, BatchGroup] = field(default_factory=dict)
-    unloaded: dict[str, ModelTracker] = field(default_factory=dict)  # those that had a fault
-
-
 class HealthEvaluator:
     def __init__(self, settings: LiveSettings, snapshot: HealthSnapshot) -> None:
         """`snapshot` is the last one of the previous evaluator, whose work this one continues."""
         self.snapshot = snapshot
         self._settings = settings
-        self._replicas: dict[str, _Followed] = {}  # those that are up
+        self._trackers = TrackerSet(settings, snapshot)
         self._healing: dict[str, tuple[int, Healing]] = {}  # by replica, with its epoch
         self._reloads: list[tuple[str, str, Healing]] = []
         self._reports = Reports()
-        self._evaluated_with: Settings | None = None  # only to notice a change
 
     def step(
         self, replicas: Collection[ReplicaView], reports: Reports, now: float
@@ -72,12 +60,11 @@ class HealthEvaluator:
         snapshot, self._reports = self.snapshot, reports
         replicas = [replica for replica in replicas if replica.polled_at]
         self._healing = {each.address: self._healing_of(each) for each in replicas if each.up}
-        self._replicas = {each.address: self._follow(each, now) for each in replicas if each.up}
-        self._evaluated_with = self._settings.current
-        self._link_peers()
-        for followed in self._replicas.values():
+        self._trackers.follow([(r, self._healing[r.address][1]) for r in replicas if r.up], now)
+        up = self._trackers.by_replica.values()
+        for followed in up:
             self._update(followed, now)
-        groups = {id(g): g for each in self._replicas.values() for g in each.groups.values()}
+        groups = {id(g): g for each in up for g in each.groups.values()}
         orders = [order for group in groups.values() for order in self._start_probes(group, now)]
 
         summed = {replica.address: self._sum_up(replica, now) for replica in replicas}
@@ -109,7 +96,9 @@ class HealthEvaluator:
         """Returns the probes that can follow at once."""
         tracker = order.tracker
         following = tracker.probe_ended(order, result, now)
-        group = self._replicas.get(tracker.replica.address, _Followed()).groups.get(tracker)
+        group = self._trackers.by_replica.get(
+            tracker.replica.address, ReplicaTrackers()
+        ).groups.get(tracker)
         if group is None:  # the model has been reloaded since, or its replica has gone
             return []
         group.probe_ended(order, now)
@@ -117,115 +106,7 @@ class HealthEvaluator:
             return [following]
         return [] if order.routine else self._start_probes(group, now)
 
-    def _follow(self, replica: ReplicaView, now: float) -> _Followed:
-        """Keeps a tracker for each version of each model that the replica has now."""
-        known = self._replicas.get(replica.address, _Followed())
-        last = self.snapshot.replicas.get(replica.address, ReplicaHealth())
-        trackers = {}
-        for key, model in replica.catalog.by_key.items():
-            tracker = known.trackers.get(key)
-            if tracker and tracker.same_triton(replica):
-                if tracker.reloaded(model) or self._probe_changed(model.name):
-                    tracker.history.forget_faults()
-                    tracker = None
-            elif reload := self._healing[replica.address][1].under_way(model.name, now):
-                # Its faults are kept, so that it is held to the probe that it used to pass.
-                known.unloaded.pop(key, None)
-                tracker = self._new_tracker(replica, model, now)
-                tracker.health.probes.latency = reload.sick.probes.latency
-            else:
-                if (unloaded := known.unloaded.pop(key, None)) and unloaded.same_triton(replica):
-                    unloaded.history.forget_faults()  # someone has loaded it again, perhaps mended
-                restarted, before = tracker is not None or not last.up, last.models.get(key)
-                tracker = self._new_tracker(replica, model, now, None if restarted else before)
-                tracker.health.returning |= restarted and before is not None
-            trackers[key] = tracker or self._new_tracker(replica, model, now)
-            if key not in last.models or tracker is None:
-                # A reload or a new version is no reason to turn unready.
-                newest = last.newest().get(model.name)
-                trackers[key].health.answers |= bool(newest and newest.ready)
-        changed = trackers != known.trackers
-        if changed or self._evaluated_with is not self._settings.current:
-            known = self._regroup(trackers, known)
-        return known
-
-    def _regroup(self, trackers: dict[str, ModelTracker], before: _Followed) -> _Followed:
-        gone = {key: each for key, each in before.trackers.items() if key not in trackers}
-        unloaded = {
-            key: each
-            for key, each in (before.unloaded | gone).items()
-            if key in self.snapshot.histories and each.history.has_faults
-        }
-        followed = _Followed(trackers, unloaded=unloaded)
-        steps = {step for tracker in trackers.values() for step in tracker.model.steps}
-        for members in batch_groups(trackers.values()):
-            group = before.groups.get(members[0])
-            if not group or set(group.members) != set(members):
-                paused = [g.paused_since for m in members if (g := before.groups.get(m))]
-                group = BatchGroup(members)
-                group.paused_since = next(filter(None, paused), None)
-            shared = sum(bool(member.model.steps) for member in members) > 1
-            for member in members:
-                followed.groups[member] = group
-                member.health.step = member.model.key in steps
-                member.rules = self._rules(member.replica, member.model, shared)
-        return followed
-
-    def _probe_changed(self, name: str) -> bool:
-        before, now = self._evaluated_with, self._settings.current
-        if before is None or before is now:
-            return False
-        # Compared as text, because a probe may hold NaN, which is unequal to itself.
-        return repr(before.for_model(name).probe) != repr(now.for_model(name).probe)
-
-    def _new_tracker(
-        self, replica: ReplicaView, model: Model, now: float, health: ModelHealth | None = None
-    ) -> ModelTracker:
-        if health is None:
-            health = ModelHealth(model.name, model.version, now, late=not self.snapshot.not_ready)
-            health.answers = self._settings.current.loading.on_demand
-            if replica.catalog.counters[model.key].executions:
-                health.warm, health.progress_at = True, now  # other clients may be using it now
-        health.paused, health.steps = False, list(model.steps)
-        history, inputs = self.snapshot.histories.get(model.key), repr(list(model.inputs.values()))
-        if history is None or history.inputs != inputs:
-            history = self.snapshot.histories[model.key] = ProbeHistory(inputs=inputs)
-        return ModelTracker(replica, model, self._rules(replica, model), health, history)
-
-    def _rules(self, replica: ReplicaView, model: Model, shares_steps: bool = False) -> HealthRules:
-        health, own = self._settings.current.health, self._settings.current.for_model(model.name)
-        hung_after_ms = own.hung_after_ms or health.hung_after_ms
-        supplied = isinstance(own.probe, Probe)
-        newest = replica.catalog.models[model.name][""].version == model.version
-        shares_steps = shares_steps and bool(model.steps)
-        return HealthRules(
-            interval=health.probe_interval_ms / 1000,
-            hung_after=hung_after_ms / 1000 if hung_after_ms else None,
-            restart_after=health.restart_after_ms / 1000,
-            # Ensembles that share steps reach the other instances with each other's probes.
-            instances=1 if shares_steps else model.instances,
-            may_wait_idle=model.sequence_idle + model.batch_delay,
-            supplied=supplied and newest,
-            supplied_input=supplied and not newest,
-            shares_steps=shares_steps,
-            off=own.probe == "off",
-            on_demand=self._settings.current.loading.on_demand,
-            cached=model.cached,
-        )
-
-    def _link_peers(self) -> None:
-        by_key = defaultdict(list)
-        for followed in self._replicas.values():
-            for key, tracker in followed.trackers.items():
-                by_key[key].append(tracker)
-        for trackers in by_key.values():
-            for tracker in trackers:
-                tracker.peers = [other for other in trackers if other is not tracker]
-        histories = self.snapshot.histories
-        if len(histories) > len(by_key) + _MAX_UNLOADED_HISTORIES:
-            del histories[next(key for key in histories if key not in by_key)]
-
-    def _update(self, followed: _Followed, now: float) -> None:
+    def _update(self, followed: ReplicaTrackers, now: float) -> None:
         trackers, observations = followed.trackers.values(), self._reports.observations
         working = [each for each in trackers if each.model.steps and each.health.ready]
         working = [each for each in working if each.health.serves or each.health.probes.sample]
@@ -261,7 +142,7 @@ class HealthEvaluator:
             if self._frozen_too_long(replica, now):
                 result.needs_restart = f"Triton is frozen: {replica.problem}"
             return result
-        trackers = self._replicas[replica.address].trackers
+        trackers = self._trackers.by_replica[replica.address].trackers
         result.models = {key: tracker.health for key, tracker in trackers.items()}
         healing = self._healing[replica.address][1]
         in_vain = list(healing.in_vain(result.models, now))
