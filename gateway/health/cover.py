@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterable
 
 from gateway.config.rollout import Aliases
-from gateway.health.state import ModelHealth
+from gateway.health.state import ModelHealth, newest_version
 from gateway.routing.aliases import Choice, by_weight, listed
 from gateway.tensors.model import model_key
 
@@ -40,6 +40,5 @@ class Cover:
 
     def _find(self, choice: Choice) -> list[ModelHealth]:
         found = self._by_name.get(choice.model, [])
-        live = [health for health in found if not health.replica_is_down] or found
-        version = choice.version or max((health.version for health in live), key=int, default="")
+        version = choice.version or newest_version(found)
         return [health for health in found if health.version == version]

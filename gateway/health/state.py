@@ -273,3 +273,9 @@ class ModelHealth:
         if self.broken_since is None:
             return False
         return now >= max(self.broken_since + rules.restart_after, self.last_deadline)
+
+
+def newest_version(found: list[ModelHealth]) -> str:
+    """Of one model. What a replica had when it went down counts only if no other has any."""
+    live = [health for health in found if not health.replica_is_down] or found
+    return max((health.version for health in live), key=int, default="")

@@ -1,4 +1,4 @@
-"""The models and the aliases in /status."""
+"""The models in /status."""
 
 from collections import Counter, defaultdict
 from typing import Any
@@ -6,15 +6,15 @@ from typing import Any
 from gateway.frontends.directory import Directory
 from gateway.frontends.status.figures import IDLE, NO_TRAFFIC, Grouped
 from gateway.health import explain
-from gateway.health.state import ModelHealth, State
-from gateway.routing.aliases import Choice, by_weight, listed
-from gateway.telemetry.recent import MINUTE, Count, Traffic
+from gateway.health.state import ModelHealth, State, newest_version
+from gateway.routing.aliases import Choice
+from gateway.telemetry.recent import Count, Traffic
 
 DEGRADED = "degraded"  # it serves, but not in every version or on every replica
 LOADING, UNLOADED = "loading", "unloaded"  # only where models are loaded on demand
 WELL = (State.UNVERIFIED, LOADING, State.HEALTHY, UNLOADED)
 SERVING = (DEGRADED, *WELL)
-_WORST_FIRST = [State.FAILED, State.HUNG, State.ABSENT, *SERVING]
+WORST_FIRST = [State.FAILED, State.HUNG, State.ABSENT, *SERVING]
 _NOT_LOADED = "it is not loaded"
 
 Placed = list[tuple[str, ModelHealth]]  # each with its replica's address
@@ -96,33 +96,9 @@ class ModelReport:
             found |= {"served": health.served, "failed": health.failed, "last_error": error}
         return found
 
-    def aliases(self) -> list[dict[str, Any]]:
-        if not (names := list(filter(self._tenant.may_use, self._settings.aliases))):
-            return []
-        figures = Grouped(self._traffic, lambda series: series.alias or None).figures(history=True)
-        by_target = Grouped(self._traffic, lambda s: s[1:] if s.alias and s.version else None)
-        went: defaultdict[str, dict[Choice, float]] = defaultdict(dict)
-        for (alias, *target), requests in by_target.total(Count.REQUESTS, MINUTE).items():
-            if requests:
-                went[alias][Choice(*target)] = requests
-        return [
-            {
-                "name": name,
-                "state": self._state_of_alias(name),
-                **figures.get(name, NO_TRAFFIC),
-                "targets": self._targets(name, went[name]),
-            }
-            for name in names
-        ]
-
-    def _state_of_alias(self, name: str) -> str:
-        states = [self._state_of_target(each) for each in by_weight(self._settings.aliases, name)]
-        worst = min(states, key=_WORST_FIRST.index)
-        return DEGRADED if worst not in SERVING and any(s in SERVING for s in states) else worst
-
-    def _state_of_target(self, choice: Choice) -> str:
+    def state_of_target(self, choice: Choice) -> str:
         placed = self._placed.get(choice.model, [])
-        version = choice.version or _newest(placed)
+        version = choice.version or newest_version([health for _, health in placed])
         of_version = [each for each in placed if each[1].version == version]
         return (
             self._state_of(choice.model, of_version) if of_version or not placed else State.ABSENT
@@ -135,68 +111,27 @@ class ModelReport:
         is_new = state == State.ABSENT and not all(h.replica_is_down for _, h in placed)
         return LOADING if is_new and name in self._not_loaded else state
 
-    def _targets(self, alias: str, went: dict[Choice, float]) -> list[dict[str, Any]]:
-        """An alias that leads to others is shown with the models at the end."""
-        wanted = dict.fromkeys(listed(self._settings.aliases, alias), 0.0)
-        for choice, share in self._shares(alias, {}).items():
-            wanted[choice] = share
-        counts: defaultdict[Choice, float] = defaultdict(float)
-        for choice, requests in went.items():
-            unpinned = Choice(choice.model)
-            counts[unpinned if choice not in wanted and unpinned in wanted else choice] += requests
-        total = sum(counts.values())
-        return [
-            {
-                "model": choice.model if self._tenant.may_use(choice.model) else None,
-                "version": choice.version or None,
-                "state": self._state_of_target(choice),
-                "configured_share": round(wanted.get(choice, 0.0), 4),
-                "real_share": round(counts[choice] / total, 4) if total else None,
-                "requests": round(counts[choice]),
-            }
-            for choice in [*wanted, *(each for each in counts if each not in wanted)]
-        ]
-
-    def _shares(self, alias: str, known: dict[str, dict[Choice, float]]) -> dict[Choice, float]:
-        if alias not in known:
-            aliases, shares = self._settings.aliases, defaultdict[Choice, float](float)
-            total = sum(target.weight for target in aliases[alias])
-            for target in aliases[alias]:
-                nested = target.model != alias and target.model in aliases
-                below = self._shares(target.model, known) if nested else {Choice(target.model): 1}
-                for (model, version), share in below.items():
-                    shares[Choice(model, target.version or version)] += (
-                        share * target.weight / total
-                    )
-            known[alias] = shares
-        return known[alias]
-
 
 def sick_first(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """The rest stay in order of name, so that rows do not move while someone reads them."""
 
     def rank(entry: dict[str, Any]) -> tuple[int, str]:
         state = entry["state"]
-        place = _WORST_FIRST.index(State.HEALTHY if state in WELL and state != UNLOADED else state)
+        place = WORST_FIRST.index(State.HEALTHY if state in WELL and state != UNLOADED else state)
         return place, entry["name"]
 
     return sorted(entries, key=rank)
-
-
-def _newest(placed: Placed) -> str:
-    live = [each for each in placed if not each[1].replica_is_down] or placed
-    return max((health.version for _, health in live), key=int, default="")
 
 
 def _state(placed: Placed) -> str:
     """That of the newest version on its best replica, or `degraded` if another is sick."""
     if len(placed) == 1 and not placed[0][1].ejected:
         return placed[0][1].state
-    newest = _newest(placed)
+    newest = newest_version([health for _, health in placed])
     states = [health.state for _, health in placed if health.version == newest]
     ready = [state for state in (State.HEALTHY, State.UNVERIFIED) if state in states]
     if not ready:
-        return min(states, key=_WORST_FIRST.index, default=State.ABSENT)
+        return min(states, key=WORST_FIRST.index, default=State.ABSENT)
     return (
         DEGRADED if any(h.down or h.ejected or h.replica_is_down for _, h in placed) else ready[0]
     )

@@ -14,6 +14,7 @@ import orjson
 from gateway.config.settings import Settings
 from gateway.config.tenants import DEFAULT_TENANT, TenantSettings
 from gateway.frontends.directory import Directory
+from gateway.frontends.status.alias_report import AliasReport
 from gateway.frontends.status.event_report import describe_events
 from gateway.frontends.status.figures import NO_TRAFFIC, Grouped
 from gateway.frontends.status.model_report import ModelReport, sick_first
@@ -89,7 +90,7 @@ def _report(directory: Directory, loadable: set[str]) -> dict[str, Any]:
     for of_worker in queues.values():
         queued.update(of_worker)
     report = ModelReport(directory, traffic, queued, loadable)
-    models, aliases = report.models(), report.aliases()
+    models, aliases = report.models(), AliasReport(directory, traffic, report).aliases()
     refused = PublishedSettings(worker.state_dir).reloads().problem
     everything = Grouped(traffic, lambda _: True).figures(history=True)
     return {
