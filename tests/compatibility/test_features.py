@@ -75,8 +75,10 @@ def test_grpc(gateway):
         assert answer.status == health_pb2.HealthCheckResponse.SERVING
 
 
-def test_metrics_and_log_fields(gateway):
-    """It reads what the tests above have left."""
+def test_metrics_and_log_fields(triton, gateway):
+    for each in cases(RELEASED["http"]):
+        check_route(triton, gateway, *each.values, ADMIN)
+    gateway.infer("puppet", {"X": [1]}, as_tenant("slow"))
     wait_for(lambda: gateway.metric("model_unloads_total"))
     scrape = gateway.http.get("/metrics").text
     for name in RELEASED["metrics"]:
