@@ -1,1 +1,1 @@
-"""The health of each model. Only monitor.py and prober.py do I/O; start at evaluator.py."""
+"""The health of each model. monitor.py and prober.py do the I/O; start at evaluator.py."""

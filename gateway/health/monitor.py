@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import Iterator
-from time import monotonic
+from collections.abc import Iterable, Iterator
+from time import monotonic, thread_time
 from typing import Any, Protocol
 
 from gateway.admission.controller import AdmissionController, Load
@@ -13,9 +13,11 @@ from gateway.health.advice import only_failing, routing_advice
 from gateway.health.changes import ChangeLog
 from gateway.health.evaluator import HealthEvaluator, Reports
 from gateway.health.healing import Healing
+from gateway.health.pace import EvaluationPace
 from gateway.health.prober import Prober
 from gateway.health.probes import Outcome, ProbeResult
 from gateway.health.snapshot import HealthSnapshot
+from gateway.health.snapshot_file import SnapshotFile
 from gateway.health.state import ModelHealth, State
 from gateway.health.tracker import ProbeOrder
 from gateway.routing.inflight import InflightAttempts
@@ -63,8 +65,9 @@ class HealthMonitor:
         self._shm = shm
         self._prober = prober
         self._evaluator: HealthEvaluator | None = None
+        self._pace = EvaluationPace()
         self._changes = ChangeLog(self.snapshot)
-        self._published: Any = None
+        self._file = SnapshotFile(state_dir)
         self._asked_at: dict[str, float] = {}
         self._due = 0.0
         self._last_facts: object = None
@@ -116,11 +119,6 @@ class HealthMonitor:
             return "no Triton is reachable"
         return f"shm.mode is required, but {problems[0]}" if all(problems) else ""
 
-    def _facts(self) -> object:
-        """With the clock and the attempts, this is all that a tick depends on."""
-        polls = [(each, each.up, each.polled_at) for each in self._cluster.replicas.values()]
-        return self._state_dir.revision(), polls, self._settings.current
-
     def _next_due(self, now: float) -> float:
         """Until when nothing can change by itself, in an idle and healthy gateway."""
         models = list(self.snapshot.all_models())
@@ -132,13 +130,32 @@ class HealthMonitor:
         return min([now + _LONGEST_SKIP, *(due for due in probes if due > now)])
 
     async def _tick(self) -> None:
-        facts, now = self._facts(), monotonic()
-        if now >= self._due or facts != self._last_facts or not self._inflight.unchanged:
-            self._last_facts = facts
-            self._exchange()
-            self._due = self._next_due(now)
+        polls = [(each, each.up, each.polled_at) for each in self._cluster.replicas.values()]
+        news, now = (polls, self._settings.current), monotonic()
+        facts = self._state_dir.revision(), news
+        if now < self._due and facts == self._last_facts and self._inflight.unchanged:
+            return
+        self._last_facts = facts
+        loads = self._report()
+        if not self._evaluator:
+            self._follow_or_take_over()
+        reports = self._state_dir.worker_reports() if loads or self._evaluator else {}
+        others = [each for pid, each in reports.items() if loads and pid != os.getpid()]
+        self._admission.set_other_workers(load for each in others for load in each["loads"])
+        supervisor = SupervisorState.read(self._state_dir)
+        self._prober.repository = supervisor.repository
+        if self._evaluator:
+            all_news = news, [each["asked_at"] for each in reports.values()]
+            if not self._pace.is_due(all_news, self.snapshot, now):
+                self._due = now
+                return
+            began = thread_time()
+            self._evaluate(self._evaluator, reports, supervisor)
+            self._pace.evaluated(all_news, thread_time() - began, now)
+        self._apply(supervisor)
+        self._due = self._next_due(now)
 
-    def _exchange(self) -> None:
+    def _report(self) -> list[Load]:
         self._asked_at = {n: at for n, at in self._asked_at.items() if monotonic() - at < 60}
         loads = self._admission.loads()
         self._state_dir.write_worker_report(
@@ -154,32 +171,37 @@ class HealthMonitor:
                 "problem": self._own_problem(),
             }
         )
-        self._admission.set_other_workers(self._loads_of_other_workers() if loads else ())
-        supervisor = SupervisorState.read(self._state_dir)
-        on_demand = self._settings.current.loading.on_demand
-        self._prober.repository = supervisor.repository
-        if not self._evaluator:
-            if (published := self._state_dir.read("health")) is not self._published:
-                self._published, self.snapshot = published, HealthSnapshot.from_json(published)
-            if self._state_dir.try_lock("health-evaluator"):
-                self._evaluator = HealthEvaluator(self._settings, self.snapshot)
-                self._changes = ChangeLog(self.snapshot)
-        if self._evaluator:
-            replicas, reports = self._cluster.replicas.values(), self._reports()
-            if self.control:
-                reports.may_reload = on_demand or supervisor.model_control
-                reports.may_be_absent = self.control.may_be_absent()
-            self._send(self._evaluator, self._evaluator.step(replicas, reports, monotonic()))
-            for reload in self._evaluator.take_reloads():
-                self._background.start(self._reload(*reload))
-            self._changes.log_changes(self.snapshot)
-            self._state_dir.write("health", self.snapshot)
-        quote = not self._settings.current.tenants
-        advice = routing_advice(self.snapshot, supervisor.restarting, monotonic(), quote, on_demand)
+        return loads
+
+    def _follow_or_take_over(self) -> None:
+        """Reads another worker's snapshot, and continues its work if that worker has gone."""
+        self.snapshot = self._file.read()
+        if self._state_dir.try_lock("health-evaluator"):
+            self._evaluator = HealthEvaluator(self._settings, self.snapshot)
+            self._changes = ChangeLog(self.snapshot)
+
+    def _evaluate(
+        self, evaluator: HealthEvaluator, by_worker: dict[int, Any], supervisor: SupervisorState
+    ) -> None:
+        reports = self._merged(by_worker.values())
+        if self.control:
+            on_demand = self._settings.current.loading.on_demand
+            reports.may_reload = on_demand or supervisor.model_control
+            reports.may_be_absent = self.control.may_be_absent()
+        self._send(evaluator, evaluator.step(self._cluster.replicas.values(), reports, monotonic()))
+        for reload in evaluator.take_reloads():
+            self._background.start(self._reload(*reload))
+        self._changes.log_changes(self.snapshot)
+        self._file.write(self.snapshot)
+
+    def _apply(self, supervisor: SupervisorState) -> None:
+        settings, now = self._settings.current, monotonic()
+        quote, on_demand = not settings.tenants, settings.loading.on_demand
+        advice = routing_advice(self.snapshot, supervisor.restarting, now, quote, on_demand)
         self._admission.set_health(advice)
-        if self._settings.current.aliases:
+        if settings.aliases:
             self._note_proven()
-            self.only_failing = only_failing(self.snapshot, monotonic())
+            self.only_failing = only_failing(self.snapshot, now)
         self._ticked.set()
         self._ticked = asyncio.Event()
 
@@ -199,11 +221,6 @@ class HealthMonitor:
             if (health.ready and health.warm) or (key in self.proven and not health.down)
         }
 
-    def _loads_of_other_workers(self) -> Iterator[Load]:
-        for pid, report in self._state_dir.worker_reports().items():
-            if pid != os.getpid():
-                yield from report["loads"]
-
     def _send(self, evaluator: HealthEvaluator, orders: list[ProbeOrder]) -> None:
         async def probe(order: ProbeOrder) -> None:
             try:
@@ -216,10 +233,10 @@ class HealthMonitor:
         for order in orders:
             self._background.start(probe(order))
 
-    def _reports(self) -> Reports:
+    def _merged(self, by_worker: Iterable[Any]) -> Reports:
         required = self._settings.current.shm.mode == "required"
         reports = Reports(shm=required, unresolved=self._cluster.unresolved)
-        for report in self._state_dir.worker_reports().values():
+        for report in by_worker:
             for address, key, fields in report["observations"]:
                 seen = Observations(**fields)
                 if (first := reports.observations.setdefault((address, key), seen)) is not seen:

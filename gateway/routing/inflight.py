@@ -116,12 +116,14 @@ class InflightAttempts:
         for (address, key), past in list(self._observations.items()):
             queue = self._admission.queues.get(key)
             if capacity := queue and queue.capacities.get(address):
-                ejected_until = capacity.ejection.until
-                found[address, key] = dataclasses.replace(past, ejected_until=ejected_until)
+                past.ejected_until = capacity.ejection.until
+                found[address, key] = past
             else:
                 del self._observations[address, key]
+        for place in {(attempt.address, attempt.model.key) for attempt in self._attempts}:
+            found[place] = dataclasses.replace(found.get(place) or Observations())
         for attempt in self._attempts:
-            seen = found.setdefault((attempt.address, attempt.model.key), Observations())
+            seen = found[attempt.address, attempt.model.key]
             seen.inside += not attempt.probe
             seen.last_deadline = max(seen.last_deadline, attempt.deadline)
             if since := attempt.waiting_since:

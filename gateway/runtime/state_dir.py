@@ -93,7 +93,7 @@ class SharedStateDir:
 
     def read(self, name: str) -> Any:
         """The last complete value written, or None. An unchanged value is the same object."""
-        with contextlib.suppress(FileNotFoundError), open(self.folder / name, "rb") as file:
+        with contextlib.suppress(FileNotFoundError), open(f"{self.folder}/{name}", "rb") as file:
             line = file.readline()[:-1]
             known = self._seen.get(name, (b"", None))[0]
             if line != known and line[:8] == b"%08x" % zlib.crc32(line[8:]):
@@ -108,7 +108,7 @@ class SharedStateDir:
         for name in os.listdir(self.folder):
             if name.startswith(f"{kind}-"):
                 pid = int(name.removeprefix(f"{kind}-"))
-                if not psutil.pid_exists(pid):
+                if pid != os.getpid() and not psutil.pid_exists(pid):
                     (self.folder / name).unlink(missing_ok=True)
                     self._seen.pop(name, None)
                 elif (report := self.read(name)) is not None:

@@ -12,6 +12,7 @@ from gateway.config.live import LiveSettings
 from gateway.config.settings import Settings
 from gateway.config.sources import SettingsSource
 from gateway.health.snapshot import HealthSnapshot
+from gateway.health.snapshot_file import SnapshotFile
 from gateway.runtime.published_settings import PublishedSettings
 from gateway.runtime.state_dir import SharedStateDir, private_name
 from gateway.server.config_follower import ConfigFollower
@@ -94,7 +95,7 @@ class Master:
             if self.grpc_address:
                 log.info("serving gRPC on %s", self.grpc_address)
             log_drops, published = LogDrops(self._state_dir), PublishedSettings(self._state_dir)
-            revision, reports = None, {}
+            revision, reports, health = None, {}, SnapshotFile(self._state_dir)
             while not self._signals:
                 log_drops.publish()
                 if (latest := self._state_dir.revision()) != revision:
@@ -104,17 +105,14 @@ class Master:
                 for worker in workers:
                     worker.supervise(reports.get(worker.process.pid, {}).get("alive_at"))
                 if supervisor:
-                    supervisor.supervise(*_restart_advice(self._snapshot(), reports))
+                    supervisor.supervise(*_restart_advice(health.read(), reports))
                     supervisor.state().write(self._state_dir)
-                if on_ready and not self._snapshot().not_ready:
+                if on_ready and not health.read().not_ready:
                     on_ready()
                     on_ready = None
                 time.sleep(_TICK)
                 self._signals += hangup.terminal_has_closed()
             log.info("shutting down")
-
-    def _snapshot(self) -> HealthSnapshot:
-        return HealthSnapshot.from_json(self._state_dir.read("health"))
 
     def _count_signal(self, *_: object) -> None:
         self._signals += 1

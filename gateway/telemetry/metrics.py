@@ -31,6 +31,7 @@ class LabelledMetric:
     def __init__(self, metric: Any) -> None:
         self._metric = metric
         self._children: dict[tuple[str, ...], Any] = {}
+        self._values: Mapping[str, float] = {}  # as `set_all` last wrote them
 
     def __call__(self, *labels: str) -> Any:
         child = self._children.get(labels)
@@ -40,8 +41,10 @@ class LabelledMetric:
 
     def set_all(self, values: Mapping[str, float]) -> None:
         """For a gauge with one label. A label that is missing from `values` is set to 0."""
-        for label in {*(labels[0] for labels in self._children), *values}:
-            self(label).set(values.get(label, 0))
+        before, self._values = self._values, values
+        for label in before.keys() | values.keys():
+            if (value := values.get(label, 0)) != before.get(label):
+                self(label).set(value)
 
 
 class Timings:
