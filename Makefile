@@ -52,9 +52,9 @@ check-deploy: $(VENV)/.dev
 
 fuzz: $(VENV)/.dev
 	$(PIP) --editable '.[fuzz]'
-	FUZZ_ROUNDS=100000 $(BIN)/pytest -s tests/frontends/test_fuzz.py tests/frontends/grpc/test_fuzz.py \
-		tests/frontends/openai/test_fuzz.py tests/frontends/openai/check_openapi.py \
-		tests/fuzz/check_openapi.py $(ARGS)
+	FUZZ_ROUNDS=100000 $(BIN)/pytest -s --timeout 1800 tests/frontends/test_fuzz.py tests/frontends/*/test_fuzz.py \
+		tests/tensors/test_values.py tests/tensors/test_array_text.py tests/text/test_generated.py \
+		tests/fuzz/*.py tests/frontends/openai/check_openapi.py $(ARGS)
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.throughput $(ARGS)

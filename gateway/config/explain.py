@@ -63,9 +63,9 @@ def explain(error: ValidationError) -> str:
     if path[:1] == [SECRETS]:
         plain = first["type"] == "value_error"
         return f"bad setting {SECRETS}: {problem if plain else 'expected lines of NAME: TEXT'}"
-    if first["type"] == "model_type":
-        problem = "expected a section with keys under it"
-    elif path[-1:] in (["rate_limit_store"], ["keys_file"]) or isinstance(first["input"], dict):
+    if first["type"] == "model_type":  # the value may be a secret whose own heading is missing
+        return f"bad setting {'.'.join(path)}: expected a section with keys under it"
+    if path[-1:] in (["rate_limit_store"], ["keys_file"]) or isinstance(first["input"], dict):
         return f"bad setting {'.'.join(path)}: {problem}"  # a secret, or too long to quote
     return f"bad setting {'.'.join(path)} = {quoted(str(first['input']))}: {problem}"
 

@@ -22,6 +22,7 @@ from gateway.config.tenants import DEFAULT_TENANT, StoreUrl, TenantName, TenantS
 from gateway.config.text import TextOfModel
 from gateway.config.types import (
     Count,
+    File,
     Millis,
     Names,
     Number,
@@ -151,12 +152,12 @@ class Shutdown(Section):
 
 
 class Auth(Section):
-    api_keys_file: Path | None = None
+    api_keys_file: File | None = None
 
 
 class Tls(Section):
-    cert_file: Path | None = None
-    key_file: Path | None = None
+    cert_file: File | None = None
+    key_file: File | None = None
 
     @model_validator(mode="after")
     def _both_or_neither(self) -> Self:
@@ -167,7 +168,7 @@ class Tls(Section):
 
 class TritonTls(Tls):
     enabled: bool = False
-    ca_file: Path | None = None
+    ca_file: File | None = None
     server_name: str | None = None
 
     @property

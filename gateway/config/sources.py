@@ -89,7 +89,7 @@ def _read_variables() -> tuple[Tree, list[str]]:
     source.env_vars = known
     try:
         tree = source()
-    except (SettingsError, TypeError, ValueError) as error:
+    except (SettingsError, TypeError, ValueError, RecursionError) as error:
         raise SetupError(f"a GATEWAY_ variable for a whole section must be JSON: {error}") from None
     _merge(tree, {SECRETS: secrets} if secrets else {})
     return tree, warnings

@@ -1,9 +1,19 @@
 """The kinds of value that settings have."""
 
+import os
 import re
+from pathlib import Path
 from typing import Annotated
 
-from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, PlainSerializer
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+)
 from pydantic_settings import NoDecode
 
 
@@ -31,6 +41,13 @@ def _not_boolean(value: object) -> object:
     return value
 
 
+def _possible_path(path: Path) -> Path:
+    if b"\0" in os.fsencode(path):  # which also raises for half a surrogate pair
+        raise ValueError("a file's name cannot hold a NUL; write the name in single quotes")
+    return path
+
+
+File = Annotated[Path, AfterValidator(_possible_path)]
 Number = BeforeValidator(_not_boolean)
 Word = BeforeValidator(as_word)
 Count = Annotated[int, Number, Field(gt=0, lt=2**40)]

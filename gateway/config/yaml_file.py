@@ -17,6 +17,13 @@ _TEXT = "tag:yaml.org,2002:str"
 class _Loader(yaml.SafeLoader):
     """Reads every key as text, since a model may be named `1` or `on`. Rejects duplicate keys."""
 
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep=True)  # refuses a node that holds itself
+        except (ValueError, LookupError, AttributeError):
+            problem = f"this is no {node.tag.rpartition(':')[2]}; put it in quotes if it is text"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, value in node.value:
@@ -38,6 +45,8 @@ def parse(path: Path, content: bytes) -> Tree:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
         raise SetupError(f"{path}, line {line}: not valid YAML: {error.problem}") from None
+    except RecursionError:
+        raise SetupError(f"{path} is nested too deeply; check its brackets") from None
     except (yaml.YAMLError, ValueError) as error:
         problem = str(error).splitlines()[0]
         raise SetupError(f"{path} is not YAML saved as UTF-8: {problem}") from None

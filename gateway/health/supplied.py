@@ -76,7 +76,7 @@ def _load(model: str, value: Any) -> Any:
     if isinstance(value, dict) and list(value) == ["file"]:
         try:
             return Upload(Path(str(value["file"])).read_bytes())
-        except OSError as error:
-            problem = f"cannot read {value['file']}: {error.strerror}"
+        except (OSError, ValueError) as error:
+            problem = f"cannot read {value['file']}: {getattr(error, 'strerror', error)}"
             raise SetupError(f"models.{model}.probe: {problem}") from None
     return json_body.loads(json.dumps(value, default=str).encode())

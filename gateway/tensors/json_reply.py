@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import orjson
 
+from gateway.errors import ModelError
 from gateway.tensors.offload import require_thread, stop_if_abandoned
 from gateway.tensors.tensor import BYTES, DTYPES, FLOATS, Array, Parameters, Shape, Tensor
 from gateway.tensors.values import round_floats
@@ -21,8 +22,12 @@ _VALUES_AT_ONCE = 2**20  # limits how long one call of orjson holds the GIL
 def tensor_json(tensor: Tensor, shape: Shape) -> orjson.Fragment:
     """The values as lists nested to `shape`, or a bare value if `shape` is ()."""
     if tensor.datatype == BYTES:
+        try:
+            elements = tensor.elements()
+        except ValueError as error:  # only a backend in C++ can give such a tensor
+            raise ModelError(f'the model\'s output "{tensor.name}" is not BYTES: {error}') from None
         array = np.empty(tensor.count, object)
-        array[:] = list(map(_text_or_base64, tensor.elements()))
+        array[:] = list(map(_text_or_base64, elements))
     elif tensor.datatype in ("FP16", "BF16"):
         array = _shortest_decimals(tensor.datatype)[tensor.array().view(np.uint16)]
     elif tensor.datatype == "BOOL":

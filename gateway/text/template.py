@@ -86,6 +86,10 @@ class ChatTemplate:
             raise SetupError(
                 f"line {error.lineno} of the chat template is not valid Jinja: {error.message}"
             ) from None
+        except (SyntaxError, RecursionError):  # from the Python that it is compiled to
+            raise SetupError(
+                "the chat template is nested too deeply, or has a `break` outside a loop"
+            ) from None
 
     def render(self, messages: list[dict[str, str]], limit: int) -> str:
         """The prompt that asks for the assistant's next message, of at most `limit` characters."""

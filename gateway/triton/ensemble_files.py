@@ -19,6 +19,6 @@ def read_steps(repository: str, name: str) -> set[str]:
 def _own_steps(path: Path) -> set[str]:
     try:
         config = text_format.Parse(path.read_text(), ModelConfig(), allow_unknown_field=True)
-    except (OSError, ValueError, text_format.ParseError):
+    except (OSError, ValueError, RecursionError, text_format.ParseError):
         return set()  # if Triton cannot read it either, the load says so
     return {step.model_name for step in config.ensemble_scheduling.step}

@@ -87,8 +87,8 @@ def from_message(message: Any, layout: Layout = _INLINE, slot: Slot | None = Non
     # `[:]` makes a plain list. Iterating over protobuf's own ends with a slow IndexError.
     for index, entry in enumerate(message.outputs[:]):
         name, datatype, shape = entry.name, entry.datatype, tuple(entry.shape[:])
-        data: Buffer = message.raw_output_contents[index]
         try:
+            data: Buffer = message.raw_output_contents[index]
             if slot and name in layout.outputs and not data:
                 offset, room = layout.outputs[name]
                 offset += slot.offset
@@ -98,7 +98,7 @@ def from_message(message: Any, layout: Layout = _INLINE, slot: Slot | None = Non
                 datatype not in DTYPES or byte_size(datatype, shape, data) != len(data)
             ):
                 raise ValueError(f"it has {len(data)} bytes")
-        except ValueError as error:
+        except (ValueError, IndexError) as error:
             raise ModelError(
                 f'the model\'s output "{name}" is not {datatype} {list(shape)}: {error}'
             ) from None

@@ -1,10 +1,8 @@
 """Damaged requests decode to consistent tensors or are refused; nothing else may be raised."""
 
-import contextlib
 import gzip
 import io
 import json
-import os
 import random
 
 import numpy as np
@@ -20,16 +18,11 @@ from gateway.tensors import json_body
 from gateway.tensors.model import Model, TensorSpec
 from gateway.tensors.tensor import Reply, byte_size, pack_elements
 from gateway.triton import wire
+from tests.support.damage import ROUNDS, damage
 
-ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 3000))
 TYPES = {"F": "FP16", "I": "INT8", "S": "BYTES", "B": "BOOL", "U": "UINT8"}
 SPECS = {n: TensorSpec(n, t, (-1,), batched=True, optional=True) for n, t in TYPES.items()}
 MODEL = Model("m", "1", SPECS, SPECS, max_batch=4)
-SPLINTERS = [
-    *(b"null", b"true", b"[]", b"{}", b"-1", b"1e999", b"NaN", b'"\\ud800"', b'"\\u0000"', b'""'),
-    *(b"9" * 30, b"1.5", b"\xff", b"\0", b'"', b"\\", b"[", b"]", b",", b"\r\n", b"(", b"'O'"),
-    b"[" + b"0," * 600 + b"0]",
-]
 
 
 def npy(array):
@@ -83,28 +76,6 @@ CASES = {
         form(F=npy(np.ones(2)), I=npy(np.ones(2, "f4")), S=npy(np.array(["é"])), U=b"[1]", id=b"a"),
     ),
 }
-
-
-def damage(body, rng):
-    with contextlib.suppress(ValueError):
-        if rng.random() < 0.5:
-            text, newline, rest = body.partition(b"\n")
-            return swap_a_value(json.loads(text), rng) + newline + rest
-    for _ in range(rng.randint(1, 3)):
-        at = rng.randrange(len(body) + 1)
-        splinter = rng.choice([b"", rng.randbytes(1), rng.choice(SPLINTERS)])
-        body = body[:at] + splinter + body[at + rng.choice([0, 1, len(splinter), 8]) :]
-    return body
-
-
-def swap_a_value(document, rng):
-    node = document
-    while True:
-        key = rng.choice(list(node) if isinstance(node, dict) else range(len(node)))
-        if not isinstance(node[key], dict | list) or rng.random() < 0.3:
-            node[key] = "HERE"
-            return json.dumps(document).encode().replace(b'"HERE"', rng.choice(SPLINTERS))
-        node = node[key]
 
 
 def run(parse, body):

@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from gateway.errors import InvalidRequest, TooLarge
@@ -15,6 +15,7 @@ from gateway.tensors import array_text, few_floats, json_body, whole_numbers
 from gateway.tensors.json_body import ArrayText
 from gateway.tensors.tensor import DTYPES
 from gateway.tensors.values import decode_nested
+from tests.support.damage import examples
 
 pytestmark = pytest.mark.slow
 
@@ -59,7 +60,7 @@ def outcome(decode):
     return shape, b"".join(chunks)
 
 
-@settings(max_examples=800)
+@examples(800)
 @given(
     array_texts(),
     st.sampled_from([*DTYPES, "BYTES"]),
@@ -89,7 +90,7 @@ def test_the_fast_decoder_agrees_with_the_reference(text, datatype, piece_bytes,
         assert found == expected
 
 
-@settings(max_examples=500)
+@examples(500)
 @given(array_texts(), st.sampled_from(list(few_floats.CODES)))
 def test_so_does_the_one_for_short_lists(text, datatype):
     def read(decode):
@@ -98,7 +99,7 @@ def test_so_does_the_one_for_short_lists(text, datatype):
     assert read(array_text.decode_value) == read(decode_nested)
 
 
-@settings(max_examples=500)
+@examples(500)
 @given(
     st.sampled_from([("FP16", 16), ("FP32", 32), ("FP64", 64)]).flatmap(
         lambda kind: st.tuples(st.just(kind[0]), st.floats(width=kind[1], allow_nan=False))
@@ -171,7 +172,7 @@ def spellings(draw):
     return draw(st.sampled_from(["", "", "-"])) + digits + mark
 
 
-@settings(max_examples=1500)
+@examples(1500)
 @given(
     st.lists(spellings(), min_size=1, max_size=3),
     st.sampled_from(["INT64", "INT64", "UINT64", "INT32", "FP16", "BF16", "FP32"]),

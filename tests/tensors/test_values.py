@@ -4,13 +4,14 @@ from fractions import Fraction
 import numpy as np
 import orjson
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.errors import InvalidRequest
 from gateway.tensors import json_body, json_reply
 from gateway.tensors.tensor import DTYPES, Tensor
 from gateway.tensors.values import decode_nested
+from tests.support.damage import examples
 
 
 def decode(text, datatype):
@@ -69,7 +70,7 @@ def test_integers_keep_every_digit():
     assert decode(text, "UINT64").array().tolist() == [2**53 + 1, 2**64 - 1, 300]
 
 
-@settings(max_examples=300)
+@examples(300)
 @given(
     st.sampled_from([("FP16", "u2", 0x7BFE), ("BF16", "u2", 0x7F7E), ("FP32", "u4", 0x7F7FFFFE)]),
     st.floats(0, 1),

@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.text.generated import GeneratedText
+from tests.support.damage import examples
 
 TEXTS = st.text("abé🐈", max_size=12)
 WORDS = st.lists(st.text("abé🐈", min_size=1, max_size=4), max_size=3)
@@ -17,6 +18,7 @@ def expected(text, stops, echoes):
     return text, False
 
 
+@examples(100)
 @given(TEXTS, WORDS, WORDS, st.lists(st.integers(0, 40), max_size=12))
 def test_the_result_does_not_depend_on_where_the_chunks_end(text, stops, echoes, cuts):
     data, generated = text.encode(), GeneratedText(stops, echoes)

@@ -1,6 +1,5 @@
 """Damaged messages decode to consistent tensors or are refused; nothing else may be raised."""
 
-import os
 import random
 
 import grpc
@@ -14,9 +13,9 @@ from gateway.frontends.grpc.codec import GrpcCodec
 from gateway.tensors.model import Model, TensorSpec
 from gateway.tensors.tensor import Reply, byte_size, pack_elements
 from gateway.triton import wire
+from tests.support.damage import ROUNDS
 from tests.support.grpc_calls import floats, output, request
 
-ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 2000))
 TYPES = ("FP32", "INT8", "UINT64", "BOOL", "BYTES")
 SPECS = {name: TensorSpec(name, name, (-1, -1), optional=True) for name in TYPES}
 MODEL = Model("echo", "1", SPECS, SPECS)

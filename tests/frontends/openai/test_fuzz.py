@@ -17,7 +17,7 @@ from gateway.tensors import batches, json_body
 from gateway.tensors.model import Model, TensorSpec
 from gateway.tensors.tensor import Reply, Tensor, byte_size, pack_elements, raw
 from gateway.triton import wire
-from tests.frontends.test_fuzz import ROUNDS, damage
+from tests.support.damage import ROUNDS, damage
 from tests.text.samples import TEMPLATE, write_tokenizer
 
 

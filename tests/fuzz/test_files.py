@@ -1,0 +1,161 @@
+"""A damaged file or variable is read, or refused with a message; nothing else may be raised."""
+
+import json
+import os
+import random
+from pathlib import Path
+
+import pytest
+import yaml
+
+from gateway.config.explain import walk_settings
+from gateway.config.settings import Settings
+from gateway.config.sources import load_settings
+from gateway.config.text import TextOfModel
+from gateway.errors import InvalidRequest, SetupError
+from gateway.server.preflight import check_files
+from gateway.tenants.keys import ApiKeys
+from gateway.tenants.keys_file import read_keys_file
+from gateway.text import assets
+from gateway.triton.ensemble_files import read_steps
+from tests.support.damage import ROUNDS, SPLINTERS, damage, splice, swap_a_value
+from tests.text.samples import TEMPLATE, write_tokenizer
+
+SECRET = "s3cr3t-s3cr3t"
+IN_YAML = [
+    *SPLINTERS[:-1],
+    *(b"&a ", b"*a", b"&a [*a]", b"&a {b: *a}", b"<<: ", b"{<<: 1}", b"? ", b"- ", b": ", b"\t"),
+    *(b"!!binary AA==", b"!!set {a}", b"!!int x", b"!!bool x", b"!!timestamp x", b"!x", b"~"),
+    *(b"2026-13-45", b"2026-01-01", b".nan", b".inf", b"0x", b"1:30", b"\n---\n", b"|", b"off"),
+    *(b"{[a]: 1}", b"{a: 1}", b"[[a]]", b"[null]", b'"a\\0"', b"\xef\xbb\xbf", b"[" * 2000),
+    b"a" * 300,
+]
+CONFIG = {
+    "port": 1,
+    "triton": ["a:1"],
+    "triton_metadata": {"x-a": SECRET},
+    "forward_headers": ["x-b"],
+    "limits": {"max_body_bytes": "1MiB"},
+    "shm": {"mode": "off", "file_mode": "0660"},
+    "health": {"required_models": ["m"]},
+    "auth": {"api_keys_file": "keys"},
+    "tenants": {"t": {"keys_file": "t.keys", "models": ["m*"], "share": 2, "max_priority": "low"}},
+    "rate_limit_store": f"redis://:{SECRET}@host:1/2",
+    "aliases": {"a": [{"model": "m", "version": 1, "weight": "90%"}], "b": "a"},
+    "loading": {"on_demand": True, "max_models": 2},
+    "models": {
+        "m": {"merge": "auto", "probe": {"inputs": {"X": [1, 2], "F": {"file": "keys"}}}},
+        "n": {"task": "chat", "tokenizer": "./tokenizer", "chat_template": "chat.jinja"},
+    },
+}
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    for name in [name for name in os.environ if name.startswith("GATEWAY_")]:
+        monkeypatch.delenv(name)
+    # A damaged folder's name is taken for a name on the hub, which must not be asked.
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    (tmp_path / "keys").write_text(f"{SECRET}\n")
+    (tmp_path / "t.keys").write_text("other\n")
+    (tmp_path / "chat.jinja").write_text(TEMPLATE)
+    write_tokenizer(tmp_path / "tokenizer", chat_template=[{"name": "default", "template": "a"}])
+    return tmp_path
+
+
+def refusals(read, inputs):
+    """The share of the inputs that are refused."""
+    refused = []
+    for each in inputs:
+        try:
+            read(each)
+            refused.append(False)
+        except SetupError as error:
+            assert SECRET not in str(error), each
+            refused.append(True)
+        except Exception as error:
+            error.add_note(f"the input: {each!r:.2000}")
+            raise
+    return sum(refused) / len(refused)
+
+
+def start_with(path=None):
+    """What a gateway does with its settings, up to handing them to a worker."""
+    settings, _ = load_settings(None, path)
+    check_files(settings)
+    ApiKeys().adopt(settings)
+    Settings.model_validate(json.loads(json.dumps(settings.model_dump(), default=str)))
+
+
+def test_damaged_config_files(folder):
+    def read(content):
+        (folder / "gateway.yaml").write_bytes(content)
+        start_with(str(folder / "gateway.yaml"))
+
+    def damaged():
+        if rng.random() < 0.5:
+            return splice(valid, rng, IN_YAML)
+        return swap_a_value(json.loads(json.dumps(CONFIG)), rng, IN_YAML)
+
+    rng, valid = random.Random(0), yaml.safe_dump(CONFIG).encode()
+    read(valid)
+    assert 0.5 < refusals(read, (damaged() for _ in range(ROUNDS // 10))) < 1
+
+
+def test_damaged_variables(folder, monkeypatch):
+    def read(variables):
+        with monkeypatch.context() as patch:
+            for name, value in variables:
+                patch.setenv(name, os.fsdecode(value.replace(b"\0", b"")))
+            start_with()
+
+    def variable():
+        path = rng.choice(paths)[: rng.choice([1, 2, 9, 9])]
+        whole = json.dumps(CONFIG.get(path[0], "1")).encode()
+        value = rng.choice([damage(whole, rng), rng.choice(IN_YAML), b"1"])
+        return "__".join(["GATEWAY_" + path[0], *path[1:]]).upper(), value
+
+    monkeypatch.chdir(folder)
+    rng, paths = random.Random(0), [name.split(".") for name, _ in walk_settings()]
+    sets = ([variable() for _ in range(rng.randint(1, 2))] for _ in range(ROUNDS // 10))
+    assert 0.5 < refusals(read, sets) < 1
+
+
+def test_damaged_keys_files(folder):
+    rng, valid = random.Random(0), f"# a comment\r\n{SECRET}\n\n  second \n".encode()
+    with_errors = 0
+    for _ in range(ROUNDS):
+        (folder / "keys").write_bytes(splice(valid, rng, [b" #", b"\n", b"\xef\xbb\xbf", b"\0"]))
+        found = read_keys_file(rng.choice(["auth.api_keys_file", "other"]), "t", folder / "keys")
+        assert found.lines or found.errors
+        assert SECRET not in "".join(found.errors + found.warnings)
+        with_errors += bool(found.errors)
+    assert 0 < with_errors < ROUNDS
+
+
+@pytest.mark.parametrize("name", ["tokenizer_config.json", "chat_template.jinja"])
+def test_damaged_files_of_a_tokenizer(folder, name):
+    def read(content):
+        file.write_bytes(content)
+        loaded = assets.load("m", TextOfModel(tokenizer=str(file.parent)))
+        try:
+            loaded.template and loaded.template.render([{"role": "user", "content": "a"}], 100)
+        except InvalidRequest as error:
+            error.body("id")
+
+    file = Path(folder, "tokenizer", name)
+    valid = file.read_bytes() if file.exists() else TEMPLATE.encode()
+    rng, splinters = random.Random(name), [*SPLINTERS, b"{% break %}", b"|x", b"(" * 2000]
+    read(valid)
+    assert 0.2 < refusals(read, (damage(valid, rng, splinters) for _ in range(ROUNDS // 10))) < 1
+
+
+def test_damaged_configs_of_an_ensemble(folder):
+    valid = b'ensemble_scheduling { step [{model_name: "a"}, {model_name: "m" model_version: 1}] }'
+    (folder / "m").mkdir()
+    rng, splinters = random.Random(0), [*SPLINTERS, b"{", b"}", b"x {" * 2000, b"a" * 300]
+    found = set()
+    for _ in range(ROUNDS // 10):
+        (folder / "m/config.pbtxt").write_bytes(splice(valid, rng, splinters))
+        found.add(frozenset(read_steps(str(folder), "m")))
+    assert {frozenset(), frozenset("a")} < found
