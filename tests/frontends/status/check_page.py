@@ -299,6 +299,15 @@ def test_a_stream_is_shown_as_it_comes_and_can_fail_or_be_stopped(visit):
     expect(page.locator("#timing")).to_contain_text("stopped")
 
 
+def test_an_answer_that_is_cut_inside_a_string_is_shown_as_it_is(visit):
+    page = visit()
+    open_try(page, "mixed")
+    text = '{"a":1,"b":[1,2]}' * 15_000
+    answer = send(page, {"model": "mixed", "inputs": {"FILE": [0], "BIG": 0, "TEXT": text}})
+    shown, note = answer.partition('"TEXT": [')[2].split("\n")
+    assert json.dumps(text).startswith(shown) and note.endswith("more characters")
+
+
 def test_names_errors_and_outputs_stay_text(visit):
     page = visit()
     expect(page.locator("table.aliases tbody th").first).to_have_text(MARKUP)

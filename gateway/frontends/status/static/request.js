@@ -14,7 +14,8 @@ const parseExactly = (text) =>
 export function indent(json) {
   const open = []; // for each open bracket, whether its members get lines of their own
   const newLine = () => `\n${"  ".repeat(open.filter(Boolean).length)}`;
-  return json.replace(/"(?:[^"\\]|\\.)*"|\{\}|[{}[\],:]/g, (token) => {
+  // A long answer may be cut inside a string, so the closing quote is optional.
+  return json.replace(/"[^"\\]*(?:\\.[^"\\]*)*"?|\{\}|[{}[\],:]/g, (token) => {
     if (token === "{" || token === "[") {
       open.push(token === "{" && open.at(-1) !== false);
       return token + (open.at(-1) ? newLine() : "");
