@@ -308,6 +308,22 @@ def test_an_answer_that_is_cut_inside_a_string_is_shown_as_it_is(visit):
     assert json.dumps(text).startswith(shown) and note.endswith("more characters")
 
 
+def test_a_fast_stream_leaves_the_page_usable_and_says_what_is_left_out(visit):
+    page = visit()
+    open_try(page, "words")
+    large = {"model": "words", "parameters": {"count": 2, "padding": 300_000}}
+    assert re.fullmatch(r"… 1 earlier response\n.*more characters\s*", send(page, large), re.S)
+
+    endless = {"model": "words", "parameters": {"count": 10**8, "pause_ms": 0.2}}
+    page.locator("#request").fill(json.dumps(endless))
+    page.keyboard.press("Control+Enter")
+    expect(page.locator("#answer > p")).to_have_text(re.compile(r"\d,\d{3} earlier responses"))
+    expect(page.locator("#answer > div")).to_have_count(500)
+    expect(page.locator("#answer > div").last).to_be_in_viewport()
+    page.get_by_role("button", name="Stop").click()
+    expect(page.locator("#timing")).to_contain_text("stopped")
+
+
 def test_names_errors_and_outputs_stay_text(visit):
     page = visit()
     expect(page.locator("table.aliases tbody th").first).to_have_text(MARKUP)

@@ -6,6 +6,8 @@ import { counted, millis, number } from "./format.js";
 import { buildRequest, curlCommand, indent, zerosFile } from "./request.js";
 
 const MAX_SHOWN = 200000; // characters of an answer, or of a whole stream
+const MAX_LINES = 500;
+const DRAW_EVERY_MS = 100;
 
 const drafts = new Map(); // edited requests by model, so that closing the view loses none
 let model = null;
@@ -126,7 +128,7 @@ async function send() {
     began = performance.now();
     const reply = await ask("infer", { method: "POST", headers, body, signal });
     const streams = reply.headers.get("content-type")?.startsWith("text/event-stream");
-    await (streams ? showStream : showAnswer)(reply, elapsed);
+    await (streams ? showStream : showAnswer)(reply, elapsed, signal);
   } catch (error) {
     if (signal !== running.signal) return;
     if (signal.aborted) showTiming(false, "stopped", `after ${elapsed()}`);
@@ -141,42 +143,60 @@ async function showAnswer(reply, elapsed) {
   const text = await reply.text();
   const stages = [...(reply.headers.get("server-timing") ?? "").matchAll(/(\w+);dur=([\d.]+)/g)];
   showTiming(reply.ok, `${reply.status}`, `${elapsed()} in all`, ...stages.map(([, stage, ms]) => `${stage} ${millis(+ms)}`.replaceAll(" ", "\u00a0")));
-  const rest = text.length - MAX_SHOWN;
   const shown = text.slice(0, MAX_SHOWN);
-  byId("answer").append(text.startsWith("{") ? indent(shown) : shown, rest > 0 ? `\n… and ${number(rest)} more characters` : "");
+  byId("answer").append(text.startsWith("{") ? indent(shown) : shown, whatIsCut(text));
 }
 
-async function showStream(reply, elapsed) {
-  const answer = byId("answer");
-  let [count, first, shown, end] = [0, "", 0, ""];
+const whatIsCut = ({ length }) => (length > MAX_SHOWN ? `\n… and ${number(length - MAX_SHOWN)} more characters` : "");
+
+// Draws on a timer: a layout for each response of a fast stream would freeze the tab.
+async function showStream(reply, elapsed, signal) {
+  const lines = []; // the latest
+  let [count, first, size, dropped, end, timer] = [0, "", 0, 0, "", null];
+  function draw() {
+    clearTimeout(timer);
+    timer = null;
+    if (signal.aborted) return;
+    const answer = byId("answer");
+    const following = answer.scrollTop + answer.clientHeight >= answer.scrollHeight - 20;
+    update(answer,
+      dropped > 0 && h("p.muted", `… ${counted(dropped, "earlier response")}`),
+      lines.map(({ at, text }, n) => h("div", { "data-key": dropped + n }, h("span.muted", `${at}  `), text)),
+    );
+    if (following) answer.scrollTop = answer.scrollHeight;
+  }
+
+  update(byId("timing"), "Receiving…");
   for await (const { name, data } of serverSentEvents(reply)) {
     if (name) end = name;
     else [count, first] = [count + 1, first || elapsed()];
     if (name === "done") continue;
-    const following = answer.scrollTop + answer.clientHeight >= answer.scrollHeight - 20;
     // The id, the model and the version are the same in each response, so only the first shows them.
-    const text = (count > 1 && !name ? data.replace(/^\{"id":.*?,"outputs":/, '{…,"outputs":') : data).slice(0, MAX_SHOWN);
-    answer.append(h("div", h("span.muted", `${elapsed()}  `), text));
-    shown += text.length;
-    while (shown > MAX_SHOWN && answer.childElementCount > 1) {
-      shown -= answer.firstChild.lastChild.length;
-      answer.firstChild.remove();
-    }
-    if (following) answer.scrollTop = answer.scrollHeight;
+    const whole = count > 1 && !name ? data.replace(/^\{"id":.*?,"outputs":/, '{…,"outputs":') : data;
+    const text = whole.slice(0, MAX_SHOWN) + whatIsCut(whole);
+    lines.push({ at: elapsed(), text });
+    size += text.length;
+    for (; lines.length > (size > MAX_SHOWN ? 1 : MAX_LINES); dropped++) size -= lines.shift().text.length;
+    timer ??= setTimeout(draw, DRAW_EVERY_MS);
   }
+  const took = elapsed();
+  draw();
   const outcome = { done: `${reply.status}`, error: "error" }[end] ?? "cut off";
-  showTiming(end === "done", outcome, counted(count, "response"), first && `the first after ${first}`, `${elapsed()} in all`);
+  showTiming(end === "done", outcome, counted(count, "response"), first && `the first after ${first}`, `${took} in all`);
 }
 
+// The gateway gives each event one line of data, after its name if it has one.
 async function* serverSentEvents(reply) {
   const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
+  let [rest, name] = ["", ""];
   for (let read = await reader.read(); !read.done; read = await reader.read()) {
-    const blocks = (rest + read.value).split("\n\n");
-    rest = blocks.pop();
-    for (const block of blocks) {
-      const field = (name) => block.split("\n").find((line) => line.startsWith(`${name}: `))?.slice(name.length + 2);
-      if (field("data")) yield { name: field("event"), data: field("data") };
+    const lines = read.value.split("\n");
+    lines[0] = rest + lines[0];
+    rest = lines.pop();
+    for (const line of lines) {
+      if (line.startsWith("event: ")) name = line.slice("event: ".length);
+      else if (line.startsWith("data: ")) yield { name, data: line.slice("data: ".length) };
+      else if (!line) name = "";
     }
   }
 }
