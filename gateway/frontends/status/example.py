@@ -24,6 +24,7 @@ from gateway.tensors.tensor import BYTES, DTYPES, Request, Tensor
 
 _MAX_VALUES = 500_000  # more would make the browser's editor unusable
 _MAX_FILE_VALUES = 2**24
+_MAX_FORM_VALUES = 10_000  # beside a file, an input is one argument of curl, of up to 128 KiB
 _FIRST_PROBE_TAKES = 3.0
 
 
@@ -41,10 +42,10 @@ async def describe(directory: Directory, name: str) -> dict[str, Any]:
     supplied = probe if trusted and passed == SUPPLIED and isinstance(probe, Probe) else None
     sample = passed if passed and passed != SUPPLIED else _likely_sample(model)
     repository = SupervisorState.read(directory.worker.state_dir).repository if trusted else None
-    if as_files := {spec.name: spec for spec in model.usual_inputs if _is_for_a_file(spec)}:
+    if as_files := _for_files(model):
         sample, supplied = "zeros", None
     rest = replace(model, inputs={n: s for n, s in model.inputs.items() if n not in as_files})
-    body = await asyncio.to_thread(_body, name, rest, sample, supplied, repository)
+    body = await asyncio.to_thread(_body, name, rest, sample, supplied, repository, bool(as_files))
     return {
         "name": name,
         "inputs": [
@@ -64,9 +65,15 @@ async def describe(directory: Directory, name: str) -> dict[str, Any]:
     }
 
 
-def _is_for_a_file(spec: TensorSpec) -> bool:
-    is_large = _MAX_VALUES < abs(math.prod(spec.dims)) <= _MAX_FILE_VALUES
-    return is_large and spec.datatype not in (BYTES, "BF16")  # .npy has neither
+def _for_files(model: Model) -> dict[str, TensorSpec]:
+    """The large inputs, if all together are too large to edit."""
+    sizes = {spec.name: abs(math.prod(spec.dims)) for spec in model.usual_inputs}
+    return {
+        spec.name: spec
+        for spec in (model.usual_inputs if sum(sizes.values()) > _MAX_VALUES else ())
+        if _MAX_FORM_VALUES < sizes[spec.name] <= _MAX_FILE_VALUES
+        and spec.datatype not in (BYTES, "BF16")  # .npy has neither
+    }
 
 
 def _takes_file(spec: TensorSpec) -> bool:
@@ -79,7 +86,12 @@ def _likely_sample(model: Model) -> str:
 
 
 def _body(
-    name: str, model: Model, sample: str, supplied: Probe | None, repository: str | None
+    name: str,
+    model: Model,
+    sample: str,
+    supplied: Probe | None,
+    repository: str | None,
+    in_form: bool,
 ) -> str | None:
     """As text, since JavaScript would round its large integers. None if it would be too long."""
     if sum(abs(math.prod(spec.dims)) for spec in model.usual_inputs) > _MAX_VALUES:
@@ -94,16 +106,19 @@ def _body(
         return None
     if sum(tensor.size for tensor in request.inputs) > 8 * _MAX_VALUES:
         return None
-    inputs = {t.name: _value(t, model.inputs[t.name], request.rows) for t in request.inputs}
+    inputs = {
+        t.name: _value(t, model.inputs[t.name], request.rows, in_form) for t in request.inputs
+    }
     body: dict[str, Any] = {"model": name, "inputs": inputs}
     if request.parameters:
         body["parameters"] = parameters_json(request.parameters)
     return orjson.dumps(body).decode()
 
 
-def _value(tensor: Tensor, spec: TensorSpec, rows: int) -> object:
+def _value(tensor: Tensor, spec: TensorSpec, rows: int, in_form: bool) -> object:
     """One item has no batch axis, so that a file can take the place of any input."""
     shape = tensor.shape[spec.batched and rows <= 1 :]
     if takes_file(spec) and spec.datatype != BYTES and len(shape) == 1 and tensor.count > 16:
         return {"b64": base64.b64encode(tensor.data()).decode()}
-    return tensor_json(tensor, () if shape == spec.dims == (1,) else shape)
+    is_text = in_form and spec.datatype == BYTES  # a form holds no list of strings
+    return tensor_json(tensor, () if shape == (1,) and (is_text or spec.dims == (1,)) else shape)

@@ -37,6 +37,14 @@ SOURCES = {
         + both("TEXT", "BYTES", [-1], OPTIONAL),
     ),
     "huge": ModelSource("echo", both("X", "FP16", [3, 640, 640]) + both("N", "INT32", [1])),
+    "masked": ModelSource(
+        "echo",
+        "max_batch_size: 2\n"
+        + both("X", "UINT8", [3, 400, 400])
+        + both("MASK", "INT8", [200, 200])
+        + both("HINT", "INT8", [90, 90])
+        + both("TEXT", "BYTES", [-1]),
+    ),
     "large": ModelSource("echo", both("X", "FP32", [3, 128, 128])),
 }
 BROWSERS = "chromium", "chromium-browser", "google-chrome"
@@ -281,6 +289,25 @@ def test_an_input_too_large_to_edit_is_a_file_of_zeros(visit, tmp_path):
         page.get_by_role("link", name="Save").click()
     download.value.save_as(tmp_path / download.value.suggested_filename)
     assert len(json.loads(run_curl(page, tmp_path))["outputs"]["X"][2]) == 640
+
+
+def test_files_of_zeros_go_with_long_inputs_and_with_text(visit, tmp_path):
+    page = visit()
+    open_try(page, "masked")
+    send(page)
+    for link in page.get_by_role("link", name="Save").all():
+        with page.expect_download() as download:
+            link.click()
+        download.value.save_as(tmp_path / download.value.suggested_filename)
+    assert json.loads(run_curl(page, tmp_path))["outputs"]["TEXT"] == ["0"]
+
+    body = json.loads(page.locator("#request").input_value()) | {"outputs": ["TEXT"]}
+    body["inputs"]["TEXT"] = "two\nlines"
+    for answer in send(page, body), run_curl(page, tmp_path):
+        assert json.loads(answer)["outputs"] == {"TEXT": ["two\nlines"]}
+    body["inputs"]["TEXT"] = ["a", "b"]
+    send(page, body, "not sent")
+    expect(page.locator("#timing")).to_contain_text("TEXT must be one string")
 
 
 def test_a_stream_is_shown_as_it_comes_and_can_fail_or_be_stopped(visit):

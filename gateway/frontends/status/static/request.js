@@ -29,7 +29,20 @@ export function indent(json) {
 const quote = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 const inForm = (text) => `"${text.replace(/["\\]/g, "\\$&")}"`;
 
-// `files` maps inputs' names to files. Throws a SyntaxError if files must join a text that is no JSON object.
+// Its message is for the user.
+export class Unsendable extends Error {}
+
+function parseObject(text) {
+  try {
+    const parsed = parseExactly(text);
+    if (parsed?.constructor !== Object) throw new SyntaxError("it must be an object");
+    return parsed;
+  } catch (error) {
+    throw new Unsendable(`The request is not valid JSON: ${error.message}`);
+  }
+}
+
+// `files` maps inputs' names to files. Throws an Unsendable if they cannot join the text.
 // The result has `body()` for fetch, and `options` for curl.
 export function buildRequest(text, files, model) {
   if (!files.size) {
@@ -37,28 +50,37 @@ export function buildRequest(text, files, model) {
     if (text.length > LONGEST_ARGUMENT || text.startsWith("@")) return { body, ...fromInput(text, "'JSON'") };
     return { body, options: [`-d ${quote(text)}`] };
   }
-  const parsed = parseExactly(text);
-  if (parsed?.constructor !== Object) throw new SyntaxError("it must be an object");
-  const { inputs = {}, ...fields } = parsed;
+  const { inputs = {}, ...fields } = parseObject(text);
   const others = Object.entries(inputs ?? {}).filter(([name]) => !files.has(name));
-  const isText = (name) => model.inputs.find((input) => input.name === name)?.datatype === "BYTES";
-  // A form holds one string for a BYTES input, and browsers rewrite its line ends.
-  const fitsForm = ([name, value]) =>
-    !FIELDS.includes(name) && (!isText(name) || (typeof value === "string" && !/[\r\n]/.test(value)));
-  const plainName = (name) => /^[\w.:/-]+$/.test(name);
-  const names = [...files.keys(), ...others.map(([name]) => name)];
-  if (!others.every(fitsForm) || !names.every(plainName) || text.length > LONGEST_ARGUMENT) {
-    return asBase64(fields, others, files);
+  const specOf = (name) => model.inputs.find((input) => input.name === name);
+  const isText = (name) => specOf(name)?.datatype === "BYTES";
+  // A form holds one string for a BYTES input.
+  const [misfit] = others.find(([name, value]) => FIELDS.includes(name) || (isText(name) && typeof value !== "string")) ?? [];
+  // The gateway reads a file as an array only in a form.
+  if ([...files].some(([name, file]) => !specOf(name).takes_file || file.name.endsWith(".npy"))) {
+    if (misfit != null) {
+      const fix = FIELDS.includes(misfit) ? "a file too" : "one string, or a file too";
+      throw new Unsendable(`Beside a .npy file, the input ${misfit} must be ${fix}.`);
+    }
+  } else {
+    const plainName = (name) => /^[\w.:/-]+$/.test(name);
+    const names = [...files.keys(), ...others.map(([name]) => name)];
+    const hasReturn = others.some(([, value]) => typeof value === "string" && value.includes("\r")); // lost in a paste
+    if (misfit != null || hasReturn || !names.every(plainName) || text.length > LONGEST_ARGUMENT) {
+      return asBase64(fields, others, files);
+    }
   }
-  return asForm(files, [
+  return asForm(files, isText, [
     ...Object.entries(fields).map(([name, value]) => [name, typeof value === "string" ? value : JSON.stringify(value)]),
     ...others.map(([name, value]) => [name, isText(name) ? value : JSON.stringify(value)]),
   ]);
 }
 
-function asForm(files, texts) {
+function asForm(files, isText, texts) {
   const form = new FormData();
-  for (const [name, value] of [...texts, ...files]) form.append(name, value);
+  // Browsers rewrite the line ends of a text part, but not those of a file.
+  for (const [name, value] of texts) form.append(name, isText(name) && !FIELDS.includes(name) ? new Blob([value]) : value);
+  for (const [name, file] of files) form.append(name, file);
   const options = [
     ...texts.map(([name, value]) => `--form-string ${quote(`${name}=${value}`)}`),
     ...[...files].map(([name, file]) => `-F ${quote(`${name}=@${inForm(file.name)}`)}`),

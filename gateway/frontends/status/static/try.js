@@ -3,7 +3,7 @@
 import { ask, key } from "./api.js";
 import { byId, h, update } from "./dom.js";
 import { counted, millis, number } from "./format.js";
-import { buildRequest, curlCommand, indent, zerosFile } from "./request.js";
+import { Unsendable, buildRequest, curlCommand, indent, zerosFile } from "./request.js";
 
 const MAX_SHOWN = 200000; // characters of an answer, or of a whole stream
 const MAX_LINES = 500;
@@ -97,14 +97,12 @@ function currentRequest() {
   return buildRequest(byId("request").value, files, model);
 }
 
-const notJson = (error) => `The request is not valid JSON: ${error.message}`;
-
 function showCurl() {
   const shownKey = key.get() ? (byId("show-key").checked ? key.get() : "") : null;
   try {
     byId("curl").textContent = curlCommand(currentRequest(), model.decoupled, shownKey);
   } catch (error) {
-    byId("curl").textContent = `# ${notJson(error).replace(/\s/g, " ")}`;
+    byId("curl").textContent = `# ${error.message.replace(/\s/g, " ")}`;
   }
   byId("copy").textContent = "Copy";
 }
@@ -132,7 +130,7 @@ async function send() {
   } catch (error) {
     if (signal !== running.signal) return;
     if (signal.aborted) showTiming(false, "stopped", `after ${elapsed()}`);
-    else if (error instanceof SyntaxError) showTiming(false, "not sent", notJson(error));
+    else if (error instanceof Unsendable) showTiming(false, "not sent", error.message);
     else showTiming(false, "no answer", `the connection to the gateway failed after ${elapsed()}`);
   }
   if (document.activeElement === byId("stop")) byId("send").focus();
