@@ -62,6 +62,7 @@ def triton(tmp_path_factory):
 def gateway(triton, tmp_path_factory):
     folder = tmp_path_factory.mktemp("gateway")
     tenants = with_keys(folder, ops={"admin": True}, small={"models": ["w*"], "share": 3})
+    (folder / "ops.keys").write_text("ops-key\nключ é\n", "utf-8")
     aliases = {MARKUP: "worker", "__proto__": "worker", "a_long_name_" * 12: "worker"}
     with Gateway(folder, triton, tenants=tenants, aliases=aliases) as server:
         yield server
@@ -406,10 +407,11 @@ def test_it_fits_every_width_in_light_and_dark(visit, gateway, triton, state):
             page.keyboard.press("Escape")
 
 
-@pytest.mark.parametrize("path", ["/docs", "/docs/"])
-def test_docs_works_offline_with_the_tabs_key(visit, path):
-    page = visit(path=path)
+@pytest.mark.parametrize(("path", "key"), [("/docs", "ops-key"), ("/docs/", "ключ é")])
+def test_docs_works_offline_with_the_tabs_key(visit, path, key):
+    page = visit(key, path)
     page.locator(".opblock-summary-path[data-path='/models']").click()
     page.get_by_role("button", name="Try it out").click()
     page.get_by_role("button", name="Execute").click()
     expect(page.locator(".live-responses-table tbody .response-col_status")).to_have_text("200")
+    expect(page.locator(".curl-command")).to_contain_text(f"Bearer {key}")

@@ -12,12 +12,11 @@ export const key = {
 // Relative to this file, so that it holds behind a proxy that adds a prefix.
 export const urlOf = (path) => new URL(`../../${path}`, import.meta.url).href;
 
+// fetch sends each character of a header as one byte, and keys files are UTF-8.
+export const asUtf8 = (text) => String.fromCharCode(...new TextEncoder().encode(text));
+
 export function ask(path, options = {}) {
   const headers = { ...options.headers };
-  if (key.get()) {
-    // fetch sends each character as one byte, and keys files are UTF-8.
-    const bytes = new TextEncoder().encode(key.get());
-    headers.Authorization = `Bearer ${String.fromCharCode(...bytes)}`;
-  }
+  if (key.get()) headers.Authorization = `Bearer ${asUtf8(key.get())}`;
   return fetch(urlOf(path), { cache: "no-store", ...options, headers });
 }

@@ -1,6 +1,6 @@
 // Starts Swagger UI, with the tab's key where one is needed.
 
-import { ask, key, urlOf } from "./api.js";
+import { asUtf8, ask, key, urlOf } from "./api.js";
 import { byId } from "./dom.js";
 
 async function start() {
@@ -20,6 +20,11 @@ async function start() {
     showExtensions: true,
     showCommonExtensions: true,
     oauth2RedirectUrl: urlOf("docs/oauth2-redirect"),
+    requestInterceptor(request) {
+      request.headers.Authorization &&= asUtf8(request.headers.Authorization);
+      return request;
+    },
+    showMutatedRequest: false, // so that its curl command has the key as it was typed
     ...parameters,
   });
   if (oauth) ui.initOAuth(oauth);
