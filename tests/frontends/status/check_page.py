@@ -222,9 +222,33 @@ def test_old_figures_are_not_shown_as_current(visit, gateway):
             "text-decoration-line", "line-through"
         )
         screenshot(page, "unreachable")
+        page.get_by_label("Try words").click()
+        expect(page.locator("#try").get_by_text("cannot be reached")).to_be_visible()
     finally:
         worker.send_signal(signal.SIGCONT)
     expect(page.locator("#stale")).to_be_hidden()
+    expect(page.locator("#try").get_by_text("cannot be reached")).to_be_hidden()
+    send(page)
+
+
+def test_it_works_behind_a_prefix_and_says_when_the_last_slash_is_missing(visit, gateway):
+    def proxy(route):
+        path = route.request.url.removeprefix(gateway.url)
+        if not path.startswith("/gw"):
+            return route.abort()
+        return route.fulfill(response=route.fetch(url=f"{gateway.url}/{path[4:]}"))
+
+    page = visit(key=None)
+    page.route("**/*", proxy)
+    page.goto(f"{gateway.url}/gw")
+    expect(page.locator("#no-files")).to_be_visible()
+    page.goto(f"{gateway.url}/gw/")
+    enter_key(page, "ops-key")
+    expect(page.locator("#no-files")).to_be_hidden()
+    open_try(page, "words")
+    send(page)
+    expect(page.locator("#curl")).to_contain_text(f"{gateway.url}/gw/infer")
+    page.unroute_all(behavior="ignoreErrors")
 
 
 def test_a_model_can_be_tried_by_keyboard_alone(visit):

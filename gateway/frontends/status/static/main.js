@@ -53,6 +53,7 @@ function say(state, sentence, facts) {
   update(byId("facts"), facts);
   document.title = `${MARKS[state]} ${sentence.split(/[:.]/)[0]} · triton-gateway`;
   byId("key-form").hidden = state !== "locked";
+  byId("try-unreachable").hidden = state !== "unreachable"; // that view covers the sentence
   byId("forget-key").hidden = !key.get();
 }
 

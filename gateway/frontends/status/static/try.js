@@ -31,7 +31,7 @@ export async function openTry(name) {
     if (reply.ok) show(found);
     else update(byId("try-problem"), found.error);
   } catch {
-    if (!signal.aborted) update(byId("try-problem"), "The gateway cannot be reached.");
+    if (!signal.aborted) update(byId("try-problem"), "The model could not be read. Close this view, and try again.");
   }
 }
 
