@@ -222,6 +222,10 @@ def test_old_figures_are_not_shown_as_current(visit, gateway):
             "text-decoration-line", "line-through"
         )
         screenshot(page, "unreachable")
+        page.set_viewport_size({"width": 320, "height": 700})
+        page.get_by_label("Try words").scroll_into_view_if_needed()
+        banner, box = (page.locator(each).bounding_box() for each in ("#stale", "#filter"))
+        assert banner["y"] + banner["height"] <= box["y"]
         page.get_by_label("Try words").click()
         expect(page.locator("#try").get_by_text("cannot be reached")).to_be_visible()
     finally:

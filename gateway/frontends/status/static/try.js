@@ -52,7 +52,7 @@ function show(found) {
     h("div.halves", tensors("Inputs", model.inputs), tensors("Outputs", model.outputs)),
     h("p.muted", traits.filter(Boolean).join(" ")),
   );
-  let note = model.verified ? "The model has answered this input in its health probe." : "The model may need real input in place of this example.";
+  let note = model.verified ? "The model has answered the example in its health probe." : "The model may need real input in place of the example.";
   if (!model.example) note = "An example would be too large to edit. Choose a .npy file for each input.";
   update(byId("request-note"), note);
   for (const id of ["answer", "timing"]) byId(id).replaceChildren();
