@@ -145,7 +145,7 @@ class HealthMonitor:
         supervisor = SupervisorState.read(self._state_dir)
         self._prober.repository = supervisor.repository
         if self._evaluator:
-            all_news = news, [each["asked_at"] for each in reports.values()]
+            all_news = news, supervisor, [each["asked_at"] for each in reports.values()]
             if not self._pace.is_due(all_news, self.snapshot, now):
                 self._due = now
                 return

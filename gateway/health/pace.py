@@ -16,7 +16,7 @@ class EvaluationPace:
         self._rests_until = 0.0
 
     def is_due(self, news: object, snapshot: HealthSnapshot, now: float) -> bool:
-        """`news` differs from the last after a poll, a reload or a call of /health/deep."""
+        """`news` differs from the last after a poll, a reload, a restart or /health/deep."""
         if now >= self._rests_until or news != self._news:
             return True
         # Callers wait for the end of a pause, and avoid a model until its first probe has ended.
