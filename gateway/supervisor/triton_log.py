@@ -37,6 +37,7 @@ class TritonLog:
         no_file = messages.LOG_NO_MODEL_FILE.search(line)
         if found := no_file or messages.LOG_LOAD_FAILURE.search(line):
             why = self._failures[found["model"]] = found["why"].replace("\\n", " ")
+            self.loading.discard(found["model"])
             log.error('model "%s" failed to load: %s', found["model"], why)
             events.add("load", "failed to load", why, warning=True, model=found["model"])
             self.stuck |= bool(no_file)

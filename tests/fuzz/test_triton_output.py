@@ -46,11 +46,12 @@ def test_damaged_log_lines(caplog):
     caplog.set_level("CRITICAL", "gateway")
     rng = random.Random(0)
     damaged = b"".join(splice(LOG, rng, SPLINTERS) for _ in range(ROUNDS))
-    output = io.BytesIO(damaged + b"\nfailed to load 'last': why\n")
+    output = io.BytesIO(damaged + b"\nloading: last:1\nfailed to load 'last': why\n")
     log = TritonLog(output)
     while not output.closed:
         log.finish()
     assert 'model "last" failed to load: why' in log.report()
+    assert "last" not in log.loading
 
 
 def test_damaged_replies():
