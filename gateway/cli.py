@@ -187,10 +187,11 @@ def _demo(options: argparse.Namespace, for_triton: Sequence[str]) -> int:
     source.adjustments += [with_demo_defaults, grpc_port := DemoGrpcPort()]
     with (
         contextlib.closing(grpc_port),
-        Master(_settings(source), source) as master,
+        Master(settings := _settings(source), source) as master,
         demo_repository() as demo,
     ):
-        banner = f"\nReady. Try:\n\n  curl {master.url}/infer -d '{demo.example}'\n"
+        key = ' -H "Authorization: Bearer $KEY"' * settings.needs_keys
+        banner = f"\nReady. Try:\n\n  curl {master.url}/infer{key} -d '{demo.example}'\n"
         banner += f"\nThe status page is at {'http://' * ('://' not in master.url)}{master.url}\n"
         if master.grpc_address:
             banner += f"\nTriton's gRPC clients can connect to {master.grpc_address}.\n"
