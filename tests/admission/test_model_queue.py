@@ -145,7 +145,7 @@ def test_retry_after_is_the_time_that_the_queue_needs():
         sim.call(timeout=60)
     sim.run(2)
     with pytest.raises(Overloaded) as refusal:
-        sim.queues[0].refuse_if_hopeless(sim.entry(sim.now + 1, Priority.LOW))
+        sim.queues[0].shedding.refuse_if_hopeless(sim.entry(sim.now + 1, Priority.LOW))
     assert refusal.value.retry_after == pytest.approx(8, rel=0.2)
 
 
@@ -162,10 +162,10 @@ def test_the_gateways_own_cpu_counts_toward_the_wait():
     for _ in range(20):
         sim.call(timeout=60)
     sim.run(0.2)
-    sim.queues[0].refuse_if_hopeless(sim.entry(sim.now + 1))
+    sim.queues[0].shedding.refuse_if_hopeless(sim.entry(sim.now + 1))
     lag = 1.0
     with pytest.raises(Overloaded):
-        sim.queues[0].refuse_if_hopeless(sim.entry(sim.now + 1))
+        sim.queues[0].shedding.refuse_if_hopeless(sim.entry(sim.now + 1))
 
 
 def test_a_step_of_a_live_sequence_never_waits_behind_starts():
