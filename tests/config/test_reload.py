@@ -123,7 +123,7 @@ def test_a_bad_file_changes_nothing_and_is_logged_once(gateway):
     for change, why in (
         (lambda: write("# nothing\n"), "is empty"),
         (lambda: write("limits: [\n"), "not valid YAML"),
-        (lambda: write("a: " + "[" * 5000), "could not be read"),
+        (lambda: write("a: " + "[" * 5000), "nested too deeply"),
         (lambda: write(gateway.text(5, timeout=1)), 'did you mean "timeout_ms"'),
         (lambda: write(gateway.text(5, auth={})), "would let everyone in"),
         (gateway.config.unlink, "No such file"),

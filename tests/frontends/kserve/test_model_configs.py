@@ -5,7 +5,7 @@ import pytest
 from google.protobuf.json_format import ParseDict
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from gateway.triton import catalog
+from gateway.triton import model_config
 from tests.support.client import assert_error, binary_request, events
 from tests.support.ports import Ports, entry, meaning, seen
 from tests.support.repository import (
@@ -296,7 +296,7 @@ def test_a_passive_instance_adds_no_capacity(ports):
         ports.triton.request("GET", "/v2/models/queued/config").json(), ModelConfig()
     )
     assert len(config.instance_group) == 2
-    assert catalog._describe(config, "1", {}).instances == 1
+    assert model_config._describe(config, "1", {}).instances == 1
 
 
 def test_versions(ports):
