@@ -7,6 +7,8 @@ import pytest
 from tests.health import lifelike
 from tests.support.servers import Gateway, Triton
 
+pytestmark = pytest.mark.slow
+
 PROBE = {"needs_64": {"probe": {"inputs": lifelike.SIGNAL}}}
 
 

@@ -11,6 +11,8 @@ import pytest
 from tests.support.damage import ROUNDS, SPLINTERS, splice
 from tests.support.servers import Gateway
 
+pytestmark = pytest.mark.slow
+
 IN_HTTP = [
     *SPLINTERS[:-1],
     *(b"\r\n\r\n", b"\n", b": ", b" ", b";q=", b"%", b"%00", b"%ff", b"/", b"?", b"&", b"\xb2"),

@@ -9,6 +9,8 @@ from tests.support import repository as models
 from tests.support.client import assert_error, fp32_request
 from tests.support.servers import Gateway, Triton, wait_for
 
+pytestmark = pytest.mark.slow
+
 WARM_UP = """model_warmup { name: "w" batch_size: 1 inputs {
   key: "X" value { data_type: TYPE_FP32 dims: [3] random_data: true } } }"""
 BATCHING = "max_batch_size: 8 dynamic_batching { max_queue_delay_microseconds: 100000 }"

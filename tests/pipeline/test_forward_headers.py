@@ -7,6 +7,8 @@ import pytest
 from tests.support.client import assert_error
 from tests.support.servers import Gateway
 
+pytestmark = pytest.mark.slow
+
 KEY = {"Authorization": "Bearer k-1"}
 ROUTES = {
     "/infer?model=parameters": lambda body: body["outputs"]["PARAMETERS"][0],

@@ -9,6 +9,8 @@ from tests.support.client import binary_outputs, binary_request
 from tests.support.instrumented import Instrumented
 from tests.support.servers import Triton
 
+pytestmark = pytest.mark.slow
+
 COUNT = 60_000
 
 

@@ -10,6 +10,8 @@ from tests.support.client import open_request
 from tests.support.repository import ModelSource, tensor
 from tests.support.servers import Gateway, Triton, wait_for
 
+pytestmark = pytest.mark.slow
+
 TWO_SLOTS = (
     tensor("input", "X", "INT32", [-1])
     + tensor("output", "SEEN", "INT32", [-1])

@@ -9,6 +9,8 @@ from tests.support.client import arrays, assert_error, fp32_request
 from tests.support.repository import ModelSource, tensor
 from tests.support.servers import Gateway, Triton
 
+pytestmark = pytest.mark.slow
+
 LARGE = 50_000  # floats: enough for shared memory
 
 

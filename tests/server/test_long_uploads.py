@@ -13,6 +13,8 @@ import pytest
 from tests.support.client import SharedFile, binary_outputs, binary_request, open_request
 from tests.support.servers import Gateway, wait_for
 
+pytestmark = pytest.mark.slow
+
 KIB = 1024
 PATH = "/v2/models/file/infer"
 

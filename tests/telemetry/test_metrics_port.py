@@ -6,6 +6,8 @@ import pytest
 from tests.support.instrumented import Instrumented
 from tests.support.servers import Gateway, free_port, wait_for
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("host", ["[::]", "::1"])
 def test_it_listens_on_an_ipv6_host_however_that_is_written(triton, tmp_path, host):

@@ -8,6 +8,8 @@ from tests.support import repository as models
 from tests.support.client import assert_error, open_request
 from tests.support.servers import Gateway, Triton, wait_for
 
+pytestmark = pytest.mark.slow
+
 X = {"X": [1]}
 
 

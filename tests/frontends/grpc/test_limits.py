@@ -27,6 +27,8 @@ from tests.support.grpc_calls import (
 from tests.support.repository import ModelSource, puppet, tensor
 from tests.support.servers import Triton, wait_for
 
+pytestmark = pytest.mark.slow
+
 BODY = 8 * MIB
 
 

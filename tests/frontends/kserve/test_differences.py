@@ -18,6 +18,8 @@ from tests.support.ports import Ports, entry, meaning, seen
 from tests.support.repository import ECHO, both, counter, ensemble, puppet, tensor, witness
 from tests.support.servers import Gateway, Triton, wait_for
 
+pytestmark = pytest.mark.slow
+
 DOC = Path(__file__).parents[3] / "docs/kserve.md"
 CHECKED = []
 

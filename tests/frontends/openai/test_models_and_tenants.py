@@ -12,7 +12,7 @@ from tests.frontends.openai.setting import (
 )
 from tests.support.servers import Gateway, Triton, wait_for
 
-pytestmark = OLD_ROUTE_IS_NO_ERROR
+pytestmark = [pytest.mark.slow, OLD_ROUTE_IS_NO_ERROR]
 
 
 def names(client):
