@@ -13,7 +13,7 @@ from gateway.loading.repository import Repository
 from gateway.runtime.background import BackgroundTasks
 from gateway.runtime.locks import POLL_EVERY
 from gateway.triton.cluster import Cluster
-from gateway.triton.control import Stage
+from gateway.triton.control import NoAnswer, Stage
 from gateway.triton.replica import Replica, refresh
 
 _OUTLASTS_CALLERS = 10.0  # how long a load still waits for room after its callers have left
@@ -87,6 +87,7 @@ class OnDemand:
         def patient() -> bool:
             return use.has_requests or monotonic() < use.used_at + _OUTLASTS_CALLERS
 
+        refusal = None
         for _ in range(len(self._cluster.replicas) + 1):
             indexes = await self._repository.read()
             holders = [r for r, index in indexes.items() if index.get(name) is Stage.READY]
@@ -104,7 +105,10 @@ class OnDemand:
                     continue
             except GatewayError as error:
                 message = f'model "{name}" cannot be loaded: {error.message}'
-                raise Unavailable(message, detail=error.detail) from None
+                refusal = Unavailable(message, detail=error.detail)
+                if isinstance(error, NoAnswer):
+                    continue  # the replica was lost while it made room, and another may serve
+                raise refusal from None
             with loader.ledger.edit() as entries:
                 if loader.is_kept(name):
                     entries.wanted[name] = True
@@ -113,7 +117,7 @@ class OnDemand:
             return
         if not indexes:
             self._cluster.any_live()
-        if failure := self.failure(name) or self._repository.error:
+        if failure := self.failure(name) or refusal or self._repository.error:
             raise failure
 
     def _is_down(self, replica: Replica, name: str) -> bool:

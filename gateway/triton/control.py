@@ -21,6 +21,10 @@ class ControlOff(InvalidRequest):
     """Triton was started without model control."""
 
 
+class NoAnswer(Unavailable):
+    """The replica is lost or frozen."""
+
+
 class Stage(enum.IntEnum):
     """How far a model is loaded. Of its versions, the highest counts."""
 
@@ -72,9 +76,9 @@ def _failure(status: grpc.StatusCode, text: str, timeout: float) -> GatewayError
     if restricted := restriction(text):
         return Unavailable(restricted)
     if status is grpc.StatusCode.DEADLINE_EXCEEDED:
-        return Unavailable(f"Triton did not answer within {timeout:.0f} s; read its log")
+        return NoAnswer(f"Triton did not answer within {timeout:.0f} s; read its log")
     if status in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
-        return Unavailable("Triton did not answer; retry", detail=text)
+        return NoAnswer("Triton did not answer; retry", detail=text)
     reason = public_message(text).rstrip(" ;")
     if messages.UNREADABLE_MODEL.search(text):
         reason += "; check its config.pbtxt, as Triton gives the cause only in its log"

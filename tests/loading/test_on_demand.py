@@ -215,6 +215,22 @@ def test_idle_models_leave_though_they_are_probed_and_kept_ones_stay(site, one):
     assert_error(site.infer("m0", X), 503, "unavailable", "kept models fill the room")
 
 
+def test_a_load_moves_on_if_its_replica_is_lost_while_it_makes_room(site, tritons):
+    site.change(loading=LOADING | {"max_models": 1, "max_overlap": 0})
+    wait_for(lambda: all(site.metric("replica_up") == 2 for _ in range(10)))
+    for name in ("m0", "m1"):
+        site.ran(name)
+    wait_for(lambda: all(len(held(t)) == 1 and not held(t, "UNLOADING") for t in tritons))
+    with ThreadPoolExecutor(1) as pool:
+        ran = pool.submit(site.ran, "m2")
+        chosen = wait_for(lambda: [each for each in tritons if held(each, "UNLOADING")])[0]
+        chosen.stop()
+        try:
+            assert ran.result() == "m2/1"
+        finally:
+            chosen.start()
+
+
 def test_a_model_whose_replica_is_lost_is_loaded_on_another(site, tritons):
     site.change()
     wait_for(lambda: all(site.metric("replica_up") == 2 for _ in range(10)))
