@@ -35,6 +35,7 @@ class RequestContext:
         self.priority = Priority.NORMAL
         self.peer: Hashable = None  # the same for all requests of one connection
         self.routing_key = b""  # keeps a caller on one target of an alias
+        self.may_split = False  # its rows are separate items
         self.asked = "", ""  # the name and the version
         self.traceparent = ""
         self.sampled = False  # its traceparent asks for a trace

@@ -14,6 +14,7 @@ class GatewayError(Exception):
     """A failed request. `message` is for the caller; `detail` is for the log alone."""
 
     status, grpc_status, code = 500, "INTERNAL", "internal"
+    shared = False  # it failed a batch of Triton's, and another request may have been the cause
 
     def __init__(self, message: str, *, detail: str = "") -> None:
         super().__init__(message)

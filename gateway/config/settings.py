@@ -112,6 +112,8 @@ class ModelSettings(LoadingOfModel, TextOfModel):
     retry: bool = True
     cancel: bool = True
     merge: Annotated[bool | Literal["auto"], BeforeValidator(_switch)] = "auto"
+    split: bool | None = None
+    forward_headers: bool = True
     probe: Annotated[Probe | Literal["auto", "off"], Word] = "auto"
 
 
@@ -269,6 +271,10 @@ class Settings(Section):
     @property
     def needs_model_control(self) -> bool:
         return self.loading.on_demand or any(each.admin for each in self.tenants.values())
+
+    def allows_retry(self, names: list[str]) -> bool:
+        """`names` are a model's own and those of its steps, which all run again with it."""
+        return all(self.for_model(name).retry for name in names)
 
     def for_model(self, name: str) -> ModelSettings:
         models = self.models

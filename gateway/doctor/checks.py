@@ -10,8 +10,10 @@ from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from gateway.config.live import LiveSettings
 from gateway.config.settings import MetricsSettings, Settings, variable_spelling
 from gateway.config.sources import load_settings
+from gateway.doctor.probe_text import probe_to_paste
 from gateway.doctor.report import Finding, Result, print_findings
 from gateway.doctor.rollout import examine_aliases, examine_control, examine_loading
+from gateway.doctor.rows import examine_rows
 from gateway.errors import GatewayError, SetupError, nearest
 from gateway.health import explain
 from gateway.health.probes import ProbeStatus
@@ -57,7 +59,7 @@ def run_doctor(
                     supervisor.supervise("", False)
                     time.sleep(0.05)
                 settings = settings.model_copy(update={"triton": [supervisor.address]})
-            findings += asyncio.run(_examine(settings))
+            findings += asyncio.run(_examine(settings, repository))
     except SetupError as error:
         check = "Triton" if findings else "config"
         findings.append(
@@ -68,7 +70,7 @@ def run_doctor(
     return int(any(finding.result in failing for finding in findings))
 
 
-async def _examine(settings: Settings) -> list[Finding]:
+async def _examine(settings: Settings, repository: str | None) -> list[Finding]:
     settings = settings.model_copy(update={"metrics": MetricsSettings()})
     async with run_worker(
         LiveSettings(settings), private_name(), ApiKeys(), looks_only=True
@@ -83,6 +85,7 @@ async def _examine(settings: Settings) -> list[Finding]:
             findings += [finding async for finding in _examine_replica(worker, replica, settings)]
         if worker.cluster.live():
             findings += _examine_merging(worker, settings)
+            findings += [each async for each in examine_rows(worker, settings, repository)]
             loadable = await worker.resolver.loadable(settings)
             findings += examine_loading(settings, loadable)
             findings += examine_aliases(settings, worker.cluster, loadable)
@@ -130,7 +133,12 @@ async def _examine_replica(
     health = worker.health.snapshot.replicas.get(address, ReplicaHealth())
     models = health.newest()
     for each in health.models.values():
-        yield _model_finding(each, newest=models[each.name] is each)
+        finding = _model_finding(each, newest=models[each.name] is each)
+        model = replica.model(each.name, each.version)
+        if model and each.cause in (Cause.UNKNOWN_INTEGERS, Cause.STICKY_FAULT):
+            restart = "restart Triton; " * each.down
+            finding = finding._replace(fix=restart + probe_to_paste(model))
+        yield finding
     for entry in index:
         if entry["name"] not in models and entry["reason"] not in messages.NO_LOAD_FAILURE:
             found = f"failed to load: {entry['reason']}"

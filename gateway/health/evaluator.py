@@ -22,11 +22,13 @@ from gateway.health.cover import Cover
 from gateway.health.healing import Healing
 from gateway.health.probes import ProbeResult
 from gateway.health.snapshot import HealthSnapshot, ReplicaHealth
-from gateway.health.state import Cause, ModelHealth, State
+from gateway.health.state import HUNG_AFTER_AT_MOST, Cause, ModelHealth, State
 from gateway.health.tracker import ModelTracker, ProbeOrder, ReplicaView
 from gateway.health.tracker_set import ReplicaTrackers, TrackerSet
 from gateway.routing.observations import Observations
 from gateway.tensors.model import model_key
+
+_RELOAD_WAITS_AT_MOST = 60.0  # for callers' deadlines, however long those are
 
 
 @dataclass(slots=True)
@@ -117,7 +119,13 @@ class HealthEvaluator:
         # An ensemble may be waiting only for a slow request that went straight to its step.
         for tracker in [each for each in trackers if each.health.down]:
             members = followed.groups[tracker].members
-            tracker.health.last_deadline = max(member.seen.last_deadline for member in members)
+            latest, health = max(each.seen.last_deadline for each in members), tracker.health
+            # A reload lets the requests inside finish. A first probe may be loading weights.
+            gentle = self._reports.may_reload and (health.probes.ended or health.serves)
+            patience = _RELOAD_WAITS_AT_MOST if gentle else HUNG_AFTER_AT_MOST
+            health.last_deadline = min(latest, health.since + patience)
+            if health.hung_for and health.needs_restart(tracker.rules, now):
+                tracker.history.healed_after, tracker.history.healed_at = health.silence, now
 
     def _start_probes(self, group: BatchGroup, now: float) -> list[ProbeOrder]:
         reports = self._reports
@@ -175,7 +183,7 @@ class HealthEvaluator:
                 continue
             if self._reports.may_reload and healing.begin(health, now):
                 self._reloads.append((replica.address, health.name, healing))
-            else:
+            elif health.down:  # callers' errors alone are no ground for a restart
                 incurable.append(health)
         for health in incurable:
             if not cover.covers(health):
@@ -190,4 +198,5 @@ class HealthEvaluator:
         restart_after = self._settings.current.health.restart_after_ms / 1000
         observations = self._reports.observations.items()
         deadlines = [seen.last_deadline for (at, _), seen in observations if at == replica.address]
-        return now >= max([replica.frozen_since + restart_after, *deadlines])
+        latest = min(max(deadlines, default=0.0), replica.frozen_since + HUNG_AFTER_AT_MOST)
+        return now >= max(replica.frozen_since + restart_after, latest)

@@ -12,6 +12,10 @@ _WORDS: dict[str, tuple[str, str]] = {
         "one of its processes has died",
         "restart Triton, and check whether its memory ran out",
     ),
+    Cause.STICKY_FAULT: (
+        "a generated probe has left it failing every request: {error}",
+        f"restart Triton, and {_GIVE_A_PROBE}",
+    ),
     Cause.STALLED: (
         "work is waiting, and none has completed for {hung_for:.3g} s",
         "restart Triton; if the model is only slow, set models.{name}.hung_after_ms",
@@ -35,10 +39,21 @@ _WORDS: dict[str, tuple[str, str]] = {
         f"read its last error, as it may be broken; if it is not, {_GIVE_A_PROBE}",
     ),
     Cause.PROBE_WITHHELD: (
-        "it crashed or hung during a generated probe, which is therefore not sent again",
+        "it crashed, hung or broke during a generated probe, which is therefore not sent again",
         _GIVE_A_PROBE,
     ),
-    Cause.PROBE_OFF: ("its probe is off", "remove `probe: off` from models.{name} to verify it"),
+    Cause.PROBE_OFF: (
+        "its probe is off",
+        "remove `probe: off` from models.{name}, and from its steps, to verify it",
+    ),
+    Cause.HAS_EFFECTS: (
+        "it gets no generated probe, since `retry: false` says that a run has effects",
+        "if some input is harmless, give it in models.{name}.probe",
+    ),
+    Cause.UNKNOWN_INTEGERS: (
+        "it gets no generated probe, since an invented integer could break it on a GPU",
+        _GIVE_A_PROBE,
+    ),
     Cause.STEP: ("it is probed only through its ensemble", "verify that ensemble"),
     Cause.NOT_PROBED_YET: (
         "it completes other clients' requests, and will be probed when it is idle",
@@ -56,6 +71,12 @@ def reason(health: ModelHealth, quote: bool = True) -> str:
     """`quote`: with the model's own error, which may hold any tenant's input."""
     error = health.probes.error if quote else WITHHELD
     return _WORDS[health.cause][0].format(hung_for=health.hung_for, error=error)
+
+
+def request_error(health: ModelHealth, admin: bool, quote: bool) -> str:
+    """A request's error can quote its input, unless a probe has met the very same."""
+    general = quote and health.error == health.probes.error
+    return health.error if admin or general or not health.error else f"{WITHHELD}; the log has it"
 
 
 def fix(health: ModelHealth) -> str:

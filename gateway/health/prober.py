@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 from time import monotonic
 
 from gateway.admission.budget import ByteBudget
@@ -15,14 +16,23 @@ from gateway.health.samples import generated_request
 from gateway.health.state import HUNG_AFTER_AT_MOST
 from gateway.health.supplied import SuppliedProbe, supplied_probes
 from gateway.health.tracker import ProbeOrder
+from gateway.routing.attempt import Attempt
 from gateway.routing.inflight import InflightAttempts
 from gateway.routing.stream import StreamAttempt, new_attempt
 from gateway.telemetry.metrics import Metrics
-from gateway.tensors.tensor import Reply, Request
-from gateway.triton.failures import ConfigMismatch, NeverAnswered, ProcessGone, RefusedByTriton
+from gateway.tensors import merged
+from gateway.tensors.tensor import PROBE_ID, Reply, Request
+from gateway.triton.failures import (
+    ConfigMismatch,
+    NeverAnswered,
+    ProcessGone,
+    RefusedByTriton,
+    public_message,
+)
 
 # How long a probe reads a stream after its first response. Generated input may make it endless.
 _STREAM_READ_FOR = 1.0
+_MAX_FILLED_BYTES = 64 * 2**20
 
 
 class Prober:
@@ -47,6 +57,7 @@ class Prober:
         model, began = order.tracker.model, monotonic()
         supplied = self.supplied(model.name) if order.sample == SUPPLIED else None
         outcome, error, transport = Outcome.REJECTED, "", None
+        attempts: list[Attempt] = []
         try:
             if supplied:
                 request = supplied.request(model, self.repository)
@@ -55,7 +66,12 @@ class Prober:
                     model, order.sample, self.repository, order.random_integers
                 )
             outcome = Outcome.REFUSED  # from here on, an error may be the model's own
-            reply = await self._send(order, request)
+            try:
+                reply = await self._send(order, request, attempts)
+            except GatewayError as failure:
+                if not failure.shared:
+                    raise
+                reply, supplied = await self._send_alone(order, request, failure, attempts), None
             transport = "shm" if reply and reply.shared_memory else "grpc"
             outcome = Outcome.WRONG_OUTPUT
             if supplied and order.tracker.rules.supplied:
@@ -66,24 +82,52 @@ class Prober:
             return ProbeResult(outcome, error=lost.message)
         except (InvalidRequest, ModelError) as refusal:
             outcome = Outcome.REJECTED if isinstance(refusal, RefusedByTriton) else outcome
-            error = refusal.message
+            outcome, error = Outcome.SHARED if refusal.shared else outcome, refusal.message
             if isinstance(refusal, ConfigMismatch):  # an idle model's config is seldom read
                 order.tracker.replica.catalog.used.add(model.name)
         except GatewayError as other:
             return ProbeResult(Outcome.NOT_RUN, error=other.message)
-        self._metrics.probes(model.name).observe(seconds := monotonic() - began)
+        # The time that it took to confirm an error is not the model's.
+        ended = (attempts and attempts[0].released_at) or monotonic()
+        self._metrics.probes(model.name).observe(seconds := ended - began)
         return ProbeResult(outcome, seconds, error, transport)
 
-    async def _send(self, order: ProbeOrder, request: Request) -> Reply | None:
+    async def _send_alone(
+        self, order: ProbeOrder, request: Request, failure: GatewayError, attempts: list[Attempt]
+    ) -> Reply | None:
+        """Repeats the probe's rows until they fill a batch, which no other request can then join.
+
+        Raises the shared `failure` if that can prove nothing. The outputs are not the probe's own.
+        """
+        model, probes = order.tracker.model, order.tracker.health.probes
+        whole_rows = all(spec.batched and not spec.padded for spec in model.inputs.values())
+        simple = whole_rows and not (model.steps or model.decoupled or model.sequence_slots)
+        small = request.size * model.max_batch <= _MAX_FILLED_BYTES * request.rows
+        wrong_output = probes.failures and not probes.raises
+        if wrong_output or not (simple and small and request.inputs):
+            raise failure
+        parts = [request, *merged.filling(request, model.max_batch)]
+        rows = sum(part.rows for part in parts)
+        full = dataclasses.replace(request, inputs=merged.joined_inputs(parts, rows), rows=rows)
+        try:
+            return await self._send(order, full, attempts)
+        except (InvalidRequest, ModelError) as own:
+            # With another error, the model may only be refusing so many rows.
+            same = own.message.endswith(public_message(failure.detail))
+            raise (own if same or isinstance(own, ProcessGone) else failure) from None
+
+    async def _send(
+        self, order: ProbeOrder, request: Request, attempts: list[Attempt]
+    ) -> Reply | None:
         tracker, model = order.tracker, order.tracker.model
         # A probe is not cancelled at its deadline. The deadline only delays a restart of Triton,
         # and is set only while we do not know how long a probe takes.
         unknown = tracker.health.probes.latency is None and not tracker.rules.hung_after
-        context = RequestContext("probe", self._settings.current, ByteBudget())
+        context = RequestContext(PROBE_ID, self._settings.current, ByteBudget())
         context.timeout = HUNG_AFTER_AT_MOST if unknown else 0
         context.deadline, context.priority = context.arrived + context.timeout, Priority.URGENT
         context.version = model.version
-        attempt = new_attempt(context, model, request)
+        attempts.append(attempt := new_attempt(context, model, request))
         attempt.replicas = frozenset([tracker.replica.address])
         attempt.cost, attempt.force_shm = 0, order.force_shm
         attempt.committed = attempt.probe = True

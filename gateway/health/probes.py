@@ -18,13 +18,14 @@ class ProbeStatus(enum.StrEnum):
     REFUSED = "refused"  # it has refused every sample
     WITHHELD = "withheld"  # a sample crashed or hung it, and no safe one is left
     INDIRECT = "indirect"  # a step, probed through its ensemble
-    OFF = "off"
+    OFF = "off"  # by the settings, or because no generated input is safe
 
 
 class Outcome(enum.Enum):
     PASSED = enum.auto()
     WRONG_OUTPUT = enum.auto()
     REFUSED = enum.auto()  # the model answered with an error
+    SHARED = enum.auto()  # its batch failed, perhaps through another request's input
     REJECTED = enum.auto()  # it was refused before it reached the model
     CRASHED = enum.auto()  # the model's process died
     LOST = enum.auto()  # Triton died, or never answered
@@ -48,6 +49,7 @@ class ProbeRecord:
     confirmed: bool = False  # it has passed a whole round
     refused: list[str] = field(default_factory=list)
     reaches_model: str = ""  # a sample that the model itself refuses, which shows that it is alive
+    tripped_by: str = ""  # the first that the model answered with a sticky fault
     refuses_random_integers: bool = False
     unlike_its_peers: bool = False  # it serves callers, yet refuses what passes on other replicas
 
@@ -113,6 +115,9 @@ class ProbeHistory:
     random_integers_passed: bool = False
     random_integers_harm: bool = False
     broken_on: str = ""  # a sample that passed, began to raise, and has not passed anywhere since
+    tripped: bool = False  # a sample left it failing every request, so no new one is ever tried
+    healed_after: float = 0.0  # the silence for which it was last reloaded, or Triton restarted
+    healed_at: float = 0.0
     inputs: str = ""  # the model's, as they were when all this was learned
 
     def learn(self, shapes: str) -> None:
@@ -142,7 +147,7 @@ class ProbeHistory:
 
     def samples(self, kinds: Sequence[str], likely: str = "") -> list[str]:
         """All that may be tried, in order. `likely` is a kind that a similar model has accepted."""
-        kinds = sorted(kinds, key=lambda kind: kind != likely)
+        kinds = [] if self.tripped else sorted(kinds, key=lambda kind: kind != likely)
         untried = [f"{kind} {shapes}".strip() for shapes in ("", *self.shapes) for kind in kinds]
         return [*self.passed, *(sample for sample in untried if not self._may_harm(sample))]
 

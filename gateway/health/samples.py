@@ -20,6 +20,7 @@ from gateway.tensors.tensor import (
     BYTES,
     DTYPES,
     FLOATS,
+    PROBE_ID,
     Buffer,
     Request,
     Shape,
@@ -34,6 +35,11 @@ _RANDOM_BITS = 20  # enough that a response cache is unlikely to have seen the i
 # The inputs that tell a text generator how much to write. A probe asks for one token.
 _TOKEN_COUNTS = ("max_tokens", "max_new_tokens", "max_output_len", "request_output_len")
 _VLLM_PARAMETERS = "sampling_parameters"
+# On a GPU, an integer that is out of range breaks CUDA for the whole process. These are valid.
+_KNOWN_INTEGERS = {
+    **dict.fromkeys(("input_ids", "token_type_ids", "segment_ids"), 0),
+    **dict.fromkeys(("attention_mask", "input_mask"), 1),
+}
 
 
 def _silence() -> bytes:
@@ -65,7 +71,20 @@ FILES = {
 def kinds_for(model: Model) -> list[str]:
     """The kinds of values to try, in order."""
     kinds = ["warmup"] * bool(model.warmup) + ["zeros"] + ["ones"] * bool(model.inputs)
-    return kinds + list(FILES) * any(map(_may_take_a_file, model.usual_inputs))
+    kinds += list(FILES) * any(map(_may_take_a_file, model.usual_inputs))
+    return [
+        kind
+        for kind in kinds
+        if not any(_is_unknown_integer(model, spec, kind) for spec, _ in _inputs(model, kind, ""))
+    ]
+
+
+def _is_unknown_integer(model: Model, spec: TensorSpec, kind: str) -> bool:
+    """Whether a probe of this kind would have to invent it, on a GPU."""
+    if not model.may_use_gpu or "INT" not in spec.datatype or _asks_for_one_token(spec):
+        return False
+    warmup = model.warmup.get(spec.name) if kind == "warmup" else None
+    return spec.name.lower() not in _KNOWN_INTEGERS and not (warmup and not warmup.random)
 
 
 def needs_random_integers(model: Model, sample: str) -> bool:
@@ -101,9 +120,13 @@ def generated_request(
         if data is None and one_token and _asks_for_one_token(spec):
             data = _one_token(spec, math.prod(dims))
         elif data is None:
+            # A warm-up file that cannot be read leaves its integers to be invented, too.
+            entry = None if shapes else model.warmup.get(spec.name)
+            if _is_unknown_integer(model, spec, kind if entry and not entry.file else ""):
+                raise InvalidRequest(f"{spec.label} is an integer, and none is invented for a GPU")
             dims, data = _fill(model, spec, dims, kind, below)
         tensors.append(Tensor(spec.name, spec.datatype, (1,) * spec.batched + dims, [data]))
-    return Request(tensors, parameters=sequence_of_one(model), id="probe")
+    return Request(tensors, parameters=sequence_of_one(model), id=PROBE_ID)
 
 
 def _inputs(
@@ -159,6 +182,8 @@ def _fill(
     dtype = DTYPES[spec.datatype]
     if spec.datatype in FLOATS and vary:
         return dims, raw((number + rng.random(count)).astype(dtype))
+    if model.may_use_gpu and not warmup:
+        number = _KNOWN_INTEGERS.get(spec.name.lower(), number)
     if random_below:
         largest = 1 if spec.datatype == "BOOL" else int(np.iinfo(dtype).max)
         return dims, raw(rng.integers(min(random_below, largest + 1), size=count).astype(dtype))

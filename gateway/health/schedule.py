@@ -43,6 +43,7 @@ def due(tracker: ModelTracker, asked_at: float, likely_kind: str, now: float) ->
     if sample := tracker.known_sample:
         need = _need_for_known(tracker, asked_at, rest, now)
         random = probes.confirmed and not tracker.history.random_integers_harm
+        random = random and not tracker.model.may_use_gpu
         random = random and samples.needs_random_integers(tracker.model, sample)
         # After an error, the probe runs alone, to learn whether a caller's input was the cause.
         # Once that is settled, the sample is known to be harmless to others.
@@ -69,6 +70,9 @@ def due(tracker: ModelTracker, asked_at: float, likely_kind: str, now: float) ->
         return None
     # Even a refusal shows that the model is alive.
     sample = probes.reaches_model or (probes.refused[-1] if probes.refused else "")
+    if tracker.history.tripped and sample not in tracker.history.passed:
+        # Another sample cannot harm a model that is broken already, and shows if it recovers.
+        sample = sample if health.sticky_fault and sample != probes.tripped_by else ""
     return Due(need, sample, True) if sample else None
 
 

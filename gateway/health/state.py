@@ -2,7 +2,7 @@
 
 The state follows from a few facts, in this order:
 
-    failed      one of its processes has died
+    failed      one of its processes has died, or a generated probe has tripped a sticky fault
     hung        work is waiting, and nothing has been answered within the threshold
     failed      a probe that should pass has failed three times in a row
     healthy     it passes its probe, or it served callers before it could be probed
@@ -14,7 +14,7 @@ replica, or if it passed before a restart that was meant to cure it. Callers' fa
 the state, because their input may be at fault.
 
 A busy model is not hung, because any completion counts as progress. Neither is a slow one: it is
-probed before it is judged, and the threshold grows with the executions that Triton reports.
+probed before it is judged, and the threshold grows with its executions and with its silences.
 """
 
 from __future__ import annotations
@@ -32,6 +32,7 @@ HUNG_AFTER = 10.0
 HUNG_AFTER_AT_MOST = 300.0
 MAX_FAILURES = 3
 _SLOW_HALF_LIFE = 300.0
+_SILENCE_REMEMBERED_FOR = 3600.0  # before that half-life begins
 _REJECTION_LASTS = 5.0
 _RECENTLY = 3.0
 _SEARCH_TAKES = 1.0  # a model stays absent for this long while more samples are tried
@@ -53,6 +54,7 @@ class Cause(enum.StrEnum):
     """Why a model is in its state. explain.py has the words for each."""
 
     PROCESS_GONE = enum.auto()
+    STICKY_FAULT = enum.auto()
     STALLED = enum.auto()
     PROBE_FAILS = enum.auto()
     WRONG_OUTPUT = enum.auto()
@@ -62,6 +64,8 @@ class Cause(enum.StrEnum):
     REFUSES = enum.auto()
     PROBE_WITHHELD = enum.auto()
     PROBE_OFF = enum.auto()
+    HAS_EFFECTS = enum.auto()
+    UNKNOWN_INTEGERS = enum.auto()
     STEP = enum.auto()
     NOT_PROBED_YET = enum.auto()
     FIRST_PROBE = enum.auto()
@@ -71,7 +75,6 @@ class Cause(enum.StrEnum):
 _UNVERIFIED: dict[str, Cause] = {
     ProbeStatus.REFUSED: Cause.REFUSES,
     ProbeStatus.WITHHELD: Cause.PROBE_WITHHELD,
-    ProbeStatus.OFF: Cause.PROBE_OFF,
 }
 
 
@@ -86,7 +89,7 @@ class HealthRules:
     # They give one, but this is not the newest version. It gets that input, and may refuse it.
     supplied_input: bool = False
     shares_steps: bool = False  # it is one of several ensembles with a step in common
-    off: bool = False
+    off: Cause | None = None  # why it gets no probe
     on_demand: bool = False  # callers may be waiting for it when it comes
     cached: bool = False  # a response may come from Triton's cache, and not from the model
 
@@ -131,6 +134,12 @@ class ModelHealth:
     rejected_since: float | None = None
     slowest: float = 0.0  # the longest recent execution, in seconds
     slowest_at: float = 0.0
+    silence: float = 0.0  # the longest that work has waited, since Triton last counted any
+    callers_waited: bool = False  # in that silence, and not only a probe
+    drained_at: float = 0.0  # requests ahead of ours have failed, which is progress of a kind
+    sticky_fault: bool = False
+    sticky_before_reload: bool = False
+    maybe_tripped: bool = False  # since a generated probe, callers get nothing but its error
     process_gone: bool = False
     process_gone_at: float = 0.0
     passing_since: float = 0.0  # when the current run of passes began
@@ -160,6 +169,11 @@ class ModelHealth:
         if execution > self._recent_slowest(now):
             self.slowest, self.slowest_at = execution, now
 
+    def was_silent(self, seconds: float, at: float, now: float) -> None:
+        """It was only slow, or may have been. Such calls can be rare, so this is kept for long."""
+        if seconds > self._recent_slowest(now) and now < at + _SILENCE_REMEMBERED_FOR:
+            self.slowest, self.slowest_at = seconds, at + _SILENCE_REMEMBERED_FOR
+
     def saw_an_answer(self) -> None:
         self.stuck, self.hung_for = False, 0.0
 
@@ -177,6 +191,9 @@ class ModelHealth:
         self._absorb(seen, rules, now)
         threshold, waited = self.hung_after(rules, now), self._waited(seen, now)
         self.stalled = waited > threshold / 2
+        if (silence := waited - rules.may_wait_idle - statistics_age) > HUNG_AFTER / 3:
+            self.silence = max(self.silence, silence)
+            self.callers_waited |= bool(seen.inside)
         # A hung model stays hung until it answers. The waiting work may vanish because it was
         # cancelled or its worker died, and that is not a recovery. Without a probe it must be.
         if waited > threshold + statistics_age:
@@ -190,6 +207,7 @@ class ModelHealth:
         # restart that cures nothing is not repeated: the model's database may be down.
         raises = self.cause == Cause.PROBE_FAILS and self.probes.confirmed
         broken = raises or self.hung_for or self.process_gone
+        broken = broken or self.sticky_fault or self.maybe_tripped
         self.broken_since = (self.broken_since or now) if broken else None
 
     def _waited(self, seen: Observations, now: float) -> float:
@@ -199,7 +217,8 @@ class ModelHealth:
         waited = now - max(min(waits, default=now), self.progress_at, self.created)
         # A refusal may come from a check in front of an engine that hangs, so it counts only for
         # as long as any inference may take.
-        return waited if waited > HUNG_AFTER_AT_MOST else min(waited, now - self.probes.refused_at)
+        failed_at = max(self.probes.refused_at, self.drained_at)
+        return waited if waited > HUNG_AFTER_AT_MOST else min(waited, now - failed_at)
 
     def _absorb(self, seen: Observations, rules: HealthRules, now: float) -> None:
         probes = self.probes
@@ -236,6 +255,8 @@ class ModelHealth:
         probes = self.probes
         if self.process_gone:
             return State.FAILED, Cause.PROCESS_GONE
+        if self.sticky_fault:
+            return State.FAILED, Cause.STICKY_FAULT
         if self.hung_for:
             return State.HUNG, Cause.STALLED
         if probes.failures >= MAX_FAILURES:
@@ -246,6 +267,8 @@ class ModelHealth:
             return State.HEALTHY, Cause.PROBE_PASSES
         if rules.supplied or (probes.failures and self.state == State.ABSENT):
             return State.ABSENT, Cause.FIRST_PROBE
+        if rules.off:
+            return State.UNVERIFIED, rules.off
         if probes.status in _UNVERIFIED:
             return State.UNVERIFIED, _UNVERIFIED[probes.status]
         if probes.refused and probes.status == ProbeStatus.UNTRIED:
@@ -266,10 +289,10 @@ class ModelHealth:
         return rules.hung_after or learned + rules.may_wait_idle
 
     def _recent_slowest(self, now: float) -> float:
-        return float(self.slowest * 0.5 ** ((now - self.slowest_at) / _SLOW_HALF_LIFE))
+        return float(self.slowest * 0.5 ** (max(now - self.slowest_at, 0) / _SLOW_HALF_LIFE))
 
     def needs_restart(self, rules: HealthRules, now: float) -> bool:
-        """A restart kills every request inside Triton, so it waits until their deadlines pass."""
+        """Or a reload. The model may only be slow, so this waits for `last_deadline`."""
         if self.broken_since is None:
             return False
         return now >= max(self.broken_since + rules.restart_after, self.last_deadline)

@@ -16,6 +16,7 @@ from gateway.tensors.model import Model, TensorSpec
 from gateway.tensors.named_inputs import decode_inputs
 from gateway.tensors.tensor import (
     FLOATS,
+    PROBE_ID,
     Reply,
     Request,
     Tensor,
@@ -33,13 +34,13 @@ class SuppliedProbe:
     def request(self, model: Model, repository: str | None) -> Request:
         if not self._inputs:
             # The expected outputs are those of the plain sample, so it is left as it is.
-            kind = samples.kinds_for(model)[0]
+            kind = "warmup" if model.warmup else "zeros"
             request = samples.generated_request(model, kind, repository, one_token=False)
             request.parameters |= self.settings.parameters
             return request
         tensors, _ = decode_inputs(self._inputs, model, samples.MAX_VALUES)
         parameters = {**self.settings.parameters, **samples.sequence_of_one(model)}
-        return Request(tensors, {}, parameters, "probe", model.check_inputs(tensors))
+        return Request(tensors, {}, parameters, PROBE_ID, model.check_inputs(tensors))
 
     def fault(self, model: Model, reply: Reply | None) -> str | None:
         model.check_outputs(self._outputs)

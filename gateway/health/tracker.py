@@ -6,10 +6,11 @@ from typing import Protocol
 
 from gateway.health import samples
 from gateway.health.probes import SUPPLIED, Outcome, ProbeHistory, ProbeResult, ProbeStatus
-from gateway.health.state import Cause, HealthRules, ModelHealth, State
+from gateway.health.state import MAX_FAILURES, Cause, HealthRules, ModelHealth, State
 from gateway.routing.observations import Observations
 from gateway.tensors.model import Model, Timing
 from gateway.triton.catalog import Catalog, Counters
+from gateway.triton.messages import STICKY_FAULT
 
 _BACKLOG = 1.0  # seconds of queue at a step that explain its ensemble's wait
 _COUNTED_WITHIN = 1.0  # how long after a probe the counters may first show it
@@ -112,12 +113,27 @@ class ModelTracker:
         if health.step:
             health.serves = ensemble_serves and health.answers
         age = now - self.replica.polled_at - _USUAL_STATISTICS_AGE
+        self._look_for_a_sticky_fault()
+        if (
+            seen.inside or health.probes.ended
+        ):  # a first probe that hangs shows that nothing is cured
+            health.was_silent(self.history.healed_after, self.history.healed_at, now)
         health.update(seen, self.rules, now, min(max(age, 0), _MAX_STATISTICS_AGE))
         if health.cause == Cause.PROBE_FAILS and health.probes.sample in self.history.passed:
             self.history.broken_on = health.probes.sample
         health.late &= health.state == State.ABSENT
         to_be_probed = health.probes.status in (ProbeStatus.UNTRIED, ProbeStatus.ACCEPTED)
         health.warm |= health.serves or health.down or not to_be_probed
+
+    def _look_for_a_sticky_fault(self) -> None:
+        """What callers' errors add. They may be forged, so a probe must have met the fault too."""
+        health, probes, seen = self.health, self.health.probes, self.seen
+        only_fails = seen.served_at < max(probes.first_refused_at, health.created) < seen.failed_at
+        if health.sticky_before_reload and only_fails and STICKY_FAULT.search(seen.error):
+            health.sticky_fault, probes.error = True, "its reload has not cleared the fault"
+        same = bool(probes.reaches_model and probes.error and probes.error.endswith(seen.error))
+        blameless = self.known_sample or self.history.passed or self.history.tripped
+        health.maybe_tripped = only_fails and same and seen.failed >= MAX_FAILURES and not blameless
 
     def _probe_status(self) -> ProbeStatus:
         if self.rules.off:
@@ -127,7 +143,8 @@ class ModelTracker:
         if self.rules.supplied:
             return ProbeStatus.UNTRIED
         if not self.untried_sample():
-            withheld = self.history.harmful and not self.health.probes.reaches_model
+            harmful = self.history.harmful and not self.health.probes.reaches_model
+            withheld = harmful or self.history.tripped
             return ProbeStatus.WITHHELD if withheld else ProbeStatus.REFUSED
         return ProbeStatus.INDIRECT if self.health.step else ProbeStatus.UNTRIED
 
@@ -144,12 +161,32 @@ class ModelTracker:
         ran = executions(model.key)
         if model.cached and not all(map(executions, model.steps)):
             ran = 0  # the cache has answered for one of its steps
-        if counters[model.key].failures > earlier[model.key].failures:
+        change, timing = counters[model.key].since(earlier[model.key]), catalog.timing(model)
+        if change.failures:
             health.saw_failures(now, unexplained=not (ran or steps or self._probed(now)))
+            self._count_failures(change.failure_ns / change.failures / 1e9, now)
+        if ran or health.progress_at > now - _COUNTED_WITHIN:
+            self._end_silence(bool(timing and timing.queue > _BACKLOG), counted=bool(ran), now=now)
         if ran:
-            self._count(ran, catalog.timing(model) or Timing(0.0, 0.0), now)
+            self._count(ran, timing or Timing(0.0, 0.0), now)
         elif any(step.queue > _BACKLOG for step in steps):
             health.saw_progress(now)
+
+    def _count_failures(self, seconds_inside: float, now: float) -> None:
+        """A failed batch is no execution to most backends, and nor is a timeout in a hung model's
+        queue. Only the first kind goes on ending requests that came before our oldest.
+        """
+        since = self.seen.waiting_since
+        if since and self.health.rejected_since is None and seconds_inside > 0.8 * (now - since):
+            self.health.drained_at = now
+
+    def _end_silence(self, queued: bool, counted: bool, now: float) -> None:
+        """A probe that ran for long has hung. One that `queued` was behind someone's slow call."""
+        health = self.health
+        if health.callers_waited or queued:
+            health.was_silent(health.silence, now, now)
+        if health.callers_waited or counted:
+            health.silence, health.callers_waited = 0.0, False
 
     def _probed(self, now: float) -> bool:
         return self.running is not None or now - self.health.probes.ended < _COUNTED_WITHIN
@@ -184,6 +221,10 @@ class ModelTracker:
         """Returns the next probe of the round, if there is one."""
         health, probes, outcome = self.health, self.health.probes, result.outcome
         passes_before = probes.passes
+        if outcome is Outcome.SHARED:
+            self._no_verdict(order, now)
+            return None
+        self._note_sticky_fault(order, result)
         # An ensemble's refusal says nothing about the steps after the one that refused.
         alive = outcome is Outcome.REFUSED and not self.model.steps
         if alive:
@@ -227,6 +268,33 @@ class ModelTracker:
         self.running, probes.began, probes.ended = None, self._round_began, now
         health.warm |= bool(self.known_sample)
         return None
+
+    def _no_verdict(self, order: ProbeOrder, now: float) -> None:
+        """The next probe goes in with this gateway's callers held back."""
+        probes = self.health.probes
+        if order.sample == self.known_sample and not probes.failures:
+            probes.failures, probes.raises = 1, True
+        self.health.answers = self.health.warm = True
+        probes.last_answered = False
+        self.running, probes.began, probes.ended = None, self._round_began, now
+
+    def _note_sticky_fault(self, order: ProbeOrder, result: ProbeResult) -> None:
+        """One sample's error names the fault, and the next sample's shows that it has stuck."""
+        health, probes, history = self.health, self.health.probes, self.history
+        refused = result.outcome is Outcome.REFUSED
+        sticky = refused and STICKY_FAULT.search(result.error)
+        if order.random_integers and sticky:  # the cache would answer the plain sample
+            history.random_integers_harm = health.sticky_fault = True
+            probes.error = result.error
+        elif self._round_is_random and not order.random_integers:
+            history.random_integers_harm |= refused and probes.refuses_random_integers
+        elif result.outcome is Outcome.PASSED:
+            health.sticky_fault &= self._cacheable(order.sample)
+        elif sticky and order.sample != SUPPLIED and not history.passed:
+            untried = set(history.samples(self._kinds)) - {order.sample, *probes.refused}
+            if probes.tripped_by or not untried:
+                history.tripped = health.sticky_fault = True
+            probes.tripped_by = probes.tripped_by or order.sample
 
     def _cacheable(self, sample: str) -> bool:
         """Whether the sample is the same each time, for a model with a response cache."""

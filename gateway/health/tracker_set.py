@@ -9,8 +9,9 @@ from gateway.config.settings import Probe, Settings
 from gateway.health.batch_group import BatchGroup, batch_groups
 from gateway.health.healing import Healing
 from gateway.health.probes import ProbeHistory
+from gateway.health.samples import kinds_for
 from gateway.health.snapshot import HealthSnapshot, ReplicaHealth
-from gateway.health.state import HealthRules, ModelHealth
+from gateway.health.state import Cause, HealthRules, ModelHealth
 from gateway.health.tracker import ModelTracker, ReplicaView
 from gateway.tensors.model import Model
 
@@ -43,7 +44,7 @@ class TrackerSet:
         for key, model in replica.catalog.by_key.items():
             tracker = known.trackers.get(key)
             if tracker and tracker.same_triton(replica):
-                if tracker.reloaded(model) or self._probe_changed(model.name):
+                if tracker.reloaded(model) or self._probe_changed(model):
                     tracker.history.forget_faults()
                     tracker = None
             elif reload := healing.under_way(model.name, now):
@@ -51,8 +52,12 @@ class TrackerSet:
                 known.unloaded.pop(key, None)
                 tracker = self._new_tracker(replica, model, now)
                 tracker.health.probes.latency = reload.sick.probes.latency
+                tracker.health.sticky_before_reload = reload.sick.sticky_fault
+                tracker.history.tripped |= reload.sick.maybe_tripped
             else:
-                if (unloaded := known.unloaded.pop(key, None)) and unloaded.same_triton(replica):
+                unloaded = known.unloaded.pop(key, None)
+                on_demand = self._settings.current.loading.on_demand  # it comes and goes unchanged
+                if unloaded and unloaded.same_triton(replica) and not on_demand:
                     unloaded.history.forget_faults()  # someone has loaded it again, perhaps mended
                 restarted, before = tracker is not None or not last.up, last.models.get(key)
                 tracker = self._new_tracker(replica, model, now, None if restarted else before)
@@ -91,12 +96,16 @@ class TrackerSet:
                 member.rules = self._rules(member.replica, member.model, shared)
         return followed
 
-    def _probe_changed(self, name: str) -> bool:
+    def _probe_changed(self, model: Model) -> bool:
         before, now = self._evaluated_with, self._settings.current
         if before is None or before is now:
             return False
         # Compared as text, because a probe may hold NaN, which is unequal to itself.
-        return repr(before.for_model(name).probe) != repr(now.for_model(name).probe)
+        old, new = (
+            (repr(each.for_model(model.name).probe), _why_no_probe(model, each))
+            for each in (before, now)
+        )
+        return old != new
 
     def _new_tracker(
         self, replica: ReplicaView, model: Model, now: float, health: ModelHealth | None = None
@@ -128,7 +137,7 @@ class TrackerSet:
             supplied=supplied and newest,
             supplied_input=supplied and not newest,
             shares_steps=shares_steps,
-            off=own.probe == "off",
+            off=_why_no_probe(model, self._settings.current),
             on_demand=self._settings.current.loading.on_demand,
             cached=model.cached,
         )
@@ -144,3 +153,14 @@ class TrackerSet:
         histories = self._snapshot.histories
         if len(histories) > len(by_key) + _MAX_UNLOADED_HISTORIES:
             del histories[next(key for key in histories if key not in by_key)]
+
+
+def _why_no_probe(model: Model, settings: Settings) -> Cause | None:
+    """An ensemble's probe runs its steps, so their settings count too."""
+    if isinstance(settings.for_model(model.name).probe, Probe):
+        return None
+    if any(settings.for_model(name).probe == "off" for name in model.names):
+        return Cause.PROBE_OFF
+    if not settings.allows_retry(model.names):
+        return Cause.HAS_EFFECTS
+    return None if kinds_for(model) else Cause.UNKNOWN_INTEGERS

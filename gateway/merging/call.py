@@ -52,7 +52,7 @@ class MergedCall(RequestContext):
         self.deadline = min([member.context.deadline for member in members])
         self.timeout = min([member.context.timeout for member in members])
         self.members, self.callers, self._filling = members, len(members), filling
-        self.in_triton = False
+        self.filled, self.in_triton = bool(filling), False
         self.waiter = asyncio.current_task()  # None once the call has ended
         rows = sum([m.request.rows for m in members]) + sum([part.rows for part in filling])
         self.request = Request([], request.outputs, request.parameters, request.id, rows)

@@ -54,7 +54,7 @@ class MergedModels:
 
     def why_not(self, model: Model, settings: Settings) -> str:
         """Empty if the model is merged."""
-        why = why_not_merged(model, settings.for_model(model.name))
+        why = why_not_merged(model, settings)
         stopped = not why and self._state_dir.has_happened(_STOPPED, model.key)
         return f"{_STOPPED}; see the log" if stopped else why
 

@@ -1,8 +1,8 @@
-"""Which models may be merged, and which of their requests belong together. No I/O."""
+"""Which models may be merged or split, and which of their requests belong together. No I/O."""
 
 from collections.abc import Hashable
 
-from gateway.config.settings import ModelSettings
+from gateway.config.settings import Settings
 from gateway.context import RequestContext
 from gateway.tensors.model import Model
 from gateway.tensors.tensor import Request
@@ -10,11 +10,11 @@ from gateway.tensors.tensor import Request
 MAX_CALL_BYTES = 32 * 2**20
 
 
-def why_not_merged(model: Model, settings: ModelSettings) -> str:
-    """Empty if the model's requests are merged."""
-    setting = f"models.{model.name}"
-    if settings.merge is False:
-        return f"{setting}.merge is false"
+def why_not_merged(model: Model, settings: Settings) -> str:
+    """Empty if the model's requests are merged. An ensemble's merged call reaches its steps."""
+    own = {name: settings.for_model(name) for name in model.names}
+    if name := next((name for name, each in own.items() if each.merge is False), None):
+        return f"models.{name}.merge is false"
     if model.sequence_slots:
         return "it keeps state"
     if model.decoupled:
@@ -27,14 +27,30 @@ def why_not_merged(model: Model, settings: ModelSettings) -> str:
         return "it has a shape tensor"
     if any(spec.padded for spec in (*model.inputs.values(), *model.outputs.values())):
         return "it has a tensor whose layout is not row by row"
-    if not settings.retry:
-        return f"{setting}.retry is false, and the requests of a failed call would run again"
-    if settings.merge == "auto" and model.sees_requests_apart:
+    if model.counts_requests:
+        return (
+            "it has a batch_input or batch_output, which would take a merged call for one request"
+        )
+    if model.stop_input:
+        return "it stops requests by their ids, and a merged call has only one"
+    if name := next((name for name, each in own.items() if not each.retry), None):
+        return f"models.{name}.retry is false, and the requests of a failed call would run again"
+    if own[model.name].merge == "auto" and model.sees_requests_apart:
         return (
             f"{model.sees_requests_apart}; if it treats each row by itself, "
-            f"set {setting}.merge: true"
+            f"set models.{model.name}.merge: true"
         )
     return ""
+
+
+def is_split(model: Model, settings: Settings, callers_word: bool = False) -> bool:
+    """Whether someone has said that the rows of a batch are separate items."""
+    own = settings.for_model(model.name)
+    if model.decoupled or model.sequence_slots or not model.max_batch:
+        return False
+    if own.split is not None:
+        return own.split
+    return callers_word or (own.merge is True and not model.counts_requests)
 
 
 def merge_key(context: RequestContext, request: Request) -> Hashable:

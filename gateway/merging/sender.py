@@ -17,7 +17,7 @@ from gateway.tensors.tensor import Reply, Request
 from gateway.triton import failures
 
 _MAX_FILLED_BYTES = 4 * 2**20
-_FILLED_FOR = 60.0  # seconds after an exception; other errors may come between two of them
+_FILLED_FOR = 60.0  # seconds after a batch has failed with others inside
 _LIKE_DEADLINES = 1.25  # a member with this many times the time of the earliest shares its refusal
 
 
@@ -39,27 +39,21 @@ class Sender:
         self._stop = stop
         self._one_suspect = asyncio.Lock()
         self._fill_until = 0.0
-        self._out = self._begun = 0
 
     async def send_alone(
         self, context: RequestContext, model: Model, request: Request
     ) -> Reply | None:
         """None if it failed where another call may have been to blame. It is then a suspect."""
-        begun = self._begun = self._begun + 1
-        self._out += 1
-        had_company = self._out > 1
         try:
             attempt = await self._router.send(context, model, request)
         except GatewayError as error:
             if not _may_be_bad_input(error):
                 raise
-            self._note(error, model)
+            self._note(error)
             self._blame(context, request, error)
-            if _fails_whole_batch(error, model) and (had_company or self._begun != begun):
+            if error.shared:
                 return None
             raise
-        finally:
-            self._out -= 1
         self._succeeded(model, 1, attempt.granted_at)
         return attempt.first.result()
 
@@ -87,7 +81,7 @@ class Sender:
             return
         self._metrics.retries(model.name, "merged_call").inc(len(members))
         guilty: list[tuple[Member, GatewayError]] = []
-        if len(members) > 1 or _fails_whole_batch(error, model):
+        if len(members) > 1 or error.shared:
             await self._search(members, model, guilty, known_to_fail=True)
         else:
             guilty.append((members[0], error))
@@ -130,11 +124,13 @@ class Sender:
         while members := [member for member in members if not member.outcome.done()]:
             call = MergedCall(members, self._filling(members[0].request, model) if suspect else ())
             self.calls.add(call)
-            self._out, self._begun = self._out + 1, self._begun + 1
             try:
                 attempt = await self._router.send(call, model, call.request)
             except GatewayError as error:
-                self._note(error, model)
+                self._note(error)
+                unproven = suspect and error.shared and not call.filled
+                if unproven and self._filling(members[0].request, model):
+                    continue
                 if _may_be_bad_input(error) or isinstance(error, failures.RefusedByTriton):
                     return error
                 for member in _concerned(call, error):
@@ -147,8 +143,10 @@ class Sender:
             finally:
                 call.waiter = None
                 self.calls.remove(call)
-                self._out -= 1
                 on_reply()
+            if call.filled and call.settings.for_model(model.name).merge is not True:
+                suspect = False  # it is innocent, but nobody has said that more rows change nothing
+                continue
             self._succeeded(model, len(call.members), attempt.granted_at)
             await self._hand_out(call, model, attempt.first.result())
         return None
@@ -172,8 +170,8 @@ class Sender:
         fills = fits and request.rows < model.max_batch and monotonic() < self._fill_until
         return merged.filling(request, model.max_batch) if fills else []
 
-    def _note(self, error: GatewayError, model: Model) -> None:
-        if _fails_whole_batch(error, model):
+    def _note(self, error: GatewayError) -> None:
+        if error.shared:
             self._fill_until = monotonic() + _FILLED_FOR
 
     def _succeeded(self, model: Model, requests: int, granted_at: float) -> None:
@@ -184,10 +182,6 @@ class Sender:
     def _blame(self, context: RequestContext, request: Request, error: GatewayError) -> None:
         if _may_be_bad_input(error):
             self.suspects.add(context.peer, request)
-
-
-def _fails_whole_batch(error: GatewayError, model: Model) -> bool:
-    return isinstance(error, failures.Raised) and model.mixes_requests
 
 
 def _may_be_bad_input(error: GatewayError) -> bool:

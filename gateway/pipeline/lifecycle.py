@@ -28,6 +28,7 @@ from gateway.pipeline.steps.restrict import (
     restore_in_error,
     restrict_arrival,
     restrict_parameters,
+    with_private_id,
 )
 from gateway.pipeline.steps.send import send, send_streaming
 from gateway.pipeline.steps.split import (
@@ -36,7 +37,7 @@ from gateway.pipeline.steps.split import (
     wait_for_room_to_encode,
 )
 from gateway.tensors.model import Model
-from gateway.tensors.tensor import Request
+from gateway.tensors.tensor import PROBE_ID, Request
 
 _KEEP_BODY_BYTES = 256 * 1024  # a body up to this size is kept, so that it can be decoded again
 
@@ -99,14 +100,19 @@ async def _handle(
                 request = await decode(services, context, model, codec)
                 if context.settings.tenants:
                     restrict_parameters(context, model, request)
-                if context.settings.forward_headers:
-                    forward_headers(context, downstream, request)
-            if model.decoupled or model.sequence_slots:
-                refuse_if_unsplittable(model, request)
+            call = (
+                request  # what this model gets; another target of an alias may get something else
+            )
+            if context.settings.forward_headers:
+                call = forward_headers(context, downstream, model, call)
+            if model.acts_on_ids or call.id == PROBE_ID:
+                call = with_private_id(context, call)
+            if 0 < model.max_batch < request.rows:
+                refuse_if_unsplittable(context, model, codec, request.rows)
             if not streams:
-                reply = await _infer(services, context, model, codec, request)
+                reply = await _infer(services, context, model, codec, call)
                 return await downstream.compress(reply)
-            async with aclosing(_infer_each(services, context, model, codec, request)) as responses:
+            async with aclosing(_infer_each(services, context, model, codec, call)) as responses:
                 return await downstream.stream(responses)
         except GatewayError as refusal:
             tried.append(model)

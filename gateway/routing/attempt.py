@@ -1,15 +1,17 @@
 """One attempt to run a request on a replica. A retry is a new attempt."""
 
 import asyncio
+import math
+from collections.abc import Callable
 from time import monotonic
 
 from gateway.admission.entry import QueueEntry
 from gateway.context import RequestContext
-from gateway.errors import GatewayError, HungUp, Unavailable
+from gateway.errors import GatewayError, HungUp, Overloaded, Unavailable
 from gateway.routing.observations import Observations
 from gateway.tensors.model import Model
 from gateway.tensors.tensor import Reply, Request
-from gateway.triton.failures import NeverAnswered
+from gateway.triton.failures import NeverAnswered, is_models_answer
 from gateway.triton.replica import Replica
 from gateway.triton.transport import Transport
 
@@ -22,9 +24,13 @@ class Attempt(QueueEntry):
     It keeps its permit and its shared memory until Triton answers, even if its caller has left.
     """
 
-    # These two are set once it has a permit.
+    # These three are set once it has a permit.
     replica: Replica
     task: asyncio.Task[None]
+    on_release: Callable[["Attempt"], None]
+
+    released_at = 0.0
+    on_send: Callable[[], None] | None = None
     _unloaded_at: float | None = None
 
     def __init__(self, context: RequestContext, model: Model, request: Request) -> None:
@@ -44,12 +50,26 @@ class Attempt(QueueEntry):
     def hung_up(self) -> bool:
         return isinstance(self.context.interruption, HungUp)
 
+    @property
+    def explain_by(self) -> float:
+        if self.context.callers > 1:
+            return 0.0  # nobody gets the error of a merged call
+        return math.inf if self.probe else self.context.deadline
+
+    def release(self) -> None:
+        """Gives its permit back, once."""
+        if not self.released_at:
+            self.released_at, self.waiting_since = monotonic(), None
+            self.on_release(self)
+
     def about_to_send(self) -> list[tuple[str, str]]:
         """Raises if nobody wants the answer any more. Returns the gRPC metadata to send."""
         context, metadata = self.context, [*self.settings.triton_metadata.items()]
         if not self.probe:
             context.check()
         context.sent = True
+        if self.on_send:
+            self.on_send()
         if self.request.id != context.id:
             metadata.append(("x-request-id", context.id))
         if context.traceparent:
@@ -67,8 +87,13 @@ class Attempt(QueueEntry):
             self.fail(error)
 
     def _record_failure(self, error: GatewayError, seen: Observations, uncounted: bool) -> None:
-        if self._unloaded_at is None:  # or else it would be held against the model's successor
-            seen.record_failure(error, monotonic(), uncounted)
+        if self._unloaded_at is not None:
+            return  # it would be held against the model's successor
+        if isinstance(error, Overloaded) and "timeout" in self.request.parameters:
+            return  # its caller chose how soon Triton's queue would refuse it
+        if not (self.probe or self.model.decoupled or self.model.steps) and is_models_answer(error):
+            seen.responded_at = monotonic()  # most backends count no execution for a failed batch
+        seen.record_failure(error, monotonic(), uncounted)
 
     def fail(self, error: Exception) -> None:
         if not self.first.done():
@@ -93,6 +118,8 @@ class Attempt(QueueEntry):
         if self.answered_after is None and (self.probe or self.has_no_caller()):
             self.fail(Unavailable(f'model "{self.model.name}" was unloaded; retry'))
             self.task.cancel()
+        elif self.answered_after is None:
+            self.release()  # its caller waits on, since it may only be slow
 
     def has_no_caller(self) -> bool:
         try:
@@ -110,9 +137,11 @@ class Attempt(QueueEntry):
         self._answer(await transport.infer(self.replica, self), observations)
 
     def _answer(self, reply: Reply | None, observations: Observations) -> None:
-        now = observations.responded_at = monotonic()
+        now = monotonic()
         self.answered_after, self.context.answered = now - self.granted_at, True
-        if not self.probe:
+        if not self.released_at:  # or else it is from a model that has since been unloaded
+            observations.responded_at = now
+        if not (self.probe or self.released_at):
             observations.record_served(self.model, self.request, self.context.timeout, now)
             observations.served += self.context.callers - 1
         if not self.first.done():

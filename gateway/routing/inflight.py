@@ -54,6 +54,7 @@ class InflightAttempts:
             self._admission.release(attempt.model, attempt)
             raise failures.NotSent("the replica has left; retry")
         attempt.replica, attempt.waiting_since = replica, waiting_since
+        attempt.on_release = self._release
         self._attempts.add(attempt)
         self._used = True
         attempt.task = attempt.first.get_loop().create_task(self._run(attempt))
@@ -62,7 +63,7 @@ class InflightAttempts:
         except BaseException:
             attempt.abandon()
             raise
-        if attempt.model.decoupled and attempt in self._attempts:
+        if attempt.model.decoupled and not attempt.released_at:
             self._admission.stream_began(attempt.model, attempt)
 
     async def _run(self, attempt: Attempt) -> None:
@@ -74,11 +75,15 @@ class InflightAttempts:
             raise
         finally:
             self._attempts.discard(attempt)
-            self._admission.release(attempt.model, attempt, attempt.answered_after)
+            self._used = True
+            attempt.release()
             if not attempt.probe:
                 rows = attempt.context.rows_by_tenant or {attempt.tenant: attempt.request.rows}
                 answered = attempt.answered_after is not None
                 self._usage.add_call(attempt.model.name, rows, attempt.seconds, answered)
+
+    def _release(self, attempt: Attempt) -> None:
+        self._admission.release(attempt.model, attempt, attempt.answered_after)
 
     def _follow_cluster(self) -> None:
         self._admission.follow_cluster()
@@ -120,9 +125,10 @@ class InflightAttempts:
                 found[address, key] = past
             else:
                 del self._observations[address, key]
-        for place in {(attempt.address, attempt.model.key) for attempt in self._attempts}:
+        inside = [attempt for attempt in self._attempts if not attempt.released_at]
+        for place in {(attempt.address, attempt.model.key) for attempt in inside}:
             found[place] = dataclasses.replace(found.get(place) or Observations())
-        for attempt in self._attempts:
+        for attempt in inside:
             seen = found[attempt.address, attempt.model.key]
             seen.inside += not attempt.probe
             seen.last_deadline = max(seen.last_deadline, attempt.deadline)

@@ -8,7 +8,7 @@ import orjson
 from gateway.errors import GatewayError, ModelError, Overloaded
 from gateway.tensors.model import Model
 from gateway.tensors.tensor import Request
-from gateway.triton.failures import ProcessGone
+from gateway.triton.failures import ProcessGone, public_message
 
 _SHORT_TIMEOUT = 1.0  # a caller with less time than this would notice a pause for a probe
 _NO_SIZE = 2**62
@@ -33,7 +33,7 @@ class Observations:
     served_at: float = 0.0
     failed: int = 0
     failed_at: float = 0.0
-    error: str = ""  # of the last that failed
+    error: str = ""  # of the last that failed. It may quote any caller's input
     hurried_at: float = 0.0  # when one with a short timeout was last served
     # The shapes, as JSON, of the smallest one that was served. Its values are never kept.
     shapes: str = ""
@@ -55,7 +55,8 @@ class Observations:
         elif isinstance(error, Overloaded):
             self.rejected_at = now
         if isinstance(error, ModelError) and not uncounted:
-            self.failed, self.failed_at, self.error = self.failed + 1, now, error.message
+            self.failed, self.failed_at = self.failed + 1, now
+            self.error = public_message(error.detail) if error.shared else error.message
 
     def add(self, other: "Observations") -> None:
         """Merges another worker's into these."""

@@ -10,6 +10,7 @@ from gateway.errors import InvalidRequest, ModelError, Overloaded, ReplicaLost, 
 from gateway.routing.attempt import Attempt
 from gateway.routing.inflight import InflightAttempts
 from gateway.routing.retry import RetryBudget
+from gateway.routing.same_id import SameId
 from gateway.routing.sequences import SequenceRouter
 from gateway.routing.stream import new_attempt
 from gateway.runtime.state_dir import SharedStateDir
@@ -40,6 +41,7 @@ class Router:
         self._inflight = inflight
         self._metrics = metrics
         self._sequences = SequenceRouter(cluster, admission, inflight, state_dir)
+        self._same_id = SameId(cluster, inflight, state_dir)
         self._retries = RetryBudget()
 
     def send(
@@ -88,7 +90,7 @@ class Router:
             attempt.replicas, attempt.committed = replicas, committed
             attempt.may_run_twice = may_run_twice
             try:
-                await self._inflight.send(attempt)
+                await (self._same_id if model.acts_on_ids else self._inflight).send(attempt)
             except failures.Raised as error:
                 attempt.may_run_twice &= not retried
                 return await self._compare(attempt, error)
@@ -140,7 +142,7 @@ class Router:
         serving = [address for address, other in others.items() if not other.ejection.failing]
         attempt.replicas, attempt.committed = frozenset(serving or others), True
         try:
-            await self._inflight.send(attempt)
+            await (self._same_id if model.acts_on_ids else self._inflight).send(attempt)
         except (Overloaded, Unavailable, failures.ModelGone):
             raise error from None  # it has not run again, so there is nothing to compare
         except (ModelError, InvalidRequest):
@@ -151,14 +153,14 @@ class Router:
             self._metrics.ejections(model.name).inc()
             log.warning(
                 'model "%s" is ejected for %.0f s, as it fails what another replica serves: %s',
-                *(model.name, seconds, error.message),
+                *(model.name, seconds, failures.public_message(error.detail)),
                 extra=fields(model=model.name, version=model.version, replica=failed.address),
             )
             where = {"model": model.name, "version": model.version, "replica": failed.address}
             text = f"is ejected for {seconds:.0f} s, as it fails what another replica serves"
-            events.add("ejection", text, error.message, warning=True, **where)
+            events.add("ejection", text, warning=True, **where)  # the error may quote its input
         return attempt
 
 
 def _may_run_twice(context: RequestContext, model: Model, request: Request) -> bool:
-    return context.settings.for_model(model.name).retry and "sequence_id" not in request.parameters
+    return context.settings.allows_retry(model.names) and "sequence_id" not in request.parameters

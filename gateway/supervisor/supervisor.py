@@ -1,6 +1,7 @@
 """Starts the gateway's own Triton, and starts it again when it dies or hangs."""
 
 import re
+import secrets
 import socket
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -147,11 +148,21 @@ class Supervisor:
 
 
 def control_flags(settings: Settings, given: Sequence[str]) -> list[str]:
-    """Turns model control on if the settings need it, unless the user has chosen a mode."""
-    if _control_mode(given) or not settings.needs_model_control:
+    """Turns model control on, so that one sick model can be reloaded without the others.
+
+    Whoever may load a model can run code. So unless the settings need it, it stays off for a
+    Triton that other machines can reach, and the HTTP port, which a web page can call, refuses it.
+    """
+    words = " ".join(given)
+    hosts = re.findall(r"--(?:grpc|http)-address[= ](\S+)", words)
+    published = not all(re.fullmatch(r"127\.[\d.]+|localhost|\[?::1\]?", host) for host in hosts)
+    if _control_mode(given) or (published and not settings.needs_model_control):
         return []
     chosen = settings.loading.on_demand or any(word.startswith("--load-model") for word in given)
-    return ["--model-control-mode=explicit", *([] if chosen else [_LOAD_ALL])]
+    flags = ["--model-control-mode=explicit", *([] if chosen else [_LOAD_ALL])]
+    if not (settings.needs_model_control or re.search("--http-(port|restricted-api)", words)):
+        flags.append(f"--http-restricted-api=model-repository:gateway={secrets.token_hex()}")
+    return flags
 
 
 def _control_mode(arguments: Sequence[str]) -> str:

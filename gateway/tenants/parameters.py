@@ -6,7 +6,7 @@ from gateway.admission.entry import Priority
 from gateway.config.tenants import DEFAULT_TENANT
 from gateway.tenants.tenant import Tenant
 from gateway.tensors.model import Model
-from gateway.tensors.tensor import Parameters
+from gateway.tensors.tensor import PROBE_ID, Parameters
 
 # The ids that tenants' sequences have in Triton.
 _NUMBERS = range(2**62, 2**63)
@@ -25,6 +25,13 @@ def private_sequence_id(tenant: str, given: int | str) -> int | str:
     if isinstance(given, str):
         return _PREFIX + digest[:16].hex()
     return _NUMBERS.start + int.from_bytes(digest) % _NUMBERS.start
+
+
+def private_request_id(tenant: str, given: str) -> str:
+    """Likewise for a request's id. It ends with the given one, so that Triton's log shows that."""
+    if tenant == DEFAULT_TENANT and given != PROBE_ID and not given.startswith(_PREFIX):
+        return given
+    return f"{_PREFIX}{tenant}/{given}"
 
 
 def lower_priority(tenant: Tenant, model: Model, parameters: Parameters) -> None:

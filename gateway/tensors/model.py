@@ -67,19 +67,24 @@ class Model:
     lowest_priority: int = 0  # 0 if it has no levels
     # Why it may answer differently when requests are joined. Empty if Triton itself joins them.
     sees_requests_apart: str = "its backend is not known"
+    counts_requests: bool = False  # Triton tells it where each request's rows begin or end
+    stop_input: str = ""  # a BOOL that cancels the request with the same id, as in TensorRT-LLM
+    may_use_gpu: bool = False
+    python: bool = False  # its backend, which counts an error response as a success
+    queue_refuses: bool = False  # its queue in Triton has a size or a timeout
     steps: tuple[str, ...] = ()  # the keys of an ensemble's steps, at every depth
     nested: bool = False  # an ensemble that has another as a step
     stateless_outputs: frozenset[str] = frozenset()  # of an ensemble: no stateful step feeds them
     warmup: dict[str, WarmupInput] = field(default_factory=dict)
     key: str = field(init=False)  # Triton runs each version by itself, so most state is kept by key
+    acts_on_ids: bool = field(init=False)  # a later request may stop or steer one with its id
+    names: list[str] = field(init=False)  # its own, and those of its steps
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "key", model_key(self.name, self.version))
-
-    @property
-    def names(self) -> list[str]:
-        """Its own name, and those of its steps."""
-        return [self.name, *(step.rpartition("/")[0] for step in self.steps)]
+        object.__setattr__(self, "acts_on_ids", self.decoupled or bool(self.stop_input))
+        names = [self.name, *(step.rpartition("/")[0] for step in self.steps)]
+        object.__setattr__(self, "names", names)
 
     @property
     def signature(self) -> object:
@@ -151,13 +156,6 @@ class Model:
         if 0 in sizes:
             raise InvalidRequest(f'input "{next(iter(rows))}" is an empty batch; send an item')
         return sizes.pop() if sizes else 1
-
-    def check_batch(self, rows: int, advice: str) -> None:
-        if 0 < self.max_batch < rows:
-            raise InvalidRequest(
-                f'batch-size must be <= {self.max_batch} for model "{self.name}", '
-                f"and this one is {rows}; {advice}"
-            )
 
 
 def model_key(name: str, version: str) -> str:

@@ -28,6 +28,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
 }
 FLOATS = frozenset({"FP16", "FP32", "FP64", "BF16"})
 MAX_RANK = 32
+PROBE_ID = "probe"  # of the gateway's own test requests, and of no caller's
 
 _LENGTH = struct.Struct("<I")
 _size = attrgetter("size")

@@ -23,13 +23,19 @@ class Counters:
     requests: int = 0
     queue_ns: int = 0
     compute_ns: int = 0
+    failure_ns: int = 0  # from their arrival
 
     @classmethod
     def of(cls, stats: Any) -> "Counters":
         times = stats.inference_stats
         compute = times.compute_input.ns + times.compute_infer.ns + times.compute_output.ns
-        queue = times.queue
-        return cls(stats.execution_count, times.fail.count, queue.count, queue.ns, compute)
+        queue, fail = times.queue, times.fail
+        return cls(stats.execution_count, fail.count, queue.count, queue.ns, compute, fail.ns)
+
+    def since(self, earlier: "Counters") -> "Counters":
+        if self.restarted_since(earlier):
+            return self
+        return Counters(*[getattr(self, each) - getattr(earlier, each) for each in self.__slots__])
 
     def restarted_since(self, earlier: "Counters") -> bool:
         """A model that is loaded afresh counts from zero."""
@@ -51,6 +57,7 @@ class Catalog:
         self.by_key: dict[str, Model] = {}  # every version
         self.counters: dict[str, Counters] = {}  # by key
         self.timings: dict[str, Timing] = {}  # by key, between the last two updates
+        self.counted_at = 0.0  # when Triton was asked for those counters
         self.used: set[str] = set()
         self._read_config = read_config
         self._configs: dict[tuple[str, str], tuple[float, Any]] = {}

@@ -13,6 +13,8 @@ from gateway.errors import (
     ReplicaLost,
     Unavailable,
 )
+from gateway.tensors.model import Model
+from gateway.tensors.tensor import Request
 from gateway.triton import messages
 
 
@@ -60,7 +62,10 @@ RESTRICTION = "Triton refuses the gateway's call, under --grpc-restricted-protoc
 
 _INCONCLUSIVE = (StatusCode.UNAVAILABLE, StatusCode.CANCELLED, StatusCode.DEADLINE_EXCEEDED)
 
-_PATH = re.compile(r"(?<![\w/])(?:/[\w.@+~-]+){2,}/?")
+# ONNX's node names look like paths, as in Name:'/embeddings/Gather'.
+_PATH = re.compile(
+    r"(?P<node>(?:Name:|Node:|[Nn]ode \(?)'?/[\w./-]*)|(?<![\w/])(?:/[\w.@+~-]+){2,}/?"
+)
 
 
 def lost(why: str) -> ReplicaLost:
@@ -82,48 +87,45 @@ def restriction(text: str) -> str:
     return f"{RESTRICTION}; {fix}"
 
 
-def classify(status: StatusCode | None, text: str, model: str, connected: bool) -> GatewayError:
-    """`status` is None for an error inside a stream."""
-    said = public_message(text)
-    if status in (StatusCode.INVALID_ARGUMENT, None) and messages.CONFIG_MISMATCH.match(text):
-        return ConfigMismatch(said)
+def classify(
+    status: StatusCode | None, text: str, model: Model, request: Request, connected: bool
+) -> GatewayError:
+    """What the text claims; see confirm.py. `status` is None for an error inside a stream."""
+    name, (words, in_a_step) = model.name, messages.own_words(text, request.id)
     if status is StatusCode.UNIMPLEMENTED and messages.DECOUPLED.match(text):
-        return ConfigMismatch(said)
-    if status is StatusCode.INVALID_ARGUMENT or (
-        status is None and messages.CALLERS_MISTAKE.search(text)
-    ):
-        if messages.SEQUENCE_NOT_STARTED.search(text):
-            return SequenceUnknown(said)
-        return (RefusedByTriton if messages.CALLERS_MISTAKE.search(text) else InvalidRequest)(said)
-    if messages.PROCESS_GONE.search(text):
-        return ProcessGone(f'a process of model "{model}" has died; restart Triton', detail=text)
-    if messages.names_unknown_model(text, model) and not messages.IN_A_STEP.search(text):
-        return ModelGone(said)
+        return ConfigMismatch(public_message(text))
+    if status in (StatusCode.INVALID_ARGUMENT, None) and messages.CALLERS_MISTAKE.match(words):
+        unstarted = messages.SEQUENCE_NOT_STARTED.match(words)
+        if unstarted and unstarted["id"] == str(request.parameters.get("sequence_id")):
+            own = unstarted["model"] in model.names or (in_a_step and not model.steps)
+            return (SequenceUnknown if own else RefusedByTriton)(public_message(text))
+        stale = messages.CONFIG_MISMATCH.match(words) and not in_a_step
+        return (ConfigMismatch if stale else RefusedByTriton)(public_message(text))
+    if status in (StatusCode.INTERNAL, None) and messages.PROCESS_GONE.match(words):
+        return ProcessGone(f'a process of model "{name}" has died; restart Triton', detail=text)
+    if messages.names_unknown_model(words, name) and not in_a_step:
+        return ModelGone(public_message(text))
     if status in (StatusCode.UNAVAILABLE, None):
         if messages.NOT_ACCEPTED.match(text):
             return NotSent("Triton is shutting down; retry")
         if restricted := restriction(text):
             return NotSent(restricted)
-        if messages.QUEUE_REFUSED.search(text):
-            message = f'Triton\'s queue for model "{model}" is full ({said}); retry later'
+        if messages.QUEUE_REFUSED.match(words):
+            message = f'Triton\'s queue for model "{name}" is full ({words}); retry later'
             return Overloaded(message, reason="triton_queue")
-        if messages.STOPPING.search(text):
-            between_steps = messages.IN_A_STEP.search(text)
-            return lost(text) if between_steps else Stopping("Triton is shutting down; retry")
-    unsure = status in _INCONCLUSIVE
+        if messages.STOPPING.match(words):
+            return lost(text) if in_a_step else Stopping("Triton is shutting down; retry")
     if messages.BROKEN_STREAM.match(text) or (
-        unsure and (not connected or messages.BROKEN_CONNECTION.search(text))
+        status in _INCONCLUSIVE and (not connected or messages.BROKEN_CONNECTION.search(text))
     ):
         return lost(text)
-    return model_error(status, text, model)
+    return model_error(status, text, name)
 
 
-def may_be_the_models_words(failure: GatewayError, text: str) -> bool:
-    """A model that calls a service of its own can pass on "Connection refused" or the like."""
-    return isinstance(failure, ReplicaLost | Stopping) and not messages.BROKEN_STREAM.match(text)
-
-
-def model_error(status: StatusCode | None, text: str, model: str) -> ModelError:
+def model_error(status: StatusCode | None, text: str, model: str) -> GatewayError:
+    """The error as the model's own."""
+    if status is StatusCode.INVALID_ARGUMENT:
+        return InvalidRequest(public_message(text))
     message = f'model "{model}" failed: {public_message(text)}'
     if status is None or status is StatusCode.INTERNAL:
         return Raised(message, detail=text)
@@ -132,7 +134,18 @@ def model_error(status: StatusCode | None, text: str, model: str) -> ModelError:
     return error
 
 
+def is_models_answer(error: GatewayError) -> bool:
+    """Whether the model ran and gave this error, so that it is alive."""
+    return type(error) in (Raised, ModelError, InvalidRequest)
+
+
+def bad_input(text: str, request: Request) -> InvalidRequest | None:
+    """For a request that ran alone. A step's input is not the caller's, but follows from it."""
+    is_bad = messages.BAD_INPUT.match(messages.own_words(text, request.id)[0])
+    return InvalidRequest(public_message(text)) if is_bad else None
+
+
 def public_message(text: str) -> str:
     """Triton's error text as a caller may see it: without tracebacks or file paths."""
     text = messages.TRACEBACK.sub("", messages.WRAPPING.sub("", text[:8000]))
-    return " ".join(_PATH.sub("<path>", text).split())[:1000]
+    return " ".join(_PATH.sub(lambda found: found["node"] or "<path>", text).split())[:1000]

@@ -6,29 +6,62 @@ may give its own errors any gRPC status, which is why the status alone is not en
 
 import re
 
-# Errors of an inference.
+# Errors of an inference. Match them against the start of `own_words`: further on, a caller's input
+# may stand. A model can still write any of them, so confirm.py checks each before it has an effect.
 CALLERS_MISTAKE = re.compile(  # needed inside a stream, where an error has no status
-    r"unexpected shape|batch-size must be|must specify (the START|a non-zero)|invalid value type"
-    r"|unexpected inference (in|out)put|expected (\d+|number of) inputs|correlation ID"
-    r"|inference input '.*?' data-type is"
+    r"unexpected shape|unexpected inference (in|out)put|expected (\d+|number of) inputs"
+    r"|invalid value type|inference input '.*?' data-type is|inference request batch-size must be"
+    r"|inference request (to|for) .*? must specify|[\w ]*correlation ID"
 )
 # Those of the above that may only show that the model's config has changed.
 CONFIG_MISMATCH = re.compile(
-    r"^(\[request id: .*?\] )?(unexpected (shape for|inference) (in|out)put|inference input '"
-    r"|inference request batch-size must be|expected (\d+|number of) inputs)"
+    r"unexpected (shape for|inference) (in|out)put|inference input '"
+    r"|inference request batch-size must be|expected (\d+|number of) inputs"
 )
-DECOUPLED = re.compile("^ModelInfer RPC doesn't support models with decoupled")
-SEQUENCE_NOT_STARTED = re.compile("must specify the START flag")
-PROCESS_GONE = re.compile(r"Stub process ('.*?' )?is not healthy")
-QUEUE_REFUSED = re.compile("Exceeds maximum queue size|Request timeout expired")
+DECOUPLED = re.compile("ModelInfer RPC doesn't support models with decoupled")
+SEQUENCE_NOT_STARTED = re.compile(
+    r"inference request for sequence (?P<id>.*) to model '(?P<model>[^']*)' "
+    r"must specify the START flag( on the first request of the sequence)?$"
+)
+PROCESS_GONE = re.compile(
+    r"(Failed to process the request\(s\)( for model (instance )?'[^']*')?, message: )?"
+    r"Stub process ('[^']*' )?is not healthy"
+)
+QUEUE_REFUSED = re.compile("(Exceeds maximum queue size|Request timeout expired)$")
 STOPPING = re.compile("Server (is stopping|not ready|exiting)")
-NOT_ACCEPTED = re.compile("^GRPC server is shutting down and has stopped accepting")  # since 2.58
-IN_A_STEP = re.compile("in ensemble")
-OUTPUT_TOO_LARGE = re.compile("shared memory size specified with the request .* should be at least")
+NOT_ACCEPTED = re.compile("GRPC server is shutting down and has stopped accepting")  # since 2.58
+OUTPUT_TOO_LARGE = re.compile(
+    r"shared memory size specified with the request .*?\((?P<room>\d+) bytes\) should be at least"
+)
+BAD_INPUT = re.compile("onnx runtime error 2:")  # its INVALID_ARGUMENT, which Triton calls INTERNAL
+# After one of these, CUDA fails every call of that process. They may stand anywhere in the text.
+STICKY_FAULT = re.compile(
+    r"device-side assert|illegal (memory access|instruction)|misaligned address|launch failure"
+    r"|(CUBLAS|CUDNN)_STATUS_EXECUTION_FAILED|cuda[ _]?(error|failure|runtime)(?!.*memory|.*alloc)",
+    re.IGNORECASE,
+)
+
+_IN_A_STEP = re.compile("(in ensemble '[^']*', )*")
+_EXCEPTION = re.compile(
+    r"Failed to process the request\(s\) for model (instance )?'(?P<model>[^']*?)(_\d+)?_\d+', "
+)
+
+
+def own_words(text: str, request_id: str | None) -> tuple[str, bool]:
+    """The error without what Triton puts before it, and whether an ensemble's step gave it."""
+    text = text.replace(f"[request id: {request_id or '<id_unknown>'}] ", "")
+    words = _IN_A_STEP.sub("", text, count=1)
+    return words, words != text
+
+
+def is_exception_in(text: str, models: list[str]) -> bool:
+    """Whether one of these Python models has raised. Triton counts that as a failure."""
+    match = _EXCEPTION.match(_IN_A_STEP.sub("", text, count=1))
+    return bool(match and match["model"] in models)
 
 
 def names_unknown_model(text: str, model: str) -> bool:
-    return f"Request for unknown model: '{model}'" in text
+    return text.startswith(f"Request for unknown model: '{model}'")
 
 
 def names_unknown_region(text: str, region: str) -> bool:

@@ -29,6 +29,8 @@ def _describe(config: Any, version: str, others: dict[tuple[str, str], tuple[Any
     dynamic = batching and config.HasField("dynamic_batching")
     slots = sequences.oldest.max_candidate_sequences or max(config.max_batch_size, 1)
     id_types = {control.data_type for each in sequences.control_input for control in each.control}
+    batcher = config.dynamic_batching
+    policies = [batcher.default_queue_policy, *batcher.priority_queue_policy.values()]
     model = Model(
         name=config.name,
         version=version,
@@ -38,7 +40,7 @@ def _describe(config: Any, version: str, others: dict[tuple[str, str], tuple[Any
         instances=instances,
         capacity=instances * (config.max_batch_size if dynamic else 1),
         mixes_requests=dynamic or (stateful and batching),
-        batch_delay=config.dynamic_batching.max_queue_delay_microseconds / 1e6,
+        batch_delay=batcher.max_queue_delay_microseconds / 1e6,
         decoupled=config.model_transaction_policy.decoupled,
         sequence_slots=instances * slots if stateful else 0,
         sequence_idle=sequences.max_sequence_idle_microseconds / 1e6,
@@ -48,9 +50,15 @@ def _describe(config: Any, version: str, others: dict[tuple[str, str], tuple[Any
         ),
         iterative=sequences.iterative_sequence,
         cached=config.response_cache.enable,
-        default_priority=config.dynamic_batching.default_priority_level,
-        lowest_priority=config.dynamic_batching.priority_levels,
+        default_priority=batcher.default_priority_level,
+        lowest_priority=batcher.priority_levels,
         sees_requests_apart=why_apart(config),
+        counts_requests=bool(config.batch_input or config.batch_output),
+        stop_input=next((entry.name for entry in config.input if _stops(entry)), ""),
+        # With KIND_MODEL, the model chooses its devices, as vLLM does.
+        may_use_gpu=any(group.kind != group.KIND_CPU for group in groups),
+        python=config.backend == "python" or config.runtime.endswith(".py"),
+        queue_refuses=any(map(_refuses, policies)),
         warmup={
             name: WarmupInput(tuple(entry.dims), entry.random_data, entry.input_data_file)
             for sample in config.model_warmup[:1]
@@ -61,7 +69,13 @@ def _describe(config: Any, version: str, others: dict[tuple[str, str], tuple[Any
     steps = [_describe(*others[step], others) for step in named if step in others]
     if len(steps) < len(named):
         # A step whose name is in two repositories cannot be asked about. It may batch.
-        unseen = dataclasses.replace(model, capacity=model.max_batch or 1, mixes_requests=batching)
+        unseen = dataclasses.replace(
+            model,
+            capacity=model.max_batch or 1,
+            mixes_requests=batching,
+            may_use_gpu=True,
+            queue_refuses=True,
+        )
         steps.append(unseen)
     if not steps:
         return model
@@ -84,6 +98,9 @@ def _describe(config: Any, version: str, others: dict[tuple[str, str], tuple[Any
         default_priority=max(step.default_priority for step in steps),
         lowest_priority=max(step.lowest_priority for step in steps),
         cached=model.cached or any(step.cached for step in steps),
+        counts_requests=any(step.counts_requests for step in steps),
+        may_use_gpu=any(step.may_use_gpu for step in steps),
+        queue_refuses=any(step.queue_refuses for step in steps),
         sees_requests_apart=next(
             (why_step_is_apart(step, model) for step in steps if step.sees_requests_apart), ""
         ),
@@ -91,6 +108,15 @@ def _describe(config: Any, version: str, others: dict[tuple[str, str], tuple[Any
             {key: None for step in steps for key in (step.key, *step.steps) if key != model.key}
         ),
     )
+
+
+def _stops(entry: Any) -> bool:
+    return bool(entry.name.lower() == "stop" and entry.data_type == model_config_pb2.TYPE_BOOL)
+
+
+def _refuses(queue_policy: Any) -> bool:
+    timeout = queue_policy.default_timeout_microseconds or queue_policy.allow_timeout_override
+    return bool(queue_policy.max_queue_size or timeout)
 
 
 def _fed_by_state(ensemble: Any, steps: list[Model]) -> set[str]:

@@ -96,6 +96,18 @@ class Replica:
             return False
         return bool(reply.live) and channel.ready and channel.times_unready == times_unready
 
+    async def has_model(self, name: str, version: str) -> bool:
+        """Asks the inference threads, as statistics can be late. No model accepts this input."""
+        message = service_pb2.ModelInferRequest(model_name=name, model_version=version)
+        message.inputs.add(name=_PING.model_name)
+        stub = self.channels.next_for_control().stub
+        try:
+            await stub.ModelInfer(message, timeout=_PING_TIMEOUT, metadata=self._metadata())
+        except grpc.aio.AioRpcError as error:
+            answered = error.code().name not in ("UNAVAILABLE", "DEADLINE_EXCEEDED")
+            return answered and not messages.names_unknown_model(error.details() or "", name)
+        return True
+
     async def accepts_inference(self) -> bool:
         try:
             await self._ping()
@@ -169,11 +181,13 @@ class Replica:
         if not self.up:
             self.statistics.forget()
         # This lists the ready models, shows their progress and proves the connection.
+        asked_at = monotonic()
         stats = await self.statistics.read()
         if not self.up:
             self.catalog.forget_configs()
             await self._ping()
         await self.catalog.update(stats)
+        self.catalog.counted_at = asked_at
 
     async def _ping(self) -> None:
         """Raises if Triton's inference threads are silent, or do not let the gateway in.

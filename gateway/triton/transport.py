@@ -2,21 +2,24 @@
 
 import asyncio
 import functools
-from collections.abc import AsyncGenerator, Callable
+import math
+from collections.abc import AsyncGenerator, Callable, Mapping
 from time import monotonic
 from typing import Any, Protocol, TypeVar
 
 import grpc
 
 from gateway.config.settings import MIB, Settings
-from gateway.errors import GatewayError, ReplicaLost, Unavailable
+from gateway.errors import GatewayError, ReplicaLost
 from gateway.runtime.executor import CpuExecutor
 from gateway.telemetry.metrics import Metrics
 from gateway.tensors.model import Model
 from gateway.tensors.offload import MANY, WORK_PER_STRING
 from gateway.tensors.tensor import Reply, Request
 from gateway.triton import failures, messages, wire
+from gateway.triton.catalog import Counters
 from gateway.triton.channels import Channel
+from gateway.triton.confirm import Said, confirmed
 from gateway.triton.replica import Replica
 from gateway.triton.shm.layout import Layout, Planner
 from gateway.triton.shm.pool import Slot
@@ -38,7 +41,13 @@ class InferenceCall(Protocol):
     force_shm: bool
     probe: bool
 
+    @property
+    def explain_by(self) -> float:
+        """Until when the text of an error is worth waiting for."""
+
     def about_to_send(self) -> list[tuple[str, str]]: ...
+
+    def release(self) -> None: ...
 
 
 class Transport:
@@ -54,10 +63,14 @@ class Transport:
         planner = None if shm.mode == "off" else self._planner(call.model)
         threshold = 1 if call.force_shm else shm.min_bytes
         layout = planner and planner.plan(call.request, threshold, _repeatable(call))
-        reply = await self._shared(replica, call, layout) if layout else None
-        if reply is None:
-            message = wire.to_message(call.request, call.model, call.version)
-            reply = wire.from_message(await self._call(replica, call, message, call.request.size))
+        try:
+            reply = await self._shared(replica, call, layout) if layout else None
+            if reply is None:
+                message = wire.to_message(call.request, call.model, call.version)
+                response = await self._call(replica, call, message, call.request.size)
+                reply = wire.from_message(response)
+        except Said as said:
+            raise await confirmed(said, replica, call.explain_by, call.release) from None
         if planner:
             planner.learn(call.request.size, reply, shm.min_bytes)
         return reply
@@ -87,12 +100,18 @@ class Transport:
             if (strings := wire.shared_strings(response, layout)) > MANY:
                 return await self._executor.run(strings * WORK_PER_STRING, read)
             return await _run_copy(layout.size, read)
-        except GatewayError as error:
-            finished = not isinstance(error, ReplicaLost | failures.MayStillRun)
-            if messages.names_unknown_region(error.detail, slot.region.name):
+        except GatewayError:  # it was not sent, or its response is malformed
+            finished = True
+            raise
+        except Said as said:
+            finished = not isinstance(said.claim(), ReplicaLost | failures.MayStillRun)
+            if messages.names_unknown_region(said.text, slot.region.name):
                 self._shm.forget(replica, slot.region)  # Triton restarted; the model did not run
                 return None
-            if layout.outputs and messages.OUTPUT_TOO_LARGE.search(error.detail):
+            small = messages.OUTPUT_TOO_LARGE.match(
+                messages.own_words(said.text, call.request.id)[0]
+            )
+            if small and any(int(small["room"]) == room for _, room in layout.outputs.values()):
                 self._planner(call.model).outgrown(layout)
                 self._metrics.retries(call.model.name, "output_size").inc()
                 return None
@@ -105,11 +124,11 @@ class Transport:
     ) -> Any:
         channel = replica.channels.take(inline_bytes) or await _reconnect(replica)
         metadata = _metadata(call)
-        times_unready = channel.times_unready
+        before = channel.times_unready, monotonic(), replica.catalog.counters
         try:
             response = await channel.stub.ModelInfer(message, metadata=metadata)
         except grpc.aio.AioRpcError as error:
-            raise await _failure(error, replica, channel, times_unready, call) from None
+            raise _said(error.code(), error.details() or "", call, channel, *before) from None
         replica.answered_at = monotonic()
         return response
 
@@ -128,13 +147,18 @@ class Transport:
         # The header triton_grpc_error would give errors a status. It is not sent, because it
         # crashes Triton releases from before 2026.
         rpc = channel.stub.ModelStreamInfer(iter([message]), metadata=metadata)
-        times_unready = channel.times_unready
+        before = channel.times_unready, monotonic(), replica.catalog.counters
+
+        async def failure(status: Any, text: str) -> GatewayError:
+            said = _said(status, text, call, channel, *before)
+            return await confirmed(said, replica, math.inf, lambda: None)  # it may still run
+
         try:
             async for item in rpc:
                 replica.answered_at, response = monotonic(), item.infer_response
                 final = response.parameters["triton_final_response"].bool_param
                 if item.error_message:
-                    yield await _explain(None, item.error_message, replica, channel, True, call)
+                    yield await failure(None, item.error_message)
                 elif response.outputs or not final:
                     reply = wire.from_message(response)
                     reply.final = final
@@ -142,7 +166,7 @@ class Transport:
                 if final:
                     yield None
         except grpc.aio.AioRpcError as error:
-            raise await _failure(error, replica, channel, times_unready, call) from None
+            raise await failure(error.code(), error.details() or "") from None
         finally:
             rpc.cancel()
 
@@ -165,28 +189,19 @@ def _metadata(call: InferenceCall) -> list[tuple[str, str]] | None:
     return call.about_to_send() or None  # any metadata slows a small request by 7%
 
 
-async def _failure(
-    error: Any, replica: Replica, channel: Channel, times_unready: int, call: InferenceCall
-) -> GatewayError:
-    """`times_unready` is the channel's count from when the call was sent."""
-    connected = channel.ready and channel.times_unready == times_unready
-    return await _explain(error.code(), error.details() or "", replica, channel, connected, call)
-
-
-async def _explain(
-    status: Any, text: str, replica: Replica, channel: Channel, connected: bool, call: InferenceCall
-) -> GatewayError:
-    failure = failures.classify(status, text, call.model.name, connected)
-    doubtful = connected and failures.may_be_the_models_words(failure, text)
-    if doubtful and await replica.is_live(channel):
-        return failures.model_error(status, text, call.model.name)
-    if isinstance(failure, failures.NotSent) and messages.RESTRICTED.match(text):
-        if await replica.accepts_inference():  # the model has called another Triton
-            return failures.model_error(status, text, call.model.name)
-        replica.mark_down(failure.message)
-    if isinstance(failure, ReplicaLost | Unavailable | failures.ModelGone):
-        replica.recheck()
-    return failure
+def _said(
+    status: Any,
+    text: str,
+    call: InferenceCall,
+    channel: Channel,
+    times_unready: int,
+    sent_at: float,
+    counters: Mapping[str, Counters],
+) -> Said:
+    """The last three are from when the call was sent."""
+    connected = status is None or (channel.ready and channel.times_unready == times_unready)
+    model, version, request = call.model, call.version, call.request
+    return Said(status, text, model, version, request, channel, connected, sent_at, counters)
 
 
 def _fill(slot: Slot, layout: Layout, request: Request) -> None:

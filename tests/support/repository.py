@@ -14,6 +14,7 @@ class ModelSource:
     code: str | None  # a file in models/, without .py; None for an ensemble
     config: str
     instances: int = 1
+    kind: str = "KIND_CPU"
 
 
 def tensor(side, name, datatype, dims, more=""):
@@ -76,6 +77,13 @@ SIGNS = ModelSource(
 )
 
 
+def parameters(**values):
+    return "".join(
+        f'parameters {{ key: "{key}" value {{ string_value: "{value}" }} }}\n'
+        for key, value in values.items()
+    )
+
+
 def write_model(repository, name, source, version=1):
     folder = Path(repository, name, str(version))
     folder.mkdir(parents=True, exist_ok=True)
@@ -83,7 +91,8 @@ def write_model(repository, name, source, version=1):
     head = 'platform: "ensemble"\n'
     if source.code:
         shutil.copy(Path(__file__).parent / f"models/{source.code}.py", folder / "model.py")
-        head = f'backend: "python" instance_group {{ kind: KIND_CPU count: {source.instances} }}\n'
+        group = f"kind: {source.kind} count: {source.instances}"
+        head = f'backend: "python" instance_group {{ {group} }}\n'
     (folder.parent / "config.pbtxt").write_text(head + source.config)
 
 

@@ -46,6 +46,12 @@ def read_request_headers(exchange: RequestHeaders, context: RequestContext) -> N
             given = quoted(exchange.header(b"x-priority"))
             raise InvalidRequest(f"X-Priority must be high, normal or low, not {given}")
         context.priority = _PRIORITIES[word]
+    if b"x-split-batch" in exchange.headers:
+        given = b", ".join(exchange.values(b"x-split-batch")).decode("latin-1")
+        words = {word.strip().lower() for word in given.split(",")}
+        if words not in ({"true"}, {"false"}):
+            raise InvalidRequest(f"X-Split-Batch must be true or false, not {quoted(given)}")
+        context.may_split = "true" in words
     if b"x-routing-key" in exchange.headers:
         context.routing_key = exchange.headers[b"x-routing-key"].strip()
 

@@ -52,6 +52,7 @@ def post(tag: str, summary: str, parameters: list[Schema], body: Schema, reply: 
     headers = [
         parameter("X-Timeout-Ms", "header", MILLIS),
         parameter("X-Priority", "header", {"enum": ["high", "normal", "low"]}),
+        parameter("X-Split-Batch", "header", {"enum": ["true", "false"]}),
         parameter("X-Request-Id", "header", TEXT),
     ]
     operation = {

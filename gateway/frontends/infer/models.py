@@ -12,6 +12,7 @@ from gateway.config.settings import Settings
 from gateway.frontends.http.caller import directory_of
 from gateway.health.samples import FILES
 from gateway.health.state import State
+from gateway.merging.rules import is_split
 from gateway.tensors.model import Model, TensorSpec
 from gateway.tensors.tensor import FLOATS
 from gateway.worker import Worker
@@ -55,12 +56,13 @@ def _describe(request: Request, name: str, model: Model) -> dict[str, Any]:
         "stateful": model.sequence_slots > 0,
         "merged": not why_not_merged,
         "why_not_merged": why_not_merged or None,
+        "split": is_split(model, settings),
     }
 
 
 def _describe_unloaded(request: Request, name: str) -> dict[str, Any]:
     """Triton tells nothing more about a model until it is loaded."""
-    unknown = ("max_batch_size", "decoupled", "stateful", "merged", "why_not_merged")
+    unknown = ("max_batch_size", "decoupled", "stateful", "merged", "why_not_merged", "split")
     return {
         "name": name,
         **_targets(request.state.exchange.settings, name),

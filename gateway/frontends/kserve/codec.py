@@ -108,7 +108,6 @@ class V2Codec(Codec):
                 f"{available - offset} bytes after the JSON belong to no input; "
                 "check each binary_data_size"
             )
-        model.check_batch(rows, "send smaller batches, or use POST /infer, which splits them")
         self._inputs, self._binary = [], []  # frees the body while the request waits its turn
         return Request(inputs, self._outputs, self._parameters, self._id or request_id, rows)
 

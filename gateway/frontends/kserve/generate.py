@@ -33,7 +33,6 @@ class GenerateCodec(Codec):
             _tensor(given.pop(name), spec) for name, spec in model.inputs.items() if name in given
         ]
         rows = model.check_inputs(tensors)
-        model.check_batch(rows, "send fewer values")
         if given.get("id") is None:
             given.pop("id", None)
         given.pop("triton_enable_empty_final_response", None)  # only a gRPC stream heeds it

@@ -33,6 +33,7 @@ class EncoderCodec(TextCodec):
     field: ClassVar[str]  # that holds the texts
     texts: list[str]
     query: str | None = None
+    separate_items = True
     truncate = False
     _cut_to: int | None = None
     _side: Literal["left", "right"] = "right"

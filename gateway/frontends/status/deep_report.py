@@ -5,6 +5,7 @@ from collections.abc import Callable
 from gateway.health import explain
 from gateway.health.snapshot import HealthSnapshot, ReplicaHealth
 from gateway.health.state import ModelHealth
+from gateway.tenants.tenant import Tenant
 
 
 def describe_problem(snapshot: HealthSnapshot, address: str, key: str, quote: bool) -> str:
@@ -17,13 +18,13 @@ def describe_problem(snapshot: HealthSnapshot, address: str, key: str, quote: bo
 
 
 def describe_replica(
-    replica: ReplicaHealth, shown: Callable[[str], bool], quote: bool
+    replica: ReplicaHealth, shown: Callable[[str], bool], tenant: Tenant
 ) -> dict[str, object]:
     """Each model is described by its newest version, and lists all of them under `versions`."""
     versions: dict[str, dict[str, object]] = {}
     for health in replica.models.values():
         if shown(health.name):
-            versions.setdefault(health.name, {})[health.version] = _describe(health, quote)
+            versions.setdefault(health.name, {})[health.version] = _describe(health, tenant)
     newest, since = replica.newest(), explain.wall_time(replica.since)
     return {
         "up": replica.up,
@@ -31,15 +32,16 @@ def describe_replica(
         "last_error": replica.problem or None,
         "last_error_at": since if replica.problem else None,
         "models": {
-            name: {**_describe(newest[name], quote), "versions": each}
+            name: {**_describe(newest[name], tenant), "versions": each}
             for name, each in versions.items()
         },
     }
 
 
-def _describe(health: ModelHealth, quote: bool) -> dict[str, object]:
-    probes = health.probes
-    errors = [(probes.error_at, probes.error, "probe"), (health.error_at, health.error, "request")]
+def _describe(health: ModelHealth, tenant: Tenant) -> dict[str, object]:
+    probes, quote = health.probes, tenant.sees_errors
+    of_request = explain.request_error(health, tenant.admin, quote)
+    errors = [(probes.error_at, probes.error, "probe"), (health.error_at, of_request, "request")]
     at, error, source = max((each for each in errors if each[1]), default=(0.0, None, None))
     return {
         "version": health.version,

@@ -86,7 +86,7 @@ async def deep(request: Request, model: str = "") -> Response:
             problems.append(describe_problem(snapshot, address, key, quote))
     if not (model or problems) and snapshot.not_ready:
         problems.append(problem_for(tenant, monitor, snapshot.not_ready))
-    details = {a: describe_replica(each, shown, quote) for a, each in snapshot.replicas.items()}
+    details = {a: describe_replica(each, shown, tenant) for a, each in snapshot.replicas.items()}
     return _answer(request, "; ".join(problems[:5]), {"replicas": details})
 
 

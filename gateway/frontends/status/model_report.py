@@ -92,7 +92,7 @@ class ModelReport:
             "fix": explain.fix(health) or None,
         }
         if self._tenant.sees_errors:  # these are of all tenants' requests
-            error = health.error or None
+            error = explain.request_error(health, self._tenant.admin, quote=True) or None
             found |= {"served": health.served, "failed": health.failed, "last_error": error}
         return found
 

@@ -67,8 +67,8 @@ def _refuse_if_hopeless(
     decode_work: int,
     encode_work: int = 0,
 ) -> None:
-    if model.sequence_slots:
-        return  # it may be a later step of a sequence, which must not be refused
+    if model.sequence_slots or model.stop_input:
+        return  # it may be a later step of a sequence, or a stop, which must not be refused
     left = context.deadline - monotonic()
     services.cpu.refuse_if_hopeless(model.name, stage, left, decode_work, encode_work)
     queue = services.admission.queues.get(model.key)

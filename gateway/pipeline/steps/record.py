@@ -75,7 +75,8 @@ def _log(context: RequestContext, error: GatewayError | None, now: float, skippe
         "code": error.code if error else "ok",
         "ms": round((now - context.arrived) * 1000, 1),
     }
-    if error and not isinstance(error, InvalidRequest):  # that one quotes the caller's data
+    # An InvalidRequest quotes the caller's data, and that caller has got its text.
+    if error and (error.shared or not isinstance(error, InvalidRequest)):
         line["error"] = (error.detail or error.message)[:4000]
     if skipped:
         line["similar_skipped"] = skipped

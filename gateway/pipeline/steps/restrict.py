@@ -1,12 +1,13 @@
-"""Holds a request to its tenant's rate and rights. These steps run only where tenants are set."""
+"""Holds a request to its tenant's rate and rights. Most run only where tenants are set."""
 
+import dataclasses
 from typing import NoReturn
 
 from gateway.admission.budget import TINY
 from gateway.context import RequestContext
 from gateway.errors import GatewayError, InvalidRequest, RateLimited
 from gateway.pipeline.services import Services
-from gateway.tenants.parameters import lower_priority, private_sequence_id
+from gateway.tenants.parameters import lower_priority, private_request_id, private_sequence_id
 from gateway.tensors.model import Model
 from gateway.tensors.tensor import Parameters, Reply, Request
 
@@ -51,6 +52,13 @@ def restrict_parameters(context: RequestContext, model: Model, request: Request)
                 "tenants' sequences apart; give its CONTROL_SEQUENCE_CORRID the type TYPE_UINT64"
             )
     request.parameters = parameters
+
+
+def with_private_id(context: RequestContext, request: Request) -> Request:
+    """No caller can then pose as a probe, or stop another tenant's generation."""
+    return dataclasses.replace(
+        request, id=private_request_id(context.tenant.name, request.id or "")
+    )
 
 
 def restore_in_reply(context: RequestContext, reply: Reply) -> None:

@@ -10,7 +10,8 @@ from gateway.admission.entry import QueueEntry
 from gateway.admission.replies import ReplyForecast
 from gateway.admission.split_batch import SplitBatch
 from gateway.context import RequestContext
-from gateway.errors import TooLarge
+from gateway.errors import InvalidRequest, TooLarge
+from gateway.merging.rules import is_split
 from gateway.pipeline.codec import Codec, Pieces
 from gateway.pipeline.services import Services
 from gateway.pipeline.steps.send import send
@@ -19,9 +20,26 @@ from gateway.tensors.model import Model
 from gateway.tensors.tensor import Reply, Request
 
 
-def refuse_if_unsplittable(model: Model, request: Request) -> None:
-    kind = "streams" if model.decoupled else "keeps state"
-    model.check_batch(request.rows, f"it {kind}, so its batches cannot be split")
+def refuse_if_unsplittable(context: RequestContext, model: Model, codec: Codec, rows: int) -> None:
+    """For a batch that is too large. Its first axis may hold candidates or time steps instead."""
+    setting = f"models.{model.name}.split"
+    if model.decoupled or model.sequence_slots:
+        why = (
+            f"it {'streams' if model.decoupled else 'keeps state'}, so its batches cannot be split"
+        )
+    elif codec.separate_items or is_split(model, context.settings, context.may_split):
+        return
+    elif context.settings.for_model(model.name).split is False:
+        why = f"send fewer rows, since {setting} is false"
+    else:
+        why = (
+            "if its rows are separate items, it can run in pieces: send the header "
+            f"X-Split-Batch: true, or set {setting}: true"
+        )
+    raise InvalidRequest(
+        f'batch-size must be <= {model.max_batch} for model "{model.name}", '
+        f"and this one is {rows}; {why}"
+    )
 
 
 async def send_in_pieces(

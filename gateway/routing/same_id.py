@@ -1,0 +1,117 @@
+"""Sends a request to where an earlier one with its id runs, since it may be meant to stop that.
+
+It follows the earlier one if it came on the same connection, or if its input `stop` is true.
+"""
+
+import asyncio
+from dataclasses import dataclass, field
+from time import monotonic
+
+from gateway.admission.entry import Priority
+from gateway.routing.attempt import Attempt
+from gateway.routing.inflight import InflightAttempts
+from gateway.routing.sequence_table import SequenceTable
+from gateway.runtime.state_dir import SharedStateDir
+from gateway.tensors.model import Model
+from gateway.triton.cluster import Cluster
+
+_ARRIVES_WITHIN = 0.1  # Triton does not say when it has received a request
+
+Key = tuple[str, str | None]  # the name that the caller gave, and the id, which holds the tenant
+
+
+@dataclass(slots=True)
+class _Running:
+    attempt: Attempt
+    left_queue: asyncio.Event = field(default_factory=asyncio.Event)
+    followed: bool = False
+
+
+class SameId:
+    def __init__(
+        self, cluster: Cluster, inflight: InflightAttempts, state_dir: SharedStateDir
+    ) -> None:
+        self._cluster = cluster
+        self._inflight = inflight
+        self._running: dict[Key, _Running] = {}
+        self._table = SequenceTable(state_dir.path("ids"))  # for a stop that meets another worker
+
+    async def send(self, attempt: Attempt) -> None:
+        context = attempt.context
+        key, stops = (context.asked[0], attempt.request.id), _stops(attempt)
+        earlier = self._running.get(key)
+        if earlier is None and not stops:
+            return await self._lead(key, attempt)
+        if earlier is None:
+            self._follow_another_worker(key, attempt)
+        elif earlier.attempt.context is not context and (
+            stops or (context.peer and earlier.attempt.context.peer == context.peer)
+        ):
+            await self._follow(key, attempt)
+        await self._inflight.send(attempt)
+
+    async def _lead(self, key: Key, attempt: Attempt) -> None:
+        running = self._running[key] = _Running(attempt)
+
+        def record(expiry: float) -> None:
+            if attempt.model.stop_input and attempt.address:
+                self._table.record(*key, _place(attempt.address, attempt.model), expiry)
+
+        def sent() -> None:
+            running.left_queue.set()
+            record(monotonic() + attempt.settings.max_timeout_ms / 1000)
+
+        def ended(_: object = None) -> None:
+            del self._running[key]
+            running.left_queue.set()
+            record(0.0)
+
+        attempt.on_send = sent
+        try:
+            await self._inflight.send(attempt)
+        finally:
+            if (task := getattr(attempt, "task", None)) and not attempt.released_at:
+                task.add_done_callback(ended)  # a stream, or a call whose caller has left
+            else:
+                ended()
+
+    async def _follow(self, key: Key, attempt: Attempt) -> None:
+        while (running := self._running.get(key)) and not running.left_queue.is_set():
+            await running.left_queue.wait()  # a retry may then take its place
+        if running:
+            earlier = running.attempt
+            if (left := earlier.granted_at + _ARRIVES_WITHIN - monotonic()) > 0:
+                await asyncio.wait([earlier.first], timeout=left)
+            # One pass for each, or a caller could skip the queue by always giving one id.
+            self._pin(attempt, earlier.address, earlier.model, urgent=not running.followed)
+            running.followed = True
+
+    def _follow_another_worker(self, key: Key, attempt: Attempt) -> None:
+        places = {
+            _place(replica.address, model): (replica.address, model)
+            for replica in self._cluster.live()
+            for model in replica.catalog.by_key.values()
+            if model.stop_input
+        }
+        if found := self._table.find(*key, places, monotonic()):
+            self._pin(attempt, *places[found], urgent=True)
+
+    def _pin(self, attempt: Attempt, address: str, model: Model, urgent: bool) -> None:
+        """An alias may have chosen another target, or a newer version may have come since."""
+        named = attempt.context.asked[1]
+        if attempt.replicas is not None or named not in ("", model.version):
+            return  # it is a retry, or is meant for another version
+        if model.signature == attempt.model.signature:
+            attempt.model, attempt.version = model, model.version
+            attempt.replicas, attempt.may_run_twice = frozenset([address]), False
+            if urgent:  # the request that it stops may hold the last permit
+                attempt.priority, attempt.next_step, attempt.committed = Priority.URGENT, True, True
+
+
+def _place(address: str, model: Model) -> str:
+    return f"{address} {model.key}"
+
+
+def _stops(attempt: Attempt) -> bool:
+    name = attempt.model.stop_input
+    return any(any(tensor.data()) for tensor in attempt.request.inputs if tensor.name == name)

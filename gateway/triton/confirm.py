@@ -1,0 +1,143 @@
+"""Checks what an error's text claims, since a model may have copied that text from a caller.
+
+Each check asks something that no caller controls: the config, Triton's counters, or another call.
+A claim that fails it is the model's own error.
+"""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any
+
+from gateway.errors import GatewayError, InvalidRequest, ModelError, Overloaded, ReplicaLost
+from gateway.tensors.model import Model
+from gateway.tensors.tensor import Request
+from gateway.triton import failures, messages
+from gateway.triton.catalog import Counters
+from gateway.triton.channels import Channel
+from gateway.triton.replica import Replica, refresh
+
+_COUNTED_WITHIN = 0.05  # Triton counts a request just after it has answered it
+_POLL_TIMEOUT = 1.0
+_TIME_TO_ASK = 0.3  # a caller with less left gets its error at once
+_NOTICES_DEATH_AFTER = 0.9  # the Python backend waits a second for a process before it looks
+
+
+@dataclass(eq=False)
+class Said(Exception):
+    """Triton's error for one call, as it came."""
+
+    status: Any  # None inside a stream
+    text: str
+    model: Model
+    version: str
+    request: Request
+    channel: Channel
+    connected: bool  # the connection has held since the call was sent
+    sent_at: float
+    counters: Mapping[str, Counters]  # from before then
+
+    def claim(self) -> GatewayError:
+        return failures.classify(self.status, self.text, self.model, self.request, self.connected)
+
+
+async def confirmed(
+    said: Said, replica: Replica, deadline: float, ended: Callable[[], None]
+) -> GatewayError:
+    """The error to raise. Calls `ended` before it waits for statistics, to free the permit."""
+    claim, model = said.claim(), said.model
+    if isinstance(claim, failures.ProcessGone):
+        if await _process_is_gone(said, replica, ended):
+            return claim
+    elif isinstance(claim, Overloaded):
+        if model.queue_refuses:
+            return claim
+    elif isinstance(claim, failures.SequenceUnknown):
+        return claim  # its whole text is known
+    elif isinstance(claim, ModelError) or type(claim) is InvalidRequest:
+        pass
+    elif isinstance(claim, failures.RefusedByTriton):
+        return claim if await _ran_alone(said, replica, deadline, ended) else _withheld(claim, said)
+    elif await _replica_agrees(claim, said, replica):
+        replica.recheck()
+        return claim
+
+    error = failures.model_error(said.status, said.text, model.name)
+    if not await _ran_alone(said, replica, deadline, ended):
+        return _withheld(error, said)
+    return failures.bad_input(said.text, said.request) or error
+
+
+async def _replica_agrees(claim: GatewayError, said: Said, replica: Replica) -> bool:
+    """For claims that the request did not reach the model, or that its answer was lost."""
+    if isinstance(claim, failures.ModelGone):
+        return not await replica.has_model(said.model.name, said.version)
+    if messages.RESTRICTED.match(said.text):
+        if await replica.accepts_inference():  # the model has called another Triton
+            return False
+        replica.mark_down(claim.message)
+        return True
+    lost = isinstance(claim, ReplicaLost) and not said.connected
+    return lost or not await replica.is_live(said.channel)
+
+
+async def _process_is_gone(said: Said, replica: Replica, ended: Callable[[], None]) -> bool:
+    """An error that a Python model returns counts as a success, and a lost process does not."""
+    if monotonic() - said.sent_at < _NOTICES_DEATH_AFTER:
+        return False
+    changes = await _counted_since(said, replica, ended) or []
+    return any(change.failure_ns >= _NOTICES_DEATH_AFTER * 1e9 for _, change in changes)
+
+
+async def _ran_alone(
+    said: Said, replica: Replica, deadline: float, ended: Callable[[], None]
+) -> bool:
+    """Whether the text can hold nobody else's data. An error goes to all of its batch."""
+    model = said.model
+    if not model.mixes_requests or (said.request.rows >= model.max_batch and not model.steps):
+        return True
+    if deadline - monotonic() < _TIME_TO_ASK:
+        return False
+    changes = await _counted_since(said, replica, ended)
+    if changes is None or not any(each.mixes_requests for each, _ in changes):
+        return False
+    raised = messages.is_exception_in(said.text, model.names)
+    for each, change in changes:
+        one_in_each_batch = change.requests + change.failures <= change.executions
+        only_failure = change.failures <= 1 and (raised or not each.python)
+        if each.mixes_requests and not (one_in_each_batch or only_failure):
+            return False
+    # What Triton refuses is never counted. What a model fails is, unless its batch still runs.
+    refused = said.status is not None and said.status.name != "INTERNAL" and not model.decoupled
+    refused = refused or isinstance(said.claim(), failures.RefusedByTriton)
+    return refused or any(change.requests or change.failures for _, change in changes)
+
+
+async def _counted_since(
+    said: Said, replica: Replica, ended: Callable[[], None]
+) -> list[tuple[Model, Counters]] | None:
+    """For the model, or each of an ensemble's steps. None if Triton does not tell in time."""
+    ended()
+    await asyncio.sleep(_COUNTED_WITHIN)
+    asked_at, catalog = monotonic(), replica.catalog
+    await refresh([replica], _POLL_TIMEOUT)
+    keys = said.model.steps or [said.model.key]
+    known = all(key in catalog.by_key and key in catalog.counters for key in keys)
+    if not (known and replica.up and catalog.counted_at >= asked_at):
+        return None
+    changes = [
+        (catalog.by_key[key], catalog.counters[key].since(said.counters.get(key, Counters())))
+        for key in keys
+    ]
+    return [(each, change) for each, change in changes if not each.steps]
+
+
+def _withheld(error: GatewayError, said: Said) -> GatewayError:
+    error.message = (
+        f'model "{said.model.name}" failed a batch that may have held other callers\' requests. '
+        "Its error may quote their input, so only the gateway's log has it. If your input is "
+        "valid, retry"
+    )
+    error.detail, error.shared = said.text, True
+    return error
