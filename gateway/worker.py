@@ -18,6 +18,7 @@ from gateway.health.prober import Prober
 from gateway.loading.admin import Admin
 from gateway.loading.catch_up import CatchUp
 from gateway.loading.loader import Loader
+from gateway.loading.model_names import ModelNames
 from gateway.loading.on_demand import OnDemand
 from gateway.loading.repository import Repository
 from gateway.loading.resolver import Resolver
@@ -119,6 +120,14 @@ async def run_worker(
         upkeep = Upkeep(settings, state_dir, cluster, inflight, repository, loader, catch_up)
         resolver = Resolver(cluster, admission, health, repository, loader, on_demand)
         router.load_again = resolver.load_again
+        names = ModelNames(settings, state_dir, cluster, repository, loader.ledger)
+        follow_cluster = cluster.on_change
+
+        def on_change() -> None:
+            names.follow()  # first, so that nothing takes up a new model with another's settings
+            follow_cluster()
+
+        cluster.on_change = on_change
         budget = ByteBudget()
         worker = Worker(
             keys=keys,
@@ -162,9 +171,12 @@ async def run_worker(
             stack.enter_context(metrics_server(metrics, settings.current.host, port))
         await cluster.start()
         shm.start()
-        if not looks_only:
+        if looks_only:
+            await resolver.loadable(settings.current)
+        else:
             await upkeep.start()
             health.control = upkeep
+        names.follow()
         health.start()
         background.start(_measure_lag_and_gauges(worker))
         background.repeat(_SET_TIMERS_EVERY, worker.set_deadline_timers)
@@ -173,7 +185,9 @@ async def run_worker(
         background.repeat(FOLLOW_EVERY, rate_store.exchange)
 
         async def follow_settings() -> None:
-            if _apply_reload(settings, published):
+            reloaded = _apply_reload(settings, published)
+            names.follow()
+            if reloaded:
                 keys.adopt(settings.current)
                 cluster.resolve_now.set()
 

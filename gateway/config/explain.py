@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
 
 from gateway.config.rollout import Target
-from gateway.config.settings import SECRETS, Settings
+from gateway.config.settings import NO_SETTING, SECRETS, Settings
 from gateway.errors import nearest, quoted
 
 
@@ -17,7 +18,7 @@ def unknown_key(path: list[str]) -> str | None:
     for key in keys:
         if section is None:
             return f"{quoted(key)} follows a setting that has no parts"
-        if key not in section.model_fields:
+        if key not in _fields(section):
             return f"{quoted(key)} is no setting; {_nearest_key(key, section)}"
         annotation = section.model_fields[key].annotation
         if get_origin(annotation) is dict:
@@ -28,6 +29,10 @@ def unknown_key(path: list[str]) -> str | None:
     return None
 
 
+def _fields(section: type[BaseModel]) -> dict[str, FieldInfo]:
+    return {key: field for key, field in section.model_fields.items() if key != NO_SETTING}
+
+
 def _section_in(annotation: Any) -> type[BaseModel] | None:
     kinds = (annotation, *get_args(annotation))
     return next((k for k in kinds if isinstance(k, type) and issubclass(k, BaseModel)), None)
@@ -35,16 +40,16 @@ def _section_in(annotation: Any) -> type[BaseModel] | None:
 
 def _nearest_key(key: str, section: type[BaseModel]) -> str:
     misplaced = [path for path, _ in walk_settings() if path.endswith(f".{key}")]
-    if misplaced and not difflib.get_close_matches(key, section.model_fields, cutoff=0.9):
+    if misplaced and not difflib.get_close_matches(key, _fields(section), cutoff=0.9):
         return f"did you mean {' or '.join(misplaced)}?"
-    return nearest(key, section.model_fields)
+    return nearest(key, _fields(section))
 
 
 def walk_settings(
     section: type[BaseModel] = Settings, prefix: str = ""
 ) -> Iterator[tuple[str, Any]]:
     """Each setting's dotted name and default."""
-    for key, field in section.model_fields.items():
+    for key, field in _fields(section).items():
         inner = _section_in(field.annotation)
         if inner is None or not isinstance(field.default, BaseModel | dict):
             yield prefix + key, field.default

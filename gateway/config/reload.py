@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from gateway.config.settings import Settings
+from gateway.config.settings import NO_SETTING, Settings
 from gateway.errors import SetupError
 
 # Sockets, processes and log handlers are made from these, once.
@@ -50,7 +50,8 @@ def without_restart(in_use: Settings, new: Settings) -> tuple[Settings, list[str
 
 
 def differences(old: Settings, new: Settings) -> list[str]:
-    return [name for name in Settings.model_fields if getattr(old, name) != getattr(new, name)]
+    names = [name for name in Settings.model_fields if name != NO_SETTING]
+    return [name for name in names if getattr(old, name) != getattr(new, name)]
 
 
 def _get(section: Any, name: str) -> object:

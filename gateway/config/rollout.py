@@ -1,11 +1,11 @@
 """The settings of aliases, and of loading models."""
 
 import graphlib
-import re
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from gateway.config.numbers import read_decimal
 from gateway.config.types import Count, Millis, Number, Section
 
 _MAX_DEPTH = 8
@@ -22,10 +22,12 @@ def _text(value: object) -> object:
 
 
 def _version(value: object) -> str:
-    text = "" if value is None else str(value).strip()
-    if not re.fullmatch(r"[0-9]{0,18}", text):
+    if not (text := "" if value is None else str(value).strip()):
+        return ""
+    number = read_decimal(text)
+    if number is None or not 0 <= number < 10**18 or number != int(number):
         raise ValueError("a version is the number of its folder, such as 2; omit it for the newest")
-    return text and str(int(text))
+    return str(int(number))
 
 
 def _weight(value: object) -> object:

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
+    BaseModel,
     BeforeValidator,
-    ByteSize,
     Field,
     TypeAdapter,
     ValidationError,
@@ -15,6 +15,7 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+from pydantic.json_schema import SkipJsonSchema
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from gateway.config.rollout import Aliases, Loading, LoadingOfModel
@@ -24,6 +25,7 @@ from gateway.config.types import (
     Count,
     File,
     Millis,
+    MillisOrZero,
     Names,
     Number,
     Port,
@@ -37,6 +39,7 @@ from gateway.config.types import (
 MIB = 2**20
 MAX_INFLIGHT = 4096
 SECRETS = "triton_metadata"  # its values are text, whatever they look like, and are never shown
+NO_SETTING = "from_variables"  # the one field that no user sets
 _RESERVED_PARAMETER = re.compile(
     "priority|timeout|headers|binary_data_output|sequence_(id|start|end)|(triton|shared_memory)_.*"
 )
@@ -59,7 +62,10 @@ def _address(text: str) -> str:
 
 
 def _octal(value: object) -> object:
-    return int(value, 8) if isinstance(value, str) else value
+    try:
+        return int(value, 8) if isinstance(value, str) else value
+    except ValueError:
+        return 0  # which is refused, with the choices
 
 
 def _file_mode(mode: int) -> int:
@@ -101,7 +107,7 @@ class Probe(Section):
     inputs: dict[str, Any] = {}
     parameters: dict[str, bool | int | float | str] = {}
     outputs: dict[str, Any] = {}
-    tolerance: float = Field(1e-5, ge=0)
+    tolerance: Annotated[float, Number, Field(ge=0)] = 1e-5
 
 
 class ModelSettings(LoadingOfModel, TextOfModel):
@@ -115,13 +121,27 @@ class ModelSettings(LoadingOfModel, TextOfModel):
     probe: Annotated[Probe | Literal["auto", "off"], Word] = "auto"
 
 
+class Variable(BaseModel):
+    name: str
+    path: list[str]  # as its name spells it
+    value: Any
+
+
+class ModelVariables(BaseModel):
+    """What variables.py needs to work out `models` again, when Triton's models change."""
+
+    variables: list[Variable]
+    in_file: dict[str, Any]  # the file's names that they fit, each with its entry or None
+    fits: dict[str, list[str]]  # the names that each spelling fits
+
+
 class Limits(Section):
-    max_body_bytes: Size = ByteSize(128 * MIB)
+    max_body_bytes: Size = 128 * MIB
     max_json_values: Count = 1_000_000
     max_parts: Count = 64
-    max_collected_bytes: Size = ByteSize(128 * MIB)
+    max_collected_bytes: Size = 128 * MIB
     max_queued_requests: Count = 4096
-    max_queued_bytes: Size = ByteSize(512 * MIB)
+    max_queued_bytes: Size = 512 * MIB
     upload_timeout_ms: Millis = 10_000
     download_timeout_ms: Millis = 60_000
     idle_timeout_ms: Millis = 75_000
@@ -129,8 +149,8 @@ class Limits(Section):
 
 class Shm(Section):
     mode: Annotated[Literal["auto", "off", "required"], Word] = "auto"
-    min_bytes: Size = ByteSize(128 * 1024)
-    max_bytes: Size = ByteSize(1024 * MIB)
+    min_bytes: Size = 128 * 1024
+    max_bytes: Size = 1024 * MIB
     file_mode: Annotated[int, BeforeValidator(_octal), AfterValidator(_file_mode)] = 0o600
 
 
@@ -147,7 +167,7 @@ class Health(Section):
 
 
 class Shutdown(Section):
-    delay_ms: Annotated[int, Number, Field(ge=0)] = 0
+    delay_ms: MillisOrZero = 0
     timeout_ms: Millis = 25_000
 
 
@@ -208,6 +228,7 @@ class Settings(Section):
     max_queue_ms: Millis | None = None
     heartbeat_ms: Millis = 5_000
     models: dict[str, ModelSettings] = {}
+    from_variables: SkipJsonSchema[ModelVariables | None] = None
     aliases: Aliases = {}
     loading: Loading = Loading()
     limits: Limits = Limits()
@@ -271,8 +292,11 @@ class Settings(Section):
         return self.loading.on_demand or any(each.admin for each in self.tenants.values())
 
     def for_model(self, name: str) -> ModelSettings:
-        models = self.models
-        found = models and (models.get(name) or models.get(variable_spelling(name)))
+        found = self.models.get(name)
+        if not found and (given := self.from_variables):
+            # A variable that fits no model yet is for the one that Triton is about to list.
+            spelling = variable_spelling(name)
+            found = self.models.get(spelling) if given.fits.get(spelling) == [] else None
         return found or _MODEL_DEFAULTS
 
 

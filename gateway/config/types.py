@@ -9,12 +9,12 @@ from pydantic import (
     AfterValidator,
     BaseModel,
     BeforeValidator,
-    ByteSize,
     ConfigDict,
     Field,
-    PlainSerializer,
 )
 from pydantic_settings import NoDecode
+
+from gateway.config.numbers import read_millis, read_number, read_size
 
 
 def as_word(value: object) -> object:
@@ -35,12 +35,6 @@ def _unbracket(text: str) -> str:
     return text[1:-1] if is_list else text
 
 
-def _not_boolean(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError("expected a number")
-    return value
-
-
 def _possible_path(path: Path) -> Path:
     if b"\0" in os.fsencode(path):  # which also raises for half a surrogate pair
         raise ValueError("a file's name cannot hold a NUL; write the name in single quotes")
@@ -48,12 +42,13 @@ def _possible_path(path: Path) -> Path:
 
 
 File = Annotated[Path, AfterValidator(_possible_path)]
-Number = BeforeValidator(_not_boolean)
+Number = BeforeValidator(read_number)
 Word = BeforeValidator(as_word)
 Count = Annotated[int, Number, Field(gt=0, lt=2**40)]
-Millis = Count
+Millis = Annotated[int, BeforeValidator(read_millis), Field(gt=0, lt=2**40)]
+MillisOrZero = Annotated[int, BeforeValidator(read_millis), Field(ge=0, lt=2**40)]
 Port = Annotated[int, Number, Field(gt=0, lt=65536)]
-Size = Annotated[ByteSize, Number, Field(gt=0), PlainSerializer(int)]
+Size = Annotated[int, BeforeValidator(read_size), Field(gt=0)]
 Names = Annotated[list[str], NoDecode, BeforeValidator(as_list)]
 
 

@@ -1,11 +1,13 @@
 """Turns the bytes of a config file into a tree of settings."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from gateway.config.numbers import NUMBER, Numeral, as_typed, with_typed_parameters
 from gateway.config.settings import SECRETS
 from gateway.errors import SetupError, quoted
 
@@ -38,10 +40,24 @@ class _Loader(yaml.SafeLoader):
                 key.tag = _TEXT
         return super().construct_mapping(node, deep)
 
+    def construct_number(self, node: yaml.ScalarNode) -> int | float | Numeral:
+        """YAML 1.1 would read `010` as 8 and `1:30` as 90, and would round long fractions."""
+        text = self.construct_scalar(node)
+        if text.lower().endswith((".inf", ".nan")):
+            return self.construct_yaml_float(node)
+        return as_typed(text)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
+_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
+# YAML 1.1 takes `1e-3` and `089` for text.
+_Loader.add_constructor("number", lambda _, node: Numeral(node.value))
+_Loader.add_implicit_resolver("number", re.compile(rf"{NUMBER}\Z"), list("-+.0123456789"))
+
 
 def parse(path: Path, content: bytes) -> Tree:
     try:
-        tree = yaml.load(content, _Loader)
+        tree = with_typed_parameters(yaml.load(content, _Loader))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
         raise SetupError(f"{path}, line {line}: not valid YAML: {error.problem}") from None

@@ -8,8 +8,9 @@ import time
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 
 from gateway.config.live import LiveSettings
-from gateway.config.settings import MetricsSettings, Settings, variable_spelling
+from gateway.config.settings import MetricsSettings, Settings
 from gateway.config.sources import load_settings
+from gateway.config.variables import ambiguous_variables, misspelt_names
 from gateway.doctor.report import Finding, Result, print_findings
 from gateway.doctor.rollout import examine_aliases, examine_control, examine_loading
 from gateway.errors import GatewayError, SetupError, nearest
@@ -69,16 +70,15 @@ def run_doctor(
 
 
 async def _examine(settings: Settings) -> list[Finding]:
-    settings = settings.model_copy(update={"metrics": MetricsSettings()})
-    async with run_worker(
-        LiveSettings(settings), private_name(), ApiKeys(), looks_only=True
-    ) as worker:
+    live = LiveSettings(settings.model_copy(update={"metrics": MetricsSettings()}))
+    async with run_worker(live, private_name(), ApiKeys(), looks_only=True) as worker:
         findings = [
             Finding(name, Result.FAILED, why, "check the host name")
             for name, why in worker.cluster.unresolved.items()
         ]
         await worker.health.probe_now("", _PROBE_TIMEOUT)
         await _wait_for_undecided_models(worker)
+        settings = live.current  # with the variables fitted to Triton's models
         for replica in list(worker.cluster.replicas.values()):
             findings += [finding async for finding in _examine_replica(worker, replica, settings)]
         if worker.cluster.live():
@@ -210,11 +210,16 @@ def _examine_merging(worker: Worker, settings: Settings) -> Iterator[Finding]:
 
 def _examine_names(settings: Settings, loaded: set[str]) -> list[Finding]:
     required = settings.health.required_models
-    spellings = loaded | set(map(variable_spelling, loaded))
+    misspelt = misspelt_names(settings, loaded)
+    findings = [
+        Finding("config", Result.NOTE, *text.rsplit("; ", 1))
+        for text in (*ambiguous_variables(settings), *misspelt.values())
+    ]
     listed = required if isinstance(required, list) else []
     missing = [(name, Result.FAILED) for name in listed if name not in loaded]
-    missing += [(name, Result.NOTE) for name in settings.models if name not in spellings]
-    return [
+    absent = sorted(settings.models.keys() - loaded - misspelt.keys())
+    missing += [(name, Result.NOTE) for name in absent]
+    return findings + [
         Finding(f"model {name}", result, "named in the settings, but absent", nearest(name, loaded))
         for name, result in missing
     ]

@@ -7,7 +7,7 @@ from time import monotonic
 from gateway.admission.budget import ByteBudget
 from gateway.admission.entry import Priority
 from gateway.config.live import LiveSettings
-from gateway.config.settings import Settings, variable_spelling
+from gateway.config.settings import Probe
 from gateway.context import RequestContext
 from gateway.errors import GatewayError, InvalidRequest, ModelError, ReplicaLost
 from gateway.health.probes import SUPPLIED, Outcome, ProbeResult
@@ -33,15 +33,15 @@ class Prober:
         self._settings = settings
         self._inflight = inflight
         self._metrics = metrics
-        self._supplied: dict[str, SuppliedProbe] = {}
-        self._loaded_for: Settings | None = None
-        self.supplied("")  # reads the probe files now, so that a missing one fails start-up
+        self._supplied = supplied_probes(settings.current)  # so a missing file fails start-up
 
     def supplied(self, name: str) -> SuppliedProbe | None:
-        """This model's probe from the settings. Files are reread when the settings change."""
-        if (settings := self._settings.current) is not self._loaded_for:
-            self._supplied, self._loaded_for = supplied_probes(settings), settings
-        return self._supplied.get(name) or self._supplied.get(variable_spelling(name))
+        """This model's probe from the settings. Its files are reread when those change."""
+        if not isinstance(probe := self._settings.current.for_model(name).probe, Probe):
+            self._supplied.pop(name, None)
+        elif name not in self._supplied or self._supplied[name].settings is not probe:
+            self._supplied[name] = SuppliedProbe(name, probe)
+        return self._supplied.get(name)
 
     async def run(self, order: ProbeOrder) -> ProbeResult:
         model, began = order.tracker.model, monotonic()

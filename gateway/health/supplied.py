@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from gateway.config.numbers import read_decimal
 from gateway.config.settings import Probe, Settings
 from gateway.errors import SetupError
 from gateway.health import samples
@@ -15,6 +16,7 @@ from gateway.tensors.files import Upload, decode_file
 from gateway.tensors.model import Model, TensorSpec
 from gateway.tensors.named_inputs import decode_inputs
 from gateway.tensors.tensor import (
+    BYTES,
     FLOATS,
     Reply,
     Request,
@@ -37,7 +39,8 @@ class SuppliedProbe:
             request = samples.generated_request(model, kind, repository, one_token=False)
             request.parameters |= self.settings.parameters
             return request
-        tensors, _ = decode_inputs(self._inputs, model, samples.MAX_VALUES)
+        inputs = {name: _typed(v, model.inputs.get(name)) for name, v in self._inputs.items()}
+        tensors, _ = decode_inputs(inputs, model, samples.MAX_VALUES)
         parameters = {**self.settings.parameters, **samples.sequence_of_one(model)}
         return Request(tensors, {}, parameters, "probe", model.check_inputs(tensors))
 
@@ -47,7 +50,8 @@ class SuppliedProbe:
         for name, value in self._outputs.items():
             if name not in outputs:
                 return f'output "{name}" is missing'
-            if not self._matches(outputs[name], value, model.outputs[name]):
+            spec = model.outputs[name]
+            if not self._matches(outputs[name], _typed(value, spec), spec):
                 return f'output "{name}" is not what models.{model.name}.probe.outputs expects'
         return None
 
@@ -70,6 +74,15 @@ def supplied_probes(settings: Settings) -> dict[str, SuppliedProbe]:
         for name, model in settings.models.items()
         if isinstance(model.probe, Probe)
     }
+
+
+def _typed(value: Any, spec: TensorSpec | None) -> Any:
+    """The settings keep a number such as `1e-3` or `010` as text, which it is for BYTES."""
+    if spec is None or spec.datatype == BYTES:
+        return value
+    if type(value) is list:
+        return [_typed(each, spec) for each in value]
+    return number if type(value) is str and (number := read_decimal(value)) is not None else value
 
 
 def _load(model: str, value: Any) -> Any:

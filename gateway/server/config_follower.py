@@ -15,6 +15,7 @@ from typing import Self
 from gateway.config.reload import Debounce, differences, refuse_if_keys_go_off, without_restart
 from gateway.config.settings import Settings
 from gateway.config.sources import SettingsSource
+from gateway.config.variables import fitted
 from gateway.errors import SetupError
 from gateway.runtime.background import until_next_tick
 from gateway.runtime.published_settings import APPLY_EVERY, PublishedSettings, Reloads
@@ -31,7 +32,8 @@ class ConfigFollower:
     def __init__(self, source: SettingsSource, settings: Settings, state_name: str | None) -> None:
         self._asked = False
         self._source = source
-        self._in_use = settings
+        self._in_use = fitted(settings, ())  # as the file gives them, to be compared with it
+        self._warned = source.first_warnings
         self._state_name = state_name
         self._debounce = Debounce()
         self._reloads = Reloads(digest=_digest(source.first_content))
@@ -124,8 +126,9 @@ class ConfigFollower:
             log.warning("a change of %s needs a restart", " and ".join(postponed))
             events.add("reload", "a change needs a restart", ", ".join(postponed), warning=True)
         for warning in warnings:
-            log.warning("%s", warning)
-        self._in_use = settings
+            if warning not in self._warned:
+                log.warning("%s", warning)
+        self._in_use, self._warned = settings, warnings
 
 
 def _digest(content: bytes) -> str:

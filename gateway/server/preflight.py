@@ -18,9 +18,9 @@ def check_extras(settings: Settings) -> None:
 
 def check_files(settings: Settings, in_use: Settings | None = None) -> list[str]:
     """Returns warnings. `in_use` is for a reload: the settings that these would replace."""
-    warnings = check_keys_files(settings, in_use)
+    check_keys_files(settings, in_use)
     check_extras(settings)
-    warnings += check_text_settings(settings, in_use)
+    warnings = check_text_settings(settings, in_use)
     supplied_probes(settings)
     for name, tls in (("tls", settings.tls), ("triton_tls", settings.triton_tls)):
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

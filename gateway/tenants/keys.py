@@ -75,14 +75,11 @@ class ApiKeys:
         names, clashes = owners(files)
         self._by_digest = {digest: self._tenants[name] for digest, name in names.items()}
         errors = [f"refusing one key: {clash}" for clash in clashes]
-        for file in files:
-            errors += [f"refusing {'one' if file.lines else 'every'} key: {e}" for e in file.errors]
-        warnings = [warning for file in files for warning in file.warnings]
-        for write, lines in ((log.error, errors), (log.warning, warnings)):
-            for line in lines:
-                if line not in self._said:
-                    write("%s", line)
-        self._said = {*errors, *warnings}
+        errors += [f"refusing every key: {error}" for file in files for error in file.errors]
+        for line in errors:
+            if line not in self._said:
+                log.error("%s", line)
+        self._said = set(errors)
 
 
 def _stamp(path: Path) -> object:

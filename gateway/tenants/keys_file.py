@@ -9,7 +9,7 @@ from pathlib import Path
 from gateway.config.settings import Settings
 from gateway.errors import SetupError
 
-_COMMENT = re.compile(r"\s#")
+_COMMENT = re.compile(r"(?:^|\s)#.*")
 
 
 def digest_of(key: bytes) -> bytes:
@@ -23,13 +23,12 @@ class KeysFile:
     path: Path
     lines: dict[bytes, int] = field(default_factory=dict)  # the number of each key's, by digest
     errors: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
 
 
 def read_keys_file(setting: str, tenant: str, path: Path) -> KeysFile:
     found, name = KeysFile(tenant, path), f"{setting} {path}"
     try:
-        lines = path.read_text("utf-8-sig").splitlines()
+        lines = path.read_text("utf-8").splitlines()
     except OSError as error:
         found.errors.append(f"cannot read {name}: {error.strerror}")
         return found
@@ -37,16 +36,10 @@ def read_keys_file(setting: str, tenant: str, path: Path) -> KeysFile:
         found.errors.append(f"{name} is not UTF-8; save it so")
         return found
     for number, line in enumerate(lines, 1):
-        if not (key := line.strip()) or key.startswith("#"):
-            continue
-        if _COMMENT.search(key):
-            where, fix = f"{name}, line {number}", "put the comment on a line of its own"
-            if setting != "auth.api_keys_file":
-                found.errors.append(f"{where}: a comment follows the key; {fix}")
-                continue
-            found.warnings.append(f"{where}: the # and what follows are part of the key; {fix}")
-        found.lines.setdefault(digest_of(key.encode()), number)
-    if not found.lines and not found.errors:
+        # A byte order mark may begin any line, where files were joined.
+        if key := _COMMENT.sub("", line.lstrip("\ufeff")).strip():
+            found.lines.setdefault(digest_of(key.encode()), number)
+    if not found.lines:
         found.errors.append(f"{name} holds no key; write one on each line")
     return found
 
@@ -66,8 +59,8 @@ def owners(files: Iterable[KeysFile]) -> tuple[dict[bytes, str], list[str]]:
     return {d: file.tenant for d, file in first.items() if d not in clashes}, [*clashes.values()]
 
 
-def check_keys_files(settings: Settings, in_use: Settings | None = None) -> list[str]:
-    """Raises at the first error, and returns the warnings.
+def check_keys_files(settings: Settings, in_use: Settings | None = None) -> None:
+    """Raises at the first error.
 
     A file that `in_use` names too is already followed, so its faults do not hold up a reload.
     """
@@ -80,4 +73,3 @@ def check_keys_files(settings: Settings, in_use: Settings | None = None) -> list
     errors += [clash for clash in owners(files.values())[1] if clash not in known]
     if errors:
         raise SetupError(errors[0])
-    return [warning for file in files.values() for warning in file.warnings]

@@ -7,6 +7,7 @@ import json
 import re
 from pathlib import Path
 
+from gateway.config.numbers import NUMBER, SIZE
 from gateway.config.settings import Settings
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -16,6 +17,7 @@ _TEXT, _OFF = {"type": "string"}, {"const": False}
 # pydantic leaves its own words for the bounds that follow a validator.
 _BOUNDS = {"gt": "exclusiveMinimum", "ge": "minimum", "lt": "exclusiveMaximum", "le": "maximum"}
 _ALSO = {"shm.file_mode": _TEXT, "shm.mode": _OFF, "models.NAME.probe": _OFF}
+_AS_THEY_ARE = ("file_mode", "NAME")  # the last is a probe's parameter
 
 
 def build():
@@ -31,6 +33,9 @@ def build():
         if reference := node.pop("$ref", None):
             node = expand(definitions[reference.rpartition("/")[2]], path)
             return node | {"type": ["object", "null"]} if "properties" in node else node
+        if node.get("type") in ("integer", "number") and path[-1] not in _AS_THEY_ARE:
+            text = SIZE if path[-1].endswith("_bytes") else NUMBER + " *%?" * (path[-1] == "weight")
+            node |= {"type": [node["type"], "string"], "pattern": rf"^\s*{text}\s*$"}
         if "anyOf" in node:
             node["anyOf"] = [expand(each, path) for each in node["anyOf"]]
         for key in {"items", "additionalProperties"} & node.keys():

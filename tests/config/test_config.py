@@ -1,5 +1,4 @@
 import json
-import os
 import re
 from pathlib import Path
 
@@ -9,23 +8,7 @@ from pydantic import BaseModel
 
 from gateway.config.explain import walk_settings
 from gateway.config.settings import Settings
-from gateway.config.sources import load_settings
 from gateway.errors import SetupError
-
-
-@pytest.fixture
-def load(tmp_path, monkeypatch):
-    for name in [name for name in os.environ if name.startswith("GATEWAY_")]:
-        monkeypatch.delenv(name)
-
-    def load(text="", flags=None, **variables):
-        path = tmp_path / "gateway.yaml"
-        path.write_bytes(text if isinstance(text, bytes) else text.encode())
-        for name, value in {"CONFIG": str(path), **variables}.items():
-            monkeypatch.setenv(f"GATEWAY_{name}", value)
-        return load_settings(flags)
-
-    return load
 
 
 def test_flags_beat_variables_beat_the_file(load):

@@ -229,9 +229,7 @@ def test_check_needs_no_triton(tmp_path):
         return done.returncode, done.stdout + done.stderr
 
     (tmp_path / "keys").write_text("secret # for search\n")
-    code, said = check("auth: {api_keys_file: keys}")
-    assert code == 0 and "warning" in said and "line 1" in said and "is valid" in said
-    code, said = check("tenants: {search: {keys_file: keys}}")
-    assert code == 1 and "a comment follows the key" in said
+    for text in ("auth: {api_keys_file: keys}", "tenants: {search: {keys_file: keys}}"):
+        assert check(text) == (0, f"{tmp_path / 'gateway.yaml'} is valid\n")
     code, said = check("tenants: {search: {keys_file: keys, shares: 3}}")
     assert code == 1 and 'did you mean "share"' in said

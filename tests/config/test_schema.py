@@ -29,6 +29,20 @@ def test_it_accepts_the_released_file_and_every_example_in_the_docs():
 @pytest.mark.parametrize(
     "text",
     [
+        "{timeout_ms: 6e+04, max_queue_ms: '900', port: 8.08e+03}",
+        "limits: {max_body_bytes: 2e+06, max_queued_bytes: 128Mi, max_collected_bytes: 64 MB}",
+        "models: {a: {probe: {tolerance: 1e-3}}}",
+        "aliases: {a: [{model: b, weight: 90%}]}",
+    ],
+)
+def test_it_accepts_numbers_as_the_gateway_does(text):
+    VALIDATOR.validate(tree := yaml.safe_load(text))
+    Settings.model_validate(tree)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
         "prot: 8080",
         "port: 70000",
         "workers: 0",
@@ -36,6 +50,9 @@ def test_it_accepts_the_released_file_and_every_example_in_the_docs():
         "tenants: {a: {max_priority: urgent}}",
         "tenants: {a: {share: many}}",
         "limits: {max_parts: -1}",
+        "limits: {max_body_bytes: 64MiB extra}",
+        "limits: {max_body_bytes: '1,000'}",
+        "timeout_ms: 30s",
     ],
 )
 def test_it_marks_mistakes(text):

@@ -44,17 +44,6 @@ def test_a_key_that_is_later_copied_to_another_tenant_admits_nobody(tmp_path):
     assert found == ["", "a", "b"]
 
 
-@pytest.mark.parametrize("line", ["secret # for search", "secret\t#search"])
-def test_a_comment_after_a_key(tmp_path, line):
-    released = settings_with(tmp_path, old=f"a#b\n{line}\n")
-    (warning,) = check_keys_files(released)
-    assert "line 2" in warning and "secret" not in warning
-    assert ApiKeys().identify(released, f"Bearer {line}".encode()).name == "default"
-    assert not ApiKeys().identify(released, b"Bearer secret").name
-    with pytest.raises(SetupError, match="line 2: a comment follows the key"):
-        check_keys_files(settings_with(tmp_path, search=f"a#b\n{line}\n"))
-
-
 @pytest.mark.parametrize(("rate", "offered"), [(200, 1000), (200, 150), (0.5, 10), (1, 3)])
 def test_a_rate_holds_over_workers_with_a_burst_of_a_second(rate, offered):
     now, blocks, served = 1000.0, {}, 0

@@ -109,5 +109,5 @@ ignored_variables:
 
 # What keys.txt admits.
 keys:
-  accepted: [first-key, padded-key, "key # text"]
-  refused: [key, text, "# A comment", "# An indented comment"]
+  accepted: [first-key, padded-key, key]
+  refused: ["key # text", text, "# A comment", "# An indented comment"]
