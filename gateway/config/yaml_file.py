@@ -60,7 +60,10 @@ def parse(path: Path, content: bytes) -> Tree:
         tree = with_typed_parameters(yaml.load(content, _Loader))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
-        raise SetupError(f"{path}, line {line}: not valid YAML: {error.problem}") from None
+        problem = f"{path}, line {line}: not valid YAML: {error.problem}"
+        if (at := content.find("\xa0".encode())) >= 0:  # as text from a web page may have
+            problem += f"; retype the no-break space in line {len(content[: at + 1].splitlines())}"
+        raise SetupError(problem) from None
     except RecursionError:
         raise SetupError(f"{path} is nested too deeply; check its brackets") from None
     except (yaml.YAMLError, ValueError) as error:

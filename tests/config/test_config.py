@@ -73,6 +73,7 @@ def test_a_file_as_people_save_it(load, encoding, tmp_path):
         ("port: 1\nport: 2", "line 2"),
         ("shm:\n\tmode: off", "line 2"),
         ("metrics: {port: 8080}", "must differ from port"),
+        ("port:\xa01\nworkers: 2", "no-break space in line 1"),
         ("port:1", "a space after"),
     ],
 )
