@@ -13,7 +13,7 @@ from tests.support.servers import Gateway, Triton, free_port
 def triton(tmp_path_factory):
     sources = {"plain": models.puppet(), "picky": models.puppet()}
     server = Triton(tmp_path_factory.mktemp("triton"), sources)
-    server.control("picky").set("poisoned")
+    server.control("picky").set("cut off")
     with server:
         yield server
 
@@ -36,7 +36,7 @@ def test_a_sound_set_up_passes_and_says_what_it_could_not_verify(triton, tmp_pat
     assert list(rows)[:3] == ["CHECK", "config", triton.address]
     assert rows[triton.address].startswith("passed Triton 2.")
     assert rows["model plain"].startswith("passed healthy")
-    assert re.match("could not verify .*CUDA error.*fix: .*models.picky.probe", rows["model picky"])
+    assert re.match("could not verify .*database.*fix: .*models.picky.probe", rows["model picky"])
     assert rows["shared memory"].startswith("passed Triton opens")
 
 

@@ -12,7 +12,8 @@ from tritonclient.grpc import service_pb2 as pb
 from gateway.errors import ModelError
 from gateway.frontends.kserve.codec import V2Codec
 from gateway.supervisor.triton_log import TritonLog
-from gateway.tensors.tensor import pack_elements
+from gateway.tensors.model import Model
+from gateway.tensors.tensor import Request, pack_elements
 from gateway.triton import failures, wire
 from tests.support.damage import ROUNDS, SPLINTERS, splice
 
@@ -28,13 +29,14 @@ LOG = (
     b"E0101 model_lifecycle.cc:654] \"failed to load 'm' version 1: Internal: no\\nmodule\"\n"
     b"Failed to preinitialize Python stub: Python model file not found in '/r/n/1/model.py'\n"
 )
+CALL = Model("m", "1", {}, {}), Request([], id="a")
 
 
 def test_damaged_errors():
     rng, kinds = random.Random(0), set()
     for _ in range(ROUNDS):
         text = splice(rng.choice(ERRORS), rng, SPLINTERS).decode(errors="replace")
-        error = failures.classify(rng.choice([None, *StatusCode]), text, "m", rng.random() < 0.5)
+        error = failures.classify(rng.choice([None, *StatusCode]), text, *CALL, rng.random() < 0.5)
         assert error.status != 500
         assert "/srv/models" not in json.loads(error.body("id"))["error"] or " /srv/" not in text
         kinds.add(type(error))

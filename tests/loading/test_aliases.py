@@ -175,12 +175,12 @@ def test_a_target_that_is_absent_gets_nothing_and_loses_no_request(site, tritons
 
 def test_a_target_that_has_only_ever_failed_loses_its_traffic(tmp_path):
     with Triton(tmp_path / "triton", {"good": models.puppet(), "bad": models.puppet()}) as triton:
-        triton.control("bad").set("poisoned")
+        triton.control("bad").set("cut off")
         with Site(tmp_path / "gateway", triton, aliases={"m": ["good", "bad"]}) as site:
             wait_for(lambda: site.infer("m", X).status_code == 502)
             wait_for(lambda: all(site.infer("m", X).is_success for _ in range(40)))
             assert site.metric("version_health", model="bad", state="unverified") == 1
-            triton.control("bad").clear("poisoned")
+            triton.control("bad").clear("cut off")
             site.infer("bad", X).raise_for_status()
             wait_for(lambda: site.infer("m", X).json()["model"] == "bad")
 

@@ -124,7 +124,10 @@ def test_a_cured_model_is_reloaded_again_but_not_for_ever():
 @pytest.mark.parametrize(
     ("settings", "given_flags", "added"),
     [
-        ({}, [], []),
+        ({}, ["--http-port=8000"], [EXPLICIT, "--load-model=*"]),
+        ({}, ["--model-control-mode=none"], []),
+        ({}, ["--grpc-address=0.0.0.0"], []),
+        ({}, ["--http-address", "10.0.0.2"], []),
         (ADMIN, [], [EXPLICIT, "--load-model=*"]),
         (ADMIN, ["--load-model=a"], [EXPLICIT]),
         (ADMIN | ON_DEMAND, [], [EXPLICIT]),

@@ -6,7 +6,7 @@ import pytest
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
-from gateway.config.settings import ModelSettings, Settings
+from gateway.config.settings import Settings
 from gateway.merging.models import MergedModels
 from gateway.merging.rules import why_not_merged
 from gateway.merging.suspects import Suspects
@@ -60,9 +60,9 @@ def model(text, dims=(4,)):
 )
 def test_what_auto_and_true_merge(config, auto, true):
     for merge, expected in [("auto", auto), (" TRUE ", true), ("off", "merge is false")]:
-        why = why_not_merged(model(config), ModelSettings(merge=merge))
+        why = why_not_merged(model(config), Settings(models={"m": {"merge": merge}}))
         assert expected in why and bool(why) == bool(expected)
-    assert why_not_merged(model(config), ModelSettings(merge=True, retry=False))
+    assert why_not_merged(model(config), Settings(models={"m": {"merge": True, "retry": False}}))
 
 
 def test_a_worker_stops_merging_once_another_has():

@@ -1,7 +1,16 @@
 import pytest
 from grpc import StatusCode
 
-from gateway.triton.failures import ConfigMismatch, NotSent, ProcessGone, classify
+from gateway.tensors.model import Model
+from gateway.tensors.tensor import Request
+from gateway.triton import failures
+from gateway.triton.failures import ConfigMismatch, NotSent, ProcessGone
+
+
+def classify(status, text, model, connected):
+    return failures.classify(
+        status, text, Model(model, "1", {}, {}), Request([], id="a"), connected
+    )
 
 
 @pytest.mark.parametrize(

@@ -94,7 +94,7 @@
   body: {outputs: {TEXT: [{b64: /w==}]}}
 - route: POST /infer
   about: a batch that is split
-  send: {json: {model: text, inputs: {TEXT: [a, b, c]}}}
+  send: {json: {model: text, inputs: {TEXT: [a, b, c]}}, headers: {X-Split-Batch: "true"}}
   body: {outputs: {TEXT: [[a], [b], [c]]}}
 - route: POST /infer
   about: a form

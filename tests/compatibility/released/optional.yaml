@@ -5,6 +5,8 @@ triton_metadata: {triton-grpc-protocol-admin: secret}
 models:
   detector:
     merge: true
+    split: true
+    forward_headers: false
     keep_loaded: true
     task: chat
     tokenizer: owner/name

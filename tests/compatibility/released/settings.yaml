@@ -66,6 +66,8 @@ optional:
   forward_headers: [[], [x-team], X-Team]
   triton_metadata: [{}, {triton-grpc-protocol-admin: secret}, '{"triton-grpc-protocol-admin": "secret"}']
   models.NAME.merge: [auto, true, "true"]
+  models.NAME.split: [null, true, "true"]
+  models.NAME.forward_headers: [true, false, "false"]
   models.NAME.keep_loaded: [false, true, "true"]
   models.NAME.task: [null, chat, chat]
   models.NAME.tokenizer: [null, owner/name, owner/name]
@@ -109,5 +111,5 @@ ignored_variables:
 
 # What keys.txt admits.
 keys:
-  accepted: [first-key, padded-key, "key # text"]
-  refused: [key, text, "# A comment", "# An indented comment"]
+  accepted: [first-key, padded-key, key]
+  refused: ["key # text", text, "# A comment", "# An indented comment"]

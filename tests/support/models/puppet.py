@@ -47,6 +47,8 @@ class TritonPythonModel:
             raise RuntimeError(order["fail"])
         if (self.control / "picky").exists() and not x.any():
             raise ValueError("X is all zeros")
+        if (self.control / "cut off").exists():
+            raise RuntimeError("the database is down")
         if (self.control / "poisoned").exists():
             raise RuntimeError("CUDA error: an illegal memory access was encountered")
         if "status" in order:

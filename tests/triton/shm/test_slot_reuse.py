@@ -53,9 +53,9 @@ def test_an_outputs_place_holds_nothing_of_the_caller_before(triton, gateway):
     [
         ({"status": "INTERNAL"}, 502, "model_error", True),
         ({"status": "CANCELLED"}, 400, "model_error", False),
-        ({"status": "UNAVAILABLE", "message": "Received RST_STREAM"}, 502, "replica_lost", False),
+        ({"status": "UNAVAILABLE", "message": "Received RST_STREAM"}, 503, "model_error", False),
     ],
-    ids=["finished", "may still run", "lost"],
+    ids=["finished", "may still run", "may be lost"],
 )
 def test_a_region_is_kept_only_if_the_error_shows_that_triton_is_done(
     gateway, order, status, code, kept
