@@ -61,7 +61,7 @@ def read_size(value: object) -> int:
     power = "kmgtpe".index(prefix) + 1 if prefix else 0
     size = Fraction(read_number(number, expected)) * (1024 if binary else 1000) ** power
     size /= 8 if unit == "bit" else 1
-    if size.denominator != 1:
+    if size.denominator != 1 and not prefix:  # 1.2GiB is as near as bytes come
         raise ValueError(f"that is no whole number of bytes; write {math.ceil(size)}")
     return int(size)
 

@@ -186,11 +186,22 @@ class HealthEvaluator:
             elif health.down:  # callers' errors alone are no ground for a restart
                 incurable.append(health)
         for health in incurable:
-            if not cover.covers(health):
+            if not (cover.covers(health) or self._spares_sequences(replica, health, now)):
                 label = explain.label(health, found.newest().get(health.name, health) is health)
                 tried = "; a reload did not cure it" * (health.name in healing.reloads)
                 return f"{label} is {health.state}: {explain.reason(health)}{tried}"
         return ""
+
+    def _spares_sequences(self, replica: ReplicaView, sick: ModelHealth, now: float) -> bool:
+        """A restart ends other models' sequences, and a model that looks hung may only be slow."""
+        if sick.state != State.HUNG or now > sick.since + HUNG_AFTER_AT_MOST:
+            return False
+        trackers = self._trackers.by_replica[replica.address].trackers.values()
+        return any(
+            each.health.serves and now < each.seen.served_at + each.model.sequence_idle
+            for each in trackers
+            if each.model.sequence_slots and each.health.ready
+        )
 
     def _frozen_too_long(self, replica: ReplicaView, now: float) -> bool:
         if replica.frozen_since is None:

@@ -3,8 +3,9 @@
 Parameters of a request: sleep_ms, sleep_x_ms (for as long as X says), fail (an exception), status
 (an error of that name, with an optional message), die.
 Files in its control folder: `hang` stops it, `nonsense` makes it add 1, `picky` makes it raise on
-an X of zeros, and `poisoned` on any. `wait` holds up its load, and `broken` fails it. It notes each
-request's id in `journal` there, and each batch's size in `batches`.
+an X of zeros, and `poisoned` (as CUDA does) or `cut off` on any. `wait` holds up its load, and
+`broken` fails it. It notes each request's id in `journal` there, and each batch's size in
+`batches`.
 """
 
 import json
