@@ -51,7 +51,7 @@ MODEL_NOT_LOADED = re.compile(r"unknown model|is not available|\d+ identifiers o
 ABOUT_A_MODEL = re.compile("model")
 # Under --model-namespacing, ModelStatistics for all models always fails with this.
 NAMESPACED = re.compile(r"unknown model: '[^']*::")
-SHM_DISABLED = re.compile("allow-client-shm|disabled|restricted", re.IGNORECASE)
+SHM_DISABLED = re.compile("allow-client-shm|disabled|restricted|not supported", re.IGNORECASE)
 NO_LOAD_FAILURE = ("", "unloaded")  # the reasons in the repository index that are not errors
 
 # Errors of a load or an unload.

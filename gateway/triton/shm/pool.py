@@ -32,9 +32,10 @@ FALLBACK_MESSAGES = {
 
 
 class CannotShare(Exception):
-    def __init__(self, reason: str) -> None:
+    def __init__(self, reason: str, said: str = "") -> None:
         super().__init__(FALLBACK_MESSAGES[reason])
         self.reason = reason
+        self.said = said  # Triton's own words, if it was Triton that refused
 
 
 @dataclass(frozen=True, slots=True)

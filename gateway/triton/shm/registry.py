@@ -23,7 +23,15 @@ from gateway.triton.shm.pool import FALLBACK_MESSAGES, CannotShare, Pool, Slot
 from gateway.triton.shm.region import Region
 
 _SWEEP_EVERY = 2.0
-_TRY_AGAIN_AFTER = 60.0
+_PAUSE_AFTER_REFUSAL = 60.0
+_PAUSE_AFTER_SILENCE = 10.0
+# What gRPC, a proxy or a stopping Triton says in place of an answer.
+_NO_ANSWER = (
+    messages.BROKEN_CONNECTION,
+    messages.BROKEN_STREAM,
+    messages.NOT_ACCEPTED,
+    messages.STOPPING,
+)
 
 
 @dataclass
@@ -33,10 +41,15 @@ class _Registrations:
     epoch: int
     registered: weakref.WeakSet[Region] = field(default_factory=weakref.WeakSet)
     registering: asyncio.Lock = field(default_factory=asyncio.Lock)
-    refusal: str = ""
-    refused_at: float = 0.0
+    refusal: tuple[str, str] = ("", "")  # the reason, and Triton's words
+    refused_until: float = 0.0
+    silent_until: float = 0.0
     swept_at: int = 0  # /dev/shm's time of change when Triton was last seen to have no orphan
     problem: str = "not checked yet"  # for shm.mode: required; empty once shared memory has worked
+
+    def raise_if_refused(self) -> None:
+        if monotonic() < self.refused_until:
+            raise CannotShare(*self.refusal)
 
 
 class ShmRegistry:
@@ -74,7 +87,7 @@ class ShmRegistry:
         except CannotShare as refusal:
             self._metrics.shm_fallbacks(refusal.reason).inc()
             if self._state_dir.first_time("shm", refusal.reason):
-                details = fields(reason=refusal.reason, replica=replica.address)
+                details = fields(reason=refusal.reason, replica=replica.address, error=refusal.said)
                 log.warning("not using shared memory for large tensors: %s", refusal, extra=details)
             return None
 
@@ -104,18 +117,19 @@ class ShmRegistry:
 
     async def _lease(self, replica: Replica, size: int) -> Slot:
         registrations = self._registrations_at(replica)
-        if registrations.refusal and monotonic() - registrations.refused_at < _TRY_AGAIN_AFTER:
-            raise CannotShare(registrations.refusal)
+        registrations.raise_if_refused()
         slot = await self.pool.lease(size)
         try:
             if slot.region not in registrations.registered:
-                if replica.control_is_late:
-                    raise NotSent("Triton did not answer; retry")
+                _raise_if_silent(replica, registrations)
                 async with registrations.registering:
                     await self._register(replica, registrations, slot.region)
-        except BaseException:
+        except BaseException as error:
             self.pool.release(slot)
-            if not any(slot.region in known.registered for known in self._registrations.values()):
+            # After silence the region stays, or each request would make its own.
+            if isinstance(error, CannotShare) and not any(
+                slot.region in known.registered for known in self._registrations.values()
+            ):
                 self.pool.discard(slot.region)
             raise
         return slot
@@ -123,8 +137,11 @@ class ShmRegistry:
     async def _register(
         self, replica: Replica, registrations: _Registrations, region: Region
     ) -> None:
+        # Requests that waited for another's registration take its outcome.
         if region in registrations.registered:
             return
+        registrations.raise_if_refused()
+        _raise_if_silent(replica, registrations)
         try:
             await replica.ask(
                 "SystemSharedMemoryRegister",
@@ -133,11 +150,13 @@ class ShmRegistry:
                 byte_size=region.size,
             )
         except grpc.aio.AioRpcError as error:
+            if _is_silence(error) or not replica.channels.next_ready():
+                registrations.silent_until = monotonic() + _PAUSE_AFTER_SILENCE
+                raise NotSent("Triton did not answer; retry") from None
             if error.code() is not grpc.StatusCode.ALREADY_EXISTS:
-                if not (reason := _refusal(error)):
-                    raise NotSent("Triton did not answer; retry") from None
-                registrations.refusal, registrations.refused_at = reason, monotonic()
-                raise CannotShare(reason) from None
+                registrations.refusal = _reason(error), error.details() or error.code().name
+                registrations.refused_until = monotonic() + _PAUSE_AFTER_REFUSAL
+                raise CannotShare(*registrations.refusal) from None
         registrations.registered.add(region)
 
     async def _check_required(self) -> None:
@@ -181,11 +200,22 @@ async def _unregister_orphans(replica: Replica) -> bool:
     return bool(orphans)
 
 
-def _refusal(error: grpc.aio.AioRpcError) -> str:
-    """The key in FALLBACK_MESSAGES, or empty if the failure is not about shared memory."""
-    if messages.SHM_DISABLED.search(error.details() or ""):
+def _raise_if_silent(replica: Replica, registrations: _Registrations) -> None:
+    if replica.control_is_late or monotonic() < registrations.silent_until:
+        raise NotSent("Triton did not answer; retry")
+
+
+def _is_silence(error: grpc.aio.AioRpcError) -> bool:
+    """Any other error is a refusal. Triton gives some the status of a broken connection."""
+    return error.code() is grpc.StatusCode.DEADLINE_EXCEEDED or any(
+        words.search(error.details() or "") for words in _NO_ANSWER
+    )
+
+
+def _reason(refusal: grpc.aio.AioRpcError) -> str:
+    """The key in FALLBACK_MESSAGES."""
+    tried_to_open = refusal.code() is grpc.StatusCode.INTERNAL
+    if not tried_to_open or messages.SHM_DISABLED.search(refusal.details() or ""):
         return "disabled"
-    if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
-        return ""
     # Triton gives the same error for a missing file and for one that it may not open.
     return "no_permission" if files.triton_is_another_user() else "not_shared"

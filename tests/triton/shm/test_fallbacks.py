@@ -5,9 +5,11 @@ import subprocess
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
+from tests.health.lifelike import late_statistics
 from tests.support import repository as models
 from tests.support.client import fp32_request
 from tests.support.servers import Gateway, Triton, is_running, wait_for
@@ -25,6 +27,11 @@ def own_dev_shm(options):
     if subprocess.run([*prefix, "true"], capture_output=True).returncode:
         pytest.skip("mounting a tmpfs under `unshare --mount` is not allowed here")
     return prefix
+
+
+def last_change(gateway):
+    """When a file was last made or removed in the /dev/shm that this gateway has to itself."""
+    return Path(f"/proc/{gateway.process.pid}/root/dev/shm").stat().st_mtime_ns
 
 
 def assert_falls_back(gateway, reason, fix):
@@ -62,6 +69,32 @@ def test_a_triton_that_offers_no_shared_memory(tmp_path):
         Gateway(tmp_path, triton) as gateway,
     ):
         assert_falls_back(gateway, "disabled", "--allow-client-shm=true")
+
+
+def test_silence_makes_no_region_for_each_request(triton, tmp_path):
+    with (
+        Gateway(tmp_path, triton, prefix=own_dev_shm("size=256m")) as gateway,
+        late_statistics(triton),
+    ):
+        for seed in range(2):  # the second has room for outputs, so it may need a larger region
+            split(gateway, noise(seed))
+        before = last_change(gateway)
+        for _ in range(10):
+            split(gateway, noise(1))
+        assert last_change(gateway) == before
+        assert gateway.metric("shm_fallbacks_total") == 0
+
+
+def test_requests_are_served_during_silence_and_it_is_used_again_afterwards(triton, tmp_path):
+    def served_through_shared_memory():
+        split(gateway, noise(0))
+        return gateway.metric("shm_requests_total")
+
+    with Gateway(tmp_path, triton) as gateway:
+        with late_statistics(triton):
+            asyncio.run(split_many(gateway.url, clients=12, requests=12))
+        wait_for(served_through_shared_memory, every=0.5)
+        assert gateway.metric("shm_fallbacks_total") == 0
 
 
 def test_required_is_ready_only_if_it_works_and_off_never_tries(triton, tmp_path):
