@@ -202,10 +202,21 @@ def _describe_raw(model: Model, binary: list[Buffer]) -> tuple[list[dict[str, An
         )
     spec, size = specs[0], sum(map(len, binary))
     if spec.datatype == BYTES:
-        binary, count = [size.to_bytes(4, "little"), *binary], 1
+        # With room for several strings, the body could be one, or a list with lengths.
+        if any(length != 1 for length in spec.dims):
+            raise InvalidRequest(
+                f"{spec.label}: a raw binary request is one string, so it needs dims of [1], not "
+                f"{list(spec.dims)}; describe the input in JSON"
+            )
+        binary, free = [size.to_bytes(4, "little"), *binary], 1
     else:
-        count = size // DTYPES[spec.datatype].itemsize
-    free = count // abs(math.prod(spec.dims))
+        step = DTYPES[spec.datatype].itemsize * abs(math.prod(spec.dims))
+        free, rest = divmod(size, step)
+        if rest and -1 in spec.dims and not spec.padded:
+            raise InvalidRequest(
+                f"{spec.label}: {spec.datatype} {list(spec.dims)} takes a multiple of {step} "
+                f"bytes, but {size} were sent"
+            )
     entry = {
         "name": spec.name,
         "datatype": spec.datatype,
