@@ -7,6 +7,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 APT = $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive apt-get --quiet
 
 .PHONY: run test test-slow lint check-package check-page check-redis check-images check-deploy check-examples
+.PHONY: check-newer-triton
 .PHONY: run-examples fuzz bench bench-grpc bench-overload bench-faults bench-loading bench-openai bench-status soak clean
 
 run: $(VENV)/.run
@@ -40,6 +41,9 @@ check-redis: $(VENV)/.dev
 	command -v redis-server || command -v valkey-server || test -x .tools/valkey/bin/valkey-server || \
 		micromamba create --yes --quiet --prefix .tools/valkey --override-channels --channel conda-forge valkey-server
 	PATH="$$PATH:$(CURDIR)/.tools/valkey/bin" $(BIN)/pytest tests/tenants/check_rate_store.py
+
+check-newer-triton: $(VENV)/.dev
+	VENV=$(VENV) tests/newer_triton/check $(ARGS)
 
 check-images: $(VENV)/.dev
 	$(BIN)/pytest tests/images/check_images.py $(ARGS)

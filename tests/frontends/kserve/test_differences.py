@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.newer_triton.front_ends import NEWER_FRONT_ENDS
 from tests.server.test_http_as_spoken import ONLY_ON_TRITON, Caller, post
 from tests.support.client import assert_error, binary_request, events
 from tests.support.instrumented import Instrumented
@@ -58,7 +59,8 @@ MODELS = {
     "a%20b": over("witness"),
     "nested": over("a%20b", "A", "B"),
 }
-FLAGS = ("--http-header-forward-pattern=x-mine", "--http-restricted-api=model-repository:key=1")
+FLAGS = ["--http-header-forward-pattern=x-mine"]
+FLAGS += [] if NEWER_FRONT_ENDS else ["--http-restricted-api=model-repository:key=1"]
 SETTINGS = {"heartbeat_ms": 20, "limits": {"max_body_bytes": 2**20, "max_queued_requests": 4}}
 X = entry("X", "INT32", [1])
 FLOAT = entry("X", "FP32", [1])
@@ -218,6 +220,7 @@ def test_slashes_and_head(ports):
 
 
 @difference("Triton has `--http-restricted-api`")
+@pytest.mark.skipif(NEWER_FRONT_ENDS, reason="only Triton's binary has that option")
 def test_restricted_apis(ports):
     assert statuses(ports.ask("POST", "/v2/repository/index")) == [200, 403]
 
@@ -427,8 +430,13 @@ def test_config_dimensions(ports):
 
 @difference("A client uses the shared-memory, trace or logging routes")
 def test_control_routes(ports):
-    for path in ("systemsharedmemory/status", "trace/setting", "logging"):
-        only_we_refuse(ports.ask("GET", f"/v2/{path}"), "Triton's own port", 403)
+    on_triton = dict.fromkeys(["systemsharedmemory/status", "trace/setting", "logging"], 200)
+    for path in on_triton:
+        assert_error(ports.gateway.http.get(f"/v2/{path}"), 403, "forbidden", "Triton's own port")
+    if NEWER_FRONT_ENDS:  # without Triton's binary, they never answer on the trace route
+        on_triton = {"systemsharedmemory/status": 503, "logging": 200}
+    for path, status in on_triton.items():
+        assert ports.triton.request("GET", f"/v2/{path}").status_code == status
 
 
 @difference("A client loads or unloads a model")
@@ -442,7 +450,8 @@ def test_regions(ports):
     outputs = [{"name": "X", "parameters": {"shared_memory_region": "mine"}}]
     ours, theirs = ports.infer("witness", X, outputs=outputs)
     assert_error(ours, 403, "forbidden")
-    assert "Unable to find shared memory region" in theirs.text
+    looked_for_it = "Unable to find shared memory region"
+    assert ("is not supported" if NEWER_FRONT_ENDS else looked_for_it) in theirs.text
 
 
 @difference("A client reads `extensions` in `GET /v2`")

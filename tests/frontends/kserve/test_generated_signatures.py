@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from gateway.tensors.tensor import DTYPES, pack_elements
+from tests.newer_triton.front_ends import NEWER_FRONT_ENDS
 from tests.support.ports import Ports
 from tests.support.repository import DATATYPES, ModelSource, ensemble, tensor
 from tests.support.servers import FEW_THREADS, Gateway, Triton
@@ -141,12 +142,16 @@ def own_triton(tmp_path_factory):
         yield server
 
 
-@pytest.fixture(scope="module", params=["inline", "shared_memory"])
+@pytest.fixture(
+    scope="module", params=["inline", "refused" if NEWER_FRONT_ENDS else "shared_memory"]
+)
 def ports(request, own_triton, tmp_path_factory):
-    shm = {"mode": "off"} if request.param == "inline" else {"mode": "required", "min_bytes": 1}
+    mode = {"inline": "off", "shared_memory": "required", "refused": "auto"}[request.param]
+    shm = {"mode": mode, "min_bytes": 1}
     with Gateway(tmp_path_factory.mktemp("gateway"), own_triton, shm=shm) as gateway:
         yield Ports(gateway, own_triton)
-        assert bool(gateway.metric("shm_requests_total")) == (request.param != "inline")
+        assert bool(gateway.metric("shm_requests_total")) == (mode == "required")
+        assert bool(gateway.metric("shm_fallbacks_total")) == (mode == "auto")
 
 
 @pytest.mark.parametrize("model", SIGNATURES | ENSEMBLES)

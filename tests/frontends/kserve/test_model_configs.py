@@ -6,6 +6,7 @@ from google.protobuf.json_format import ParseDict
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from gateway.triton import model_config
+from tests.newer_triton.front_ends import NEWER_FRONT_ENDS
 from tests.support.client import assert_error, binary_request, events
 from tests.support.ports import Ports, entry, meaning, seen
 from tests.support.repository import (
@@ -241,7 +242,6 @@ def test_infer(ports, model, inputs):
     [
         ("reshaped", {"X": [1, 2, 3, 4, 5, 6, 7, 8], "ONE": 1}),
         ("optional", {"SCALAR": 1, "IMAGE": [1, 2, 3, 4, 5, 6], "timeout": 3, "other": 1}),
-        ("optional", {"X": []}),
         ("nested", {"X": [[1], [2]]}),
         ("iterative", {"X": 1}),
     ],
@@ -253,6 +253,15 @@ def test_generate(ports, model, body):
     if model == "iterative":  # Triton makes up a sequence id for each request
         del ours["SEEN"], theirs["SEEN"]
     assert ours == theirs
+
+
+def test_generate_with_an_empty_list(ports):
+    ours, theirs = ports.ask("POST", "/v2/models/optional/generate", json={"X": []})
+    assert ours.json()["X"] == []
+    if NEWER_FRONT_ENDS:  # they drop the tensor's shape, and the core refuses that
+        assert theirs.status_code == 400 and "Expected [-1], got []" in theirs.text
+    else:
+        assert ours.json() == theirs.json()
 
 
 def test_a_raw_request_is_shaped_by_the_config(ports):
