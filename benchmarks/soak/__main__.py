@@ -87,6 +87,7 @@ def start_servers(folder, stack):
     tritons = [stack.enter_context(Triton(folder / n, MODELS | ON_DEMAND, *flags)) for n in "ab"]
     models = {name: {"keep_loaded": True} for name in MODELS}
     models["capped"]["max_inflight"] = MAX_INFLIGHT
+    models["batched"]["split"] = True
     models["merged"]["merge"] = models["embed"]["merge"] = True
     settings = shared_settings(folder / "gateway")
     settings |= {"workers": WORKERS, "models": models, "grpc_port": free_port()}

@@ -125,7 +125,7 @@ class HealthEvaluator:
             patience = _RELOAD_WAITS_AT_MOST if gentle else HUNG_AFTER_AT_MOST
             health.last_deadline = min(latest, health.since + patience)
             if health.hung_for and health.needs_restart(tracker.rules, now):
-                tracker.history.healed_after, tracker.history.healed_at = health.silence, now
+                tracker.is_to_be_healed(now)
 
     def _start_probes(self, group: BatchGroup, now: float) -> list[ProbeOrder]:
         reports = self._reports

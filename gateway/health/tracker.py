@@ -62,11 +62,13 @@ class ModelTracker:
     _round_is_random: bool = False
     _kinds: list[str] = field(init=False)
     _epoch: int = field(init=False)
+    _had_served: bool = field(init=False)
     _counters: Mapping[str, Counters] = field(init=False)
 
     def __post_init__(self) -> None:
         self._kinds = samples.kinds_for(self.model)
         self._epoch, self._counters = self.replica.epoch, self.replica.catalog.counters
+        self._had_served = self._counters[self.model.key].requests > 0
 
     def same_triton(self, replica: ReplicaView) -> bool:
         return replica is self.replica and replica.epoch == self._epoch
@@ -290,11 +292,22 @@ class ModelTracker:
             history.random_integers_harm |= refused and probes.refuses_random_integers
         elif result.outcome is Outcome.PASSED:
             health.sticky_fault &= self._cacheable(order.sample)
-        elif sticky and order.sample != SUPPLIED and not history.passed:
+        elif sticky and order.sample != SUPPLIED and self._may_have_tripped():
             untried = set(history.samples(self._kinds)) - {order.sample, *probes.refused}
             if probes.tripped_by or not untried:
                 history.tripped = health.sticky_fault = True
             probes.tripped_by = probes.tripped_by or order.sample
+
+    def _may_have_tripped(self) -> bool:
+        """A model that has never worked, and got only floats or text, may be broken by itself."""
+        integers = any("INT" in spec.datatype for spec in self.model.usual_inputs)
+        return not self.history.passed and (integers or self.health.serves or self._had_served)
+
+    def is_to_be_healed(self, now: float) -> None:
+        """Its successor gets more time, and not the new sample that it may be hanging on."""
+        self.history.healed_after, self.history.healed_at = self.health.silence, now
+        if self.running:
+            self._record_loss(self.running, Outcome.LOST, now)
 
     def _cacheable(self, sample: str) -> bool:
         """Whether the sample is the same each time, for a model with a response cache."""

@@ -35,6 +35,7 @@ def triton(tmp_path_factory):
 @pytest.fixture(scope="module")
 def gateway(triton, tmp_path_factory):
     settings = {"single": {"probe": "off", "hung_after_ms": 600_000, "max_inflight": 1}}
+    settings["batching"] = {"split": True}
     with Gateway(tmp_path_factory.mktemp("gateway"), triton, models=settings) as server:
         yield server
 

@@ -64,7 +64,8 @@ def test_sizes(read):
         with pytest.raises(SetupError, match=f"bad setting {SIZE}"):
             read(SIZE, text)
     with pytest.raises(SetupError, match="no whole number of bytes; write 103"):
-        read(SIZE, "0.1KiB")
+        read(SIZE, "102.4")
+    assert read(SIZE, "0.1KiB") == 102
 
 
 @pytest.mark.parametrize("name", [SIZE, TIME, COUNT])

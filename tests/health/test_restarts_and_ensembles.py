@@ -17,12 +17,13 @@ pytestmark = pytest.mark.slow
 # A model with this is probed every 200 ms, so these take longer than a restart takes to be due.
 EXACT = {"probe": {"inputs": {"X": [1]}, "outputs": {"Y": [1]}}}
 PROBES_PAST_A_RESTART = 8
+CONTROL = {"none": ["--model-control-mode=none"], "by default": []}
 
 
-def supervised(folder, **sources):
+def supervised(folder, control="none", **sources):
     """With one more model, `exact`, whose probe checks its output."""
     repository = write_repository(folder, {**sources, "exact": checked()})
-    arguments = ("serve", "--model-repository", repository)
+    arguments = ("serve", "--model-repository", repository, "--", *CONTROL[control])
     # A probe is blamed if Triton dies within 2.5 s of it, or once it has hung. These must overlap.
     health = {**faults.QUICK, "hung_after_ms": 2000}
     server = Gateway(folder, arguments=arguments, workers=1, health=health, models={"exact": EXACT})
@@ -77,17 +78,19 @@ def test_a_response_cache_does_not_hide_that_a_process_has_died(tmp_path):
     with Gateway(tmp_path, arguments=arguments, workers=1, health=health) as server:
         wait_for(lambda: len(control.lines("starts")) == 2, 30)
         wait_for(lambda: server.infer("m", {"X": [1]}).status_code == 200)
-        assert len(restarts(server)) == 1
+        assert not restarts(server)
 
 
-def test_a_generated_probe_that_crashed_or_hung_its_model_is_not_sent_again(tmp_path):
+@pytest.mark.parametrize("control", CONTROL)
+def test_a_generated_probe_that_crashed_or_hung_its_model_is_not_sent_again(tmp_path, control):
     sources = {harm: checked(zeros=harm) for harm in ("crash", "hang")}
-    server, (crash, hang, exact) = supervised(tmp_path, **sources)
+    server, (crash, hang, exact) = supervised(tmp_path, control, **sources)
     server.start(ready=False)
     try:
-        wait_for(lambda: len(crash.lines("starts")) == 2 and server.status("ready") == 200, 45)
+        wait_for(lambda: len(crash.lines("starts")) == len(hang.lines("starts")) == 2, 45)
+        wait_for(lambda: server.status("ready") == 200)
         wait_for_probes(exact)
-        assert len(restarts(server)) == 1
+        assert len(restarts(server)) == (control == "none")
         assert crash.lines() == hang.lines() == ["probe"]
         for model in ("crash", "hang"):
             assert "not sent again" in deep_entry(server, model)[1]["reason"]

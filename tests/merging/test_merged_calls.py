@@ -83,8 +83,9 @@ def test_only_the_caller_at_fault_gets_the_error(triton, tmp_path, model, bad, s
 def test_a_suspect_fills_tritons_batch_whatever_its_rows_or_the_last_error(triton, tmp_path):
     """Otherwise another caller's exception could fail it, and it would get that caller's error."""
     with Gateway(tmp_path, triton, models=settings_for(SOURCES)) as gateway:
-        assert gateway.infer("batching", {"ID": 0}).status_code == 200  # shows the reply's size
-        assert gateway.infer("batching", {"ID": -2}).status_code == 502
+        with holding(gateway, triton, "batching") as held:
+            sent = [held.send(number) for number in (80, -2)]
+        assert [each.result().status_code for each in sent] == [200, 502]
         assert gateway.infer("batching", {"ID": -1}).status_code == 400
         # The same connection makes this one a suspect.
         inputs = {"ID": [[81], [82], [83]], "BYTES": [["a"], ["bb"], [""]]}

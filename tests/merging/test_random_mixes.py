@@ -67,6 +67,11 @@ def test_every_answer_is_that_of_the_request_alone(gateway, unmerged, model, see
         sizes = [gateway.metric(f"merged_call_requests_{part}") for part in ("sum", "count")]
         return sizes[0] - sizes[1]
 
+    def alone(body):
+        """The first error after the others' batches is withheld, as it may have shared one."""
+        found = answer(unmerged.infer(model, **body))
+        return "other callers" not in found[1].get("error", "") and found
+
     before = merged()
     with ThreadPoolExecutor(32) as pool:
         responses = list(pool.map(call, bodies, fates, [rng.randint(1, 30) for _ in bodies]))
@@ -74,5 +79,5 @@ def test_every_answer_is_that_of_the_request_alone(gateway, unmerged, model, see
     assert merged() > before
     for body, fate, response in zip(bodies, fates, responses, strict=True):
         if fate == "waits" or (fate == "hurries" and response.status_code not in (429, 504)):
-            assert answer(response) == answer(unmerged.infer(model, **body))
+            assert answer(response) == wait_for(lambda body=body: alone(body))
     assert "Traceback" not in gateway.log().replace("\\nTraceback", "")

@@ -39,5 +39,8 @@ def test_in_an_output_that_comes_through_shared_memory(gateway):
 def test_in_a_batch_that_is_split(gateway, rows):
     before = gateway.count("bytes_elements_on_the_loop")
     texts = [[str(row * column) for column in range(COUNT // rows)] for row in range(rows)]
-    assert gateway.infer("echo", {"T": texts}).json()["outputs"]["T"] == texts
+    assert (
+        gateway.infer("echo", {"T": texts}, {"X-Split-Batch": "true"}).json()["outputs"]["T"]
+        == texts
+    )
     assert gateway.count("bytes_elements_on_the_loop") - before <= MANY

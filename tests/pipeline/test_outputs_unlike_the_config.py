@@ -36,7 +36,9 @@ def triton(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def gateway(triton, tmp_path_factory):
-    settings = {name: {"probe": "off", "retry": name != "fixed_once"} for name in SOURCES}
+    settings = {
+        name: {"probe": "off", "retry": name != "fixed_once", "split": True} for name in SOURCES
+    }
     with Gateway(tmp_path_factory.mktemp("gateway"), triton, models=settings) as server:
         yield server
 

@@ -9,6 +9,8 @@ from tests.support.servers import Gateway, Triton, wait_for
 
 pytestmark = pytest.mark.slow
 
+SPLIT = {"X-Split-Batch": "true"}
+
 MODELS = {
     "total": models.total(),
     "two_slots": models.total(slots=2),
@@ -26,9 +28,9 @@ def first(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def alone(first, tmp_path_factory):
-    with Gateway(
-        tmp_path_factory.mktemp("alone"), first, limits={"max_collected_bytes": 10_000}
-    ) as server:
+    limits = {"max_collected_bytes": 10_000}
+    with Gateway(tmp_path_factory.mktemp("alone"), first, limits=limits) as server:
+        server.http.headers.update(SPLIT)
         yield server
 
 
@@ -96,7 +98,7 @@ def test_sequences_stay_put_as_replicas_come_and_are_told_when_theirs_goes(first
 def test_a_large_batch_is_split_and_joined_in_order(gateway):
     texts = [f"sentence {'é' * (n % 7)}{n}" for n in range(1001)]
     vectors = [[n, -n] for n in range(1001)]
-    reply = gateway.infer("batch", {"TEXT": texts, "VECTOR": vectors})
+    reply = gateway.infer("batch", {"TEXT": texts, "VECTOR": vectors}, SPLIT)
     assert reply.json()["outputs"] == {"TEXT": [[text] for text in texts], "VECTOR": vectors}
 
 

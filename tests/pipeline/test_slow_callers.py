@@ -47,6 +47,7 @@ def start(triton, tmp_path):
             settings = {"limits": {"max_queued_bytes": BUDGET, **limits}, "heartbeat_ms": 1}
             # Triton 2.51 can crash when a stream is cancelled at its last response.
             settings["models"] = {"stream": {"cancel": False}}
+            settings["models"] |= {name: {"split": True} for name in ("single", "filler")}
             return stack.enter_context(kind(tmp_path, triton, **settings))
 
         yield start

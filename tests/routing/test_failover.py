@@ -37,7 +37,10 @@ def tritons(pair):
 
 @pytest.fixture(scope="module")
 def shared_gateway(pair, tmp_path_factory):
-    settings = {"health": faults.QUICK, "models": {"once": {"retry": False}}}
+    settings = {
+        "health": faults.QUICK,
+        "models": {"once": {"retry": False, "probe": {"inputs": X}}},
+    }
     with Gateway(tmp_path_factory.mktemp("gateway"), *pair, **settings) as server:
         yield server
 

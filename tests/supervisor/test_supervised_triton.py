@@ -39,7 +39,8 @@ class Run:
 @pytest.fixture(scope="module")
 def shared_gateway(tmp_path_factory):
     sources = {"m": models.puppet(), **faults.PHOTO_MODELS}
-    with supervised(tmp_path_factory.mktemp("gateway"), sources, health=faults.QUICK) as server:
+    folder, flag = tmp_path_factory.mktemp("gateway"), "--model-control-mode=none"
+    with supervised(folder, sources, flag, health=faults.QUICK) as server:
         yield server
 
 

@@ -55,6 +55,9 @@ MODELS = {
     ),
     "puppet": puppet(),
     "mortal": puppet(),  # one test kills it, and the gateway is not ready from then on
+    "batching": puppet(
+        "max_batch_size: 2 dynamic_batching { max_queue_delay_microseconds: 300000 }"
+    ),
     "counter": counter(),
     "a%20b": over("witness"),
     "nested": over("a%20b", "A", "B"),
@@ -308,20 +311,28 @@ def test_errors(ports):
     assert statuses(ports.infer("counter")) == [400, 501]
 
 
-@difference(
-    "A model's `UNAVAILABLE` error has the words of a full queue, a stopping gRPC server or a "
-    "proxy, such as `no healthy upstream`"
-)
-def test_borrowed_words(ports):
-    for message, status, code in [
-        ("Exceeds maximum queue size", 429, "overloaded"),
-        ("GRPC server is shutting down and has stopped accepting", 503, "unavailable"),
-        ("no healthy upstream", 502, "replica_lost"),
-    ]:
-        order = {"status": "UNAVAILABLE", "message": message}
-        ours, theirs = ports.infer("puppet", FLOAT, parameters=order)
-        assert_error(ours, status, code)
-        assert theirs.status_code == 503
+@difference("A batch is above `max_batch_size`, and its rows are said to be separate items")
+def test_split(ports):
+    rows = {"inputs": [entry("X", "FP32", [[1], [2], [3]])]}
+    ours, theirs = ports.ask(
+        "POST", "/v2/models/batching/infer", json=rows, headers={"X-Split-Batch": "true"}
+    )
+    assert (ours.status_code, theirs.status_code) == (200, 400)
+
+
+@difference("A batch of several callers fails")
+def test_shared_error(ports):
+    path, row = "/v2/models/batching/infer", {"inputs": [entry("X", "FP32", [[1]])]}
+
+    def beside_a_bad_one(request):
+        with ThreadPoolExecutor() as pool:
+            bad = row | {"parameters": {"fail": "card"}}
+            pool.submit(ports.triton.request, "POST", path, json=bad)
+            response = request("POST", path, json=row)
+        return response.is_error and response.text
+
+    assert "card" in wait_for(lambda: beside_a_bad_one(ports.triton.request))
+    assert "card" not in wait_for(lambda: beside_a_bad_one(ports.gateway.http.request))
 
 
 @difference("A model raises an exception")
