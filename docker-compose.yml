@@ -45,8 +45,8 @@ services:
     environment:
       GATEWAY_TRITON: triton:8001
       GATEWAY_GRPC_PORT: "8081"
+      GATEWAY_METRICS__PORT: "8082" # it checks no keys, so it is not published
       GATEWAY_RATE_LIMIT_STORE: ${GATEWAY_RATE_LIMIT_STORE:-} # see the `valkey` service
-      GATEWAY_MODELS__EMBED__MERGE: "true" # the example model treats each text by itself
       GATEWAY_WORKERS: ${GATEWAY_WORKERS:-2}
     ports: ["127.0.0.1:8080:8080", "127.0.0.1:8081:8081"]
     networks: [default, triton]

@@ -32,6 +32,3 @@ services:
       resources:
         reservations:
           devices: [{driver: nvidia, count: all, capabilities: [gpu]}]
-  gateway:
-    environment:
-      GATEWAY_MODELS__EMBED__MERGE: auto # your own `embed` may not be safe to merge

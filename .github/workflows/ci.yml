@@ -49,7 +49,7 @@ jobs:
             [ -z "$service" ] || docker compose restart "$service"
             curl --fail --retry 60 --retry-delay 2 --retry-all-errors -o /dev/null \
               localhost:8080/infer -d @large.json
-            curl --fail -o metrics.txt localhost:8080/metrics
+            docker compose exec -T prometheus wget -qO- http://gateway:8082/metrics > metrics.txt
             grep '^gateway_shm_requests_total' metrics.txt
             if grep -E '^gateway_shm_fallbacks_total.* [1-9]' metrics.txt; then exit 1; fi
           done

@@ -7,7 +7,7 @@ rule_files: [alerts.yml]
 scrape_configs:
   - job_name: triton-gateway
     static_configs:
-      - targets: ["gateway:8080"]
+      - targets: ["gateway:8082"]
   - job_name: triton
     static_configs:
       - targets: ["triton:8002"]

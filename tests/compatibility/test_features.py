@@ -80,7 +80,7 @@ def test_metrics_and_log_fields(triton, gateway):
         check_route(triton, gateway, *each.values, ADMIN)
     gateway.infer("puppet", {"X": [1]}, as_tenant("slow"))
     wait_for(lambda: gateway.metric("model_unloads_total"))
-    scrape = gateway.http.get("/metrics").text
+    scrape = gateway.scrape()
     for name in RELEASED["metrics"]:
         check_metric(scrape, RELEASED, name)
     assert_holds(gateway.log_lines(), RELEASED["log_lines"])

@@ -136,7 +136,8 @@ def test_a_bad_file_changes_nothing_and_is_logged_once(gateway):
 
 
 def test_a_new_tenant_is_let_in_once_its_keys_file_has_come(gateway):
-    text = gateway.text(limit := next(_numbers), tenants={"new": {"keys_file": "new.keys"}})
+    tenants = {"new": {"keys_file": "new.keys"}, "default": {"admin": True}}  # for /metrics
+    text = gateway.text(limit := next(_numbers), tenants=tenants)
     assert "new.keys" in gateway.refuses(lambda: gateway.config.write_text(text))
     (gateway.folder / "new.keys").write_text("late\n")
     wait_for(lambda: not gateway.metric("config_refused") and gateway.limit_is(limit))

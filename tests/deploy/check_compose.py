@@ -52,6 +52,7 @@ def stack(programs, tmp_path_factory):
     config = folder / "config/prometheus.yml"
     config.write_text(readdress(config.read_text(), "", hosts))
     services["prometheus"]["command"].insert(0, "prometheus")  # the image's entrypoint
+    services["gateway"]["environment"]["GATEWAY_MODELS__EMBED__MERGE"] = "true"  # as the docs say
     with ExitStack() as running:
         started = {}
         for name in ("triton", "gateway", "prometheus"):
@@ -67,7 +68,7 @@ def stack(programs, tmp_path_factory):
 
 
 def metrics(stack):
-    return HTTP.get(f"http://{stack['gateway'].address}:8080/metrics").text
+    return HTTP.get(f"http://{stack['gateway'].address}:8082/metrics").text
 
 
 def ask_prometheus(stack, path, **query):
@@ -89,6 +90,8 @@ def test_ports_stay_on_loopback_and_mounted_files_exist(options, tmp_path):
     services = compose_services(*options, "--profile=grafana", MODEL_REPOSITORY=str(tmp_path))
     ports = [port for service in services.values() for port in service.get("ports", ())]
     assert {port["host_ip"] for port in ports} == {"127.0.0.1"}
+    metrics_port = int(services["gateway"]["environment"]["GATEWAY_METRICS__PORT"])
+    assert metrics_port not in [port["target"] for port in ports]
     binds = [v for s in services.values() for v in s["volumes"] if v["type"] == "bind"]
     assert [v for v in binds if not (ROOT / v["source"]).exists()] == []
     triton, gateway = services["triton"], services["gateway"]
@@ -134,6 +137,10 @@ def test_the_gpu_file_keeps_downloads_and_tritons_guard(tmp_path):
 
 def test_a_large_tensor_goes_through_shared_memory(stack):
     assert 'gateway_shm_requests_total{model="audio_segments"}' in metrics(stack)
+
+
+def test_the_published_port_has_no_metrics(stack):
+    assert HTTP.get(f"http://{stack['gateway'].address}:8080/metrics").status_code == 404
 
 
 def test_live_metrics_pass_promtool(stack):

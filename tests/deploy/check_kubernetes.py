@@ -92,8 +92,14 @@ def test_each_service_monitor_finds_a_port_of_a_pod(layout):
     assert len(monitors) == 2
     for monitor in monitors:
         labels = monitor["selector"]["matchLabels"]
-        [service] = [s["spec"] for s in services if s["metadata"]["labels"] == labels]
-        [port] = [p for p in service["ports"] if p["name"] == monitor["endpoints"][0]["port"]]
+        [(service, port)] = [
+            (each["spec"], port)
+            for each in services
+            for port in each["spec"]["ports"]
+            if (each["metadata"]["labels"], port["name"])
+            == (labels, monitor["endpoints"][0]["port"])
+        ]
+        assert service["clusterIP"] == "None"  # so it cannot be made a load balancer
         templates = pods(layout).values()
         [pod] = [t["spec"] for t in templates if t["metadata"]["labels"] == service["selector"]]
         containers = pod["containers"] + pod.get("initContainers", [])
@@ -101,16 +107,18 @@ def test_each_service_monitor_finds_a_port_of_a_pod(layout):
 
 
 def may_connect(layout, caller, pod, port):
-    """What the layout's NetworkPolicy says, for a caller in the same namespace."""
+    """What the layout's NetworkPolicies say, for a caller in the same namespace."""
     template = pods(layout)[pod]
-    [policy] = [item["spec"] for item in render(layout) if item["kind"] == "NetworkPolicy"]
-    if policy["podSelector"]["matchLabels"] != template["metadata"]["labels"]:
+    policies = [item["spec"] for item in render(layout) if item["kind"] == "NetworkPolicy"]
+    own = [p for p in policies if p["podSelector"]["matchLabels"] == template["metadata"]["labels"]]
+    if not own:
         return True
     numbers = {p["name"]: p["containerPort"] for p in template["spec"]["containers"][0]["ports"]}
     selector = {"matchLabels": {"app.kubernetes.io/name": caller}}
     return any(
         port in [numbers.get(each["port"], each["port"]) for each in rule["ports"]]
         and ("from" not in rule or selector in [each["podSelector"] for each in rule["from"]])
+        for policy in own
         for rule in policy["ingress"]
     )
 
@@ -127,6 +135,14 @@ def test_only_the_gateway_and_prometheus_may_reach_triton(layout):
     over_the_network = {("triton-gateway", 8001)} if layout == "tier" else set()
     assert allowed == {("prometheus", 8002), *over_the_network}
     assert all(may_connect(layout, "stranger", "triton-gateway", port) for port in (8080, 8081))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_only_prometheus_may_reach_the_gateways_metrics(layout):
+    [gateway] = pods(layout)["triton-gateway"]["spec"]["containers"]
+    assert {"name": "GATEWAY_METRICS__PORT", "value": "8082"} in gateway["env"]
+    callers = "stranger", "triton", "triton-gateway", "prometheus"
+    assert [c for c in callers if may_connect(layout, c, "triton-gateway", 8082)] == ["prometheus"]
 
 
 def test_the_cluster_gets_the_same_alerts_as_compose():
@@ -190,6 +206,7 @@ def test_in_the_tier_one_hung_model_leaves_the_gateway_ready(tmp_path):
     with triton, gateway:
         url = f"http://{gateway.address}:8080"
         wait_for(lambda: HTTP.get(f"{url}/health/deep").is_success)
+        assert "gateway_ready" in HTTP.get(f"http://{gateway.address}:8082/metrics").text
         bad.set("hang")
         wait_for(lambda: HTTP.get(f"{url}/health/triton").status_code == 503)
         assert gateway.probe("readiness") and triton.probe("readiness")

@@ -78,10 +78,10 @@ def test_the_status_page_is_in_the_image(url):
     assert "embed" in HTTP.get(f"{url}/status").text
 
 
-def test_a_large_tensor_goes_through_shared_memory(url):
+def test_a_large_tensor_goes_through_shared_memory(stack, url):
     inputs = {"AUDIO": [0.5] * 100_000, "SAMPLE_RATE": 16_000}
     HTTP.post(f"{url}/infer", json={"model": "audio_segments", "inputs": inputs}).raise_for_status()
-    metrics = HTTP.get(f"{url}/metrics").text
+    metrics = HTTP.get(f"http://{stack['gateway'].address}:8082/metrics").text
     assert 'gateway_shm_requests_total{model="audio_segments"} 1' in metrics
     assert not re.search(r"^gateway_shm_fallbacks_total.* [1-9]", metrics, re.M)
 

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import random
+import re
 import resource
 import signal
 import socket
@@ -161,6 +162,10 @@ class Gateway(Server):
         self.url = f"{'https' if 'tls' in settings else 'http'}://127.0.0.1:{self.port}"
         if tritons:
             settings["triton"] = [getattr(triton, "address", triton) for triton in tritons]
+        tenants = settings.get("tenants", {}).values()
+        if any("keys_file" in t for t in tenants) and not any(t.get("admin") for t in tenants):
+            settings.setdefault("metrics", {"port": free_port()})  # no key could read /metrics
+        self._first_settings = settings
         config = Path(folder, "gateway.yaml")
         env = {"GATEWAY_CONFIG": str(config), **(env or {})}
         super().__init__(folder, [*prefix, *COMMAND, *arguments], env)
@@ -184,12 +189,24 @@ class Gateway(Server):
         body = {"model": model, "inputs": inputs or {}, **fields}
         return self.http.post("/infer", content=json.dumps(body), headers=headers)
 
+    def scrape(self):
+        """The text of /metrics: from metrics.port, or else with a key that may read it."""
+        settings, url, headers = self._first_settings, "/metrics", {}
+        shared = settings.get("auth", {}).get("api_keys_file")
+        admins = [t for t in settings.get("tenants", {}).values() if t.get("admin")]
+        if port := settings.get("metrics", {}).get("port"):
+            url = f"http://127.0.0.1:{port}/metrics"
+        elif file := (admins[0].get("keys_file", shared) if admins else shared):
+            key = re.search(r"^\s*([^#\s]+)", (self.folder / file).read_text("utf-8-sig"), re.M)
+            headers = {"Authorization": f"Bearer {key[1]}"}
+        return self.http.get(url, headers=headers).raise_for_status().text
+
     def metric(self, name, **labels):
         """The sum of the samples of `gateway_<name>` that have these labels."""
         require_known(f"gateway_{name}", labels)
         return sum(
             sample.value
-            for family in text_string_to_metric_families(self.http.get("/metrics").text)
+            for family in text_string_to_metric_families(self.scrape())
             for sample in family.samples
             if sample.name == f"gateway_{name}" and labels.items() <= sample.labels.items()
         )

@@ -27,7 +27,7 @@ def locked(triton, tmp_path_factory):
         yield server
 
 
-def test_every_route_but_health_and_metrics_needs_a_key(locked):
+def test_every_route_but_health_needs_a_key(locked):
     for path in ("/models", "/v2", "/v2/models/puppet", "/openapi.json", "/nowhere"):
         assert_error(locked.http.get(path), 401, "unauthorized")
     for headers in (None, bearer("wrong")):

@@ -28,7 +28,8 @@ CHAT = {"model": "private", "messages": [{"role": "user", "content": "a"}]}
 MODEL = ["/v2/models/private", "/v2/models/private/versions/1"]
 ROUTES = [
     *(("GET", f"/health/{check}", None, OPEN) for check in ("live", "ready", "deep", "triton")),
-    *(("GET", path, None, OPEN) for path in ("/v2/health/live", "/v2/health/ready", "/metrics")),
+    *(("GET", path, None, OPEN) for path in ("/v2/health/live", "/v2/health/ready")),
+    ("GET", "/metrics", None, (401, 401, 403, 403, 200)),
     ("GET", "/health/deep?model=private", None, (200, 200, 404, 200, 200)),
     *(("GET", path, None, ANY_KEY) for path in ("/docs", "/docs/oauth2-redirect", "/openapi.json")),
     *(("GET", path, None, ANY_KEY) for path in ("/models", "/v2", "/v2/models/stats")),
@@ -129,7 +130,7 @@ def test_a_route_for_each_caller(gateway, method, path, body, statuses):
     assert tuple(reply.status_code for reply in replies) == statuses
     if "private" in f"{path}{body}":  # as for a model that does not exist, with no suggestion
         assert replies[2].text == send("other", "privatx").text.replace("privatx", "private")
-    elif path not in ("/metrics", *ASSETS):
+    elif path not in ASSETS:
         assert not any("private" in reply.text for reply in replies[:3])
 
 

@@ -33,13 +33,13 @@ spec:
           command: [triton-gateway, serve, --host, 0.0.0.0]
           env:
             - {name: GATEWAY_GRPC_PORT, value: "8081"}
+            - {name: GATEWAY_METRICS__PORT, value: "8082"}
             - {name: GATEWAY_WORKERS, value: "2"}
             - {name: GATEWAY_SHUTDOWN__DELAY_MS, value: "5000"}
-            # The example model treats each text by itself. Remove this if `embed` is your own.
-            - {name: GATEWAY_MODELS__EMBED__MERGE, value: "true"}
           ports:
             - {name: http, containerPort: 8080}
             - {name: grpc, containerPort: 8081}
+            - {name: metrics, containerPort: 8082}
           startupProbe:
             httpGet: {path: /health/live, port: http}
             periodSeconds: 2
@@ -76,6 +76,34 @@ spec:
   ports:
     - {name: http, port: 8080, targetPort: http}
     - {name: grpc, port: 8081, targetPort: grpc, appProtocol: kubernetes.io/h2c}
+---
+# The metrics need no key. They have a Service of their own, as the one above may be made public.
+apiVersion: v1
+kind: Service
+metadata:
+  name: triton-gateway-metrics
+  labels: {app.kubernetes.io/name: triton-gateway}
+spec:
+  clusterIP: None
+  selector: {app.kubernetes.io/name: triton-gateway}
+  ports:
+    - {name: metrics, port: 8082, targetPort: metrics}
+---
+# Anyone may call the gateway, and only Prometheus may scrape it.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: triton-gateway
+spec:
+  podSelector:
+    matchLabels: {app.kubernetes.io/name: triton-gateway}
+  ingress:
+    - ports: [{port: http}, {port: grpc}]
+    - ports: [{port: metrics}]
+      from:
+        - namespaceSelector: {}
+          podSelector:
+            matchLabels: {app.kubernetes.io/name: prometheus}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

@@ -5,8 +5,9 @@ metadata:
 spec:
   selector:
     matchLabels: {app.kubernetes.io/name: triton-gateway}
+  jobLabel: app.kubernetes.io/name # the alerts expect the job `triton-gateway`
   endpoints:
-    - {port: http, interval: 15s}
+    - {port: metrics, interval: 15s}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor

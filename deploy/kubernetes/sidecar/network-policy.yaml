@@ -1,4 +1,4 @@
-# Anyone may call the gateway. Of Triton's ports, only Prometheus may reach one: its metrics.
+# Adds to the gateway's policy. Of Triton's ports, only Prometheus may reach one: its metrics.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -7,7 +7,6 @@ spec:
   podSelector:
     matchLabels: {app.kubernetes.io/name: triton-gateway}
   ingress:
-    - ports: [{port: http}, {port: grpc}]
     - ports: [{port: 8002}] # by number, since a name may not be found in an init container
       from:
         - namespaceSelector: {}

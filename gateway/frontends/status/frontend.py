@@ -11,7 +11,7 @@ FRONTEND = HttpFrontend(
     _router,
     paths_without_key=[
         *(f"/health/{check}" for check in ("live", "ready", "deep", "triton")),
-        *("/v2/health/live", "/v2/health/ready", "/metrics"),
+        *("/v2/health/live", "/v2/health/ready"),
         *files.ASSETS,
     ],
     pages_without_key={"/": page.page_without_key, "/docs": docs.docs_without_key},

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from gateway.errors import NotFound, Unavailable
+from gateway.errors import Forbidden, NotFound, Unavailable
 from gateway.frontends.http.caller import directory_of
 from gateway.frontends.http.headers import stated_timeout
 from gateway.frontends.status.deep_report import describe_problem, describe_replica
@@ -94,7 +94,13 @@ async def deep(request: Request, model: str = "") -> Response:
 async def metrics(request: Request) -> Response:
     """Prometheus metrics, summed over all workers."""
     worker: Worker = request.state.worker
-    if request.state.exchange.settings.metrics.port:
+    settings = request.state.exchange.settings
+    if settings.tenants and settings.needs_keys and not request.state.tenant.admin:
+        raise Forbidden(
+            "/metrics shows every tenant and model, so only an admin may read it; use the key of a "
+            "tenant that has admin: true, or scrape metrics.port, which needs no key"
+        )
+    if settings.metrics.port:
         raise NotFound("/metrics has been moved to a port of its own (metrics.port)")
     worker.update_gauges()
     text = await asyncio.to_thread(worker.metrics.render)

@@ -23,7 +23,7 @@
             latency_ms: <number>
             transport: ~(shm|grpc)$
             last_error: null
-- {route: GET /metrics, open: true, headers: {content-type: ~text/plain}}
+- {route: GET /metrics, headers: {content-type: ~text/plain}}
 - {route: GET /, open: true, headers: {content-type: ~text/html}}
 - route: GET /status
   body:
