@@ -4,11 +4,9 @@ models:
     task: embeddings
     tokenizer: sentence-transformers/all-MiniLM-L6-v2
     pooling: mean
-    merge: true # it treats each row by itself
   reranker:
     task: rerank
     tokenizer: cross-encoder/ms-marco-MiniLM-L6-v2
-    merge: true
   writer:
     task: chat
     tokenizer: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from gateway.config.settings import Settings
 from gateway.config.sources import SettingsSource
-from gateway.demo import demo_repository, with_demo_defaults
+from gateway.demo import demo_repository
 from gateway.demo.grpc_port import DemoGrpcPort
 from gateway.errors import SetupError
 from gateway.supervisor.local_triton import LocalTriton, check_repository, describe_exit
@@ -184,12 +184,13 @@ def _demo(options: argparse.Namespace, for_triton: Sequence[str]) -> int:
     from gateway.server.master import Master
 
     source = SettingsSource(_flags(options), options.config)
-    source.adjustments += [with_demo_defaults, grpc_port := DemoGrpcPort()]
+    source.adjustments.append(grpc_port := DemoGrpcPort())
     with (
         contextlib.closing(grpc_port),
         Master(settings := _settings(source), source) as master,
         demo_repository() as demo,
     ):
+        master.adjust(demo.with_defaults)
         key = ' -H "Authorization: Bearer $KEY"' * settings.needs_keys
         banner = f"\nReady. Try:\n\n  curl {master.url}/infer{key} -d '{demo.example}'\n"
         banner += f"\nThe status page is at {'http://' * ('://' not in master.url)}{master.url}\n"

@@ -29,14 +29,18 @@ class Demo:
     repository: str
     example: str  # a request body that works
 
+    def with_defaults(self, settings: Settings) -> Settings:
+        """Merges the demo's own `embed`, which treats each text by itself, unless the user objects.
 
-def with_demo_defaults(settings: Settings) -> Settings:
-    """`embed` treats each text by itself, so it is merged unless the user has said otherwise."""
-    embed = settings.for_model("embed")
-    if "merge" in embed.model_fields_set:
-        return settings
-    models = {**settings.models, "embed": embed.model_copy(update={"merge": True})}
-    return settings.model_copy(update={"models": models})
+        Triton serves no name that two repositories hold. So that name can lead to a user's model
+        only if the demo has started without its own, or through an alias.
+        """
+        embed = settings.for_model("embed")
+        is_ours = Path(self.repository, "embed").is_dir() and "embed" not in settings.aliases
+        if not is_ours or "merge" in embed.model_fields_set:
+            return settings
+        models = {**settings.models, "embed": embed.model_copy(update={"merge": True})}
+        return settings.model_copy(update={"models": models})
 
 
 @contextlib.contextmanager

@@ -63,6 +63,11 @@ class Master:
             listener.close()
         self._state_dir.close()
 
+    def adjust(self, change: Callable[[Settings], Settings]) -> None:
+        """Changes the settings before the workers start, and again after each reload."""
+        self._source.adjustments.append(change)
+        self._settings.current = change(self._settings.current)
+
     def run(
         self,
         repository: str | None,
@@ -82,8 +87,7 @@ class Master:
                 # ensemble would fail that request.
                 stack.callback(lambda: supervisor.stop(0 if self._signals > 1 else _TRITON_GRACE))
                 own_triton = {"triton": [supervisor.address]}
-                self._source.adjustments.append(lambda new: new.model_copy(update=own_triton))
-                settings.current = settings.current.model_copy(update=own_triton)
+                self.adjust(lambda new: new.model_copy(update=own_triton))
             follower = ConfigFollower(self._source, settings.current, self._state_dir.folder.name)
             hangup = Hangup(stack.enter_context(follower).reread)
             listeners = self._listeners

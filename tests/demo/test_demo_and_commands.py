@@ -45,6 +45,7 @@ def test_a_cat_is_nearer_to_a_kitten_than_to_tax_law(demo):
     cat, kitten = np.array(paste_the_printed_line(demo)["outputs"]["EMBEDDING"])
     tax_law = np.array(demo.infer("embed", {"TEXT": "tax law"}).json()["outputs"]["EMBEDDING"])
     assert tax_law.shape == (384,)
+    assert demo.http.get("/models/embed").json()["merged"]
     assert cat @ kitten > 0.7 > 0.3 > cat @ tax_law
     many = demo.infer("embed", {"TEXT": ["a cat", "tax law"] * 500}).json()["outputs"]["EMBEDDING"]
     np.testing.assert_allclose(many, [cat, tax_law] * 500, atol=1e-5)
