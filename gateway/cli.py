@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -167,6 +168,23 @@ def _settings(source: SettingsSource) -> Settings:
     return settings
 
 
+def _keep_restricted(settings: Settings, for_triton: Sequence[str]) -> None:
+    """The gateway calls Triton's gRPC port, so it would open what only the HTTP port restricts."""
+    from gateway.triton.restrictions import Protocol
+
+    named: dict[str, set[str]] = {"http": set(), "grpc": set()}
+    # Triton also takes the start of a flag's name for the flag.
+    for port, groups in re.findall(r"--(http|grpc)-r[\w-]*[= ]([^:]*):", " ".join(for_triton)):
+        named[port].update(groups.lower().split(","))
+    opened = ",".join(each for each in Protocol if each in named["http"] - named["grpc"])
+    if opened and not settings.needs_keys:
+        raise SetupError(
+            f"--http-restricted-api closes {opened} only on Triton's HTTP port, and the gateway "
+            "would open that to anyone; set auth.api_keys_file, or also give Triton "
+            f"--grpc-restricted-protocol={opened}:KEY=SECRET and set triton_metadata"
+        )
+
+
 def _serve(options: argparse.Namespace, for_triton: Sequence[str]) -> int:
     from gateway.server.master import Master
 
@@ -175,7 +193,8 @@ def _serve(options: argparse.Namespace, for_triton: Sequence[str]) -> int:
     elif for_triton:
         raise SetupError("arguments after -- go to Triton, so they need --model-repository")
     source = SettingsSource(_flags(options), options.config)
-    with Master(_settings(source), source) as master:
+    _keep_restricted(settings := _settings(source), for_triton)
+    with Master(settings, source) as master:
         master.run(options.model_repository, for_triton)
     return 0
 
@@ -185,9 +204,10 @@ def _demo(options: argparse.Namespace, for_triton: Sequence[str]) -> int:
 
     source = SettingsSource(_flags(options), options.config)
     source.adjustments.append(grpc_port := DemoGrpcPort())
+    _keep_restricted(settings := _settings(source), for_triton)
     with (
         contextlib.closing(grpc_port),
-        Master(settings := _settings(source), source) as master,
+        Master(settings, source) as master,
         demo_repository() as demo,
     ):
         master.adjust(demo.with_defaults)

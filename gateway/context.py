@@ -13,6 +13,7 @@ from gateway.config.settings import Settings
 from gateway.errors import DeadlineExceeded, GatewayError, SlowBody
 from gateway.runtime.fifo import Position
 from gateway.tenants.tenant import NOBODY
+from gateway.triton.restrictions import FULL_ACCESS
 
 _NEAR = 2.0  # seconds; a later deadline gets no timer yet, since most requests end long before it
 _STAGES = ("upload", "decode", "load", "queue", "triton", "encode")
@@ -22,6 +23,7 @@ class RequestContext:
     """A front end makes one for each request. Every step of the pipeline reads and adds to it."""
 
     _far_deadlines: set["RequestContext"]
+    access = FULL_ACCESS  # unless Triton restricts calls, and no keys are set
 
     def __init__(self, request_id: str, settings: Settings, budget: ByteBudget) -> None:
         self.id = request_id

@@ -46,7 +46,7 @@ class MergedCall(RequestContext):
             first.version,
             first.model_name,
         )
-        self.tenant = first.tenant
+        self.tenant, self.access = first.tenant, first.access
         if first.settings.tenants:
             self.rows_by_tenant = _rows_by_tenant(members)
         self.deadline = min([member.context.deadline for member in members])

@@ -62,7 +62,7 @@ async def _handle(
     services: Services, context: RequestContext, downstream: Downstream
 ) -> Encoded | None:
     # What the headers allow comes first, so that most refusals cost no upload.
-    authenticate(services, context)
+    authenticate(services, context, downstream)
     start_span(services, context, downstream.route)
     name, version = downstream.read_headers()
     over_rate = None

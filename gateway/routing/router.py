@@ -20,6 +20,7 @@ from gateway.tensors.model import Model
 from gateway.tensors.tensor import Request
 from gateway.triton import failures
 from gateway.triton.cluster import Cluster
+from gateway.triton.restrictions import Protocol
 
 _MAX_LOADS = 3  # for one request
 
@@ -63,6 +64,8 @@ class Router:
                     raise
                 gone = isinstance(error, failures.ModelGone) or may_have_run
                 settings, name = context.settings, model.name
+                if not context.access.allows(Protocol.REPOSITORY):
+                    raise
                 if not (self.load_again and await self.load_again(settings, name, gone)):
                     raise
                 if not (loaded := self._cluster.known(name, context.version)):

@@ -6,10 +6,12 @@ import socket
 from collections.abc import Callable, Iterable
 
 from gateway.config.live import LiveSettings
+from gateway.config.settings import Settings
 from gateway.errors import InvalidRequest, NotFound, Unavailable, nearest, quoted
 from gateway.runtime.background import BackgroundTasks
 from gateway.tensors.model import Model
 from gateway.triton.replica import Replica, refresh
+from gateway.triton.restrictions import FULL_ACCESS, Access, access_of, guards_secret, secrets_of
 
 _RESOLVE_EVERY = 2.0
 _FIRST_PROBES_TAKE = 0.4
@@ -54,6 +56,13 @@ class Cluster:
             "no Triton is reachable; the gateway serves as soon as one is, so retry",
             detail="; ".join(f"{address}: {problem}" for address, problem in problems.items()),
         )
+
+    def access(self, settings: Settings, header_values: Callable[[str], list[bytes]]) -> Access:
+        """What Triton would allow the caller that has sent these headers."""
+        if not guards_secret(settings):
+            return FULL_ACCESS
+        known = [replica.restrictions for replica in self.live()]
+        return access_of(known, secrets_of(settings), header_values)
 
     def names(self) -> set[str]:
         """The names of all models, including those last seen on a replica that is now down."""

@@ -13,7 +13,7 @@ from gateway.config.live import LiveSettings
 from gateway.errors import GatewayError, NotFound, Unavailable
 from gateway.runtime.background import BackgroundTasks, cancel_all
 from gateway.tensors.model import Model
-from gateway.triton import messages
+from gateway.triton import messages, restrictions
 from gateway.triton.catalog import Catalog
 from gateway.triton.channels import Channel, Channels
 from gateway.triton.config_checks import ConfigChecks
@@ -44,6 +44,7 @@ class Replica:
         self.catalog = Catalog(self._read_config)
         self.statistics = StatisticsReader(self._ask_patiently)
         self.config_checks = ConfigChecks(self._check_config, monotonic)
+        self.restrictions: restrictions.Restrictions = {}
         self.up = False
         self.problem = "not connected yet"
         self.frozen_since: float | None = None  # set while Triton is connected but does not answer
@@ -135,6 +136,14 @@ class Replica:
     async def _ask_patiently(self, method: str, **fields: object) -> Any:
         return await self.ask(method, _POLL_TIMEOUT, **fields)
 
+    async def _ask_without_secret(self, method: str, **fields: object) -> Any:
+        """The rest of triton_metadata is sent, since a proxy on the way may need it."""
+        secrets = restrictions.secrets_of(self._settings.current)
+        rest = [each for each in self._metadata() or () if each[0] not in secrets]
+        call = getattr(self.channels.next_for_control().stub, method)
+        message = getattr(service_pb2, f"{method}Request")(**fields)
+        return await call(message, timeout=_POLL_TIMEOUT, metadata=rest)
+
     async def _check_config(self, name: str) -> None:
         """Polls at once if Triton's config for this model is not the one in the catalog."""
         with contextlib.suppress(grpc.aio.AioRpcError):
@@ -172,8 +181,19 @@ class Replica:
         stats = await self.statistics.read()
         if not self.up:
             self.catalog.forget_configs()
+            # A ping with no secret shows that inference is open, in case a reload brings one.
+            has_secret = restrictions.secrets_of(self._settings.current)
+            self.restrictions = {} if has_secret else {restrictions.Protocol.INFERENCE: ""}
             await self._ping()
+        await self._learn_restrictions()
         await self.catalog.update(stats)
+
+    async def _learn_restrictions(self) -> None:
+        unknown = [each for each in restrictions.Protocol if each not in self.restrictions]
+        if unknown and restrictions.guards_secret(self._settings.current):
+            self.restrictions |= await restrictions.find_restrictions(
+                self._ask_without_secret, unknown
+            )
 
     async def _ping(self) -> None:
         """Raises if Triton's inference threads are silent, or do not let the gateway in.

@@ -76,6 +76,7 @@ def test_triton_metadata_opens_every_call_and_is_never_shown(tmp_path):
         restricted(tmp_path, EVERYTHING) as triton,
         Gateway(tmp_path, triton, **settings) as gateway,
     ):
+        gateway.http.headers[HEADER] = SECRET
         assert len(gateway.infer("counter").json()["responses"]) > 0
         large = fp32_request(np.zeros(100_000))
         assert gateway.http.post("/v2/models/plain/infer", **large).status_code == 200

@@ -16,6 +16,7 @@ from gateway.frontends.grpc.arrivals import Arrivals
 from gateway.frontends.grpc.uploads import Uploads
 from gateway.frontends.http.headers import RequestHeaders
 from gateway.runtime.background import BackgroundTasks
+from gateway.triton.restrictions import Access
 from gateway.worker import Worker
 
 _CANCEL_FOLLOWS_WITHIN = 0.1
@@ -49,6 +50,10 @@ class Call(RequestHeaders):
         self.timeout: float | None = rpc.time_remaining()
         shared.last_call_at = now = monotonic()
         self.expires_at = math.inf if self.timeout is None else now + self.timeout
+
+    def access(self) -> Access:
+        cluster, settings = self.shared.worker.cluster, self.shared.settings.current
+        return cluster.access(settings, lambda name: self.values(name.encode()))
 
     async def hold_reply(self, closing: asyncio.Event) -> None:
         with contextlib.suppress(TimeoutError):

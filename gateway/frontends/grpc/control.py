@@ -78,7 +78,7 @@ async def answer(method: str, shared: Shared, _: object, rpc: Any) -> bytes | No
     call, settings, worker = Call(shared, rpc), shared.settings.current, shared.worker
     try:
         tenant = worker.keys.require(settings, call.authorization)
-        directory = Directory(worker, settings, tenant)
+        directory = Directory(worker, settings, tenant, call.access())
         if method in _FOR_ADMINS:
             directory.require_admin()
         if method in REFUSED:

@@ -11,7 +11,7 @@ import grpc
 from tritonclient.grpc import service_pb2
 
 from gateway.context import RequestContext
-from gateway.errors import GatewayError, HungUp, SlowBody, Unauthorized, Unavailable
+from gateway.errors import GatewayError, HungUp, SlowBody, Unavailable
 from gateway.frontends.grpc import protobuf, status
 from gateway.frontends.grpc.call import Call, Shared, check_size
 from gateway.frontends.grpc.codec import GrpcCodec
@@ -22,6 +22,7 @@ from gateway.pipeline.steps.record import record
 from gateway.runtime.fifo import FifoQueues
 from gateway.tensors.model import Model
 from gateway.tensors.tensor import Buffer
+from gateway.triton.restrictions import Protocol
 
 # Past either limit the stream reads no more, and flow control makes its sender wait.
 MAX_REQUESTS = 256
@@ -214,7 +215,8 @@ async def model_stream_infer(shared: Shared, _: object, rpc: Any) -> None:
     call = Call(shared, rpc)
     try:
         shared.worker.keys.require(shared.settings.current, call.authorization)
-    except Unauthorized as error:
+        call.access().require(Protocol.INFERENCE)
+    except GatewayError as error:
         context = RequestContext(call.request_id, shared.settings.current, shared.worker.budget)
         record(shared.worker, context, error)
         await status.abort(rpc, error, call.request_id)

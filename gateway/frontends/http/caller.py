@@ -6,5 +6,6 @@ from gateway.frontends.directory import Directory
 
 
 def directory_of(request: Request) -> Directory:
-    state = request.state
-    return Directory(state.worker, state.exchange.settings, state.tenant)
+    worker, exchange = request.state.worker, request.state.exchange
+    access = worker.cluster.access(exchange.settings, lambda name: exchange.values(name.encode()))
+    return Directory(worker, exchange.settings, request.state.tenant, access)

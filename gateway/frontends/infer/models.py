@@ -9,16 +9,18 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
 from gateway.config.settings import Settings
+from gateway.frontends.directory import Directory
 from gateway.frontends.http.caller import directory_of
 from gateway.health.samples import FILES
 from gateway.health.state import State
 from gateway.tensors.model import Model, TensorSpec
 from gateway.tensors.tensor import FLOATS
-from gateway.worker import Worker
+from gateway.triton.restrictions import SIGNATURE, Protocol
 
 router = APIRouter(tags=["models"])
 
 _MAX_EXAMPLE_VALUES = 2**20
+_FROM_CONFIG = ("max_batch_size", "decoupled", "stateful", "merged", "why_not_merged")
 
 
 @router.get("/models")
@@ -26,23 +28,25 @@ async def list_models(request: Request) -> Response:
     """Every model and alias that takes requests, with its signature and health."""
     directory = directory_of(request)
     found = {name: _describe_unloaded(request, name) for name in await directory.unloaded()}
-    found |= {name: _describe(request, name, model) for name, model in directory.models().items()}
+    found |= {name: _describe(directory, name, each) for name, each in directory.models().items()}
     return JSONResponse({"models": [found[name] for name in sorted(found)]})
 
 
 @router.get("/models/{name}")
 async def show_model(request: Request, name: str) -> Response:
     """One model, with a body for POST /infer as `example`."""
-    model = await directory_of(request).find(name)
-    return JSONResponse({**_describe(request, name, model), "example": _example(name, model)})
+    directory = directory_of(request)
+    model = await directory.find(name)
+    has_tensors = directory.access.allows(*SIGNATURE)
+    example = _example(name, directory.as_shown(model)) if has_tensors else None
+    return JSONResponse({**_describe(directory, name, model), "example": example})
 
 
-def _describe(request: Request, name: str, model: Model) -> dict[str, Any]:
-    worker: Worker = request.state.worker
-    settings = request.state.exchange.settings
+def _describe(directory: Directory, name: str, model: Model) -> dict[str, Any]:
+    worker, settings, allows = directory.worker, directory.settings, directory.access.allows
     why_not_merged = worker.merging.why_not(model, settings)
     health = worker.health.snapshot.best(model.name, model.version)
-    return {
+    described: dict[str, Any] = {
         "name": name,
         **_targets(settings, name),
         "loaded": True,
@@ -56,11 +60,16 @@ def _describe(request: Request, name: str, model: Model) -> dict[str, Any]:
         "merged": not why_not_merged,
         "why_not_merged": why_not_merged or None,
     }
+    if not allows(Protocol.CONFIG):
+        inputs = [{**each, "optional": None} for each in described["inputs"]]
+        described |= dict.fromkeys(_FROM_CONFIG) | {"inputs": inputs}
+    if not allows(*SIGNATURE):
+        described |= {"inputs": None, "outputs": None}
+    return described
 
 
 def _describe_unloaded(request: Request, name: str) -> dict[str, Any]:
     """Triton tells nothing more about a model until it is loaded."""
-    unknown = ("max_batch_size", "decoupled", "stateful", "merged", "why_not_merged")
     return {
         "name": name,
         **_targets(request.state.exchange.settings, name),
@@ -69,7 +78,7 @@ def _describe_unloaded(request: Request, name: str) -> dict[str, Any]:
         "health": State.ABSENT,
         "inputs": [],
         "outputs": [],
-        **dict.fromkeys(unknown),
+        **dict.fromkeys(_FROM_CONFIG),
     }
 
 

@@ -6,8 +6,11 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
 from gateway.errors import NotFound, quoted
+from gateway.frontends.directory import Directory
 from gateway.frontends.http.caller import directory_of
 from gateway.frontends.openai.signatures import serves_any
+from gateway.tensors.model import Model
+from gateway.triton.restrictions import SIGNATURE
 
 router = APIRouter(tags=["OpenAI"])
 
@@ -16,11 +19,7 @@ router = APIRouter(tags=["OpenAI"])
 async def list_openai_models(request: Request) -> Response:
     """The models and aliases that can embed, rerank or write text."""
     directory = directory_of(request)
-    names = [
-        name
-        for name, model in directory.models().items()
-        if serves_any(model, directory.settings.for_model(model.name))
-    ]
+    names = [name for name, model in directory.models().items() if _may_serve(directory, model)]
     names += await directory.unloaded()  # their tensors are not known until they are loaded
     return JSONResponse({"object": "list", "data": list(map(_describe, sorted({*names})))})
 
@@ -32,12 +31,18 @@ async def show_openai_model(request: Request, name: str) -> Response:
     if await directory.cold(name):
         return JSONResponse(_describe(name))
     model = await directory.find(name)
-    if not serves_any(model, directory.settings.for_model(model.name)):
+    if not _may_serve(directory, model):
         raise NotFound(
             f"model {quoted(name)} cannot embed, rerank or write text; a request to one of those "
             "routes says what it lacks"
         )
     return JSONResponse(_describe(name))
+
+
+def _may_serve(directory: Directory, model: Model) -> bool:
+    """To a caller that may not see their tensors, all models look alike."""
+    has_tensors = directory.access.allows(*SIGNATURE)
+    return not has_tensors or serves_any(model, directory.settings.for_model(model.name))
 
 
 def _describe(name: str) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from gateway.tensors.files import takes_file
 from gateway.tensors.json_reply import parameters_json, tensor_json
 from gateway.tensors.model import Model, TensorSpec
 from gateway.tensors.tensor import BYTES, DTYPES, Request, Tensor
+from gateway.triton.restrictions import SIGNATURE, Protocol
 
 _MAX_VALUES = 500_000  # more would make the browser's editor unusable
 _MAX_FILE_VALUES = 2**24
@@ -29,16 +30,18 @@ _FIRST_PROBE_TAKES = 3.0
 
 
 async def describe(directory: Directory, name: str) -> dict[str, Any]:
-    model = await directory.find(name)
+    directory.access.require(*SIGNATURE)
+    model = directory.as_shown(await directory.find(name))
+    sees_config = directory.access.allows(Protocol.CONFIG)
     monitor = directory.worker.health
     health = monitor.snapshot.best(model.name, model.version)
     if not health or health.state == State.ABSENT:  # it has just been loaded
         await monitor.probe_now(model.name, _FIRST_PROBE_TAKES)
         health = monitor.snapshot.best(model.name, model.version)
-    passed = health.probes.sample if health else ""
+    passed = health.probes.sample if health and sees_config else ""
     probe = directory.settings.for_model(model.name).probe
     # The operator's own inputs and warm-up files are not for every tenant to read.
-    trusted = directory.tenant.sees_errors
+    trusted = directory.for_reports().tenant.sees_errors
     supplied = probe if trusted and passed == SUPPLIED and isinstance(probe, Probe) else None
     sample = passed if passed and passed != SUPPLIED else _likely_sample(model)
     repository = SupervisorState.read(directory.worker.state_dir).repository if trusted else None
@@ -49,12 +52,16 @@ async def describe(directory: Directory, name: str) -> dict[str, Any]:
     return {
         "name": name,
         "inputs": [
-            {**spec.describe(), "optional": spec.optional, "takes_file": _takes_file(spec)}
+            {
+                **spec.describe(),
+                "optional": spec.optional if sees_config else None,
+                "takes_file": _takes_file(spec),
+            }
             for spec in model.inputs.values()
         ],
         "outputs": [spec.describe() for spec in model.outputs.values()],
-        "max_batch_size": model.max_batch,
-        "decoupled": model.decoupled,
+        "max_batch_size": model.max_batch if sees_config else None,
+        "decoupled": model.decoupled if sees_config else None,
         "example": body,
         # The page makes a .npy file of zeros for each of these.
         "zeros": [

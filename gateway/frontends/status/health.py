@@ -12,7 +12,7 @@ from gateway.frontends.http.caller import directory_of
 from gateway.frontends.http.headers import stated_timeout
 from gateway.frontends.status.deep_report import describe_problem, describe_replica
 from gateway.frontends.status.problems import problem_for
-from gateway.tenants.tenant import Tenant
+from gateway.triton.restrictions import Protocol
 from gateway.worker import Worker
 
 router = APIRouter(tags=["health"])
@@ -31,6 +31,13 @@ def _answer(request: Request, problem: str, details: dict[str, Any] | None = Non
     return JSONResponse(body, 503 if problem else 200, {"retry-after": "1"} if problem else None)
 
 
+def _as_told(request: Request, problem: str) -> str:
+    if not problem:
+        return ""
+    tenant = directory_of(request).for_reports().tenant
+    return problem_for(tenant, request.state.worker.health, problem)
+
+
 @router.get("/health/live")
 @router.get("/v2/health/live")
 async def live(request: Request) -> Response:
@@ -42,16 +49,14 @@ async def live(request: Request) -> Response:
 @router.get("/v2/health/ready")
 async def ready(request: Request) -> Response:
     """200 if every required model answers on some replica, and the gateway is not draining."""
-    monitor = request.state.worker.health
-    problem = problem_for(request.state.tenant, monitor, monitor.why_not_ready())
+    problem = _as_told(request, request.state.worker.health.why_not_ready())
     return _answer(request, problem, {"ready": not problem})
 
 
 @router.get("/health/triton")
 async def triton(request: Request) -> Response:
     """503 if Triton should be restarted, and for no other reason."""
-    monitor = request.state.worker.health
-    problem = problem_for(request.state.tenant, monitor, monitor.snapshot.needs_restart())
+    problem = _as_told(request, request.state.worker.health.snapshot.needs_restart())
     return _answer(request, problem)
 
 
@@ -59,15 +64,16 @@ async def triton(request: Request) -> Response:
 async def deep(request: Request, model: str = "") -> Response:
     """Runs each probe that works, now and on every replica. Concurrent calls share it."""
     worker: Worker = request.state.worker
-    tenant: Tenant = request.state.tenant
+    directory = directory_of(request)
+    tenant, allows = directory.for_reports().tenant, directory.access.allows
     monitor, quote = worker.health, tenant.sees_errors
-    if not request.state.trusted:
-        return _answer(request, monitor.why_not_ready())
+    if not (request.state.trusted and allows(Protocol.HEALTH) and allows(Protocol.INFERENCE)):
+        return _answer(request, _as_told(request, monitor.why_not_ready()))
     if model and not (tenant.may_use(model) and model in monitor.snapshot.names()):
-        if await directory_of(request).cold(model):  # a probe loads nothing
-            await directory_of(request).require_ready(model, "")
+        if await directory.cold(model):  # a probe loads nothing
+            await directory.require_ready(model, "")
             return _answer(request, "", {"replicas": {}})
-        model = (await directory_of(request).find(model)).name
+        model = (await directory.find(model)).name
     shown = model.__eq__ if model else tenant.may_use
     if request.headers.get("x-timeout-ms"):
         timeout = stated_timeout(request.state.exchange)

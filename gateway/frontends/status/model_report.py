@@ -9,6 +9,7 @@ from gateway.health import explain
 from gateway.health.state import ModelHealth, State, newest_version
 from gateway.routing.aliases import Choice
 from gateway.telemetry.recent import Count, Traffic
+from gateway.triton.restrictions import Protocol
 
 DEGRADED = "degraded"  # it serves, but not in every version or on every replica
 LOADING, UNLOADED = "loading", "unloaded"  # only where models are loaded on demand
@@ -27,6 +28,7 @@ class ModelReport:
         """`loadable` are the models that a request could cause to be loaded."""
         self._worker, self._settings = directory.worker, directory.settings
         self._tenant, self._traffic, self._queued = directory.tenant, traffic, queued
+        self._sees_config = directory.access.allows(Protocol.CONFIG)
         self._placed: defaultdict[str, Placed] = defaultdict(list)  # by name
         for address, replica in self._worker.health.snapshot.replicas.items():
             for health in replica.models.values():
@@ -68,8 +70,8 @@ class ModelReport:
                     "state": self._state_of(name, placed),
                     **figures.get(name, NO_TRAFFIC),
                     "queued": self._queued[name],
-                    "merged": not why_not_merged,
-                    "why_not_merged": why_not_merged or None,
+                    "merged": not why_not_merged if self._sees_config else None,
+                    "why_not_merged": (why_not_merged or None) if self._sees_config else None,
                     "shared_memory": bool(used_shm.get(name)),
                     "versions": described,
                 }

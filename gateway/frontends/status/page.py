@@ -33,7 +33,7 @@ def page_without_key(request: Request) -> Response | None:
 
 
 async def status(request: Request) -> Response:
-    body = await _reports.body(directory_of(request))
+    body = await _reports.body(directory_of(request).for_reports())
     headers = {**_PRIVATE, "vary": "Accept-Encoding"}
     if reply_coding(request.headers.get("accept-encoding", "")) != "gzip":
         return Response(body.plain, 200, headers, "application/json")

@@ -44,7 +44,7 @@ class Body:
 
 class Reports:
     def __init__(self) -> None:
-        self._bodies: dict[str, Body] = {}  # by tenant
+        self._bodies: dict[tuple[str, ...], Body] = {}  # by tenant, and what is closed to it
         self._listing: asyncio.Task[set[str]] | None = None
         self._listed_at = 0.0
         self._loadable: set[str] = set()
@@ -69,18 +69,18 @@ class Reports:
 
     async def body(self, directory: Directory) -> Body:
         loadable = await self._list_loadable(directory)
-        now, name = monotonic(), directory.tenant.name
+        now, viewer = monotonic(), (directory.tenant.name, *directory.access.closed)
         self._bodies = {
-            tenant: body
-            for tenant, body in self._bodies.items()
+            key: body
+            for key, body in self._bodies.items()
             if now < body.expires and body.settings is directory.settings
         }
-        if name not in self._bodies:
+        if viewer not in self._bodies:
             began = thread_time()
             plain = orjson.dumps(_report(directory, loadable), option=orjson.OPT_SERIALIZE_NUMPY)
             lasts = min(_REUSE_FACTOR * (thread_time() - began), _REUSE_AT_MOST)
-            self._bodies[name] = Body(plain, directory.settings, now + lasts)
-        return self._bodies[name]
+            self._bodies[viewer] = Body(plain, directory.settings, now + lasts)
+        return self._bodies[viewer]
 
 
 def _report(directory: Directory, loadable: set[str]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from gateway.pipeline.services import Services
 from gateway.routing.aliases import Choice, listed, ranked
 from gateway.tensors.model import Model
 from gateway.triton.failures import ModelGone, SequenceUnknown, Stopping
+from gateway.triton.restrictions import Protocol
 
 _MAX_LOADS = 3  # for one request, whose model may be unloaded as soon as it has come
 
@@ -86,9 +87,12 @@ async def _go_to(
 ) -> Model:
     resolver, may_use, name = services.resolver, context.tenant.may_use, context.asked[0]
     if not (may_use(name) and (model := resolver.known(choice))):
+        if context.settings.loading.on_demand and not resolver.known(Choice(choice.model)):
+            context.access.require(Protocol.REPOSITORY)
         if codec and may_use(name) and await resolver.needs_load(context.settings, choice):
             return await _load(services, context, choice, codec)
-        model = await resolver.find(context.settings, may_use, name, choice)
+        visible = context.access.visible(name, may_use, context.settings)
+        model = await resolver.find(context.settings, visible, name, choice)
     _adopt(services, context, choice, model)
     return _follow_sequence(services, context, codec, model) if codec else model
 

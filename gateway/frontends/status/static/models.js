@@ -3,7 +3,8 @@
 import { h } from "./dom.js";
 import { ago, capital, clock, counted, millis, number } from "./format.js";
 import {
-  FIGURE_COLUMNS, badge, figureCells, latencyPlot, ratePlot, row, table, trafficPlot, tryButton, wideRow, yesOrNo,
+  FIGURE_COLUMNS, badge, figureCells, latencyPlot, orNone, ratePlot, row, table, trafficPlot, tryButton, wideRow,
+  yesOrNo,
 } from "./parts.js";
 
 const COLUMNS = [
@@ -47,7 +48,7 @@ function modelRows(model, open, now) {
     h("small", all.size ? `${versions} · ${where}` : "on no replica"),
   );
   const queued = h(model.queued ? "span" : "span.muted", number(model.queued));
-  const cells = [queued, yesOrNo(model.merged), yesOrNo(model.shared_memory), tryButton(model.name)];
+  const cells = [queued, model.merged === null ? orNone(null) : yesOrNo(model.merged), yesOrNo(model.shared_memory), tryButton(model.name)];
   return h("tbody", { "data-key": model.name, "data-state": model.state },
     row(COLUMNS, [name, badge(model.state), ...figureCells(model), ...cells]),
     open && wideRow(COLUMNS, "details", details(model, now)),
