@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gateway.errors import SetupError
+from gateway.runtime.bytecode import compile_models
 from gateway.runtime.state_dir import scratch_folder
 from gateway.supervisor import host
 from gateway.triton.shm import files
@@ -31,6 +32,7 @@ def check_repository(repository: str) -> None:
 class LocalTriton:
     def __init__(self, repository: str, arguments: Sequence[str], *, capture: bool) -> None:
         check_repository(repository)
+        compile_models(repository)
         with contextlib.ExitStack() as undo:
             scratch = str(undo.enter_context(scratch_folder()))
             command, environment = _find_triton(Path(scratch))
