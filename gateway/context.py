@@ -45,8 +45,7 @@ class RequestContext:
         self.model_name = ""  # becomes a metric label, so it is only ever a name that Triton has
         self.version = ""  # empty for the latest
         self.model_version = ""  # the one that it goes to, or that ran
-        # The targets of its alias that could not take it. None if it may go to no other.
-        self.tried_targets: tuple[tuple[str, str], ...] | None = ()
+        self.tried_targets: tuple[tuple[str, str], ...] = ()  # those that could not take it
         self.sent = False  # some attempt has reached Triton
         self.in_pieces = False  # it is sent as several calls
         self.callers = 1  # more only for a merged call

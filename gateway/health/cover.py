@@ -17,6 +17,7 @@ class Cover:
         """A `loadable` target that is not loaded counts as ready."""
         self.serving: set[str] = set()  # the aliases that have a target that is ready
         self.down: dict[str, ModelHealth] = {}  # the others that have a loaded target, with one
+        self.names: set[str] = set()  # of those that serve, and of all their targets
         self._covered: set[str] = set()  # model keys
         self._by_name: dict[str, list[ModelHealth]] = {}
         for health in models if aliases else ():
@@ -29,6 +30,7 @@ class Cover:
                 self.serving.add(name)
                 # Every version counts, since one that was rolled back may stay loaded.
                 names = {name, *(choice.model for choice in listed(aliases, name))}
+                self.names |= names
                 for health in (h for each in names for h in self._by_name.get(each, ())):
                     if not health.ready:
                         self._covered |= {model_key(health.name, health.version), *health.steps}

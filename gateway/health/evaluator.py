@@ -41,6 +41,7 @@ class Reports:
     unresolved: dict[str, str] = field(default_factory=dict)  # names with no address, and why
     may_reload: bool = False  # the gateway may load models unasked
     may_be_absent: set[str] = field(default_factory=set)
+    missing: dict[str, list[str]] = field(default_factory=dict)  # see `why_not_ready`
 
 
 class HealthEvaluator:
@@ -79,6 +80,7 @@ class HealthEvaluator:
             settings.aliases,
             reports.may_be_absent,
             settings.loading.on_demand,
+            reports.missing,
         )
         snapshot.not_ready = why or reports.problem
         return orders

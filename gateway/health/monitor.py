@@ -38,6 +38,12 @@ _STATES = [state.value for state in State]
 class ModelControl(Protocol):
     def may_be_absent(self) -> set[str]: ...
 
+    def missing(self) -> dict[str, list[str]]: ...
+
+    def is_missed(self, name: str) -> bool: ...
+
+    def rests(self, name: str) -> bool: ...
+
     async def reload(self, address: str, name: str) -> bool: ...
 
 
@@ -187,7 +193,8 @@ class HealthMonitor:
         if self.control:
             on_demand = self._settings.current.loading.on_demand
             reports.may_reload = on_demand or supervisor.model_control
-            reports.may_be_absent = self.control.may_be_absent()
+            reports.missing = self.control.missing()
+            reports.may_be_absent = self.control.may_be_absent() - reports.missing.keys()
         self._send(evaluator, evaluator.step(self._cluster.replicas.values(), reports, monotonic()))
         for reload in evaluator.take_reloads():
             self._background.start(self._reload(*reload))
@@ -231,7 +238,10 @@ class HealthMonitor:
             self._send(evaluator, evaluator.probe_ended(order, result, monotonic()))
 
         for order in orders:
-            self._background.start(probe(order))
+            if order.routine and self.control and self.control.rests(order.tracker.model.name):
+                order.tracker.running = None
+            else:
+                self._background.start(probe(order))
 
     def _merged(self, by_worker: Iterable[Any]) -> Reports:
         required = self._settings.current.shm.mode == "required"

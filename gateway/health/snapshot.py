@@ -73,8 +73,13 @@ class HealthSnapshot:
         aliases: Aliases | None = None,
         may_be_absent: Set[str] = frozenset(),
         on_demand: bool = False,
+        missing: dict[str, list[str]] | None = None,
     ) -> str:
-        """`may_be_absent` are those that an admin has unloaded, or that a request would load."""
+        """`may_be_absent` are those that an admin has unloaded, or that a request would load.
+
+        `missing` are those that have unloaded themselves, each with the steps that it has.
+        """
+        missing = missing or {}
         if not any(replica.up for replica in self.replicas.values()):
             return "no Triton is reachable"
         by_name = defaultdict(list)
@@ -85,6 +90,8 @@ class HealthSnapshot:
         best |= cover.down
         if required == "all":
             names = [name for name, health in best.items() if not health.late]
+            steps = {step for each in missing.values() for step in each}
+            names += sorted(missing.keys() - steps - cover.names)
         else:
             names = [] if required == "any" else required
         for name in names:
@@ -94,8 +101,13 @@ class HealthSnapshot:
             absent = health is None or health.state == State.ABSENT
             if absent and may_be_absent & {each.model for each in by_weight(aliases or {}, name)}:
                 continue
-            if health is None:
-                return f'model "{name}" is absent: it is not loaded'
+            if health is None or (absent and name in missing):
+                why = (
+                    "was unloaded, and is being loaded again"
+                    if name in missing
+                    else "is not loaded"
+                )
+                return f'model "{name}" is absent: it {why}'
             if not health.ready:
                 return f'model "{name}" is {health.state}: {explain.reason(health)}'
         # A step that is probed only through its ensemble does not count. The ensemble does.

@@ -25,6 +25,13 @@ class Entries:
     loading: list[tuple[str, str, int]] = field(default_factory=list)
     # By model and replica: the backoff, when it ends, and the reason.
     failures: dict[str, dict[str, tuple[float, float, str]]] = field(default_factory=dict)
+    # By replica and model: whether it should be loaded there, and as of when.
+    held: dict[str, dict[str, tuple[bool, float]]] = field(default_factory=dict)
+
+    def note(self, address: str, names: Iterable[str], loaded: bool, as_of: float) -> None:
+        """A poll that began before a load or an unload does not undo it."""
+        held = self.held.setdefault(address, {})
+        held |= {name: (loaded, as_of) for name in names if held.get(name, (0, 0))[1] <= as_of}
 
     def with_steps(self, names: Iterable[str]) -> set[str]:
         return {each for name in names for each in (name, *self.steps.get(name, ()))}

@@ -11,27 +11,36 @@ from collections.abc import Callable, Collection, Iterable
 from time import monotonic
 
 from gateway.config.live import LiveSettings
-from gateway.errors import GatewayError, Overloaded, Unavailable
+from gateway.errors import GatewayError, NotFound, Overloaded, Unavailable
 from gateway.loading import eviction
+from gateway.loading.activity import Activity
 from gateway.loading.events import Event, Why, record_event
 from gateway.loading.eviction import Loaded
 from gateway.loading.ledger import Ledger
 from gateway.loading.use import Uses
 from gateway.routing.aliases import by_weight
+from gateway.routing.sequences import open_sequences
+from gateway.runtime.bytecode import compile_models
 from gateway.runtime.locks import FairLock, file_lock
 from gateway.runtime.shared_numbers import Numbers
 from gateway.runtime.state_dir import SharedStateDir
 from gateway.runtime.supervisor_state import SupervisorState
 from gateway.telemetry.metrics import Metrics
+from gateway.tensors.model import model_key
 from gateway.triton import control, messages
+from gateway.triton.catalog import Counters
 from gateway.triton.control import Index, Stage
 from gateway.triton.ensemble_files import read_steps
 from gateway.triton.replica import Replica, refresh
 
 _ASK_EVERY = 0.03  # while waiting for room
 _ASKING_SHARE = 5  # the pause is this many times as long as a slow index took
-_UNLOAD_IS_STUCK_AFTER = 15.0  # a hung model never finishes its unload
+UNLOAD_IS_STUCK_AFTER = 15.0  # a hung model never finishes its unload
 _TURN = 1.0  # how long a load that needs more than any free place may hold up the others
+# Other models and clients cannot have a model loaded again, so their use weighs more.
+_STEADY_USE = 0.5  # this recent a call is work; another gateway's probes leave longer gaps
+_IDLES_LATER = 2.0  # so that a model outlasts the one that calls it
+_MAKES_ROOM_LATER = 30.0  # even if that one has to wait for its own load
 
 
 class Loader:
@@ -40,6 +49,8 @@ class Loader:
     ) -> None:
         self.ledger = Ledger(state_dir, numbers)
         self.uses = Uses(numbers)
+        self.activity = Activity(numbers, self.uses)
+        self._sequences = open_sequences(state_dir)
         self._settings = settings
         self._state_dir = state_dir
         self._metrics = metrics
@@ -85,11 +96,14 @@ class Loader:
     async def load_now(self, replica: Replica, name: str, why: Why) -> GatewayError | None:
         """For a model that has its place already."""
         began, error = monotonic(), None
+        if repository := SupervisorState.read(self._state_dir).repository:
+            await asyncio.to_thread(compile_models, repository, name)
         try:
             await control.load(replica, name)
         except GatewayError as failure:
             error = failure
-        event = Event("load", name, replica.address, why, monotonic() - began, error)
+        ended = monotonic()
+        event = Event("load", name, replica.address, why, ended - began, error)
         record_event(self._metrics, event)
         if not error:
             self.uses[name].touch()
@@ -98,16 +112,23 @@ class Loader:
             entries.record_load(name, replica.address, error.message if error else "", monotonic())
             if not error:
                 entries.steps.pop(name, None)
+                entries.note(replica.address, [name], True, ended)
             if steps := steps_of(replica, name):
                 entries.steps[name] = sorted(steps)
         return error
 
     async def unload(self, replica: Replica, name: str, why: Why, dependents: bool = False) -> None:
         began, error = monotonic(), None
+        steps = steps_of(replica, name) if dependents else ()
+        leaving = [name, *ensembles_over(replica, [name]), *steps]
+        with self.ledger.edit() as entries:  # so that nobody misses them
+            entries.note(replica.address, leaving, False, began)
         try:
             await control.unload(replica, name, dependents)
         except GatewayError as failure:
             error = failure
+        with self.ledger.edit() as entries:  # a poll may have seen them meanwhile
+            entries.note(replica.address, leaving, False, monotonic())
         event = Event("unload", name, replica.address, why, monotonic() - began, error)
         record_event(self._metrics, event)
         if error:
@@ -121,7 +142,7 @@ class Loader:
         """Unloads what is idle, or over the limit."""
         async with self._room.hold():
             loading = self.ledger.loading(replica.address)
-            for each, idle in self._surplus(replica, await control.read_index(replica), loading):
+            for each, idle in self._surplus(replica, await self._read(replica), loading):
                 await self._evict(replica, each.name, Why.IDLE if idle else Why.ROOM)
         replica.recheck()
 
@@ -130,7 +151,7 @@ class Loader:
     ) -> list[tuple[Loaded, bool]]:
         idle_ms = self._settings.current.loading.idle_ms
         idle_before = monotonic() - idle_ms / 1000 if idle_ms else 0.0
-        loaded, coming = self._loaded(replica, index), self._coming(index, loading)
+        loaded, coming = self._loaded(replica, index, _IDLES_LATER), self._coming(index, loading)
         return list(eviction.surplus(loaded, coming, self.limit, idle_before))
 
     async def _learn_steps(self, name: str) -> None:
@@ -154,8 +175,8 @@ class Loader:
             # The ledger is read first, so that a load that ends meanwhile is in the index.
             loading = {each: self.ledger.loading(each.address) for each in replicas}
             own = self.ledger.current.with_steps([name])
-            for replica, index in await _indexes(replicas):
-                loaded = self._loaded(replica, index)
+            for replica, index in await self._read_all(replicas):
+                loaded = self._loaded(replica, index, _MAKES_ROOM_LATER)
                 coming = own | self._coming(index, loading[replica])
                 may_fit |= eviction.can_ever_fit(loaded, own, limit)
                 leaving = [] if _has(index, own) else eviction.make_room(loaded, coming, limit)
@@ -180,6 +201,24 @@ class Loader:
                 return None
             await asyncio.sleep(max(_ASK_EVERY, _ASKING_SHARE * (monotonic() - began)))
 
+    async def _read(self, replica: Replica) -> Index:
+        """Also brings each model's last use up to date."""
+        index, began = await control.read_index(replica), monotonic()
+        with contextlib.suppress(Unavailable, NotFound):  # the last poll will have to do
+            found = (await replica.all_statistics(lambda _: True)).model_stats
+            counters = {model_key(each.name, each.version): Counters.of(each) for each in found}
+            self.activity.read(replica, counters, began)
+        return index
+
+    async def _read_all(self, replicas: list[Replica]) -> list[tuple[Replica, Index]]:
+        """Of those that answer. Raises if none does."""
+        found = await asyncio.gather(*map(self._read, replicas), return_exceptions=True)
+        if all(isinstance(each, BaseException) for each in found):
+            raise next(each for each in found if isinstance(each, BaseException))
+        return [
+            (r, each) for r, each in zip(replicas, found, strict=True) if isinstance(each, dict)
+        ]
+
     def _occupancy(self, replica: Replica) -> int:
         return len(replica.catalog.models) + len(self.ledger.loading(replica.address))
 
@@ -187,14 +226,22 @@ class Loader:
         by_others = [name for name, stage in index.items() if stage is Stage.LOADING]
         return self.ledger.current.with_steps([*loading, *by_others])
 
-    def _loaded(self, replica: Replica, index: Index) -> list[Loaded]:
-        found, steps = [], self.ledger.current.steps
-        for name in [name for name, stage in index.items() if stage is Stage.READY]:
+    def _loaded(self, replica: Replica, index: Index, later: float) -> list[Loaded]:
+        """Others' use counts as if it had been `later` by so many seconds."""
+        found, steps, now = [], self.ledger.current.steps, monotonic()
+        names = [name for name, stage in index.items() if stage is Stage.READY]
+        models = {name: replica.model(name) for name in names}
+        may_be_stateful = (name for name, each in models.items() if not each or each.sequence_slots)
+        in_sequence = self._sequences.with_open_sequences(may_be_stateful)
+        for name, model in models.items():
             if not (use := self.uses[name]).used_at:
                 use.touch()  # it may be a step of an ensemble that is still loading
             own_steps = steps_of(replica, name).union(steps.get(name, ()))
-            kept = self.is_kept(name)
-            found.append(Loaded(name, use.used_at, use.has_work, kept, own_steps))
+            used_at, busy = use.used_at, use.has_requests or name in in_sequence
+            if use.others_at:  # the statistics do not show whether their sequences have ended
+                busy |= now < use.others_at + max(model.sequence_idle if model else 0, _STEADY_USE)
+                used_at = max(used_at, use.others_at + later)
+            found.append(Loaded(name, used_at, busy, self.is_kept(name), own_steps))
         return found
 
     def is_kept(self, name: str) -> bool:
@@ -219,7 +266,7 @@ class Loader:
             since = self._unloading_since[replica.address] = {
                 each: last.get(each, began) for each, at in index.items() if at is Stage.UNLOADING
             }
-            unloading = {each for each, at in since.items() if began - at < _UNLOAD_IS_STUCK_AFTER}
+            unloading = {each for each, at in since.items() if began - at < UNLOAD_IS_STUCK_AFTER}
             held = self._coming(index, loading[: loading.index(name) + 1])
             held.update(each for each, stage in index.items() if stage is Stage.READY)
             if not unloading or len(held) + len(unloading) <= limit + overlap:
@@ -236,14 +283,6 @@ def steps_of(replica: Replica, name: str) -> set[str]:
 def ensembles_over(replica: Replica, names: Collection[str]) -> list[str]:
     """The loaded ensembles that need one of these models. Triton unloads them with it."""
     return [each for each in replica.catalog.models if steps_of(replica, each).intersection(names)]
-
-
-async def _indexes(replicas: list[Replica]) -> list[tuple[Replica, Index]]:
-    """Of those that answer. Raises if none does."""
-    results = await asyncio.gather(*map(control.read_index, replicas), return_exceptions=True)
-    if all(isinstance(each, BaseException) for each in results):
-        raise next(each for each in results if isinstance(each, BaseException))
-    return [(r, each) for r, each in zip(replicas, results, strict=True) if isinstance(each, dict)]
 
 
 def _has(index: Index, names: Iterable[str]) -> bool:

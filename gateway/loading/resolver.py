@@ -126,7 +126,8 @@ class Resolver:
         try:
             model = await cluster.find(*choice, may_use, others)
         except NotFound as error:
-            if choice.model in self.ledger.loading() and not cluster.holders(choice.model):
+            coming = choice.model in self.ledger.loading() or self._is_missed(choice.model)
+            if coming and not cluster.holders(choice.model):
                 raise Unavailable(f'model "{choice.model}" is being loaded; retry') from None
             if settings.loading.on_demand and (unlisted := self._repository.error):
                 raise Unavailable(f"no model can be loaded: {unlisted.message}") from None
@@ -135,6 +136,10 @@ class Resolver:
         if self.uses[model.name].closed:
             raise NotFound(f"Request for unknown model: '{model.name}' is being unloaded")
         return model
+
+    def _is_missed(self, name: str) -> bool:
+        control = self._health.control
+        return bool(control and control.is_missed(name))
 
     async def load_to_describe(self, settings: Settings, name: str) -> None:
         """Triton gives the metadata and the config only of a model that is loaded."""

@@ -11,7 +11,8 @@ from gateway.errors import GatewayError
 from gateway.loading.alias_log import AliasLog
 from gateway.loading.catch_up import CatchUp
 from gateway.loading.events import Why
-from gateway.loading.loader import Loader, ensembles_over, steps_of
+from gateway.loading.loader import UNLOAD_IS_STUCK_AFTER, Loader, ensembles_over, steps_of
+from gateway.loading.missing import MissingModels
 from gateway.loading.repository import Repository
 from gateway.routing.inflight import InflightAttempts
 from gateway.runtime.background import BackgroundTasks
@@ -53,14 +54,17 @@ class Upkeep:
         self._listed_for: object = None
         self._seen: dict[Replica, tuple[int, set[str]]] = {}  # each one's epoch and models
         self._filled: tuple[Replica, int] | None = None  # the last Triton that started empty
+        self._missing = MissingModels(settings, state_dir, cluster, loader)
         self._alias_log = AliasLog(cluster)
         self._jobs: set[Hashable] = set()
         self._background = BackgroundTasks()
 
     async def start(self) -> None:
+        await self._follow_use()
         await self._list_models()
         self._background.repeat(_TICK, self._catch_up.follow)
         self._background.repeat(_TICK, self._renew_claims)
+        self._background.repeat(_TICK, self._follow_use)
         self._background.repeat(_REVIEW_EVERY, self._list_models)
         self._background.repeat(_REVIEW_EVERY, self._review)
 
@@ -71,6 +75,26 @@ class Upkeep:
         unloaded = {name for name, want in self._loader.ledger.current.wanted.items() if not want}
         on_demand = self._settings.current.loading.on_demand
         return unloaded | self._repository.names if on_demand else unloaded
+
+    def missing(self) -> dict[str, list[str]]:
+        """The models that left by themselves and are being brought back, each with its steps."""
+        names, entries = self._missing.everywhere(), self._loader.ledger.current
+        return {name: entries.steps.get(name, []) for name in names}
+
+    def is_missed(self, name: str) -> bool:
+        return any(name in self._missing.on(replica) for replica in self._cluster.live())
+
+    def rests(self, name: str) -> bool:
+        """Whether routine probes leave it alone, so that it can be seen to be idle.
+
+        Another gateway takes our probes for use, as we do the calls that they cause in Triton.
+        """
+        loading = self._settings.current.loading
+        if not (loading.on_demand and loading.idle_ms):
+            return False
+        use = self._loader.uses[name]
+        idle = 0 < use.used_at < monotonic() - loading.idle_ms / 1000
+        return idle and not (use.has_requests or self._loader.is_kept(name))
 
     async def reload(self, address: str, name: str) -> bool:
         """To load a model whose files are unchanged does nothing, so it is unloaded first."""
@@ -98,6 +122,12 @@ class Upkeep:
     async def _renew_claims(self) -> None:
         self._loader.uses.renew(self._inflight.left_to_triton)
 
+    async def _follow_use(self) -> None:
+        activity, on_demand = self._loader.activity, self._settings.current.loading.on_demand
+        self._inflight.on_call = activity.note_call if on_demand else None
+        for replica in self._cluster.live() if on_demand else ():
+            activity.read(replica, replica.catalog.counters, replica.polled_at)
+
     async def _list_models(self) -> None:
         settings = self._settings.current
         if settings.loading.on_demand:
@@ -124,6 +154,8 @@ class Upkeep:
                 if wanted != (name in loaded) and (wanted or returned):
                     key = replica, name, returned
                     self._start(key, partial(self._restore, replica, name, returned))
+            for name in self._missing.on(replica):
+                self._start((replica, name), partial(self._bring_back, replica, name))
             if settings.loading.on_demand:
                 for use in [loader.uses[name] for name in loaded - known]:
                     if use.used_at < monotonic() - _JUST_USED:
@@ -152,8 +184,27 @@ class Upkeep:
             entries.wanted = dict.fromkeys(index, True) | entries.wanted
         self._filled = replica, epoch
 
+    async def _bring_back(self, replica: Replica, name: str) -> None:
+        loader, give_up_at = self._loader, monotonic() + UNLOAD_IS_STUCK_AFTER
+        if loader.ledger.current.backoff(name, replica.address, monotonic()):
+            return
+        # It keeps its memory until its unload ends.
+        while (await control.read_index(replica)).get(name) is Stage.UNLOADING:
+            if monotonic() > give_up_at:
+                break
+            await asyncio.sleep(_REVIEW_EVERY)
+        async with loader.lock(name):
+            began, stage = monotonic(), (await control.read_index(replica)).get(name)
+            backoff = loader.ledger.current.backoff(name, replica.address, began)
+            if stage in (None, Stage.READY):  # its files have been removed, or it is back
+                with loader.ledger.edit() as entries:
+                    entries.note(replica.address, [name], False, began)
+            elif stage is not Stage.LOADING and not backoff and name in self._missing.on(replica):
+                await loader.load(name, [replica], Why.HEAL, lambda: False)
+        await asyncio.sleep(_RESTORE_EVERY)
+
     async def _restore(self, replica: Replica, name: str, returned: bool) -> None:
-        """What someone has done on Triton's own port is left alone, until the replica restarts."""
+        """A load on Triton's own port is left alone, until the replica restarts."""
         loader = self._loader
         async with loader.lock(name):
             stage = (await control.read_index(replica)).get(name)

@@ -1,6 +1,5 @@
-"""When each model was last used, and whether it has work, over all of a gateway's workers."""
+"""When each model was last used, and whether it has requests, over all of a gateway's workers."""
 
-import zlib
 from collections.abc import Callable
 from time import monotonic
 
@@ -8,9 +7,7 @@ from gateway.runtime.shared_numbers import MAX_WORKERS, Numbers
 
 # A claim is the time until which it holds, so that those of a worker that dies end by themselves.
 _CLAIM_LASTS = 3.0
-_SEQUENCES = 256  # two sequences that share a place count as one
-_USED_AT, _CLOSED_UNTIL, _WORKERS = range(3)
-_FIRST_SEQUENCE = _WORKERS + MAX_WORKERS
+_USED_AT, _OTHERS_AT, _CLOSED_UNTIL, _WORKERS = range(4)
 
 
 class ModelUse:
@@ -19,7 +16,7 @@ class ModelUse:
     def __init__(self, numbers: Numbers, name: str, busy: set["ModelUse"]) -> None:
         self.name = name
         self.requests = 0  # of this worker
-        self._block = numbers.block(_FIRST_SEQUENCE + _SEQUENCES, "use", name)
+        self._block = numbers.block(_WORKERS + MAX_WORKERS, "use", name)
         self._own = _WORKERS + numbers.row
         self._busy = busy
 
@@ -46,20 +43,21 @@ class ModelUse:
     def touch(self) -> None:
         self._block[_USED_AT] = monotonic()
 
-    def keep_for_sequence(self, sequence: object, until: float) -> None:
-        self._block[_FIRST_SEQUENCE + zlib.crc32(repr(sequence).encode()) % _SEQUENCES] = until
+    def saw_others(self, at: float) -> None:
+        self._block[_OTHERS_AT] = max(at, self._block[_OTHERS_AT])
 
     @property
     def used_at(self) -> float:
+        """By this gateway's callers."""
         return self._block[_USED_AT]
 
     @property
-    def has_requests(self) -> bool:
-        return max(self._block[_WORKERS:_FIRST_SEQUENCE]) > monotonic()
+    def others_at(self) -> float:
+        """When another model or client last used it. 0 if none has."""
+        return self._block[_OTHERS_AT]
 
     @property
-    def has_work(self) -> bool:
-        """An open sequence is work too, since its state is in the model."""
+    def has_requests(self) -> bool:
         return max(self._block[_WORKERS:]) > monotonic()
 
     @property

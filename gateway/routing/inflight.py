@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 from collections import defaultdict
+from collections.abc import Callable
 from time import monotonic
 
 from gateway.admission.controller import AdmissionController
@@ -22,6 +23,7 @@ class InflightAttempts:
     def __init__(
         self, cluster: Cluster, admission: AdmissionController, transport: Transport, usage: Usage
     ) -> None:
+        self.on_call: Callable[[Attempt], None] | None = None  # is told of each call to Triton
         self._cluster = cluster
         self._admission = admission
         self._transport = transport
@@ -57,6 +59,8 @@ class InflightAttempts:
         self._attempts.add(attempt)
         self._used = True
         attempt.task = attempt.first.get_loop().create_task(self._run(attempt))
+        if self.on_call:
+            self.on_call(attempt)
         try:
             await attempt.first
         except BaseException:

@@ -83,6 +83,9 @@ class Router:
         may_run_twice = _may_run_twice(context, model, request)
         self._retries.deposit()
         replicas, tried, retried = None, set[str](), False
+        if context.in_pieces and model.steps:
+            tried = self._with_other_steps(model)
+            replicas = frozenset(self._cluster.replicas.keys() - tried) if tried else None
         while True:
             attempt = new_attempt(context, model, request)
             attempt.replicas, attempt.committed = replicas, committed
@@ -115,6 +118,16 @@ class Router:
                 self._admission.record_success(model, attempt.address)
                 return attempt
 
+    def _with_other_steps(self, model: Model) -> set[str]:
+        """The replicas on which this ensemble runs other versions than its earlier pieces did."""
+        held = {r.address: r.model(model.name, model.version) for r in self._cluster.live()}
+        alike = {address: each.steps == model.steps for address, each in held.items() if each}
+        if alike and not any(alike.values()):
+            raise Unavailable(
+                f'a step of model "{model.name}" changed its version during this batch; retry'
+            )
+        return {address for address, same in alike.items() if not same}
+
     async def _configured_otherwise(self, refused: Attempt) -> frozenset[str]:
         """The replicas that may take what one refused, as while a new config is rolled out."""
         name, version = refused.model.name, refused.model.version
@@ -132,6 +145,8 @@ class Router:
         """Raises the model's error, unless the request is run on another replica and served."""
         model, others = failed.model, self._admission.available(failed.model)
         suspect = others.pop(failed.address, None)
+        if failed.context.in_pieces and failed.replicas:
+            others = {a: each for a, each in others.items() if a in failed.replicas}
         comparison = suspect and others and suspect.ejection.failed(failed.granted_at)
         if not (suspect and comparison and failed.may_run_twice and self._retries.withdraw()):
             raise error

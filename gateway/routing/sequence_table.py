@@ -1,46 +1,99 @@
-"""Finds the replica that a sequence lives on.
+"""Where each open sequence is, for all of a gateway's workers.
 
 Rendezvous hashing gives every worker and gateway the same order of replicas, with no shared
-state. But hashing cannot tell a sequence from an unfinished older one that has the same id on
-another replica. So the workers of one gateway also record where each sequence was last seen.
+state. But hashing cannot tell a sequence from an unfinished older one that has the same id
+elsewhere. So the workers of one gateway also record where each sequence was last seen.
 """
 
+import fcntl
 import hashlib
 import mmap
 import os
 import struct
 from collections.abc import Iterable
 from pathlib import Path
+from time import monotonic
+from typing import Any, NamedTuple
 
-_ENTRIES = 65536  # a sequence whose entry is overwritten is still found by hashing
-_ENTRY = struct.Struct("<QQd")  # sequence, replica, expiry
+import numpy as np
+
+# A sequence takes any free entry of its bucket. With 50,000 open ones, all buckets have room.
+_BUCKETS, _WAYS = 2048, 64
+_ENTRY = struct.Struct("<QQQdd")
+_FIELDS = np.dtype(
+    [("key", "<u8"), ("model", "<u8"), ("place", "<u8"), ("until", "<f8"), ("as_of", "<f8")]
+)
 
 
-def _hash(*parts: object) -> int:
+class Seen(NamedTuple):
+    model: int  # the digest of its name
+    place: int
+    until: float
+
+
+def digest(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest())
 
 
 def ranked(sequence_id: object, addresses: Iterable[str]) -> list[str]:
-    return sorted(addresses, key=lambda address: _hash(sequence_id, address))
+    return sorted(addresses, key=lambda address: digest(sequence_id, address))
+
+
+ENDED = Seen(0, 0, 0.0)
 
 
 class SequenceTable:
+    """An open sequence never loses its entry. A new one that finds no room is not recorded."""
+
     def __init__(self, path: Path) -> None:
-        fd = os.open(path, os.O_CREAT | os.O_RDWR, 0o600)
-        os.ftruncate(fd, _ENTRIES * _ENTRY.size)
-        self._table = mmap.mmap(fd, 0)
-        os.close(fd)
+        size = _BUCKETS * _WAYS * _ENTRY.size
+        self._file = os.open(path, os.O_CREAT | os.O_RDWR, 0o600)
+        os.ftruncate(self._file, size + 8)
+        self._table = mmap.mmap(self._file, 0)
+        self._entries: Any = np.frombuffer(self._table, _FIELDS, _BUCKETS * _WAYS)
+        self._overflows_until = memoryview(self._table)[size:].cast("d")
 
-    def record(self, model: str, sequence_id: object, address: str, expiry: float) -> None:
-        key = _hash(model, sequence_id)
-        _ENTRY.pack_into(self._table, key % _ENTRIES * _ENTRY.size, key, _hash(address), expiry)
+    def record(self, sequence: object, seen: Seen, as_of: float) -> None:
+        """`as_of` is the time of the step, so that a late answer does not undo a later step."""
+        key = digest(sequence)
+        fcntl.flock(self._file, fcntl.LOCK_EX)
+        try:
+            if (index := self._index(key)) is None:
+                first = key % _BUCKETS * _WAYS
+                index = first + int(self._entries["until"][first : first + _WAYS].argmin())
+                if self._entries["until"][index] > monotonic():
+                    self._overflows_until[0] = max(self._overflows_until[0], seen.until)
+                    return
+            elif self._entries["as_of"][index] > as_of:
+                return
+            _ENTRY.pack_into(self._table, index * _ENTRY.size, key, *seen, as_of)
+        finally:
+            fcntl.flock(self._file, fcntl.LOCK_UN)
 
-    def find(
-        self, model: str, sequence_id: object, addresses: Iterable[str], now: float
-    ) -> str | None:
-        """The address, "" if its replica is not among `addresses`, or None if it is unknown."""
-        key = _hash(model, sequence_id)
-        found, replica, expiry = _ENTRY.unpack_from(self._table, key % _ENTRIES * _ENTRY.size)
-        if found != key or expiry < now:
-            return None
-        return next((address for address in addresses if _hash(address) == replica), "")
+    def find(self, sequence: object) -> Seen | None:
+        key = digest(sequence)
+        fcntl.flock(self._file, fcntl.LOCK_SH)  # or a write could show half done
+        try:
+            if (index := self._index(key)) is None:
+                return None
+            seen = Seen(*_ENTRY.unpack_from(self._table, index * _ENTRY.size)[1:4])
+        finally:
+            fcntl.flock(self._file, fcntl.LOCK_UN)
+        return seen if seen.until > monotonic() else None
+
+    def with_open_sequences(self, names: Iterable[str]) -> set[str]:
+        """All of these models, while a sequence that found no room may be open."""
+        now, given = monotonic(), set(names)
+        if not given or self._overflows_until[0] > now:
+            return given
+        fcntl.flock(self._file, fcntl.LOCK_SH)
+        try:
+            found = set(self._entries["model"][self._entries["until"] > now].tolist())
+        finally:
+            fcntl.flock(self._file, fcntl.LOCK_UN)
+        return {name for name in given if digest(name) in found}
+
+    def _index(self, key: int) -> int | None:
+        first = key % _BUCKETS * _WAYS
+        keys = self._entries["key"][first : first + _WAYS].tolist()
+        return first + keys.index(key) if key in keys else None

@@ -1,12 +1,11 @@
 """Remembers which model and version each sequence began on, for all of a gateway's workers."""
 
 from collections.abc import Hashable
-from time import monotonic
+from itertools import chain
 
 from gateway.routing.aliases import Choice
-from gateway.routing.sequence_table import SequenceTable
+from gateway.routing.sequence_table import ENDED, Seen, SequenceTable, digest
 from gateway.runtime.state_dir import SharedStateDir
-from gateway.tensors.model import Model
 from gateway.triton.cluster import Cluster
 
 
@@ -15,17 +14,22 @@ class SequenceTargets:
         self._cluster = cluster
         self._table = SequenceTable(state_dir.path("sequence-targets"))
 
-    def record(self, name: str, sequence: Hashable, model: Model, expiry: float) -> None:
-        """`name` is what the caller gave."""
-        self._table.record(name, sequence, model.key, expiry)
+    def record(
+        self, name: str, sequence: Hashable, target: Choice | None, until: float, as_of: float
+    ) -> None:
+        """`name` is what the caller gave. With no `target`, the sequence is forgotten."""
+        seen = Seen(digest(target.model), int(target.version), until) if target else ENDED
+        self._table.record((name, sequence), seen, as_of)
 
     def find(self, name: str, sequence: Hashable) -> Choice | None:
         """Any loaded model may be the answer, since the alias may have changed meanwhile."""
-        keys = (
-            key
-            for replica in self._cluster.live()
-            for key, model in replica.catalog.by_key.items()
+        if not (seen := self._table.find((name, sequence))):
+            return None
+        stateful = (
+            model.name
+            for replica in self._cluster.replicas.values()
+            for model in replica.catalog.by_key.values()
             if model.sequence_slots
         )
-        key = self._table.find(name, sequence, keys, monotonic())
-        return Choice(*key.rsplit("/", 1)) if key else None
+        found = next((each for each in chain([name], stateful) if digest(each) == seen.model), None)
+        return Choice(found, str(seen.place)) if found else None

@@ -1,20 +1,36 @@
-"""Sends every step of a sequence to the replica that holds its state. No step runs twice."""
+"""Sends every step of a sequence to the replica that holds its state. No step runs twice.
 
+The pipeline has chosen the version.
+"""
+
+import asyncio
 from time import monotonic
 
 from gateway.admission.controller import AdmissionController
 from gateway.admission.entry import Priority
 from gateway.context import RequestContext
-from gateway.errors import InvalidRequest, ReplicaLost
+from gateway.errors import InvalidRequest, ModelError, ReplicaLost
 from gateway.routing.attempt import Attempt
 from gateway.routing.inflight import InflightAttempts
-from gateway.routing.sequence_table import SequenceTable, ranked
+from gateway.routing.sequence_table import ENDED, Seen, SequenceTable, digest, ranked
 from gateway.routing.stream import new_attempt
 from gateway.runtime.state_dir import SharedStateDir
 from gateway.tensors.model import Model
 from gateway.tensors.tensor import Request
 from gateway.triton import failures
 from gateway.triton.cluster import Cluster
+
+
+class SequenceLost(ReplicaLost):
+    """The sequence's state has gone, and this step did not run."""
+
+    def __init__(self, why: str) -> None:
+        super().__init__(f"{why}; this step did not run: begin again with sequence_start")
+
+
+def open_sequences(state_dir: SharedStateDir) -> SequenceTable:
+    """The replica of each sequence, by the key of its model and its id in Triton."""
+    return SequenceTable(state_dir.path("sequences"))
 
 
 class SequenceRouter:
@@ -28,7 +44,7 @@ class SequenceRouter:
         self._cluster = cluster
         self._admission = admission
         self._inflight = inflight
-        self._table = SequenceTable(state_dir.path("sequences"))
+        self._table = open_sequences(state_dir)
 
     async def send(self, context: RequestContext, model: Model, request: Request) -> Attempt:
         """Sends a step once the one before it has been answered."""
@@ -40,27 +56,27 @@ class SequenceRouter:
         return attempt
 
     async def _send(self, context: RequestContext, model: Model, request: Request) -> Attempt:
-        name, sequence = model.name, _sequence_id(model, request)
+        sequence, now = _sequence_id(model, request), monotonic()
         starts = request.parameters.get("sequence_start") is True
-        # A sequence stays on its replica even if another has a newer version of the model.
-        held = {
-            replica.address: model.as_version(replica.catalog.models[name][context.version].version)
-            for replica in self._cluster.holders(name, context.version)
-        }
-        if starts:
-            held = {address: held[address] for address in self._may_begin(context, model)}
-        order = self._order(sequence, held, starts)
+        order = self._order(sequence, model, starts)
         if not order:
             raise self._admission.unavailable(model)
-        last_seen = None if starts else self._table.find(name, sequence, held, monotonic())
-        if last_seen is not None:
+        last_seen = None if starts else self._table.find((model.key, sequence))
+        if last_seen:
             # Any other replica could only have an older sequence with the same id.
-            order = [last_seen] if last_seen else []
-        holders = [r for r in self._cluster.replicas.values() if r.model(name, context.version)]
-        may_be_lost = last_seen is not None or len(order) < len(holders)
+            holders = self._cluster.holders(model.name, model.version)
+            order = [r.address for r in holders if digest(r.address) == last_seen.place]
+        holders = [r for r in self._cluster.replicas.values() if r.model(model.name, model.version)]
+        may_be_lost = last_seen or len(order) < len(holders)
+
+        def record(address: str, ended: bool = False) -> None:
+            seen = Seen(digest(model.name), digest(address), monotonic() + model.sequence_idle)
+            self._table.record((model.key, sequence), ENDED if ended else seen, now)
+
+        ends = request.parameters.get("sequence_end") is True
         for address in order:
-            attempt = new_attempt(context, held[address], request)
-            attempt.replicas = frozenset([address])
+            attempt = new_attempt(context, model, request)
+            attempt.replicas, attempt.version = frozenset([address]), model.version
             if not starts:
                 attempt.priority, attempt.next_step, attempt.committed = Priority.URGENT, True, True
             try:
@@ -74,35 +90,34 @@ class SequenceRouter:
             except (failures.NotSent, failures.ModelGone):
                 if not starts or address == order[-1]:
                     raise
+            except (ModelError, InvalidRequest, asyncio.CancelledError) as error:
+                # To Triton, a step that fails or whose caller has left is a step like any other.
+                if attempt.address and not isinstance(error, failures.RefusedByTriton):
+                    record(address, ends)
+                raise
             else:
-                ended = request.parameters.get("sequence_end") is True
-                expiry = 0 if ended else monotonic() + model.sequence_idle
-                self._table.record(name, sequence, address, expiry)
+                record(address, ends)
                 return attempt
-        if last_seen is not None:  # a repeat of this step must fail too, until it is begun again
-            self._table.record(name, sequence, "", monotonic() + model.sequence_idle)
-        raise ReplicaLost(
-            "the replica that held this sequence was lost, and its state with it; this step did "
-            "not run: begin again with sequence_start"
+        if last_seen:  # a repeat of this step must fail too, until it is begun again
+            lost = Seen(0, 0, monotonic() + model.sequence_idle)
+            self._table.record((model.key, sequence), lost, now)
+        raise SequenceLost(
+            "the state of this sequence was lost with its replica, or when its model was reloaded"
         )
 
-    def _may_begin(self, context: RequestContext, model: Model) -> list[str]:
-        """The replicas with the newest version, and of those the ones with the same config."""
-        version = (self._cluster.known(model.name, context.version) or model).version
-        held = {
-            r.address: found
-            for r in self._cluster.live()
-            if (found := r.model(model.name, version))
-        }
-        return [a for a, each in held.items() if each.signature == model.signature] or [*held]
-
-    def _order(self, sequence: object, held: dict[str, Model], starts: bool) -> list[str]:
-        """The replicas to try. A new sequence avoids those that are cold or ejected."""
-        now, standby = monotonic(), {}
-        for address, model in held.items():
-            if capacity := self._admission.available(model).get(address):
-                standby[address] = capacity.standby_at(now) if starts else 0
-        return sorted(ranked(sequence, standby), key=standby.__getitem__)
+    def _order(self, sequence: object, model: Model, starts: bool) -> list[str]:
+        """The replicas to try. A new sequence avoids those that are cold, ejected or unlike."""
+        now, available = monotonic(), self._admission.available(model)
+        if not starts:
+            return ranked(sequence, available)
+        alike = [
+            replica.address
+            for replica in self._cluster.live()
+            if (held := replica.model(model.name, model.version))
+            and held.signature == model.signature
+        ]
+        order = ranked(sequence, available.keys() & alike if alike else available)
+        return sorted(order, key=lambda address: available[address].standby_at(now))
 
 
 def _sequence_id(model: Model, request: Request) -> object:

@@ -23,13 +23,15 @@ class Counters:
     requests: int = 0
     queue_ns: int = 0
     compute_ns: int = 0
+    finished: int = 0  # requests, whether they succeeded or not
+    last_inference_ms: int = 0  # by the wall clock of Triton's machine
 
     @classmethod
     def of(cls, stats: Any) -> "Counters":
         times = stats.inference_stats
         compute = times.compute_input.ns + times.compute_infer.ns + times.compute_output.ns
-        queue = times.queue
-        return cls(stats.execution_count, times.fail.count, queue.count, queue.ns, compute)
+        queue, use = times.queue, (times.success.count + times.fail.count, stats.last_inference)
+        return cls(stats.execution_count, times.fail.count, queue.count, queue.ns, compute, *use)
 
     def restarted_since(self, earlier: "Counters") -> bool:
         """A model that is loaded afresh counts from zero."""

@@ -57,6 +57,7 @@ NO_LOAD_FAILURE = ("", "unloaded")  # the reasons in the repository index that a
 # Errors of a load or an unload.
 CONTROL_OFF = re.compile("explicit model load / unload is not allowed")
 UNREADABLE_MODEL = re.compile("failed to poll from model repository")
+NO_MODEL = re.compile(f"{UNREADABLE_MODEL.pattern}|at least one version must be available")
 OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemory|MemoryError|bad_alloc|allocate", re.I)
 
 # gRPC's own words for a connection that broke.

@@ -1,8 +1,12 @@
+import math
 from collections import Counter
+from time import monotonic
 
 from gateway.routing import sequence_table
 from gateway.routing.retry import RetryBudget
-from gateway.routing.sequence_table import SequenceTable, ranked
+from gateway.routing.sequence_table import ENDED, Seen, SequenceTable, digest, ranked
+
+OPEN = Seen(digest("m"), 1, math.inf)
 
 
 def test_a_new_replica_takes_its_share_and_moves_nothing_else():
@@ -14,18 +18,34 @@ def test_a_new_replica_takes_its_share_and_moves_nothing_else():
 
 def test_workers_share_where_a_sequence_lives_until_it_idles_out(tmp_path):
     one, other = SequenceTable(tmp_path / "table"), SequenceTable(tmp_path / "table")
-    one.record("m", 7, "b", expiry=10)
-    assert other.find("m", 7, "ab", now=5) == "b"
-    assert other.find("m", 7, "a", now=5) == ""
-    assert other.find("m", "7", "ab", now=5) is None
-    assert other.find("m", 7, "ab", now=11) is None
+    one.record(7, OPEN, as_of=1)
+    assert other.find(7) == OPEN and other.find("7") is None
+    assert other.with_open_sequences("mn") == {"m"}
+    one.record(7, OPEN._replace(until=monotonic()), as_of=2)
+    assert other.find(7) is None and not other.with_open_sequences("mn")
 
 
-def test_a_sequence_never_takes_anothers_entry_for_its_own(tmp_path, monkeypatch):
-    monkeypatch.setattr(sequence_table, "_ENTRIES", 1)
+def test_a_late_answer_does_not_open_a_sequence_that_has_ended(tmp_path):
     table = SequenceTable(tmp_path / "table")
-    table.record("m", 7, "b", expiry=10)
-    assert table.find("m", 8, "ab", now=5) is None
+    table.record(7, ENDED, as_of=2)
+    table.record(7, OPEN, as_of=1)
+    assert table.find(7) is None
+
+
+def test_fifty_thousand_sequences_have_room(tmp_path):
+    table = SequenceTable(tmp_path / "table")
+    for sequence in range(50_000):
+        table.record(sequence, OPEN, as_of=1)
+    assert all(map(table.find, range(50_000)))
+
+
+def test_a_full_table_forgets_no_sequence_and_keeps_every_model(tmp_path, monkeypatch):
+    monkeypatch.setattr(sequence_table, "_BUCKETS", 1)
+    table = SequenceTable(tmp_path / "table")
+    for sequence in range(100):
+        table.record(sequence, OPEN, as_of=1)
+    assert [sequence for sequence in range(100) if table.find(sequence)] == [*range(64)]
+    assert table.with_open_sequences("mn") == {"m", "n"}
 
 
 def test_a_quiet_time_saves_up_no_storm_of_retries():

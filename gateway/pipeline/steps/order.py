@@ -18,6 +18,12 @@ def note_arrival(services: Services, context: RequestContext, model: Model | Non
         context.position = services.unparsed.join()
 
 
+async def wait_for_earlier_bodies(services: Services, context: RequestContext) -> None:
+    if context.position or services.unparsed.sizes:
+        context.position = context.position or services.unparsed.join()
+        await context.position.first.wait()
+
+
 async def join_sequence(
     services: Services, context: RequestContext, model: Model, codec: Codec
 ) -> None:
@@ -25,10 +31,8 @@ async def join_sequence(
     if not (model.sequence_slots and isinstance(sequence, int | str)):
         context.leave_position()
         return
-    if context.position or services.unparsed.sizes:
-        context.position = context.position or services.unparsed.join()
-        await context.position.first.wait()
-        context.leave_position()
+    await wait_for_earlier_bodies(services, context)
+    context.leave_position()
     owner = f"{context.tenant.name}/{model.name}"
     steps = services.sequences.sizes[owner]
     context.position = services.sequences.join(owner, sequence)

@@ -5,13 +5,18 @@ from time import monotonic
 
 from gateway.context import RequestContext
 from gateway.errors import GatewayError, NotFound, Unavailable
+from gateway.loading.resolver import Fitness
 from gateway.pipeline.codec import Codec
 from gateway.pipeline.services import Services
+from gateway.pipeline.steps.order import wait_for_earlier_bodies
 from gateway.routing.aliases import Choice, listed, ranked
+from gateway.routing.sequences import SequenceLost
 from gateway.tensors.model import Model
 from gateway.triton.failures import ModelGone, SequenceUnknown, Stopping
+from gateway.triton.replica import refresh
 
 _MAX_LOADS = 3  # for one request, whose model may be unloaded as soon as it has come
+_POLL_TIMEOUT = 1.0
 
 
 async def resolve(
@@ -36,37 +41,100 @@ async def resolve(
 async def resolve_body(services: Services, context: RequestContext, codec: Codec) -> Model:
     """For a name in the body, a model to load, and a sequence, which stays where it began."""
     name, version = codec.model, codec.version
-    if version or not (sequence := _sequence(context, codec)):
+    if version or not _sequence(context, codec):
         if context.asked != (name, version) and (
             model := await resolve(services, context, name, version)
         ):
             return _follow_sequence(services, context, codec, model)
         return await _go_to(services, context, Choice(context.model_name, context.version), codec)
     context.asked = name, version
-    began_on = None if codec.sequence_start else services.sequence_targets.find(name, sequence)
+    if _began_on(services, context, codec):
+        await wait_for_earlier_bodies(services, context)  # one of them may begin it anew
+    if began_on := _began_on(services, context, codec):
+        return await _go_on(services, context, began_on, codec)
     choice = services.resolver.choose(context.settings, _choices(context, codec))
-    if began_on:
-        context.tried_targets = None
-        usual = services.cluster.known(*choice)
-        choice = choice if usual and (usual.name, usual.version) == began_on else began_on
     return await _go_to(services, context, choice, codec)
 
 
 async def another_target(
     services: Services, context: RequestContext, codec: Codec, refusal: GatewayError
 ) -> Model | None:
-    """Another target of the alias, if nothing has run because this one has gone or is down."""
-    settings, tried, (name, version) = context.settings, context.tried_targets, context.asked
-    if name not in settings.aliases or tried is None or context.answered:
+    """Another target or version, if the gateway chose this one and nothing has run on it."""
+    name, version = context.asked
+    if context.answered or not (name in context.settings.aliases or context.version != version):
         return None
-    choices = list(_choices(context, codec))
-    if isinstance(refusal, SequenceUnknown) and not version:
-        choices += listed(settings.aliases, name)  # it may have begun on another gateway
-    elif not isinstance(refusal, Unavailable | ModelGone) or isinstance(refusal, Stopping):
+    missed = isinstance(refusal, SequenceUnknown | SequenceLost) and not version
+    if not (missed or isinstance(refusal, Unavailable | ModelGone)) or isinstance(
+        refusal, Stopping
+    ):
         return None
-    tried = context.tried_targets = (*tried, (context.model_name, context.version))
-    choice = services.resolver.another(settings, choices, tried)
+    if (
+        context.in_pieces
+        and context.sent
+        and not context.settings.for_model(context.model_name).retry
+    ):
+        return None  # another piece may be running
+    context.tried_targets += ((context.model_name, context.version),)
+    if began_on := _began_on(services, context, codec):
+        if began_on not in context.tried_targets or not services.cluster.known(*began_on):
+            return await _go_on(services, context, began_on, codec)
+        if isinstance(refusal, ModelGone):
+            raise _gone(began_on)
+        return None
+    choice = _untried(services, context, codec)
+    if not choice and (missed or isinstance(refusal, ModelGone)):
+        await refresh(services.cluster.live(), _POLL_TIMEOUT)  # a version may just have come
+        choice = _untried(services, context, codec)
     return await _go_to(services, context, choice, codec) if choice else None
+
+
+def _untried(services: Services, context: RequestContext, codec: Codec) -> Choice | None:
+    cluster, name, tried = services.cluster, context.asked[0], context.tried_targets
+    choices = list(_choices(context, codec))
+    if _continues(context, codec):  # it may have begun on another gateway, on any version
+        names = dict.fromkeys(each.model for each in listed(context.settings.aliases, name))
+        loaded = cluster.peek((n, v) for n in names for v in reversed(cluster.versions(n)))
+        choices += [Choice(each.name, each.version) for each in loaded if each.sequence_slots]
+    choices = [
+        c for c in choices if not any((m.name, m.version) in tried for m in cluster.peek([c]))
+    ]
+    return services.resolver.another(context.settings, choices, tried)
+
+
+def _continues(context: RequestContext, codec: Codec) -> bool:
+    """Whether it is a later step of a sequence, and leaves the version to the gateway."""
+    return bool(_sequence(context, codec)) and not (codec.sequence_start or context.asked[1])
+
+
+def _began_on(services: Services, context: RequestContext, codec: Codec) -> Choice | None:
+    if not _continues(context, codec):
+        return None
+    return services.sequence_targets.find(context.asked[0], _sequence(context, codec))
+
+
+async def _go_on(
+    services: Services, context: RequestContext, began_on: Choice, codec: Codec
+) -> Model:
+    """It loads nothing, since a model that is loaded anew holds no sequence."""
+    resolver, settings, name = services.resolver, context.settings, context.asked[0]
+    try:
+        model = await resolver.find(settings, context.tenant.may_use, name, began_on)
+    except (NotFound, Unavailable):
+        may_begin_again = (
+            resolver.fitness(settings, resolver.usual(settings, name)) < Fitness.ABSENT
+        )
+        if may_begin_again and context.tenant.may_use(name):
+            raise _gone(began_on) from None
+        raise
+    _adopt(services, context, began_on, model)
+    return _follow_sequence(services, context, codec, model)
+
+
+def _gone(began_on: Choice) -> SequenceLost:
+    return SequenceLost(
+        f'this sequence began on version {began_on.version} of model "{began_on.model}", which '
+        "has been unloaded, or lost with its replica"
+    )
 
 
 def _sequence(context: RequestContext, codec: Codec | None) -> tuple[str, int | str] | None:
@@ -147,17 +215,32 @@ def _follow_sequence(
 ) -> Model:
     if not (model.sequence_slots and (sequence := _sequence(context, codec))):
         return model
-    (name, version), ends = context.asked, codec.sequence_end
-    if not version:
-        expiry = 0 if ends else context.deadline + model.sequence_idle
-        services.sequence_targets.record(name, sequence, model, expiry)
-    if end_use := context.on_release:
+    context.version = model.version  # or Triton would pick its newest, which may change
+    targets, (name, version) = services.sequence_targets, context.asked
+    target, before = Choice(model.name, model.version), targets.find(name, sequence)
+    starts, ends = codec.sequence_start, codec.sequence_end
+    if version and before and before != target:
+        # To Triton this is another sequence. A step that names no version would be the newest's.
+        newest = services.cluster.peek([(before.model, "")])
+        if not starts or any(each.version == before.version for each in newest):
+            return model
+    if starts:  # the next step need not wait for its answer
+        targets.record(
+            name, sequence, target, context.deadline + model.sequence_idle, context.arrived
+        )
+    end_use = context.on_release
 
-        def keep_open() -> None:
-            if context.answered:
-                until = 0 if ends else monotonic() + model.sequence_idle
-                services.resolver.uses[model.name].keep_for_sequence(sequence, until)
+    def note_outcome() -> None:
+        until, moved = (
+            monotonic() + model.sequence_idle,
+            (context.model_name, context.version) != target,
+        )
+        if not moved and (context.answered or (context.sent and (starts or before))):
+            targets.record(name, sequence, None if ends else target, until, context.arrived)
+        elif starts and not moved:
+            targets.record(name, sequence, before, until, context.arrived)
+        if end_use:
             end_use()
 
-        context.on_release = keep_open
+    context.on_release = note_outcome
     return model

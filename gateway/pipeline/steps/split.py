@@ -10,13 +10,17 @@ from gateway.admission.entry import QueueEntry
 from gateway.admission.replies import ReplyForecast
 from gateway.admission.split_batch import SplitBatch
 from gateway.context import RequestContext
-from gateway.errors import TooLarge
+from gateway.errors import TooLarge, Unavailable
 from gateway.pipeline.codec import Codec, Pieces
 from gateway.pipeline.services import Services
 from gateway.pipeline.steps.send import send
 from gateway.tensors import batches
 from gateway.tensors.model import Model
 from gateway.tensors.tensor import Reply, Request
+from gateway.triton.failures import ModelGone
+from gateway.triton.replica import refresh
+
+_POLL_TIMEOUT = 1.0
 
 
 def refuse_if_unsplittable(model: Model, request: Request) -> None:
@@ -28,6 +32,7 @@ async def send_in_pieces(
     services: Services, context: RequestContext, model: Model, codec: Codec, whole: Request
 ) -> Reply:
     context.check()  # decoding may have used up the time
+    context.version = model.version  # or Triton would pick its newest for each piece
     if codec.pieces:
         return await _send_codecs_pieces(services, context, model, codec.pieces, whole)
     batch = _admit(services, context, model, whole.rows, model.max_batch)
@@ -93,10 +98,21 @@ async def _send_all(
             if batch:
                 batch.piece_ended(monotonic())
 
-    at_once = 2 * model.instances * max(len(services.cluster.holders(model.name)), 1)
+    at_once = 2 * model.instances * max(len(services.cluster.holders(model.name, model.version)), 1)
     senders = [asyncio.create_task(send_some()) for _ in range(at_once)]
     try:
         await asyncio.gather(*senders)
+    except (ModelGone, Unavailable) as error:
+        held = services.cluster.holders(model.name, model.version)
+        if isinstance(error, Unavailable) and held:
+            raise
+        for sender in senders:
+            sender.cancel()
+        await refresh(services.cluster.live(), _POLL_TIMEOUT)  # so that a retry finds its successor
+        raise Unavailable(
+            f'this batch began on version {model.version} of model "{model.name}", which has '
+            "been unloaded, or lost with its replica; retry"
+        ) from None
     finally:
         for sender in senders:
             sender.cancel()

@@ -1,0 +1,99 @@
+"""Finds the use that is not this gateway's own: calls from models, other clients and gateways.
+
+Triton's statistics count every request to a model. What they count beyond this gateway's own
+calls, probes included, was someone else's.
+"""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from time import monotonic, time
+from weakref import WeakKeyDictionary
+
+from gateway.loading.use import Uses
+from gateway.routing.attempt import Attempt
+from gateway.runtime.shared_numbers import Numbers
+from gateway.triton.catalog import Counters
+from gateway.triton.replica import Replica
+
+_COUNTED_WITHIN = 0.25  # Triton counts a request just after it has answered
+_ROWS = 16  # more workers share rows, where a lost count only looks like another client's call
+
+
+class OwnCalls:
+    """This gateway's calls to one model on one replica. Each worker counts in its own row."""
+
+    def __init__(self, numbers: Numbers, address: str, name: str) -> None:
+        self._block = numbers.block(2 * _ROWS, "calls", address, name)
+        self._row = numbers.row % _ROWS
+        self._accounted = 0.0  # those that Triton has counted, or never will
+        self._ended, self._ended_by = 0.0, 0.0  # how many had ended by that time
+
+    def begin(self) -> None:
+        self._block[self._row] += 1
+
+    def end(self) -> None:
+        self._block[_ROWS + self._row] += 1
+
+    def explain(self, counted: int, read_at: float) -> bool:
+        """Whether they can be all that Triton has counted since its last reading."""
+        sent = sum(self._block[:_ROWS])
+        explained = self._accounted + counted <= sent
+        self._accounted = min(self._accounted + counted, sent)
+        if read_at > self._ended_by + _COUNTED_WITHIN:
+            # A call that Triton refused is never counted, and must not hide another client's.
+            self._accounted = max(self._accounted, self._ended)
+            self._ended, self._ended_by = min(sum(self._block[_ROWS:]), sent), monotonic()
+        return explained
+
+
+@dataclass(slots=True)
+class Reading:
+    at: float = 0.0
+    counters: Mapping[str, Counters] = field(default_factory=dict)  # by model key
+    own: dict[str, OwnCalls] = field(default_factory=dict)  # by name
+
+
+class Activity:
+    def __init__(self, numbers: Numbers, uses: Uses) -> None:
+        self._numbers = numbers
+        self._uses = uses
+        self._last: WeakKeyDictionary[Replica, Reading] = WeakKeyDictionary()
+
+    def note_call(self, attempt: Attempt) -> None:
+        """A call to an ensemble is one to each of its steps."""
+        names = attempt.model.names
+        calls = [self._own(attempt.replica, name) for name in names]
+        for each in calls:
+            each.begin()
+
+        def ended(_: object) -> None:
+            for each in calls:
+                each.end()
+
+        attempt.task.add_done_callback(ended)
+        for step in () if attempt.probe else names[1:]:
+            self._uses[step].touch()
+
+    def read(self, replica: Replica, counters: Mapping[str, Counters], at: float) -> None:
+        """`at` is when Triton was asked for them."""
+        last = self._last.setdefault(replica, Reading())
+        if at <= last.at:
+            return
+        counted, latest = Counter[str](), Counter[str]()
+        for key, now in counters.items():
+            name, before = key.rpartition("/")[0], last.counters.get(key, Counters()).finished
+            counted[name] += now.finished - before if now.finished >= before else now.finished
+            latest[name] = max(latest[name], now.last_inference_ms)
+        for name, count in counted.items():
+            if not self._own(replica, name).explain(count, at):
+                # Triton's clock may be wrong, but the use was between the two readings.
+                age = max(time() - latest[name] / 1000, 0.0)
+                self._uses[name].saw_others(max(monotonic() - age, last.at))
+        last.at, last.counters = at, counters
+
+    def _own(self, replica: Replica, name: str) -> OwnCalls:
+        own = self._last.setdefault(replica, Reading()).own
+        if name not in own:
+            own[name] = OwnCalls(self._numbers, replica.address, name)
+        return own[name]

@@ -1,0 +1,91 @@
+"""Finds the models that have left a replica, though the gateway did not unload them.
+
+A model can unload itself, as vLLM does when its engine dies. To the gateway, an unload on Triton's
+own port looks the same.
+"""
+
+from weakref import WeakKeyDictionary
+
+from gateway.config.live import LiveSettings
+from gateway.loading.loader import Loader, steps_of
+from gateway.routing.aliases import by_weight
+from gateway.runtime.state_dir import SharedStateDir
+from gateway.runtime.supervisor_state import SupervisorState
+from gateway.triton import messages
+from gateway.triton.cluster import Cluster
+from gateway.triton.replica import Replica
+
+
+class MissingModels:
+    def __init__(
+        self, settings: LiveSettings, state_dir: SharedStateDir, cluster: Cluster, loader: Loader
+    ) -> None:
+        self._settings = settings
+        self._state_dir = state_dir
+        self._cluster = cluster
+        self._loader = loader
+        self._epochs: WeakKeyDictionary[Replica, int] = WeakKeyDictionary()
+
+    def on(self, replica: Replica) -> set[str]:
+        """Those that the gateway is to load again."""
+        return set(filter(self._is_ours, self._left(replica)))
+
+    def everywhere(self) -> set[str]:
+        """Those that no replica has, and that can come back. Only health's evaluator calls this.
+
+        It first notes what is loaded, so that no model counts as ready before it can be missed.
+        """
+        ledger, live = self._loader.ledger, self._cluster.live()
+        if not (ledger.current.wanted or ledger.current.held or self._owns_loading()):
+            return set()
+        if gone := ledger.current.held.keys() - self._cluster.replicas.keys():
+            with ledger.edit() as entries:
+                entries.held = {at: held for at, held in entries.held.items() if at not in gone}
+        for replica in live:
+            self._follow(replica)
+        names = {name for replica in live for name in self.on(replica)}
+        return {n for n in names if not (self._cluster.holders(n) or self._has_no_files(n))}
+
+    def _follow(self, replica: Replica) -> None:
+        ledger, address, at = self._loader.ledger, replica.address, replica.polled_at
+        restarted = self._epochs.setdefault(replica, replica.epoch) != replica.epoch
+        self._epochs[replica] = replica.epoch
+        held = ledger.current.held.get(address, {})
+        known = {name for name, (loaded, as_of) in held.items() if loaded or as_of >= at}
+        came = replica.catalog.models.keys() - known
+        went = [name for name in self._left(replica) if restarted or not self._is_ours(name)]
+        if came or went:
+            with ledger.edit() as entries:
+                entries.note(address, came, True, at)
+                entries.note(address, went, False, at)
+                entries.steps |= {n: sorted(s) for n in came if (s := steps_of(replica, n))}
+
+    def _left(self, replica: Replica) -> list[str]:
+        held = self._loader.ledger.current.held.get(replica.address, {})
+        return [
+            name
+            for name, (loaded, as_of) in held.items()
+            if loaded and as_of < replica.polled_at and name not in replica.catalog.models
+        ]
+
+    def _owns_loading(self) -> bool:
+        on_demand = self._settings.current.loading.on_demand
+        return on_demand or SupervisorState.read(self._state_dir).model_control
+
+    def _is_ours(self, name: str) -> bool:
+        settings, entries = self._settings.current, self._loader.ledger.current
+        if any(entries.wanted.get(each) is False for each in entries.with_steps([name])):
+            return False  # an admin has unloaded it, or a step that its load would bring back
+        if name in entries.wanted:
+            return True
+        if not settings.loading.on_demand:
+            return self._owns_loading()
+        required = settings.health.required_models  # the others wait for their next request
+        named = required if isinstance(required, list) else []
+        targets = (each.model for given in named for each in by_weight(settings.aliases, given))
+        return name in targets or self._loader.is_kept(name)
+
+    def _has_no_files(self, name: str) -> bool:
+        """Its folder is still there, so it is still tried."""
+        failures = self._loader.ledger.current.failures.get(name, {}).values()
+        return bool(failures) and all(messages.NO_MODEL.search(why) for _, _, why in failures)
