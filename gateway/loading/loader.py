@@ -133,6 +133,8 @@ class Loader:
         record_event(self._metrics, event)
         if error:
             raise error
+        if why is not Why.HEAL:
+            self.uses[name].forget_others()
 
     def has_surplus(self, replica: Replica) -> bool:
         """Judged from the last poll, so that Triton is asked only when there is something to do."""

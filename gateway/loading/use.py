@@ -46,6 +46,9 @@ class ModelUse:
     def saw_others(self, at: float) -> None:
         self._block[_OTHERS_AT] = max(at, self._block[_OTHERS_AT])
 
+    def forget_others(self) -> None:
+        self._block[_OTHERS_AT] = 0.0
+
     @property
     def used_at(self) -> float:
         """By this gateway's callers."""
