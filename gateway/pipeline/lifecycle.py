@@ -5,6 +5,7 @@ or a hang-up, ends the request at whichever step it has reached.
 """
 
 import asyncio
+import dataclasses
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
@@ -85,6 +86,8 @@ async def _handle(
     if model is None or codec.version != version or codec.sequence_id:
         model = await resolve_body(services, context, codec)
     context.check()
+    if model.hidden_steps and codec.sequence_id and not model.sequence_slots:
+        model = dataclasses.replace(model, sequence_slots=1)  # one of them may keep state
     if model.sequence_slots or context.position:
         await join_sequence(services, context, model, codec)
 

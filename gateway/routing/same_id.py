@@ -10,7 +10,7 @@ from time import monotonic
 from gateway.admission.entry import Priority
 from gateway.routing.attempt import Attempt
 from gateway.routing.inflight import InflightAttempts
-from gateway.routing.sequence_table import SequenceTable
+from gateway.routing.sequence_table import ENDED, Seen, SequenceTable, digest
 from gateway.runtime.state_dir import SharedStateDir
 from gateway.tensors.model import Model
 from gateway.triton.cluster import Cluster
@@ -53,18 +53,19 @@ class SameId:
     async def _lead(self, key: Key, attempt: Attempt) -> None:
         running = self._running[key] = _Running(attempt)
 
-        def record(expiry: float) -> None:
+        def record(seen: Seen) -> None:
             if attempt.model.stop_input and attempt.address:
-                self._table.record(*key, _place(attempt.address, attempt.model), expiry)
+                self._table.record(key, seen, attempt.granted_at)
 
         def sent() -> None:
             running.left_queue.set()
-            record(monotonic() + attempt.settings.max_timeout_ms / 1000)
+            until = monotonic() + attempt.settings.max_timeout_ms / 1000
+            record(Seen(0, digest(attempt.address, attempt.model.key), until))
 
         def ended(_: object = None) -> None:
             del self._running[key]
             running.left_queue.set()
-            record(0.0)
+            record(ENDED)
 
         attempt.on_send = sent
         try:
@@ -87,14 +88,11 @@ class SameId:
             running.followed = True
 
     def _follow_another_worker(self, key: Key, attempt: Attempt) -> None:
-        places = {
-            _place(replica.address, model): (replica.address, model)
-            for replica in self._cluster.live()
-            for model in replica.catalog.by_key.values()
-            if model.stop_input
-        }
-        if found := self._table.find(*key, places, monotonic()):
-            self._pin(attempt, *places[found], urgent=True)
+        seen = self._table.find(key)
+        for replica in self._cluster.live() if seen else ():
+            for model in replica.catalog.by_key.values():
+                if seen and model.stop_input and digest(replica.address, model.key) == seen.place:
+                    self._pin(attempt, replica.address, model, urgent=True)
 
     def _pin(self, attempt: Attempt, address: str, model: Model, urgent: bool) -> None:
         """An alias may have chosen another target, or a newer version may have come since."""
@@ -106,10 +104,6 @@ class SameId:
             attempt.replicas, attempt.may_run_twice = frozenset([address]), False
             if urgent:  # the request that it stops may hold the last permit
                 attempt.priority, attempt.next_step, attempt.committed = Priority.URGENT, True, True
-
-
-def _place(address: str, model: Model) -> str:
-    return f"{address} {model.key}"
 
 
 def _stops(attempt: Attempt) -> bool:

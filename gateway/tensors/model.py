@@ -73,6 +73,7 @@ class Model:
     python: bool = False  # its backend, which counts an error response as a success
     queue_refuses: bool = False  # its queue in Triton has a size or a timeout
     steps: tuple[str, ...] = ()  # the keys of an ensemble's steps, at every depth
+    hidden_steps: bool = False  # Triton does not show a step whose name is in two repositories
     nested: bool = False  # an ensemble that has another as a step
     stateless_outputs: frozenset[str] = frozenset()  # of an ensemble: no stateful step feeds them
     warmup: dict[str, WarmupInput] = field(default_factory=dict)

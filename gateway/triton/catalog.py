@@ -24,13 +24,16 @@ class Counters:
     queue_ns: int = 0
     compute_ns: int = 0
     failure_ns: int = 0  # from their arrival
+    finished: int = 0  # requests, whether they succeeded or not
+    last_inference_ms: int = 0  # by the wall clock of Triton's machine
 
     @classmethod
     def of(cls, stats: Any) -> "Counters":
         times = stats.inference_stats
         compute = times.compute_input.ns + times.compute_infer.ns + times.compute_output.ns
         queue, fail = times.queue, times.fail
-        return cls(stats.execution_count, fail.count, queue.count, queue.ns, compute, fail.ns)
+        more = fail.ns, times.success.count + fail.count, stats.last_inference
+        return cls(stats.execution_count, fail.count, queue.count, queue.ns, compute, *more)
 
     def since(self, earlier: "Counters") -> "Counters":
         if self.restarted_since(earlier):

@@ -100,18 +100,18 @@ async def _ran_alone(
     if deadline - monotonic() < _TIME_TO_ASK:
         return False
     changes = await _counted_since(said, replica, ended)
-    if changes is None or not any(each.mixes_requests for each, _ in changes):
+    if changes is None or model.hidden_steps:
         return False
     raised = messages.is_exception_in(said.text, model.names)
     for each, change in changes:
-        one_in_each_batch = change.requests + change.failures <= change.executions
+        one_in_each_batch = change.finished <= change.executions
         only_failure = change.failures <= 1 and (raised or not each.python)
         if each.mixes_requests and not (one_in_each_batch or only_failure):
             return False
     # What Triton refuses is never counted. What a model fails is, unless its batch still runs.
     refused = said.status is not None and said.status.name != "INTERNAL" and not model.decoupled
     refused = refused or isinstance(said.claim(), failures.RefusedByTriton)
-    return refused or any(change.requests or change.failures for _, change in changes)
+    return refused or any(change.finished for _, change in changes)
 
 
 async def _counted_since(

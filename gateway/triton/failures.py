@@ -97,7 +97,7 @@ def classify(
     if status in (StatusCode.INVALID_ARGUMENT, None) and messages.CALLERS_MISTAKE.match(words):
         unstarted = messages.SEQUENCE_NOT_STARTED.match(words)
         if unstarted and unstarted["id"] == str(request.parameters.get("sequence_id")):
-            own = unstarted["model"] in model.names or (in_a_step and not model.steps)
+            own = unstarted["model"] in model.names or model.hidden_steps
             return (SequenceUnknown if own else RefusedByTriton)(public_message(text))
         stale = messages.CONFIG_MISMATCH.match(words) and not in_a_step
         return (ConfigMismatch if stale else RefusedByTriton)(public_message(text))

@@ -73,6 +73,7 @@ def _describe(config: Any, version: str, others: dict[tuple[str, str], tuple[Any
             model,
             capacity=model.max_batch or 1,
             mixes_requests=batching,
+            hidden_steps=True,
             may_use_gpu=True,
             queue_refuses=True,
         )
@@ -92,6 +93,7 @@ def _describe(config: Any, version: str, others: dict[tuple[str, str], tuple[Any
         # A probe with a string id would crash Triton: see Model.check_nested_sequence.
         string_sequence_ids=not nested and any(step.string_sequence_ids for step in steps),
         short_sequence_ids=any(step.short_sequence_ids for step in steps),
+        hidden_steps=any(step.hidden_steps for step in steps),
         nested=nested,
         stateless_outputs=frozenset(model.outputs) - _fed_by_state(config, steps),
         iterative=all(step.iterative for step in steps if step.sequence_slots),

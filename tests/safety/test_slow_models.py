@@ -44,6 +44,21 @@ def test_the_threshold_is_learned_from_the_first_slow_call(tmp_path):
             assert faults.logged_states(gateway, model).count("hung") == 1, model
 
 
+def test_someone_elses_triton_keeps_its_sequences_through_a_slow_call(tmp_path):
+    sources = {"slow": BATCHING, "total": models.total()}
+    with (
+        Triton(tmp_path / "triton", sources, FEW_THREADS) as triton,
+        Gateway(tmp_path, triton, health=faults.QUICK) as gateway,
+    ):
+        start = {"sequence_id": 1, "sequence_start": True}
+        assert gateway.infer("total", {"X": 1}, parameters=start).status_code == 200
+        with faults.callers(1, lambda: gateway.status("triton")) as statuses:
+            assert gateway.infer("slow", {"TEXT": "sleep 6"}, timeout_ms=200).status_code == 504
+            faults.wait_for_state(gateway, "slow", "hung")
+            faults.wait_for_state(gateway, "slow", "healthy")
+        assert set(statuses) == {200}
+
+
 def test_only_the_slow_model_is_touched_and_it_gets_more_time_next(tmp_path):
     sources = {"slow": BATCHING, "stuck": ModelSource("quoting", TEXT), "total": models.total()}
 
