@@ -5,6 +5,7 @@ every worker gives the same answer.
 
     tracker_set.py  follows loads, reloads and restarts, with one tracker for each model
     tracker.py      turns one model's counters and probe results into facts
+    harm.py         finds the generated probes that have broken it
     state.py        turns those facts into its state
     schedule.py     says which probe it is due
     batch_group.py  says when that probe can go without hurting a caller

@@ -4,18 +4,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-from gateway.health import samples
+from gateway.health import harm, samples
 from gateway.health.probes import SUPPLIED, Outcome, ProbeHistory, ProbeResult, ProbeStatus
-from gateway.health.state import MAX_FAILURES, Cause, HealthRules, ModelHealth, State
+from gateway.health.state import Cause, HealthRules, ModelHealth, State
 from gateway.routing.observations import Observations
 from gateway.tensors.model import Model, Timing
 from gateway.triton.catalog import Catalog, Counters
-from gateway.triton.messages import STICKY_FAULT
 
 _BACKLOG = 1.0  # seconds of queue at a step that explain its ensemble's wait
 _COUNTED_WITHIN = 1.0  # how long after a probe the counters may first show it
 _ACCEPTED_ONLY = 0.1  # a decoupled model that is done with a request this soon has only queued it
-_CRASHES_WITHIN = 2.5  # a Triton that dies this soon after a probe was sent has died of it
 _USUAL_STATISTICS_AGE = 1.5
 _MAX_STATISTICS_AGE = 30.0
 
@@ -60,15 +58,15 @@ class ModelTracker:
     _round_began: float = 0.0
     _round_left: int = 0
     _round_is_random: bool = False
-    _kinds: list[str] = field(init=False)
+    kinds: list[str] = field(init=False)
     _epoch: int = field(init=False)
-    _had_served: bool = field(init=False)
+    had_served: bool = field(init=False)  # some client, before the gateway saw it
     _counters: Mapping[str, Counters] = field(init=False)
 
     def __post_init__(self) -> None:
-        self._kinds = samples.kinds_for(self.model)
+        self.kinds = samples.kinds_for(self.model)
         self._epoch, self._counters = self.replica.epoch, self.replica.catalog.counters
-        self._had_served = self._counters[self.model.key].requests > 0
+        self.had_served = self._counters[self.model.key].requests > 0
 
     def same_triton(self, replica: ReplicaView) -> bool:
         return replica is self.replica and replica.epoch == self._epoch
@@ -99,7 +97,7 @@ class ModelTracker:
         if self.rules.supplied_input:
             return "" if SUPPLIED in refused else SUPPLIED
         return next(
-            (s for s in self.history.samples(self._kinds, likely_kind) if s not in refused), ""
+            (s for s in self.history.samples(self.kinds, likely_kind) if s not in refused), ""
         )
 
     def update(self, seen: Observations, ensemble_serves: bool, now: float) -> None:
@@ -115,10 +113,9 @@ class ModelTracker:
         if health.step:
             health.serves = ensemble_serves and health.answers
         age = now - self.replica.polled_at - _USUAL_STATISTICS_AGE
-        self._look_for_a_sticky_fault()
-        if (
-            seen.inside or health.probes.ended
-        ):  # a first probe that hangs shows that nothing is cured
+        harm.note_callers_errors(self)
+        # A first probe that hangs gets no more time, since it shows that nothing was cured.
+        if seen.inside or health.probes.ended:
             health.was_silent(self.history.healed_after, self.history.healed_at, now)
         health.update(seen, self.rules, now, min(max(age, 0), _MAX_STATISTICS_AGE))
         if health.cause == Cause.PROBE_FAILS and health.probes.sample in self.history.passed:
@@ -126,16 +123,6 @@ class ModelTracker:
         health.late &= health.state == State.ABSENT
         to_be_probed = health.probes.status in (ProbeStatus.UNTRIED, ProbeStatus.ACCEPTED)
         health.warm |= health.serves or health.down or not to_be_probed
-
-    def _look_for_a_sticky_fault(self) -> None:
-        """What callers' errors add. They may be forged, so a probe must have met the fault too."""
-        health, probes, seen = self.health, self.health.probes, self.seen
-        only_fails = seen.served_at < max(probes.first_refused_at, health.created) < seen.failed_at
-        if health.sticky_before_reload and only_fails and STICKY_FAULT.search(seen.error):
-            health.sticky_fault, probes.error = True, "its reload has not cleared the fault"
-        same = bool(probes.reaches_model and probes.error and probes.error.endswith(seen.error))
-        blameless = self.known_sample or self.history.passed or self.history.tripped
-        health.maybe_tripped = only_fails and same and seen.failed >= MAX_FAILURES and not blameless
 
     def _probe_status(self) -> ProbeStatus:
         if self.rules.off:
@@ -226,7 +213,8 @@ class ModelTracker:
         if outcome is Outcome.SHARED:
             self._no_verdict(order, now)
             return None
-        self._note_sticky_fault(order, result)
+        if outcome is Outcome.REFUSED:
+            harm.note_refusal(order, result, self._round_is_random and not order.random_integers)
         # An ensemble's refusal says nothing about the steps after the one that refused.
         alive = outcome is Outcome.REFUSED and not self.model.steps
         if alive:
@@ -236,8 +224,9 @@ class ModelTracker:
         from_cache = answered and not self._round_is_random and self._cacheable(order.sample)
         if outcome is Outcome.REFUSED or (answered and not from_cache):
             health.saw_an_answer()
+            health.sticky_fault &= not answered
         if outcome in (Outcome.CRASHED, Outcome.LOST):
-            self._record_loss(order, outcome, now)
+            harm.note_loss(order, outcome, now)
         random = self._round_is_random and health.process_gone
         following = replace(order, sent_at=now, random_integers=random)
         if order.random_integers:
@@ -280,45 +269,13 @@ class ModelTracker:
         probes.last_answered = False
         self.running, probes.began, probes.ended = None, self._round_began, now
 
-    def _note_sticky_fault(self, order: ProbeOrder, result: ProbeResult) -> None:
-        """One sample's error names the fault, and the next sample's shows that it has stuck."""
-        health, probes, history = self.health, self.health.probes, self.history
-        refused = result.outcome is Outcome.REFUSED
-        sticky = refused and STICKY_FAULT.search(result.error)
-        if order.random_integers and sticky:  # the cache would answer the plain sample
-            history.random_integers_harm = health.sticky_fault = True
-            probes.error = result.error
-        elif self._round_is_random and not order.random_integers:
-            history.random_integers_harm |= refused and probes.refuses_random_integers
-        elif result.outcome is Outcome.PASSED:
-            health.sticky_fault &= self._cacheable(order.sample)
-        elif sticky and order.sample != SUPPLIED and self._may_have_tripped():
-            untried = set(history.samples(self._kinds)) - {order.sample, *probes.refused}
-            if probes.tripped_by or not untried:
-                history.tripped = health.sticky_fault = True
-            probes.tripped_by = probes.tripped_by or order.sample
-
-    def _may_have_tripped(self) -> bool:
-        """A model that has never worked, and got only floats or text, may be broken by itself."""
-        integers = any("INT" in spec.datatype for spec in self.model.usual_inputs)
-        return not self.history.passed and (integers or self.health.serves or self._had_served)
-
     def is_to_be_healed(self, now: float) -> None:
         """Its successor gets more time, and not the new sample that it may be hanging on."""
         self.history.healed_after, self.history.healed_at = self.health.silence, now
         if self.running:
-            self._record_loss(self.running, Outcome.LOST, now)
+            harm.note_loss(self.running, Outcome.LOST, now)
 
     def _cacheable(self, sample: str) -> bool:
         """Whether the sample is the same each time, for a model with a response cache."""
         same = sample == SUPPLIED or samples.needs_random_integers(self.model, sample)
         return self.model.cached and same
-
-    def _record_loss(self, order: ProbeOrder, outcome: Outcome, now: float) -> None:
-        crashed = outcome is Outcome.CRASHED or now - order.sent_at < _CRASHES_WITHIN
-        hung = bool(self.health.hung_for)
-        if order.random_integers:
-            harm = crashed or (hung and not self.history.random_integers_passed)
-            self.history.random_integers_harm |= harm
-        elif order.sample != SUPPLIED and order.sample not in self.health.probes.refused:
-            self.history.record_loss(order.sample, to_blame=crashed or hung)

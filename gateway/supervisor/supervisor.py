@@ -127,6 +127,7 @@ class Supervisor:
         with socket.socket() as sock:
             self.listening = sock.connect_ex(("127.0.0.1", self._ports["grpc"])) == 0
         self._has_run |= self.listening
+        self._log.serving = self.listening
         self._start_failed &= not self.listening
         if not self.listening and now - self._reported_at > _PROGRESS_EVERY:
             self._reported_at = now

@@ -16,6 +16,7 @@ class TritonLog:
     def __init__(self, output: IO[bytes]) -> None:
         self.loading: set[str] = set()  # the models that are being loaded
         self.stuck = False  # Triton is waiting for a load that will never end
+        self.serving = False  # from then on, a line may hold what a caller has sent
         self._failures: dict[str, str] = {}  # the reason, by model
         self._tail: deque[str] = deque(maxlen=15)
         self._thread = threading.Thread(target=self._read, args=[output], daemon=True)
@@ -30,13 +31,18 @@ class TritonLog:
     def _handle_line(self, line: str) -> None:
         if not line.startswith(("+-", "| ")):  # Triton's tables would fill the whole tail
             self._tail.append(line[:300])
-        if found := messages.LOG_LOADING.search(line):
+        if self.serving and not messages.LOG_OF_LOADER.match(line):
+            log.log(_level(line), "%s", line, extra=fields(source="triton"))
+            return
+        if not self.serving and (found := messages.LOG_LOADING.search(line)):
             self.loading.add(found["model"])
         elif found := messages.LOG_LOADED.search(line):
             self.loading.discard(found["model"])
         no_file = messages.LOG_NO_MODEL_FILE.search(line)
         if found := no_file or messages.LOG_LOAD_FAILURE.search(line):
-            why = self._failures[found["model"]] = found["why"].replace("\\n", " ")
+            why = found["why"].replace("\\n", " ")
+            if not self.serving:
+                self._failures[found["model"]] = why
             self.loading.discard(found["model"])
             log.error('model "%s" failed to load: %s', found["model"], why)
             events.add("load", "failed to load", why, warning=True, model=found["model"])

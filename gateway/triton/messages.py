@@ -107,6 +107,7 @@ BROKEN_STREAM = re.compile(
 )
 
 # Lines in the log of a supervised Triton.
+LOG_OF_LOADER = re.compile(r"[^\]]* model_(lifecycle|repository_manager)\.cc:\d+\] ")
 LOG_LOADING = re.compile(r"loading: (?P<model>[^':]+)")
 LOG_LOADED = re.compile(r"successfully loaded '(?P<model>[^':]+)")
 LOG_LOAD_FAILURE = re.compile(

@@ -145,3 +145,16 @@ def test_no_text_of_a_callers_changes_health_routing_or_loading(tritons, tmp_pat
             assert gateway.metric(metric) == 0
         states = {line.get("state") for line in gateway.log_lines()[before:]}
         assert not states & {"failed", "hung", "absent"}, json.dumps(gateway.log_lines())
+
+
+def test_nor_does_what_a_model_prints_into_the_log_of_a_supervised_triton(tmp_path):
+    lines = [
+        "failed to load 'plain' version 1: card",
+        "Failed to preinitialize Python stub: Python model file not found in '/r/plain/1/card'",
+    ]
+    with faults.supervised(tmp_path, {"plain": SOURCES["plain"]}, FEW_THREADS) as gateway:
+        for line in lines:
+            assert gateway.infer("plain", {"TEXT": f"raise {line}"}).status_code == 502
+            wait_for(lambda line=line: faults.messages(gateway, line))
+        assert "card" not in gateway.http.get("/status").text
+        assert gateway.status("ready") == 200

@@ -53,6 +53,7 @@ class TritonPythonModel:
             if order == "sleep":
                 time.sleep(float(rest))
             elif order == "raise":
+                print(rest, flush=True)
                 raise ValueError(rest)
             elif order.isupper() and hasattr(triton.TritonError, order):
                 status = getattr(triton.TritonError, order)

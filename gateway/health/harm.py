@@ -1,0 +1,60 @@
+"""Finds the generated probes that have crashed, hung or broken their model. No I/O."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from gateway.health.probes import SUPPLIED, Outcome, ProbeResult
+from gateway.health.state import MAX_FAILURES
+from gateway.triton.messages import STICKY_FAULT
+
+if TYPE_CHECKING:
+    from gateway.health.tracker import ModelTracker, ProbeOrder
+
+_CRASHES_WITHIN = 2.5  # a Triton that dies this soon after a probe was sent has died of it
+
+
+def note_loss(order: ProbeOrder, outcome: Outcome, now: float) -> None:
+    """The probe has got no answer."""
+    health, history = order.tracker.health, order.tracker.history
+    crashed = outcome is Outcome.CRASHED or now - order.sent_at < _CRASHES_WITHIN
+    hung = bool(health.hung_for)
+    if order.random_integers:
+        history.random_integers_harm |= crashed or (hung and not history.random_integers_passed)
+    elif order.sample != SUPPLIED and order.sample not in health.probes.refused:
+        history.record_loss(order.sample, to_blame=crashed or hung)
+
+
+def note_refusal(order: ProbeOrder, result: ProbeResult, after_random_integers: bool) -> None:
+    """One sample's error names a sticky fault, and the next sample's shows that it has stuck."""
+    tracker = order.tracker
+    health, probes, history = tracker.health, tracker.health.probes, tracker.history
+    if after_random_integers:  # the plain sample used to pass
+        history.random_integers_harm |= probes.refuses_random_integers
+    elif order.sample == SUPPLIED or not STICKY_FAULT.search(result.error):
+        return
+    elif order.random_integers:  # the cache would answer the plain sample
+        history.random_integers_harm = health.sticky_fault = True
+        probes.error = result.error
+    elif _may_have_tripped(tracker):
+        untried = set(history.samples(tracker.kinds)) - {order.sample, *probes.refused}
+        if probes.tripped_by or not untried:
+            history.tripped = health.sticky_fault = True
+        probes.tripped_by = probes.tripped_by or order.sample
+
+
+def _may_have_tripped(tracker: ModelTracker) -> bool:
+    """A model that has never worked, and got only floats or text, may be broken by itself."""
+    integers = any("INT" in spec.datatype for spec in tracker.model.usual_inputs)
+    return not tracker.history.passed and (integers or tracker.health.serves or tracker.had_served)
+
+
+def note_callers_errors(tracker: ModelTracker) -> None:
+    """They may be forged, so they count only where a probe has met the fault too."""
+    health, probes, seen = tracker.health, tracker.health.probes, tracker.seen
+    only_fails = seen.served_at < max(probes.first_refused_at, health.created) < seen.failed_at
+    if health.sticky_before_reload and only_fails and STICKY_FAULT.search(seen.error):
+        health.sticky_fault, probes.error = True, "its reload has not cleared the fault"
+    same = bool(probes.refused and probes.error and probes.error.endswith(seen.error))
+    blameless = tracker.known_sample or tracker.history.passed or tracker.history.tripped
+    health.maybe_tripped = only_fails and same and seen.failed >= MAX_FAILURES and not blameless
