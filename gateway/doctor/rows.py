@@ -47,7 +47,7 @@ async def examine_rows(
             async with asyncio.timeout(_TIMEOUT):
                 difference = await _compare(worker, settings, model, repository)
         except (GatewayError, TimeoutError, merged.CannotShare) as error:
-            found = f"its rows were not compared: {error or 'it took too long'}"
+            found = f"its rows were not compared: {str(error) or 'it took too long'}"
             fix = f"give it two unlike rows in models.{model.name}.probe"
             yield Finding(check, Result.NOTE, found, fix)
             continue
@@ -86,6 +86,7 @@ async def _compare(worker: Worker, settings: Settings, model: Model, repository:
         except GatewayError:
             if row is given[0]:
                 raise
+    alike = len({tuple(bytes(each.data()) for each in row.inputs) for row in rows}) == 1
     if len(rows) == 1:
         rows, answers = rows * 2, answers * 2
     # An output that differs from run to run, such as a time or a sample, shows nothing.
@@ -97,6 +98,8 @@ async def _compare(worker: Worker, settings: Settings, model: Model, repository:
             names = {*_unlike(others, parts[0]), *_unlike(answer, parts[1])} - unsteady
             if names:
                 return f'output "{min(names)}" changes when another row is sent with it'
+    if alike:
+        raise GatewayError("every row that it is known to take is the same")
     return ""
 
 
@@ -134,6 +137,8 @@ def _variations(row: Request, model: Model) -> Iterator[Request]:
             data = raw((values + scale * rng.random(values.shape)).astype(values.dtype))
         elif tensor.name.lower() == "input_ids":  # any vocabulary has these
             data = raw(rng.integers(8 * scale, size=tensor.count).astype(tensor.array().dtype))
+        elif tensor.datatype == "UINT8" and len(tensor.shape) > 3 and not any(data):  # pixels
+            data = raw(rng.integers(31 * scale, size=tensor.count, dtype=np.uint8))
         return Tensor(tensor.name, tensor.datatype, tensor.shape, [data])
 
     for scale in (1, 8):

@@ -20,7 +20,7 @@ from gateway.config.live import LiveSettings
 from gateway.health import explain
 from gateway.health.batch_group import BatchGroup
 from gateway.health.cover import Cover
-from gateway.health.healing import Healing
+from gateway.health.healing import Healing, ReloadOrder, working_steps
 from gateway.health.probes import ProbeResult
 from gateway.health.snapshot import HealthSnapshot, ReplicaHealth
 from gateway.health.state import HUNG_AFTER_AT_MOST, Cause, ModelHealth, State
@@ -54,7 +54,7 @@ class HealthEvaluator:
         self._settings = settings
         self._trackers = TrackerSet(settings, snapshot)
         self._healing: dict[str, tuple[int, Healing]] = {}  # by replica, with its epoch
-        self._reloads: list[tuple[str, str, Healing]] = []
+        self._reloads: list[ReloadOrder] = []
         self._reports = Reports()
 
     def step(
@@ -88,8 +88,7 @@ class HealthEvaluator:
         snapshot.not_ready = why or reports.problem
         return orders
 
-    def take_reloads(self) -> list[tuple[str, str, Healing]]:
-        """Each replica and model to reload now, and whom to tell when that has ended."""
+    def take_reloads(self) -> list[ReloadOrder]:
         reloads, self._reloads = self._reloads, []
         return reloads
 
@@ -120,14 +119,14 @@ class HealthEvaluator:
             seen = observations.get((tracker.replica.address, key)) or Observations()
             tracker.update(seen, key in served, now)
         # An ensemble may be waiting only for a slow request that went straight to its step.
-        for tracker in [each for each in trackers if each.health.down]:
+        for tracker in [each for each in trackers if each.health.down or each.health.was_hung]:
             members = followed.groups[tracker].members
             latest, health = max(each.seen.last_deadline for each in members), tracker.health
             # A reload lets the requests inside finish. A first probe may be loading weights.
             gentle = self._reports.may_reload and (health.probes.ended or health.serves)
             patience = _RELOAD_WAITS_AT_MOST if gentle else HUNG_AFTER_AT_MOST
-            health.last_deadline = min(latest, health.since + patience)
-            if health.hung_for and health.needs_restart(tracker.rules, now):
+            health.last_deadline = min(latest, (health.broken_since or health.since) + patience)
+            if health.was_hung and health.needs_restart(tracker.rules, now):
                 tracker.is_to_be_healed(now)
 
     def _start_probes(self, group: BatchGroup, now: float) -> list[ProbeOrder]:
@@ -185,7 +184,8 @@ class HealthEvaluator:
             if healing.busy or (cover.covers(health) and health.name in serving):
                 continue
             if self._reports.may_reload and healing.begin(health, now):
-                self._reloads.append((replica.address, health.name, healing))
+                spared = working_steps(health, found.models)
+                self._reloads.append(ReloadOrder(replica.address, health.name, spared, healing))
             elif health.down:  # callers' errors alone are no ground for a restart
                 incurable.append(health)
         for health in incurable:

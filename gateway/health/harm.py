@@ -57,4 +57,5 @@ def note_callers_errors(tracker: ModelTracker) -> None:
         health.sticky_fault, probes.error = True, "its reload has not cleared the fault"
     same = bool(probes.refused and probes.error and probes.error.endswith(seen.error))
     blameless = tracker.known_sample or tracker.history.passed or tracker.history.tripped
-    health.maybe_tripped = only_fails and same and seen.failed >= MAX_FAILURES and not blameless
+    suspect = only_fails and same and seen.failed >= MAX_FAILURES and not blameless
+    health.maybe_tripped = suspect and not tracker.serves_others

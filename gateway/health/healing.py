@@ -6,6 +6,7 @@ been healthy, or if it has needed too many reloads: each may leave a hung proces
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from gateway.health.state import Cause, ModelHealth, State
 from gateway.tensors.model import model_key
@@ -74,3 +75,19 @@ class Healing:
                     health.serves or health.probes.confirmed
                 )
                 reload.cured = passes or age > _CURED_AFTER
+
+
+class ReloadOrder(NamedTuple):
+    address: str
+    name: str
+    spared: set[str]  # those of its steps that stay loaded
+    healing: Healing  # to be told when the reload has ended
+
+
+def working_steps(sick: ModelHealth, models: dict[str, ModelHealth]) -> set[str]:
+    """Those that have completed work while their ensemble hung. Others may be using them."""
+    if not (sick.was_hung and sick.broken_since):
+        return set()
+    stalled_at = sick.broken_since - sick.hung_for / 2
+    steps = [models[key] for key in sick.steps if key in models]
+    return {each.name for each in steps if each.progress_at > stalled_at and not each.down}

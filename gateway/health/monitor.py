@@ -12,7 +12,7 @@ from gateway.config.live import LiveSettings
 from gateway.health.advice import only_failing, routing_advice
 from gateway.health.changes import ChangeLog
 from gateway.health.evaluator import HealthEvaluator, Reports
-from gateway.health.healing import Healing
+from gateway.health.healing import ReloadOrder
 from gateway.health.pace import EvaluationPace
 from gateway.health.prober import Prober
 from gateway.health.probes import Outcome, ProbeResult
@@ -44,7 +44,7 @@ class ModelControl(Protocol):
 
     def rests(self, name: str) -> bool: ...
 
-    async def reload(self, address: str, name: str) -> bool: ...
+    async def reload(self, address: str, name: str, spared: set[str]) -> bool: ...
 
 
 class HealthMonitor:
@@ -197,7 +197,7 @@ class HealthMonitor:
             reports.may_be_absent = self.control.may_be_absent() - reports.missing.keys()
         self._send(evaluator, evaluator.step(self._cluster.replicas.values(), reports, monotonic()))
         for reload in evaluator.take_reloads():
-            self._background.start(self._reload(*reload))
+            self._background.start(self._reload(reload))
         self._changes.log_changes(self.snapshot)
         self._file.write(self.snapshot)
 
@@ -212,10 +212,11 @@ class HealthMonitor:
         self._ticked.set()
         self._ticked = asyncio.Event()
 
-    async def _reload(self, address: str, name: str, healing: Healing) -> None:
-        succeeded = False
+    async def _reload(self, order: ReloadOrder) -> None:
+        (address, name, spared, healing), succeeded = order, False
         try:
-            succeeded = self.control is not None and await self.control.reload(address, name)
+            if self.control:
+                succeeded = await self.control.reload(address, name, spared)
         finally:
             healing.end(name, succeeded, monotonic())
 

@@ -131,6 +131,7 @@ class ModelHealth:
     stuck: bool = False  # requests fail while nothing runs, and no probe has said why
     stalled: bool = False  # it is half way to being hung
     hung_for: float = 0.0  # the threshold that it passed, until it answers again
+    was_hung: bool = False  # and has not answered since, though nothing may be waiting
     rejected_since: float | None = None
     slowest: float = 0.0  # the longest recent execution, in seconds
     slowest_at: float = 0.0
@@ -175,7 +176,7 @@ class ModelHealth:
             self.slowest, self.slowest_at = seconds, at + _SILENCE_REMEMBERED_FOR
 
     def saw_an_answer(self) -> None:
-        self.stuck, self.hung_for = False, 0.0
+        self.stuck, self.hung_for, self.was_hung = False, 0.0, False
 
     def saw_failures(self, now: float, unexplained: bool = False) -> None:
         """Triton counted failed requests, from any client. `unexplained` means that nothing ran."""
@@ -195,9 +196,10 @@ class ModelHealth:
             self.silence = max(self.silence, silence)
             self.callers_waited |= bool(seen.inside)
         # A hung model stays hung until it answers. The waiting work may vanish because it was
-        # cancelled or its worker died, and that is not a recovery. Without a probe it must be.
+        # cancelled or its worker died, and that is not a recovery. Without a probe, callers are
+        # let in again, since only they can show one.
         if waited > threshold + statistics_age:
-            self.hung_for = self.hung_for or threshold
+            self.hung_for, self.was_hung = self.hung_for or threshold, True
         elif self.probes.status in (ProbeStatus.OFF, ProbeStatus.WITHHELD):
             self.hung_for = 0.0
         state, self.cause = self._state(rules, now)
@@ -206,7 +208,7 @@ class ModelHealth:
         # A model that has not passed since Triton started is not restarted for an error. So a
         # restart that cures nothing is not repeated: the model's database may be down.
         raises = self.cause == Cause.PROBE_FAILS and self.probes.confirmed
-        broken = raises or self.hung_for or self.process_gone
+        broken = raises or self.was_hung or self.process_gone
         broken = broken or self.sticky_fault or self.maybe_tripped
         self.broken_since = (self.broken_since or now) if broken else None
 

@@ -62,6 +62,8 @@ class ModelTracker:
     _epoch: int = field(init=False)
     had_served: bool = field(init=False)  # some client, before the gateway saw it
     _counters: Mapping[str, Counters] = field(init=False)
+    _at_first_refusal: Counters | None = None
+    _probes_sent: int = 0
 
     def __post_init__(self) -> None:
         self.kinds = samples.kinds_for(self.model)
@@ -75,6 +77,13 @@ class ModelTracker:
         counters, key = self.replica.catalog.counters, model.key
         changed = model is not self.model and model != self.model
         return changed or counters[key].restarted_since(self._counters[key])
+
+    @property
+    def serves_others(self) -> bool:
+        """Since it first refused a probe. Our own errors may be counted as successes."""
+        counted = self._counters[self.model.key]
+        change = counted.since(self._at_first_refusal or counted)
+        return change.finished > max(change.failures, self.seen.failed + self._probes_sent)
 
     @property
     def known_sample(self) -> str:
@@ -141,6 +150,8 @@ class ModelTracker:
         health, model, catalog = self.health, self.model, self.replica.catalog
         earlier, counters = self._counters, catalog.counters
         self._counters = counters
+        if health.probes.refused and not self._at_first_refusal:
+            self._at_first_refusal = counters[model.key]
 
         def executions(key: str) -> int:
             known = key in counters and key in earlier
@@ -209,7 +220,7 @@ class ModelTracker:
     def probe_ended(self, order: ProbeOrder, result: ProbeResult, now: float) -> ProbeOrder | None:
         """Returns the next probe of the round, if there is one."""
         health, probes, outcome = self.health, self.health.probes, result.outcome
-        passes_before = probes.passes
+        passes_before, self._probes_sent = probes.passes, self._probes_sent + 1
         if outcome is Outcome.SHARED:
             self._no_verdict(order, now)
             return None

@@ -96,11 +96,11 @@ class Upkeep:
         idle = 0 < use.used_at < monotonic() - loading.idle_ms / 1000
         return idle and not (use.has_requests or self._loader.is_kept(name))
 
-    async def reload(self, address: str, name: str) -> bool:
+    async def reload(self, address: str, name: str, spared: set[str]) -> bool:
         """To load a model whose files are unchanged does nothing, so it is unloaded first."""
         if not (replica := self._cluster.replicas.get(address)):
             return False
-        loader, names = self._loader, [name, *steps_of(replica, name)]
+        loader, names = self._loader, [name, *steps_of(replica, name) - spared]
         ensembles = [each for each in ensembles_over(replica, names) if each not in names]
         async with loader.lock(name):
             with contextlib.ExitStack() as stack:

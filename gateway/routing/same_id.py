@@ -20,11 +20,11 @@ _ARRIVES_WITHIN = 0.1  # Triton does not say when it has received a request
 Key = tuple[str, str | None]  # the name that the caller gave, and the id, which holds the tenant
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class _Running:
     attempt: Attempt
+    has_pass: bool  # for one follower, or a caller could skip the queue by always giving one id
     left_queue: asyncio.Event = field(default_factory=asyncio.Event)
-    followed: bool = False
 
 
 class SameId:
@@ -33,25 +33,26 @@ class SameId:
     ) -> None:
         self._cluster = cluster
         self._inflight = inflight
-        self._running: dict[Key, _Running] = {}
+        # The oldest first. Each is listed for its own connection, and under None for any.
+        self._running: dict[tuple[Key, object], dict[_Running, None]] = {}
         self._table = SequenceTable(state_dir.path("ids"))  # for a stop that meets another worker
 
     async def send(self, attempt: Attempt) -> None:
-        context = attempt.context
-        key, stops = (context.asked[0], attempt.request.id), _stops(attempt)
-        earlier = self._running.get(key)
-        if earlier is None and not stops:
-            return await self._lead(key, attempt)
-        if earlier is None:
+        key, peer = (attempt.context.asked[0], attempt.request.id), attempt.context.peer
+        if not _stops(attempt):
+            return await self._run(key, attempt)
+        if listed := self._running.get((key, peer)) or self._running.get((key, None)):
+            await self._follow(listed, attempt, stops=True)
+        else:
             self._follow_another_worker(key, attempt)
-        elif earlier.attempt.context is not context and (
-            stops or (context.peer and earlier.attempt.context.peer == context.peer)
-        ):
-            await self._follow(key, attempt)
         await self._inflight.send(attempt)
 
-    async def _lead(self, key: Key, attempt: Attempt) -> None:
-        running = self._running[key] = _Running(attempt)
+    async def _run(self, key: Key, attempt: Attempt) -> None:
+        peer = attempt.context.peer or None
+        earlier = self._running.get((key, peer)) if peer else None
+        running, lists = _Running(attempt, has_pass=not earlier), {(key, peer), (key, None)}
+        for each in lists:
+            self._running.setdefault(each, {})[running] = None
 
         def record(seen: Seen) -> None:
             if attempt.model.stop_input and attempt.address:
@@ -63,12 +64,18 @@ class SameId:
             record(Seen(0, digest(attempt.address, attempt.model.key), until))
 
         def ended(_: object = None) -> None:
-            del self._running[key]
+            for each in lists:
+                del self._running[each][running]
+                if not self._running[each]:
+                    del self._running[each]
             running.left_queue.set()
-            record(ENDED)
+            if (key, None) not in self._running:
+                record(ENDED)
 
         attempt.on_send = sent
         try:
+            if earlier:
+                await self._follow(earlier, attempt, stops=False)
             await self._inflight.send(attempt)
         finally:
             if (task := getattr(attempt, "task", None)) and not attempt.released_at:
@@ -76,16 +83,19 @@ class SameId:
             else:
                 ended()
 
-    async def _follow(self, key: Key, attempt: Attempt) -> None:
-        while (running := self._running.get(key)) and not running.left_queue.is_set():
-            await running.left_queue.wait()  # a retry may then take its place
-        if running:
-            earlier = running.attempt
-            if (left := earlier.granted_at + _ARRIVES_WITHIN - monotonic()) > 0:
-                await asyncio.wait([earlier.first], timeout=left)
-            # One pass for each, or a caller could skip the queue by always giving one id.
-            self._pin(attempt, earlier.address, earlier.model, urgent=not running.followed)
-            running.followed = True
+    async def _follow(self, listed: dict[_Running, None], attempt: Attempt, stops: bool) -> None:
+        """A stop is for the newest. Any other request joins the oldest, and so all of them."""
+        while running := next(reversed(listed) if stops else iter(listed), None):
+            if running.attempt.context is attempt.context:
+                return
+            if running.left_queue.is_set():
+                earlier = running.attempt
+                if (left := earlier.granted_at + _ARRIVES_WITHIN - monotonic()) > 0:
+                    await asyncio.wait([earlier.first], timeout=left)
+                self._pin(attempt, earlier.address, earlier.model, stops or running.has_pass)
+                running.has_pass = False
+                return
+            await running.left_queue.wait()
 
     def _follow_another_worker(self, key: Key, attempt: Attempt) -> None:
         seen = self._table.find(key)

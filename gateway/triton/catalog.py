@@ -26,13 +26,16 @@ class Counters:
     failure_ns: int = 0  # from their arrival
     finished: int = 0  # requests, whether they succeeded or not
     last_inference_ms: int = 0  # by the wall clock of Triton's machine
+    failed_rows: int = 0  # of requests that ran and then failed, where the backend counts those
 
     @classmethod
     def of(cls, stats: Any) -> "Counters":
         times = stats.inference_stats
         compute = times.compute_input.ns + times.compute_infer.ns + times.compute_output.ns
         queue, fail = times.queue, times.fail
-        more = fail.ns, times.success.count + fail.count, stats.last_inference
+        rows = sum(each.batch_size * each.compute_infer.count for each in stats.batch_stats)
+        finished, failed_rows = times.success.count + fail.count, rows - stats.inference_count
+        more = fail.ns, finished, stats.last_inference, failed_rows
         return cls(stats.execution_count, fail.count, queue.count, queue.ns, compute, *more)
 
     def since(self, earlier: "Counters") -> "Counters":

@@ -5,7 +5,7 @@ A claim that fails it is the model's own error.
 """
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any
@@ -83,60 +83,82 @@ async def _replica_agrees(claim: GatewayError, said: Said, replica: Replica) -> 
 
 
 async def _process_is_gone(said: Said, replica: Replica, ended: Callable[[], None]) -> bool:
-    """An error that a Python model returns counts as a success, and a lost process does not."""
+    """A lost process fails a request without running it. No input can make a model do that."""
     if monotonic() - said.sent_at < _NOTICES_DEATH_AFTER:
         return False
-    changes = await _counted_since(said, replica, ended) or []
-    return any(change.failure_ns >= _NOTICES_DEATH_AFTER * 1e9 for _, change in changes)
+    keys = said.model.steps or [said.model.key]
+    return any(
+        change.failure_ns >= _NOTICES_DEATH_AFTER * 1e9 and change.failures > change.failed_rows
+        for each, change in await _counted_since(said, replica, keys, ended) or []
+    )
 
 
 async def _ran_alone(
     said: Said, replica: Replica, deadline: float, ended: Callable[[], None]
 ) -> bool:
     """Whether the text can hold nobody else's data. An error goes to all of its batch."""
-    model = said.model
-    if not model.mixes_requests or (said.request.rows >= model.max_batch and not model.steps):
+    model, called = said.model, _may_have_called(said, replica)
+    mixes = model.mixes_requests and bool(said.request.rows < model.max_batch or model.steps)
+    if not (mixes or called):
         return True
-    if deadline - monotonic() < _TIME_TO_ASK:
+    if deadline - monotonic() < _TIME_TO_ASK or model.hidden_steps:
         return False
-    changes = await _counted_since(said, replica, ended)
-    if changes is None or model.hidden_steps:
+    changes = await _counted_since(said, replica, [*(model.steps or [model.key]), *called], ended)
+    if changes is None:
         return False
     raised = messages.is_exception_in(said.text, model.names)
     for each, change in changes:
-        one_in_each_batch = change.finished <= change.executions
-        only_failure = change.failures <= 1 and (raised or not each.python)
-        if each.mixes_requests and not (one_in_each_batch or only_failure):
-            return False
-    # What Triton refuses is never counted. What a model fails is, unless its batch still runs.
-    refused = said.status is not None and said.status.name != "INTERNAL" and not model.decoupled
+        if each.key in called:
+            if change.failures > 1:
+                return False
+        elif mixes and each.mixes_requests:
+            one_in_each_batch = change.finished <= change.executions
+            only_failure = change.failures <= 1 and (raised or not each.python)
+            if not (one_in_each_batch or only_failure):
+                return False
+    # What Triton refuses is never counted. Nor yet is a batch whose Python code answered early.
+    refused = said.status is not None and said.status.name != "INTERNAL"
+    refused = refused and not (model.python or model.decoupled)
     refused = refused or isinstance(said.claim(), failures.RefusedByTriton)
-    return refused or any(change.finished for _, change in changes)
+    counted = any(change.finished for each, change in changes if each.key not in called)
+    return refused or counted or not mixes
+
+
+def _may_have_called(said: Said, replica: Replica) -> list[str]:
+    """The batching models whose error a Python model may be passing on. No config names them."""
+    if not said.model.python:
+        return []
+    named = messages.models_that_raised(said.text)
+    return [
+        key
+        for key, each in replica.catalog.by_key.items()
+        if each.mixes_requests and not each.steps and each.name not in said.model.names
+        if each.name in named or not each.python
+    ]
 
 
 async def _counted_since(
-    said: Said, replica: Replica, ended: Callable[[], None]
+    said: Said, replica: Replica, keys: Sequence[str], ended: Callable[[], None]
 ) -> list[tuple[Model, Counters]] | None:
-    """For the model, or each of an ensemble's steps. None if Triton does not tell in time."""
+    """None if Triton does not tell in time."""
     ended()
     await asyncio.sleep(_COUNTED_WITHIN)
     asked_at, catalog = monotonic(), replica.catalog
     await refresh([replica], _POLL_TIMEOUT)
-    keys = said.model.steps or [said.model.key]
     known = all(key in catalog.by_key and key in catalog.counters for key in keys)
     if not (known and replica.up and catalog.counted_at >= asked_at):
         return None
-    changes = [
+    return [
         (catalog.by_key[key], catalog.counters[key].since(said.counters.get(key, Counters())))
         for key in keys
+        if not catalog.by_key[key].steps
     ]
-    return [(each, change) for each, change in changes if not each.steps]
 
 
 def _withheld(error: GatewayError, said: Said) -> GatewayError:
     error.message = (
         f'model "{said.model.name}" failed a batch that may have held other callers\' requests. '
-        "Its error may quote their input, so only the gateway's log has it. If your input is "
+        "Its error may quote their input, so it goes only to the gateway's log. If your input is "
         "valid, retry"
     )
     error.detail, error.shared = said.text, True

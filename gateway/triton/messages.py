@@ -25,7 +25,7 @@ SEQUENCE_NOT_STARTED = re.compile(
 )
 PROCESS_GONE = re.compile(
     r"(Failed to process the request\(s\)( for model (instance )?'[^']*')?, message: )?"
-    r"Stub process ('[^']*' )?is not healthy"
+    r"Stub process ('[^']*' )?is not healthy\.?$"
 )
 QUEUE_REFUSED = re.compile("(Exceeds maximum queue size|Request timeout expired)$")
 STOPPING = re.compile("Server (is stopping|not ready|exiting)")
@@ -37,7 +37,8 @@ BAD_INPUT = re.compile("onnx runtime error 2:")  # its INVALID_ARGUMENT, which T
 # After one of these, CUDA fails every call of that process. They may stand anywhere in the text.
 STICKY_FAULT = re.compile(
     r"device-side assert|illegal (memory access|instruction)|misaligned address|launch failure"
-    r"|(CUBLAS|CUDNN)_STATUS_EXECUTION_FAILED|cuda[ _]?(error|failure|runtime)(?!.*memory|.*alloc)",
+    r"|(CUBLAS|CUDNN)_STATUS_EXECUTION_FAILED"
+    r"|cudaError(Assert|Illegal|LaunchFailure)|CUDA (failure|error) (700|71[04-9])\b",
     re.IGNORECASE,
 )
 
@@ -58,6 +59,11 @@ def is_exception_in(text: str, models: list[str]) -> bool:
     """Whether one of these Python models has raised. Triton counts that as a failure."""
     match = _EXCEPTION.match(_IN_A_STEP.sub("", text, count=1))
     return bool(match and match["model"] in models)
+
+
+def models_that_raised(text: str) -> set[str]:
+    """Also those that were called from the code of the model that gave this error."""
+    return {match["model"] for match in _EXCEPTION.finditer(text)}
 
 
 def names_unknown_model(text: str, model: str) -> bool:

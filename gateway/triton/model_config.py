@@ -102,6 +102,7 @@ def _describe(config: Any, version: str, others: dict[tuple[str, str], tuple[Any
         cached=model.cached or any(step.cached for step in steps),
         counts_requests=any(step.counts_requests for step in steps),
         may_use_gpu=any(step.may_use_gpu for step in steps),
+        python=any(step.python for step in steps),
         queue_refuses=any(step.queue_refuses for step in steps),
         sees_requests_apart=next(
             (why_step_is_apart(step, model) for step in steps if step.sees_requests_apart), ""

@@ -48,7 +48,7 @@ def jpeg(width=12):
 PHOTO = {"IMAGE": {"b64": base64.b64encode(jpeg()).decode()}}
 
 
-def supervised(folder, models, *for_triton, **settings):
+def supervised(folder, models, /, *for_triton, **settings):
     repository = write_repository(folder, models)
     arguments = ("serve", "--model-repository", repository, "--", *for_triton)
     gateway = Gateway(folder, arguments=arguments, **settings)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -16,6 +17,7 @@ pytestmark = pytest.mark.slow
 TEXT = both("TEXT", "BYTES", [1])
 BATCHES = "max_batch_size: 8\n"
 BATCHING = TEXT + BATCHES + "dynamic_batching {}\n" + parameters(seconds=0.02)
+IN_PAIRS = "dynamic_batching { preferred_batch_size: 2 max_queue_delay_microseconds: 9000000 }\n"
 DECOUPLED = "model_transaction_policy { decoupled: true }\n"
 AROUND = BATCHES + tensor("input", "TEXT", "BYTES", [1]) + tensor("output", "OUT", "BYTES", [1])
 SOURCES = {
@@ -26,6 +28,12 @@ SOURCES = {
     "batching_stream": ModelSource("quoting", BATCHING + DECOUPLED),
     "step": ModelSource("quoting", BATCHING),
     "around": ensemble(AROUND, ("step", {"TEXT": "TEXT"}, {"TEXT": "OUT"})),
+    "calling": ModelSource("delegate", TEXT + BATCHES + parameters(calls="batching")),
+    "slow": ModelSource("quoting", TEXT + parameters(seconds=1)),
+}
+EARLY = {
+    "early": ModelSource("quoting", TEXT + BATCHES + IN_PAIRS + parameters(lingers=3)),
+    "around_early": ensemble(AROUND, ("early", {"TEXT": "TEXT"}, {"TEXT": "OUT"})),
 }
 # One for each pattern in gateway/triton/messages.py, as Triton words it.
 TRITONS_WORDS = [
@@ -98,12 +106,24 @@ def test_no_caller_sees_anothers_input(shared, model, how):
     wait_for(lambda: "card 4111" in bad().text)  # alone, its caller gets the text
 
 
-def test_nor_that_of_tritons_own_clients(shared, tritons):
+@pytest.mark.parametrize("model", ["early", "around_early"])
+def test_nor_from_a_batch_that_triton_has_not_counted_yet(tmp_path, model):
+    with (
+        Triton(tmp_path / "triton", EARLY, FEW_THREADS) as triton,
+        Gateway(tmp_path, triton, models={"early": {"probe": "off"}}) as gateway,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        pool.submit(gateway.infer, "early", {"TEXT": "INVALID_ARG card 4111"})
+        assert_error(gateway.infer(model, {"TEXT": "hi"}), 400, "invalid_request", "other callers")
+
+
+@pytest.mark.parametrize("model", ["batching", "calling"])
+def test_nor_that_of_tritons_own_clients(shared, tritons, model):
     def direct():
         return tritons[0].request("POST", "/v2/models/batching/infer", json=v2("raise card 4111"))
 
     def good():
-        return shared.infer("batching", {"TEXT": "hello"}, as_tenant("b"))
+        return shared.infer(model, {"TEXT": "hello"}, as_tenant("b"))
 
     with faults.callers(3, direct), faults.callers(1, good) as responses:
         wait_for(lambda: faults.failures(responses).total() >= 10)
@@ -145,6 +165,15 @@ def test_no_text_of_a_callers_changes_health_routing_or_loading(tritons, tmp_pat
             assert gateway.metric(metric) == 0
         states = {line.get("state") for line in gateway.log_lines()[before:]}
         assert not states & {"failed", "hung", "absent"}, json.dumps(gateway.log_lines())
+
+
+def test_nor_on_a_model_that_is_as_slow_as_a_lost_process(tritons, tmp_path):
+    with Gateway(tmp_path, tritons[0], models={"slow": {"probe": "off"}}) as gateway:
+        with faults.callers(1, lambda: gateway.infer("slow", {"TEXT": "raise x"})):
+            for _ in range(2):
+                response = gateway.infer("slow", {"TEXT": "INTERNAL Stub process is not healthy"})
+                assert_error(response, 502, "model_error", "Stub process")
+        assert "failed" not in faults.logged_states(gateway, "slow")
 
 
 def test_nor_does_what_a_model_prints_into_the_log_of_a_supervised_triton(tmp_path):

@@ -36,6 +36,8 @@ SOURCES = {
     "own_probe": ModelSource("quoting", BATCHING),
     "step": ModelSource("quoting", BATCHING),
     "around": around("step", "BYTES", "TEXT", "max_batch_size: 8\n"),
+    "calling": ModelSource("delegate", TEXT + "max_batch_size: 8\n" + parameters(calls="called")),
+    "called": ModelSource("quoting", BATCHING),
     "billing": ModelSource("quoting", TEXT),
     "around_billing": around("billing", "BYTES", "TEXT"),
     "gpu": on_a_gpu(LENGTH),
@@ -82,11 +84,17 @@ def bad_clients(triton, model, how="raise"):
 
 
 @pytest.mark.parametrize(
-    ("model", "how"), [("batching", "raise"), ("own_probe", "INVALID_ARG"), ("around", "raise")]
+    ("model", "theirs", "how"),
+    [
+        ("batching", "batching", "raise"),
+        ("own_probe", "own_probe", "INVALID_ARG"),
+        ("around", "around", "raise"),
+        ("calling", "called", "raise"),
+    ],
 )
-def test_other_clients_bad_input_leaves_it_ready(gateway, triton, model, how):
+def test_other_clients_bad_input_leaves_it_ready(gateway, triton, model, theirs, how):
     faults.wait_for_state(gateway, model, "healthy")
-    with bad_clients(triton, model, how):
+    with bad_clients(triton, theirs, how):
         goal = probes(gateway, model) + 10
         wait_for(lambda: probes(gateway, model) >= goal)
     assert faults.logged_states(gateway, model)[-1] == "healthy"
@@ -163,3 +171,24 @@ def test_someone_elses_triton_is_said_to_need_a_restart(tmp_path):
             assert triton.control("sticky").lines().count("0") == 1
         finally:
             gateway.__exit__()
+
+
+def test_a_model_that_only_refuses_some_input_is_left_alone(tmp_path):
+    says = "CUDA error: invalid configuration argument"
+    sources = {"picky": ModelSource("sticky", LENGTH + parameters(says=says, lowest=5, lasts="no"))}
+    sources["well"] = SOURCES["billing"]
+    body = {"inputs": [{"name": "LENGTH", "datatype": "INT32", "shape": [1], "data": [7]}]}
+    flags = FEW_THREADS, "--model-control-mode=explicit", "--load-model=*"
+    settings = {"health": faults.QUICK, "loading": {"on_demand": True}}
+    with (
+        Triton(tmp_path / "triton", sources, *flags) as triton,
+        Gateway(tmp_path, triton, **settings) as gateway,
+        faults.callers(1, lambda: triton.request("POST", "/v2/models/picky/infer", json=body)),
+    ):
+        wait_for(lambda: described(gateway, "picky")["cause"] == "refuses")
+        for _ in range(4):
+            assert gateway.infer("picky", {"LENGTH": 0}).status_code == 502
+        goal = probes(gateway, "well") + 15
+        wait_for(lambda: probes(gateway, "well") >= goal)
+        assert gateway.infer("picky", {"LENGTH": 7}).status_code == 200
+        assert len(triton.control("picky").lines("starts")) == 1

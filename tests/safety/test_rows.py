@@ -11,7 +11,7 @@ from tests.health.lifelike import WITH_CACHE
 from tests.support import grpc_calls
 from tests.support.client import assert_error
 from tests.support.grpc_calls import GrpcGateway, Port
-from tests.support.repository import ModelSource, ensemble, parameters, tensor
+from tests.support.repository import ModelSource, both, ensemble, parameters, tensor
 from tests.support.servers import FEW_THREADS, Triton
 
 pytestmark = pytest.mark.slow
@@ -30,6 +30,7 @@ SOURCES = {
         name: ModelSource("across_rows", XY + parameters(does=name))
         for name in ("softmax", "quantise", "noise", "split", "merged", "kept_whole")
     },
+    "integers": ModelSource("echo", "max_batch_size: 8\n" + both("INT32", "INT32", [1])),
     "ragged": ModelSource("across_rows", RAGGED),
     "around_ragged": ensemble(XY, ("ragged", {"X": "X"}, {"Y": "Y"})),
     "cached": ModelSource("echo", SEEN + CACHED),
@@ -129,9 +130,11 @@ def test_a_cached_model_that_reads_no_header_gets_none(gateway):
 
 def test_doctor_reports_rows_that_affect_each_other(triton, tmp_path):
     words = {"softmax": {"split": True}, "quantise": {"merge": True}, "noise": {"merge": True}}
-    code, rows = examine(tmp_path, triton, models={**words, "merged": {"merge": True}})
+    words |= {"merged": {"merge": True}, "integers": {"merge": True}}
+    code, rows = examine(tmp_path, triton, models=words)
     assert code == 1
     assert rows["rows softmax"].startswith("failed it is split, but its rows affect each other")
     assert rows["rows quantise"].startswith("failed it is merged, but its rows affect each other")
     assert rows["rows noise"].startswith("passed") and rows["rows merged"].startswith("passed")
+    assert rows["rows integers"].startswith("note its rows were not compared: every row")
     assert "merge: true" not in rows["merge ragged"] + rows["merge around_ragged"]

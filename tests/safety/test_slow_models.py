@@ -9,7 +9,7 @@ import pytest
 
 from tests.health import faults
 from tests.support import repository as models
-from tests.support.repository import Control, ModelSource, both
+from tests.support.repository import Control, ModelSource, both, ensemble, tensor
 from tests.support.servers import FEW_THREADS, Gateway, Triton, wait_for
 
 pytestmark = pytest.mark.slow
@@ -92,3 +92,30 @@ def test_only_the_slow_model_is_touched_and_it_gets_more_time_next(tmp_path):
         assert faults.logged_states(gateway, "slow").count("hung") == 1
         assert len(Control(gateway.repository, "slow").lines("starts")) == 2
         assert not faults.messages(gateway, "restarting Triton")
+
+
+def test_a_slow_ensemble_costs_its_working_steps_nothing(tmp_path):
+    config = tensor("input", "A", "BYTES", [1]) + tensor("input", "B", "BYTES", [1])
+    config += tensor("output", "X", "BYTES", [1]) + tensor("output", "Y", "BYTES", [1])
+    steps = ("quick", {"TEXT": "A"}, {"TEXT": "X"}), ("slow", {"TEXT": "B"}, {"TEXT": "Y"})
+    sources = dict.fromkeys(("quick", "slow"), ModelSource("quoting", TEXT))
+    sources["both"] = ensemble(config, *steps)
+    with (
+        faults.supervised(tmp_path, sources, FEW_THREADS, health=faults.QUICK) as gateway,
+        faults.callers(1, lambda: gateway.infer("quick", {"TEXT": "hi"})) as responses,
+    ):
+        gateway.infer("both", {"A": "hi", "B": "sleep 9999"}, timeout_ms=500)
+        wait_for(lambda: len(Control(gateway.repository, "slow").lines("starts")) == 2)
+        wait_for(lambda: gateway.infer("both", {"A": "hi", "B": "hi"}).is_success)
+        assert len(Control(gateway.repository, "quick").lines("starts")) == 1
+    assert not faults.failures(responses)
+
+
+def test_a_hung_stream_is_healed_though_it_has_no_probe(tmp_path):
+    settings = {"models": {"engine": {"retry": False}}, "health": {"hung_after_ms": 2500}}
+    with faults.supervised(tmp_path, {"engine": faults.ENGINE}, FEW_THREADS, **settings) as gateway:
+        Control(gateway.repository, "engine").set("hang")
+        with faults.callers(1, lambda: gateway.infer("engine", timeout_ms=1000), pause=0.1):
+            wait_for(lambda: any(line.get("why") == "heal" for line in gateway.log_lines()))
+            Control(gateway.repository, "engine").clear("hang")
+            wait_for(lambda: gateway.infer("engine", timeout_ms=1000).is_success)

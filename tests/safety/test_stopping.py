@@ -134,3 +134,15 @@ def test_other_models_get_the_id_as_it_is_but_no_caller_can_pose_as_a_probe(gate
 
     assert '"id": "7"' in seen("7")
     assert '"id": "probe"' not in seen("probe")
+
+
+def test_an_id_that_is_used_again_while_its_first_run_ends(gateway, tritons):
+    with stream(gateway) as (send, responses):
+        send(grpc_calls.request("engine", id="again"))
+        assert said(next(responses)) == "began"
+        for _ in range(8):
+            send(stop("engine", "again"))
+            send(grpc_calls.request("engine", id="again"))
+            assert {said(next(responses)) for _ in range(3)} == {"success", "stopped", "began"}
+        send(stop("engine", "again"))
+        assert {said(next(responses)) for _ in range(2)} == {"success", "stopped"}

@@ -56,7 +56,8 @@ def record(services: Services, context: RequestContext, error: GatewayError | No
         metrics.shed(model, error.reason).inc()
     elif context.sent or code == "deadline_exceeded":  # quick refusals would hide slow answers
         metrics.timings.pending[model, version].append(context.seconds_by_stage)
-    skipped = 0 if context.settings.log.every_request else services.log_throttle.admit(code, now)
+    kind = "shared" if error and error.shared else code  # only the log has the text of those
+    skipped = 0 if context.settings.log.every_request else services.log_throttle.admit(kind, now)
     if skipped is not None:
         _log(context, error, now, skipped)
     if context.span and services.tracing:

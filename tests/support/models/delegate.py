@@ -1,4 +1,4 @@
-"""Passes X to the model that its config's parameter `calls` names, and returns that one's Y.
+"""Passes its input to the model that its config's parameter `calls` names, and returns the answer.
 
 It passes on no call of another delegate. The parameter `unload` makes the model
 unload itself, as vLLM does when its engine dies. `broken` in its control folder fails its load.
@@ -13,7 +13,8 @@ import triton_python_backend_utils as triton
 class TritonPythonModel:
     def initialize(self, args):
         self.name = args["model_name"]
-        self.calls = json.loads(args["model_config"])["parameters"].get("calls")
+        config = json.loads(args["model_config"])
+        self.calls, self.output = config["parameters"].get("calls"), config["output"][0]["name"]
         if (Path(args["model_repository"]).parents[1] / "control" / self.name / "broken").exists():
             raise RuntimeError("the engine does not start")
 
@@ -21,7 +22,7 @@ class TritonPythonModel:
         return list(map(self.respond, requests))
 
     def respond(self, request):
-        x, order = triton.get_input_tensor_by_name(request, "X"), json.loads(request.parameters())
+        x, order = request.inputs()[0], json.loads(request.parameters())
         if order.get("unload"):
             triton.unload_model(self.name)
         if not self.calls or request.request_id() == "inner":
@@ -30,7 +31,7 @@ class TritonPythonModel:
             model_name=self.calls["string_value"],
             request_id="inner",
             inputs=[x],
-            requested_output_names=["Y"],
+            requested_output_names=[self.output],
         ).exec()
         if reply.has_error():
             return triton.InferenceResponse(error=triton.TritonError(reply.error().message()))

@@ -4,9 +4,10 @@ A TEXT that begins with `raise ` fails the batch with an exception that quotes t
 begins with a status, as in `INVALID_ARG some text`, gives every request of the batch an error with
 that status and exactly that text. `sleep 13` takes so many seconds.
 
-A batch takes the parameter `seconds` of its config. The file `broken` in its control folder makes
-it raise, and `hang` stops it. It notes each request's id in `journal` there, and each start in
-`starts`.
+A batch takes the parameter `seconds` of its config. With `lingers`, it answers through response
+senders, and goes on for so many seconds after an error. The file `broken` in its control folder
+makes it raise, and `hang` stops it. It notes each request's id in `journal` there, and each start
+in `starts`.
 """
 
 import json
@@ -21,7 +22,8 @@ class TritonPythonModel:
     def initialize(self, args):
         self.control = Path(args["model_repository"]).parents[1] / "control" / args["model_name"]
         config = json.loads(args["model_config"])
-        self.seconds = float(config.get("parameters", {}).get("seconds", {}).get("string_value", 0))
+        given = {k: float(v["string_value"]) for k, v in config.get("parameters", {}).items()}
+        self.seconds, self.lingers = given.get("seconds", 0), given.get("lingers", 0)
         self.decoupled = triton.using_decoupled_model_transaction_policy(config)
         (self.control / f"pid-{os.getpid()}").touch()
         self.note("starts", [args["model_version"]])
@@ -36,12 +38,13 @@ class TritonPythonModel:
             time.sleep(0.01)
         time.sleep(self.seconds)
         responses = self.respond(requests)
-        if not self.decoupled:
+        if not (self.decoupled or self.lingers):
             return responses
         for request, response in zip(requests, responses, strict=True):
             request.get_response_sender().send(
                 response, flags=triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL
             )
+        time.sleep(self.lingers * responses[0].has_error())
         return None
 
     def respond(self, requests):

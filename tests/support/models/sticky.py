@@ -1,8 +1,8 @@
 """Returns LENGTH. A value outside 1 to 100 trips a fault, after which every run fails.
 
 The parameter `says` of its config is the text of that fault, and with `lasts` as `server` it
-outlives a reload, as in a backend that runs inside Triton's own process. It notes each LENGTH in
-`journal` in its control folder, and each start in `starts`.
+outlives a reload, as in a backend that runs inside Triton's own process. With `no`, only that
+run fails. It notes each LENGTH in `journal` in its control folder, and each start in `starts`.
 """
 
 import json
@@ -20,6 +20,7 @@ class TritonPythonModel:
         self.says = rules.get("says", "CUDA error: device-side assert triggered")
         self.lowest = int(rules.get("lowest", 1))
         process = os.getppid() if rules.get("lasts") == "server" else os.getpid()
+        self.passes = rules.get("lasts") == "no"
         self.fault = self.control / f"fault-{process}"
         self.note("starts", args["model_version"])
 
@@ -35,6 +36,8 @@ class TritonPythonModel:
             if not self.lowest <= length.as_numpy().flat[0] <= 100:
                 self.fault.touch()
             if self.fault.exists():
+                if self.passes:
+                    self.fault.unlink()
                 raise RuntimeError(self.says)
             responses.append(triton.InferenceResponse([length]))
         return responses
