@@ -1,4 +1,7 @@
-"""Returns the first value of X. Each batch sleeps for the seconds given in the file `pace`."""
+"""Returns the first value of X. Each batch sleeps for the seconds given in the file `pace`.
+
+If a first value is negative, its whole batch then fails.
+"""
 
 import time
 from pathlib import Path
@@ -12,5 +15,7 @@ class TritonPythonModel:
 
     def execute(self, requests):
         time.sleep(float(self.pace.read_text()))
-        inputs = (request.inputs()[0].as_numpy() for request in requests)
+        inputs = [request.inputs()[0].as_numpy() for request in requests]
+        if any(x[0, 0] < 0 for x in inputs):
+            raise ValueError("a value is negative")
         return [triton.InferenceResponse([triton.Tensor("Y", x[:, :1].copy())]) for x in inputs]

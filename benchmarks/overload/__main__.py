@@ -5,7 +5,7 @@ import resource
 from pathlib import Path
 
 from benchmarks.measure import met, print_machine, print_table
-from benchmarks.overload import log_pipe, sharing, simulated, stalls, tenants, uneven
+from benchmarks.overload import log_pipe, neighbours, sharing, simulated, stalls, tenants, uneven
 from benchmarks.overload.rows import ROWS
 from benchmarks.overload.score import WARM_UP
 from benchmarks.overload.sweep import sweep
@@ -16,7 +16,7 @@ PLOT = Path(__file__).parents[2] / "docs/goodput.svg"
 
 
 def main():
-    others = sharing, tenants, uneven, stalls, log_pipe, simulated
+    others = sharing, tenants, uneven, neighbours, stalls, log_pipe, simulated
     every = [*ROWS, *(row for module in others for row in module.ROWS)]
     rows = {row.__name__.replace("_", "-"): row for row in every}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.overload", description=__doc__)

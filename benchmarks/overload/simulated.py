@@ -8,14 +8,21 @@ from tests.admission.mixes import ratios
 MIXES = 100
 
 
+def hidden(mix):
+    return mix.costs != "even" and not mix.sized
+
+
 def mixes(testbed, title):
     """Simulated mixes, as a ratio to a scheduler that knows every cost"""
-    found = ratios(range(MIXES * (testbed.seed - 1), MIXES * testbed.seed))
+    seeds = range(MIXES * (testbed.seed - 1), MIXES * testbed.seed)
+    found = sorted([*ratios(seeds), *ratios(seeds, sized=True)], key=lambda each: each[0])
     kinds = {
-        "all": lambda mix: True,
+        "all": lambda mix: not mix.sized,
         "equal costs": lambda mix: mix.costs == "even",
-        "unequal costs, no batches": lambda mix: mix.costs != "even" and mix.batch == 1,
-        "unequal costs, batches": lambda mix: mix.costs != "even" and mix.batch > 1,
+        "unequal costs, no batches": lambda mix: hidden(mix) and mix.batch == 1,
+        "unequal costs, batches": lambda mix: hidden(mix) and mix.batch > 1,
+        "size shows the cost, no batches": lambda mix: mix.sized and mix.batch == 1,
+        "size shows the cost, batches": lambda mix: mix.sized and mix.batch > 1,
     }
     rows = []
     for kind, belongs in kinds.items():

@@ -39,12 +39,16 @@ class ReplicaCapacity:
     healthy: bool = True
     standby: Standby = Standby.NO  # as health has it
     load: int = 0  # batch items that count against the limit
+    work: float = 0.0  # the same, each by its weight
     sequence_steps: int = 0  # later steps of sequences, which do not count against it
     inflight: int = 0
     streams: int = 0  # those in flight that have begun to respond
+    held_by_one: bool = False  # a request is inside that must be alone
+    draining: bool = False  # one waits to be, so no other is let in
     last_granted: float = 0.0
     passed_over: int = 0  # for being slow, since it last got a request
     latency: LatencyEstimate = field(default_factory=LatencyEstimate)
+    usual_weight: float = 1.0  # of recent calls
     _speed: float = 0.0
     _speed_at: float = 0.0
     # Sums over the calls that have ended since the last poll, and their means at that poll.
@@ -67,6 +71,11 @@ class ReplicaCapacity:
         # New sequences may be waiting in Triton for the very slot that this step would free.
         if entry.next_step:
             return self.sequence_steps < self.limit.value + DEFAULT_LIMIT
+        if entry.alone:
+            self.draining = self.inflight > 0
+            return not self.inflight
+        if self.held_by_one or self.draining:
+            return False
         if self.load < self.limit.value:
             return True
         self.limit.was_reached = True
@@ -110,17 +119,30 @@ class ReplicaCapacity:
     def in_time(self, entry: QueueEntry, now: float) -> bool:
         """Whether the entry would be answered before its deadline, if it were sent now."""
         left = entry.deadline - now
-        plenty = left > self.latency.bound + _MARGIN
+        plenty = left > self.latency.bound * self.stretch(entry, self.load) + _MARGIN
         return plenty or left >= self.time_to_answer(entry, self.load, now)
 
     def time_to_answer(self, entry: QueueEntry, load: int, now: float) -> float:
         """The seconds that the entry needs if it is sent on top of `load`."""
         position = self.limit.position(min(load, self.limit.value - 1) + entry.cost)
-        latency = self.estimate(now)
-        usual = latency.usual(position)
+        latency, stretch = self.estimate(now), self.stretch(entry, load)
+        usual = latency.usual(position) * stretch
         # Where some calls take longer than its whole timeout, it may still be one of the others.
         spare = max(entry.deadline - entry.queued_at - usual, 0.0)
-        return min(latency.slow(position) + _MARGIN, usual + spare / 2)
+        return min(latency.slow(position) * stretch + _MARGIN, usual + spare / 2)
+
+    def stretch(self, entry: QueueEntry, load: int) -> float:
+        """How much longer the entry takes on top of `load` than if every weight were 1."""
+        if entry.weight == 1 and self.work == self.load:
+            return 1.0
+        limit, own = self.limit, entry.weight
+        inside = self.work / self.load if load and self.load else own
+        if limit.model.mixes_requests:  # a batch is as slow as its costliest request
+            own = max(own, inside)
+        position = limit.position(min(load, limit.value - 1) + entry.cost)
+        running = min(max(limit.model.capacity, entry.cost), position)
+        waited = (position - running) * inside + limit.ahead * self.usual_weight
+        return (running * own + waited) / (position + limit.ahead)
 
     def grant(self, entry: QueueEntry, now: float) -> bool:
         """Gives the entry a permit, unless `max_inflight` has none left for it."""
@@ -131,6 +153,7 @@ class ReplicaCapacity:
                 return False
         if not self.load and not entry.probe and not self.limit.side_by_side:
             self.latency.resume(now)
+        entry.stretch = self.stretch(entry, self.load)
         self._count(entry, 1)
         self.last_granted = entry.granted_at = now
         self.passed_over = 0
@@ -147,10 +170,11 @@ class ReplicaCapacity:
     def record(self, entry: QueueEntry, answered_after: float, backlog: bool, now: float) -> None:
         position, limit, held = entry.position, self.limit, now - entry.granted_at
         busy = 1.0 if backlog or self.load > limit.value else self.load / limit.value
-        self.latency.record(answered_after, held, limit.position(position), entry.cost, busy, now)
+        self.latency.record(entry, answered_after, limit.position(position), busy, now)
         if backlog or limit.shows_rate(position):
             self.latency.was_under_load(entry.granted_at, now)
         limit.latest = held
+        self.usual_weight += (entry.weight - self.usual_weight) / 32
         if limit.value < limit.two_batches:
             limit.recover()
         self._calls += 1
@@ -197,3 +221,6 @@ class ReplicaCapacity:
             self.sequence_steps += sign
         else:
             self.load += sign * entry.cost
+            self.work = self.work + sign * entry.work if self.load else 0.0
+        if entry.alone:
+            self.held_by_one = sign > 0

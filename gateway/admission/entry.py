@@ -36,8 +36,18 @@ class QueueEntry:
     committed: bool = False  # part of its request has run, and a refusal would waste that work
     next_step: bool = False  # it continues a sequence that has begun
     probe: bool = False
+    piece: bool = False  # of a split batch
     tenant: str = ""  # whose turn it takes
     rows_by_tenant: dict[str, int] | None = None  # who pays, where a merged call has several
+
+    alone: bool = False  # nothing else of this worker's may be inside its replica meanwhile
+    size: int = 0  # of its inputs, in bytes; 0 where that says nothing of its cost
+    callers: int = 1
+
+    # What its size says: see size_costs.py.
+    weight: float = 1.0  # of each item
+    size_class: int = 0  # 0 for all that are cheap
+    gives_way: float = 0.0  # seconds that are added to its deadline, for the order alone
 
     # While it waits.
     queued_at: float = 0.0
@@ -48,6 +58,7 @@ class QueueEntry:
     granted_at: float = 0.0
     position: int = 0  # this worker's batch items inside that replica then, with its own
     beside: int = 0  # those of the gateway's other workers
+    stretch: float = 1.0  # how much longer the weights there should make it take
     streaming: bool = False  # it is a stream, and has begun to respond
     answered_after: float | None = None  # seconds from the permit to the first response
     responded_again: bool = False
@@ -57,6 +68,11 @@ class QueueEntry:
 
     # Once it has given the permit back.
     seconds: float = 0.0  # of the model's time
+
+    @property
+    def work(self) -> float:
+        """Its batch items, each by its weight."""
+        return self.cost * self.weight
 
     @property
     def hung_up(self) -> bool:

@@ -55,7 +55,7 @@ class FairQueue:
 
     def __init__(self, shares: Shares, clock: Callable[[], float]) -> None:
         self.shares = shares
-        self.cost = 0
+        self.cost = 0.0
         self._clock = clock
         self._length = 0
         self._urgent = PriorityQueue()
@@ -79,7 +79,7 @@ class FairQueue:
             time, each = queue.account.time[0], queue.account.time_per_item
             for entry in queue.entries:
                 yield time, entry
-                time += each * entry.cost
+                time += each * entry.work
 
         merged = heapq.merge(*map(turns, self._active), key=itemgetter(0))
         return itertools.chain(self._urgent, map(itemgetter(1), merged))
@@ -124,7 +124,7 @@ class FairQueue:
                 self._active[queue] = None
                 self._push(queue)
         self._entries_like(entry).add(entry)
-        self.cost, self._length = self.cost + entry.cost, self._length + 1
+        self.cost, self._length = self.cost + entry.work, self._length + 1
 
     def take(self, entry: QueueEntry) -> None:
         self._entries_like(entry).take(entry)
@@ -142,7 +142,7 @@ class FairQueue:
 
     def ahead_of(self, entry: QueueEntry) -> tuple[float, float]:
         count, cost = self._urgent.ahead_of(entry)
-        if entry.priority is Priority.URGENT or not self.cost:  # a probe costs nothing
+        if entry.priority is Priority.URGENT or self.cost < 1e-6:  # a probe costs nothing
             return count, cost
         queue, account = self._queue_of(entry), self.arrive(entry)
         own_count, own_cost = queue.entries.ahead_of(entry)
@@ -170,7 +170,7 @@ class FairQueue:
         return self._urgent if entry.priority is Priority.URGENT else self._queue_of(entry).entries
 
     def _removed(self, entry: QueueEntry) -> None:
-        self.cost, self._length = self.cost - entry.cost, self._length - 1
+        self.cost, self._length = self.cost - entry.work, self._length - 1
         if entry.priority is Priority.URGENT:
             return
         self._groups[group := group_of(entry)] -= 1

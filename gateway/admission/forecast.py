@@ -26,7 +26,7 @@ class Forecast:
         believed = self.measured / (self.measured + _HALF_BELIEVED_AFTER)
         return min(believed * self.wait(entries, items), _HORIZON * self.measured)
 
-    def entries_within(self, seconds: float, cost: int) -> int:
+    def entries_within(self, seconds: float, cost: float) -> int:
         """How many entries of this cost get a permit in that time."""
         each = max(self.per_entry, cost * self.per_item)
         return max(math.floor((seconds - self.first) / each), 0) if each else 0

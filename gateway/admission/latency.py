@@ -7,6 +7,8 @@ each call is kept with its position, and every estimate is scaled to the positio
 from collections import deque
 from itertools import islice
 
+from gateway.admission.entry import QueueEntry
+
 _KEPT = 1024
 _FEWEST, _MOST = 5, 32  # calls that count as recent
 _MIN_SAMPLES = 3
@@ -21,7 +23,7 @@ class LatencyEstimate:
         # Newest first: seconds to the first response, seconds to the end, and the position.
         # The two times differ only for a stream.
         self._calls: deque[tuple[float, float, int]] = deque(maxlen=_KEPT)
-        self._gaps: deque[tuple[float, int]] = deque(maxlen=_KEPT)  # busy seconds, and batch items
+        self._gaps: deque[tuple[float, float]] = deque(maxlen=_KEPT)  # busy seconds, and work
         self._unseen = 0  # calls that the summary lacks
         self._summarised_at = self._expires = 0.0
         self._loaded_since = self._loaded_at = self._loaded_expires = 0.0
@@ -44,13 +46,15 @@ class LatencyEstimate:
             self._expires = self._loaded_expires = min(self._expires, now - _RESTED_AFTER)
 
     def record(
-        self, answer: float, held: float, position: int, items: int, busy: float, now: float
+        self, entry: QueueEntry, answer: float, position: int, busy: float, now: float
     ) -> None:
         """`busy` is the share of the permits that was in use, or 1 under a backlog."""
+        held, items = now - entry.granted_at, entry.work
+        answer /= entry.stretch
         if now - held > self._expires:
             self._calls.clear()
             self._gaps.clear()
-        self._calls.appendleft((answer, held, position))
+        self._calls.appendleft((answer, held / entry.stretch, position))
         gap = now - self.silent_since
         self._gaps.appendleft((busy * (gap if gap < held else held), items))
         self._unseen, self.silent_since = self._unseen + 1, now

@@ -1,5 +1,6 @@
 """The queue of one version of a model: an entry gets a permit, waits, or is refused. No I/O."""
 
+import math
 from collections.abc import Callable, Hashable
 
 from gateway.admission.capacity import ReplicaCapacity, Standby
@@ -11,11 +12,13 @@ from gateway.admission.placement import place, time_to_answer
 from gateway.admission.priority_queue import PriorityQueue, group_of
 from gateway.admission.shares import Shares
 from gateway.admission.shedding import Shedding
+from gateway.admission.size_costs import SizeCosts
 from gateway.errors import GatewayError
 from gateway.runtime.shared_numbers import LocalNumbers, Numbers
 
 REVIEW_EVERY = 0.05  # seconds; the owner calls `dispatch` at least so often while entries wait
 TURNS_EVERY = 0.005  # and so often while `held_back`, as another worker may pass the turn on
+_HURRY_LASTS = 5.0
 _REVIEW_PER_ENTRY = 0.00004  # a longer queue is reviewed less often, so the cost stays the same
 
 
@@ -35,6 +38,8 @@ class ModelQueue:
         self.model = model
         self._clock = clock
         self.shedding = Shedding(self, clock, cpu_wait)
+        self._sizes = SizeCosts()
+        self._shortest = [(math.inf, 0.0)] * len(Priority)  # recent timeouts, and when they came
         self._review_at = self._released_at = 0.0
 
     def share_among_tenants(self, model_key: str) -> None:
@@ -51,6 +56,11 @@ class ModelQueue:
     def try_enter(self, entry: QueueEntry) -> bool:
         """Grants a free permit, if there is one that would do the entry any good."""
         now = entry.queued_at = self._clock()
+        self._sizes.weigh(entry, now)
+        if not (entry.piece or entry.probe):
+            timeout, (shortest, seen_at) = entry.deadline - now, self._shortest[entry.priority]
+            if timeout < 1.1 * shortest or now > seen_at + _HURRY_LASTS:
+                self._shortest[entry.priority] = timeout, now
         # A free permit is normally one that no waiting entry can use. Under `max_inflight`,
         # though, another worker may have freed one unnoticed, and those who wait come first.
         if self.waiting and (self.held_back or self.capped):
@@ -123,19 +133,26 @@ class ModelQueue:
         if capacity.model_time and not entry.probe:
             limit = capacity.limit
             is_engine = limit.side_by_side and limit.model.decoupled
-            entry.seconds = capacity.model_time.end(entry, limit.model, is_engine, now)
+            ran, entry.seconds = capacity.model_time.end(entry, limit.model, is_engine, now)
+            if entry.size and answered_after is not None and not entry.alone:
+                self._sizes.record(entry, ran, now)
             if is_engine and capacity.engine:
                 entry.seconds = max(entry.seconds - capacity.engine.waited(entry), 0.0)
             if self.fair is not None:
                 self.fair.correct(entry)
         capacity.release(entry)
         if backlog:
-            self.dispatch()
+            self.dispatch(after_one_alone=entry.alone)
 
-    def dispatch(self) -> None:
+    def dispatch(self, after_one_alone: bool = False) -> None:
         """Hands out the free permits, and refuses the entries that can no longer be in time."""
         now, blocked, self.held_back = self._clock(), set[Hashable](), False
+        for capacity in self.capacities.values():
+            capacity.draining = False
         while entry := self.waiting.first(now, blocked):
+            if after_one_alone and entry.alone:  # the others get every second turn
+                blocked.add(group_of(entry))
+                continue
             if self.fair is not None and self._gives_way(entry, now):
                 self.held_back = True
                 break
@@ -147,6 +164,8 @@ class ModelQueue:
             other = self.waiting.most_patient(entry) if len(self.capacities) > 1 else entry
             if other is entry or not self._settle(other, now):
                 blocked.add(group_of(entry))
+        if after_one_alone:
+            self.dispatch()
         if now >= self._review_at:
             self._review(now)
         self._announce()
@@ -185,6 +204,11 @@ class ModelQueue:
     def capped(self) -> bool:
         """Under `max_inflight`, other workers free permits too, so `dispatch` must be polled."""
         return any(capacity.cap for capacity in self.capacities.values())
+
+    def shortest_timeout(self, priority: Priority) -> float:
+        """Of the recent callers to whom a split batch of this priority should give way."""
+        since, ahead = self._clock() - _HURRY_LASTS, self._shortest[: priority + 1]
+        return min([timeout for timeout, seen_at in ahead if seen_at > since], default=math.inf)
 
     def idle_instances(self) -> int:
         if self.waiting:

@@ -33,8 +33,10 @@ class ModelTime:
         self._block[self._own] += entry.cost
         entry.load_found, entry.items_ended = self.load(), self._block[_ITEMS_ENDED]
 
-    def end(self, entry: QueueEntry, model: Model, is_engine: bool, now: float) -> float:
-        """The seconds that the call took of one instance, or spent in an engine."""
+    def end(
+        self, entry: QueueEntry, model: Model, is_engine: bool, now: float
+    ) -> tuple[float, float]:
+        """The seconds that the call ran on one instance or in an engine, and its part of them."""
         block, cost, began, batch = self._block, entry.cost, entry.granted_at, 1.0
         calls = int(block[_CALLS_ENDED])
         if not is_engine:
@@ -48,7 +50,7 @@ class ModelTime:
         block[_ITEMS_ENDED] += cost
         at = calls % _REMEMBERED
         block[_ENDED_AT + at], block[_ITEMS_THEN + at] = now, block[_ITEMS_ENDED]
-        return max(now - began, 0.0) / batch
+        return (ran := max(now - began, 0.0)), ran / batch
 
     def _time_when(self, items: float, calls: int) -> float:
         """When so many items had ended. The last call's end, if they have not yet."""

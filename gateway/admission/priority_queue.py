@@ -13,19 +13,20 @@ from gateway.admission.entry import Priority, QueueEntry
 _ARRIVAL = attrgetter("queued_at")
 # How many may pass the oldest entry before it gets a turn: at first, and after half of its time.
 _PASSES, _PASSES_WHEN_LATE = 4, 1
-_Place = tuple[float, int, QueueEntry]  # the deadline, and a number that breaks ties
+_Place = tuple[float, int, QueueEntry]  # when it is due, and a number that breaks ties
 
 
 def group_of(entry: QueueEntry) -> Hashable:
     """Entries of one group are alike to admission: if one finds no permit, neither do the rest."""
-    return entry.priority, entry.replicas, entry.next_step, entry.probe, entry.committed
+    kind = entry.next_step, entry.probe, entry.committed, entry.alone, entry.size_class
+    return entry.priority, entry.replicas, kind
 
 
 class _Group:
     def __init__(self) -> None:
         self.by_arrival: OrderedDict[QueueEntry, _Place] = OrderedDict()
         self.by_deadline: list[_Place] = []
-        self.cost = 0
+        self.cost = 0.0
 
 
 class PriorityQueue:
@@ -42,10 +43,10 @@ class PriorityQueue:
 
     def __init__(self) -> None:
         self._levels: list[dict[Hashable, _Group]] = [{} for _ in Priority]
-        self._passes = [0] * len(Priority)  # since the oldest entry last had a turn
+        self._passes = [0.0] * len(Priority)  # since the oldest entry last had a turn
         self._numbers = itertools.count()
         self._length = 0
-        self.cost = 0  # the batch items of all entries
+        self.cost = 0.0  # the work of all entries
         self._giving_up = 0.0  # the share of recent entries whose caller hung up
         self._patience = 0.0  # how long those callers had waited
 
@@ -99,27 +100,32 @@ class PriorityQueue:
     def add(self, entry: QueueEntry) -> None:
         level, key = self._levels[entry.priority], group_of(entry)
         group = level.get(key) or level.setdefault(key, _Group())
-        place = group.by_arrival[entry] = entry.deadline, next(self._numbers), entry
+        place = group.by_arrival[entry] = (
+            entry.deadline + entry.gives_way,
+            next(self._numbers),
+            entry,
+        )
         insort(group.by_deadline, place)
-        group.cost += entry.cost
-        self.cost += entry.cost
+        group.cost += entry.work
+        self.cost += entry.work
         self._length += 1
 
     def take(self, entry: QueueEntry) -> None:
         """Removes an entry that has got its permit."""
-        passes = entry.queued_at > _oldest(list(self._levels[entry.priority].values())).queued_at
-        self._passes[entry.priority] = self._passes[entry.priority] + 1 if passes else 0
+        oldest = _oldest(list(self._levels[entry.priority].values()))
+        passes = self._passes[entry.priority] + min(entry.weight / oldest.weight, 1.0)
+        self._passes[entry.priority] = passes if entry.queued_at > oldest.queued_at else 0
         self.remove(entry)
 
     def remove(self, entry: QueueEntry, hung_up_after: float | None = None) -> None:
         level, key = self._levels[entry.priority], group_of(entry)
         group = level[key]
         del group.by_deadline[bisect_left(group.by_deadline, group.by_arrival.pop(entry)[:2])]
-        group.cost -= entry.cost
+        group.cost -= entry.work
         if not group.by_arrival:
             del level[key]
-        self.cost -= entry.cost
         self._length -= 1
+        self.cost = self.cost - entry.work if self._length else 0.0
         self._giving_up += 0.1 * ((hung_up_after is not None) - self._giving_up)
         if hung_up_after is not None:
             self._patience = max(hung_up_after, 0.9 * self._patience)
@@ -133,7 +139,9 @@ class PriorityQueue:
         if not self.newest_first:
             for group in self._levels[entry.priority].values():
                 size = len(group.by_deadline)
-                earlier = bisect_left(group.by_deadline, (entry.deadline, math.inf))
+                earlier = bisect_left(
+                    group.by_deadline, (entry.deadline + entry.gives_way, math.inf)
+                )
                 served = min(earlier + earlier // _PASSES, size)
                 count, cost = count + served, cost + group.cost * served / size
         return count, cost

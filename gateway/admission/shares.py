@@ -68,14 +68,14 @@ class Shares:
             self._advance(account.time[0])
         else:
             self.resume(account)
-        entry.charged = account.seconds_per_item * entry.cost
+        entry.charged = account.seconds_per_item * entry.work
         self._add(entry, entry.charged)
 
     def correct(self, entry: QueueEntry) -> None:
         """For a call that has ended."""
         block, account = self._block, self.account(entry.tenant, entry.settings)
         self._add(entry, entry.seconds - entry.charged)
-        self._seconds_per_item = max(entry.seconds / entry.cost, 1e-7)
+        self._seconds_per_item = max(entry.seconds / entry.work, 1e-7)
         account.seconds_per_item += _LEARNING_RATE * (
             self._seconds_per_item - account.seconds_per_item
         )

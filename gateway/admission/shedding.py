@@ -51,13 +51,13 @@ class Shedding:
 
     def hopeless(self, now: float) -> list[tuple[QueueEntry, Overloaded]]:
         """The entries that were let in on no estimate, or on one that no longer holds."""
-        ahead: dict[Hashable, tuple[int, int]] = {}  # entries and items, by their replicas
+        ahead: dict[Hashable, tuple[int, float]] = {}  # entries and items, by their replicas
         longest: dict[Hashable, tuple[Forecast, float]] = {}  # spares most entries the full check
         hopeless = []
         for entry in self._queue.waiting:
             entries, items = ahead.get(entry.replicas, (0, 0))
-            if (kind := (entry.replicas, entry.cost)) not in longest:
-                patient = QueueEntry(entry.settings, math.inf, cost=entry.cost)
+            if (kind := (entry.replicas, entry.cost, entry.size_class)) not in longest:
+                patient = QueueEntry(entry.settings, math.inf, cost=entry.cost, weight=entry.weight)
                 answer = time_to_answer(patient, self._queue.candidates(entry), now, at_best=False)
                 longest[kind] = self.forecast(entry), answer
             expected, answer = longest[kind]
@@ -67,7 +67,7 @@ class Shedding:
                 if now + needed > entry.deadline:
                     hopeless.append((entry, self.too_late(entry, needed, entries, items)))
                     continue
-            ahead[entry.replicas] = entries + 1, items + entry.cost
+            ahead[entry.replicas] = entries + 1, items + entry.work
         return hopeless
 
     def forecast(self, entry: QueueEntry, entries: int = 0) -> Forecast:
@@ -100,14 +100,14 @@ class Shedding:
         if not (expected := self.forecast(entry)).measured:
             return
         # Most entries have time for the whole queue, and need no closer look.
-        longest = expected.wait(0, self._queue.waiting.cost + entry.cost) + self._cpu_wait()
+        longest = expected.wait(0, self._queue.waiting.cost + entry.work) + self._cpu_wait()
         for capacity in self._queue.capacities.values():
             longest += capacity.latency.bound
         has_time = 2 * longest < min(entry.deadline - now, self.max_wait(entry))
         if has_time and not expected.per_entry:
             return
         entries, items = self.ahead_of(entry)
-        if (wait := expected.wait(entries + 1, items + entry.cost)) > self.max_wait(entry):
+        if (wait := expected.wait(entries + 1, items + entry.work)) > self.max_wait(entry):
             raise refusals.over_max_wait(self._queue.model, self.max_wait(entry), wait)
         needed = self._needed(entry, entries, items, now)
         needed = needed * (_MARGIN_ON_ARRIVAL if entries else 1) + self._cpu_wait()
@@ -124,7 +124,7 @@ class Shedding:
     ) -> Overloaded:
         expected, left = self.forecast(entry), entry.deadline - self._clock()
         wait, certain = expected.wait(entries, items), expected.certain_wait(entries, items)
-        fit = expected.entries_within(left - (needed - certain), entry.cost)
+        fit = expected.entries_within(left - (needed - certain), entry.work)
         return refusals.too_late(
             self._queue.model, needed - certain + wait, left, wait, entries, fit
         )

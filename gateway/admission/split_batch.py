@@ -18,7 +18,8 @@ class SplitBatch:
         """`piece` stands for each of them. Raises if the model's recent rate is too low."""
         self._queue, self._piece = queue, piece
         self._rows, self._rows_per_piece = rows, rows_per_piece
-        self._pieces = self._left = math.ceil(rows / rows_per_piece)
+        self._pieces = math.ceil(rows / rows_per_piece)
+        self._left, self._ended = rows / rows_per_piece, 0.0  # in full pieces
         self._time = piece.deadline - now
         self._first_ended: float | None = None
         self._check_at = now
@@ -29,13 +30,15 @@ class SplitBatch:
         if expected.certain_wait(self._pieces, items) > self._time > 0:
             self._refuse(expected.wait(self._pieces, items) / self._pieces)
 
-    def piece_ended(self, now: float) -> None:
-        """Raises if the rest would take too long at the pace so far."""
-        self._left -= 1
+    def piece_ended(self, now: float, part: float = 1.0) -> None:
+        """Raises if the rest would take too long at the pace so far. `part` of a full piece."""
+        self._left -= part
         if self._first_ended is None:
             self._first_ended = now  # the pace counts from here, as the first may have had to wait
-        measured, ended = now - self._first_ended, self._pieces - self._left - 1
-        if ended < _MIN_PIECES or not self._left or now < self._check_at:
+            return
+        measured, ended = now - self._first_ended, self._ended + part
+        self._ended = ended
+        if ended < _MIN_PIECES or self._left < 1e-6 or now < self._check_at:
             return
         self._check_at = now + _CHECK_EVERY
         each, time_left = measured / ended, self._piece.deadline - now
@@ -43,7 +46,7 @@ class SplitBatch:
         if not trust * each * self._left > time_left > 0:
             return
         # Other callers may be in the way only for a moment, so at first they do not count.
-        expected = self._queue.shedding.forecast(self._piece, ended)
+        expected = self._queue.shedding.forecast(self._piece, round(ended))
         alone = expected.wait(self._left, self._left * self._piece.cost)
         if alone > time_left or measured > self._time / 4:
             first = self._time - time_left - measured

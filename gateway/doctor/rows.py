@@ -115,8 +115,8 @@ def _working_rows(
         request = SuppliedProbe(model.name, probe).request(model, repository)
     else:
         request = generated_request(model, sample, repository)
-    rows = list(batches.split(request, dataclasses.replace(model, max_batch=1)))
-    return rows[:_MOST_ROWS]
+    cut = batches.cutter(request, model)
+    return [cut(row, 1) for row in range(min(request.rows, _MOST_ROWS))]
 
 
 def _variations(row: Request, model: Model) -> Iterator[Request]:

@@ -129,7 +129,7 @@ class Prober:
         context.version = model.version
         attempts.append(attempt := new_attempt(context, model, request))
         attempt.replicas = frozenset([tracker.replica.address])
-        attempt.cost, attempt.force_shm = 0, order.force_shm
+        attempt.cost, attempt.size, attempt.force_shm = 0, 0, order.force_shm
         attempt.committed = attempt.probe = True
         await self._inflight.send(attempt)
         try:

@@ -7,8 +7,8 @@ from time import monotonic
 from gateway.context import RequestContext
 from gateway.errors import GatewayError, InvalidRequest, ModelError, Overloaded
 from gateway.merging.call import Member, MergedCall
-from gateway.merging.suspects import Suspects
 from gateway.routing.router import Router
+from gateway.routing.suspects import Suspects
 from gateway.runtime.executor import CpuExecutor
 from gateway.telemetry.metrics import Metrics
 from gateway.tensors import merged

@@ -37,7 +37,9 @@ class Attempt(QueueEntry):
         cost = request.rows if model.mixes_requests and not model.decoupled else 1
         super().__init__(context.settings, context.deadline, context.priority, cost)
         self.tenant, self.rows_by_tenant = context.tenant.name, context.rows_by_tenant
-        self.context = context
+        if not (model.decoupled or model.sequence_slots):
+            self.size, self.callers = request.size, context.callers
+        self.context, self.piece = context, context.in_pieces
         self.model = model
         self.version = context.version
         self.request = request

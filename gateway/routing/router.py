@@ -1,18 +1,21 @@
-"""Decides which replicas a request may go to, and whether it is tried again."""
+"""Sends a request, and finds where each retry can go. retry.py says which retries are allowed."""
 
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from time import monotonic
 
 from gateway.admission.controller import AdmissionController
+from gateway.admission.ejection import Comparison, Ejection
 from gateway.config.settings import Settings
 from gateway.context import RequestContext
-from gateway.errors import InvalidRequest, ModelError, Overloaded, ReplicaLost, Unavailable
+from gateway.errors import GatewayError, InvalidRequest, ModelError, Overloaded, Unavailable
 from gateway.routing.attempt import Attempt
 from gateway.routing.inflight import InflightAttempts
-from gateway.routing.retry import RetryBudget
+from gateway.routing.retry import Allowance, Outcome, Retry, RetryPolicy
 from gateway.routing.same_id import SameId
 from gateway.routing.sequences import SequenceRouter
 from gateway.routing.stream import new_attempt
+from gateway.routing.suspects import Suspects
 from gateway.runtime.state_dir import SharedStateDir
 from gateway.telemetry.events import events
 from gateway.telemetry.logs import fields, log
@@ -23,7 +26,23 @@ from gateway.triton import failures
 from gateway.triton.cluster import Cluster
 from gateway.triton.restrictions import Protocol
 
-_MAX_LOADS = 3  # for one request
+_REASONS = {Retry.TO_COMPARE: "model_error", Retry.ALONE: "shared_batch"}
+
+
+@dataclass(slots=True)
+class _Route:
+    """Where a request's next attempt goes, and what the earlier ones have shown."""
+
+    context: RequestContext
+    model: Model
+    committed: bool
+    left: Allowance
+    may_isolate: bool
+    alone: bool = False
+    replicas: frozenset[str] | None = None
+    tried: frozenset[str] = frozenset()
+    models_error: GatewayError | None = None  # it stands, unless the retry gets to run
+    comparing: tuple[str, Ejection, Comparison] | None = None  # with the replica that failed it
 
 
 class Router:
@@ -43,142 +62,179 @@ class Router:
         self._metrics = metrics
         self._sequences = SequenceRouter(cluster, admission, inflight, state_dir)
         self._same_id = SameId(cluster, inflight, state_dir)
-        self._retries = RetryBudget()
+        self._retries = RetryPolicy()
+        self._suspects: dict[str, Suspects] = {}  # by model name, while it has any
 
-    def send(
-        self, context: RequestContext, model: Model, request: Request, committed: bool = False
-    ) -> Awaitable[Attempt]:
-        """Gives the attempt that was answered. `committed`: part of the request has run."""
-        send = self._send_or_load if context.settings.loading.on_demand else self._send
-        return send(context, model, request, committed)
-
-    async def _send_or_load(
-        self, context: RequestContext, model: Model, request: Request, committed: bool
+    async def send(
+        self,
+        context: RequestContext,
+        model: Model,
+        request: Request,
+        committed: bool = False,
+        isolate: bool = False,
     ) -> Attempt:
-        """The model may have been unloaded a moment ago, or its only replica may be lost."""
-        may_retry = len(self._cluster.holders(model.name)) < 2  # or else `_send` retries
-        for _ in range(_MAX_LOADS):
-            try:
-                return await self._send(context, model, request, committed)
-            except (Unavailable, failures.ModelGone, ReplicaLost) as error:
-                may_have_run = isinstance(error, ReplicaLost | failures.Stopping)
-                if may_have_run and not (may_retry and _may_run_twice(context, model, request)):
-                    raise
-                gone = isinstance(error, failures.ModelGone) or may_have_run
-                settings, name = context.settings, model.name
-                if not context.access.allows(Protocol.REPOSITORY):
-                    raise
-                if not (self.load_again and await self.load_again(settings, name, gone)):
-                    raise
-                if not (loaded := self._cluster.known(name, context.version)):
-                    raise
-                if may_have_run:
-                    if not self._retries.withdraw():
-                        raise
-                    self._metrics.retries(name, "replica_lost").inc()
-                    may_retry = False
-                model = model.as_version(loaded.version)
-        return await self._send(context, model, request, committed)
+        """Gives the attempt that was answered. `committed`: part of the request has run.
 
-    async def _send(
-        self, context: RequestContext, model: Model, request: Request, committed: bool
-    ) -> Attempt:
-        if model.sequence_slots and model.needs_sequence(request):
-            return await self._sequences.send(context, model, request)
-        may_run_twice = _may_run_twice(context, model, request)
-        self._retries.deposit()
-        replicas, tried, retried = None, set[str](), False
+        `isolate`: a request that may be bad is kept out of other requests' batches.
+        """
+        again = context.settings.allows_retry(model.names)
+        left = Allowance(again and "sequence_id" not in request.parameters)
+        isolate = isolate and model.mixes_requests and not model.decoupled
+        route = _Route(context, model, committed, left, isolate)
+        stateful = model.sequence_slots and model.needs_sequence(request)
+        if isolate and self._suspects and not stateful:
+            route.alone = self._is_suspect(route, request)
         if context.in_pieces and model.steps:
-            tried = self._with_other_steps(model)
-            replicas = frozenset(self._cluster.replicas.keys() - tried) if tried else None
+            self._keep_to_the_same_steps(route)
+        self._retries.deposit()
         while True:
-            attempt = new_attempt(context, model, request)
-            attempt.replicas, attempt.committed = replicas, committed
-            attempt.may_run_twice = may_run_twice
+            attempt = None
             try:
+                if stateful:
+                    return await self._sequences.send(context, route.model, request)
+                attempt = new_attempt(context, route.model, request)
+                attempt.replicas, attempt.committed = route.replicas, route.committed
+                attempt.may_run_twice = left.runs_again
+                if route.alone:
+                    attempt.alone, attempt.cost = True, route.model.capacity
                 await (self._same_id if model.acts_on_ids else self._inflight).send(attempt)
-            except failures.Raised as error:
-                attempt.may_run_twice &= not retried
-                return await self._compare(attempt, error)
-            except failures.ConfigMismatch:
-                tried.add(attempt.address)
-                if not (replicas := await self._configured_otherwise(attempt) - tried):
+            except GatewayError as error:
+                if attempt:
+                    self._note_failure(route, attempt, error)
+                if not await self._reroute(route, attempt, error):
                     raise
-            except (Unavailable, failures.ModelGone, ReplicaLost) as error:
-                if attempt.address:
-                    tried.add(attempt.address)
-                    committed = True
-                # For a request that names no version, the newest may now be another one.
-                newest = self._cluster.known(model.name, context.version) or model
-                model = model.as_version(newest.version)
-                replicas = frozenset(self._admission.available(model).keys() - tried)
-                if not replicas or (not attempt.address and model is attempt.model):
-                    raise
-                if isinstance(error, ReplicaLost | failures.Stopping):  # it may have run
-                    if retried or not (may_run_twice and self._retries.withdraw()):
-                        raise
-                    self._metrics.retries(model.name, "replica_lost").inc()
-                    retried = True
             else:
-                self._admission.record_success(model, attempt.address)
+                self._note_success(route, attempt)
                 return attempt
 
-    def _with_other_steps(self, model: Model) -> set[str]:
-        """The replicas on which this ensemble runs other versions than its earlier pieces did."""
+    def _note_failure(self, route: _Route, attempt: Attempt, error: GatewayError) -> None:
+        route.left.runs_again &= attempt.may_run_twice
+        if route.models_error and isinstance(error, Overloaded | Unavailable | failures.ModelGone):
+            raise route.models_error from None
+        guilty = failures.is_models_answer(error) and (attempt.alone or not error.shared)
+        if guilty and route.may_isolate:
+            suspects = self._suspects.setdefault(route.model.name, Suspects(monotonic))
+            suspects.add(route.context.peer, attempt.request)
+        if route.comparing and route.models_error:
+            if isinstance(error, ModelError | InvalidRequest):
+                route.comparing[1].compared(route.comparing[2], served_elsewhere=False)
+        elif isinstance(error, failures.Raised):
+            others, route.comparing = self._admission.available(route.model), None
+            suspect = others.pop(attempt.address, None)
+            if suspect and others and (comparison := suspect.ejection.failed(attempt.granted_at)):
+                route.comparing = attempt.address, suspect.ejection, comparison
+
+    def _note_success(self, route: _Route, attempt: Attempt) -> None:
+        self._admission.record_success(route.model, attempt.address)
+        if route.alone and (suspects := self._suspects.get(route.model.name)):
+            suspects.remove(route.context.peer, attempt.request)
+        if route.comparing and route.models_error:
+            address, ejection, comparison = route.comparing
+            if seconds := ejection.compared(comparison, served_elsewhere=True):
+                self._report_ejection(route.model, address, seconds, route.models_error)
+
+    def _is_suspect(self, route: _Route, request: Request) -> bool:
+        if not (suspects := self._suspects.get(route.model.name)):
+            return False
+        found = suspects.include(route.context.peer, request)
+        if not suspects.marks:
+            del self._suspects[route.model.name]
+        return found
+
+    async def _reroute(self, route: _Route, failed: Attempt | None, error: GatewayError) -> bool:
+        """`failed` is None for a step of a sequence, which has tried its replicas already."""
+        outcome = Outcome.of(error)
+        for retry in self._retries.options(outcome, route.left):
+            if retry is Retry.AFTER_A_LOAD:
+                gone = isinstance(error, failures.ModelGone) or outcome.may_have_run
+                possible = await self._after_a_load(route, gone)
+            elif failed is None:
+                continue
+            elif retry is Retry.ELSEWHERE:
+                possible = self._elsewhere(route, failed)
+            elif retry is Retry.ON_ANOTHER_CONFIG:
+                possible = await self._on_another_config(route, failed)
+            elif retry is Retry.TO_COMPARE:
+                possible = self._to_compare(route, failed)
+            elif possible := route.may_isolate and not route.alone:
+                route.alone, route.comparing = True, None
+            if possible:
+                self._retries.spend(retry, outcome, route.left)
+                route.models_error = error if retry in _REASONS else None
+                if outcome.may_have_run:
+                    reason = _REASONS.get(retry, "replica_lost")
+                    self._metrics.retries(route.model.name, reason).inc()
+                return True
+        return False
+
+    def _elsewhere(self, route: _Route, failed: Attempt) -> bool:
+        if failed.address:
+            route.tried, route.committed = route.tried | {failed.address}, True
+        # For a request that names no version, the newest may now be another one.
+        before = route.model
+        newest = self._cluster.known(before.name, route.context.version) or before
+        route.model = before.as_version(newest.version)
+        route.replicas = frozenset(self._admission.available(route.model).keys() - route.tried)
+        return bool(route.replicas and (failed.address or route.model is not failed.model))
+
+    async def _after_a_load(self, route: _Route, gone: bool) -> bool:
+        """The model may have been unloaded a moment ago, or its only replica may be lost."""
+        context, name = route.context, route.model.name
+        may_load = context.settings.loading.on_demand and context.access.allows(Protocol.REPOSITORY)
+        if not (may_load and self.load_again):
+            return False
+        back = await self.load_again(context.settings, name, gone)
+        if not (back and (loaded := self._cluster.known(name, context.version))):
+            return False
+        route.model = route.model.as_version(loaded.version)
+        route.replicas, route.tried = None, frozenset()
+        if context.in_pieces and route.model.steps:
+            self._keep_to_the_same_steps(route)
+        return True
+
+    async def _on_another_config(self, route: _Route, refused: Attempt) -> bool:
+        """Some replica may take what one refused, as while a new config is rolled out."""
+        model, route.tried = refused.model, route.tried | {refused.address}
+        if len(holders := self._cluster.holders(model.name, model.version)) > 1:
+            await self._cluster.check_config(model.name, route.context.deadline - monotonic())
+        held = {each.address: each.model(model.name, model.version) for each in holders}
+        signatures = {address: each.signature for address, each in held.items() if each}
+        route.replicas = frozenset(
+            address
+            for address in self._admission.available(model).keys() - route.tried
+            if signatures.get(address) == model.signature != signatures.get(refused.address)
+        )
+        return bool(route.replicas)
+
+    def _to_compare(self, route: _Route, failed: Attempt) -> bool:
+        others = self._admission.available(route.model)
+        others.pop(failed.address, None)
+        if route.context.in_pieces and failed.replicas:
+            others = {a: each for a, each in others.items() if a in failed.replicas}
+        if not (route.comparing and others):
+            return False
+        serving = [address for address, other in others.items() if not other.ejection.failing]
+        route.replicas, route.committed = frozenset(serving or others), True
+        return True
+
+    def _keep_to_the_same_steps(self, route: _Route) -> None:
+        """On some replicas, an ensemble may run other versions than its earlier pieces did."""
+        model = route.model
         held = {r.address: r.model(model.name, model.version) for r in self._cluster.live()}
         alike = {address: each.steps == model.steps for address, each in held.items() if each}
         if alike and not any(alike.values()):
             raise Unavailable(
                 f'a step of model "{model.name}" changed its version during this batch; retry'
             )
-        return {address for address, same in alike.items() if not same}
+        if others := frozenset(address for address, same in alike.items() if not same):
+            route.tried, route.replicas = others, frozenset(self._cluster.replicas.keys() - others)
 
-    async def _configured_otherwise(self, refused: Attempt) -> frozenset[str]:
-        """The replicas that may take what one refused, as while a new config is rolled out."""
-        name, version = refused.model.name, refused.model.version
-        if len(holders := self._cluster.holders(name, version)) > 1:
-            await self._cluster.check_config(name, refused.context.deadline - monotonic())
-        held = {each.address: each.model(name, version) for each in holders}
-        signatures = {address: model.signature for address, model in held.items() if model}
-        return frozenset(
-            address
-            for address in self._admission.available(refused.model)
-            if signatures.get(address) == refused.model.signature != signatures.get(refused.address)
-        )
-
-    async def _compare(self, failed: Attempt, error: failures.Raised) -> Attempt:
-        """Raises the model's error, unless the request is run on another replica and served."""
-        model, others = failed.model, self._admission.available(failed.model)
-        suspect = others.pop(failed.address, None)
-        if failed.context.in_pieces and failed.replicas:
-            others = {a: each for a, each in others.items() if a in failed.replicas}
-        comparison = suspect and others and suspect.ejection.failed(failed.granted_at)
-        if not (suspect and comparison and failed.may_run_twice and self._retries.withdraw()):
-            raise error
-        self._metrics.retries(model.name, "model_error").inc()
-        attempt = new_attempt(failed.context, model, failed.request)
-        serving = [address for address, other in others.items() if not other.ejection.failing]
-        attempt.replicas, attempt.committed = frozenset(serving or others), True
-        try:
-            await (self._same_id if model.acts_on_ids else self._inflight).send(attempt)
-        except (Overloaded, Unavailable, failures.ModelGone):
-            raise error from None  # it has not run again, so there is nothing to compare
-        except (ModelError, InvalidRequest):
-            suspect.ejection.compared(comparison, served_elsewhere=False)
-            raise
-        self._admission.record_success(model, attempt.address)
-        if seconds := suspect.ejection.compared(comparison, served_elsewhere=True):
-            self._metrics.ejections(model.name).inc()
-            log.warning(
-                'model "%s" is ejected for %.0f s, as it fails what another replica serves: %s',
-                *(model.name, seconds, failures.public_message(error.detail)),
-                extra=fields(model=model.name, version=model.version, replica=failed.address),
-            )
-            where = {"model": model.name, "version": model.version, "replica": failed.address}
-            text = f"is ejected for {seconds:.0f} s, as it fails what another replica serves"
-            events.add("ejection", text, warning=True, **where)  # the error may quote its input
-        return attempt
-
-
-def _may_run_twice(context: RequestContext, model: Model, request: Request) -> bool:
-    return context.settings.allows_retry(model.names) and "sequence_id" not in request.parameters
+    def _report_ejection(
+        self, model: Model, address: str, seconds: float, error: GatewayError
+    ) -> None:
+        self._metrics.ejections(model.name).inc()
+        where = {"model": model.name, "version": model.version, "replica": address}
+        text = f"is ejected for {seconds:.0f} s, as it fails what another replica serves"
+        why = failures.public_message(error.detail)
+        log.warning('model "%s" %s: %s', model.name, text, why, extra=fields(**where))
+        events.add("ejection", text, warning=True, **where)  # the error may quote its input

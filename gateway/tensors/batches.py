@@ -1,9 +1,8 @@
 """Splits a batch that is too large for its model, and joins the pieces' replies."""
 
 import dataclasses
-import math
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain, islice
 
 from gateway.errors import InvalidRequest, ModelError, Unavailable
@@ -16,37 +15,32 @@ def split_work(request: Request) -> int:
     return sum(tensor.size for tensor in request.inputs if tensor.datatype == BYTES)
 
 
-def split(request: Request, model: Model) -> Iterator[Request]:
-    """Finds all the offsets before it returns. The iterator then builds each piece on demand."""
-    offsets = {
-        tensor.name: _piece_offsets(tensor, model.max_batch)
-        for tensor in request.inputs
-        if model.inputs[tensor.name].batched
-    }
+def cutter(request: Request, model: Model) -> Callable[[int, int], Request]:
+    """Finds where each row begins. The result then cuts a piece, from its first row and length."""
+    offsets = {t.name: _row_offsets(t) for t in request.inputs if model.inputs[t.name].batched}
 
-    def piece(index: int) -> Request:
-        rows = min(model.max_batch, request.rows - index * model.max_batch)
+    def cut(first: int, rows: int) -> Request:
         inputs = [
-            _rows(whole, rows, *offsets[whole.name][index : index + 2])
+            _rows(whole, rows, *offsets[whole.name][first : first + rows + 1 : rows])
             if whole.name in offsets
             else whole
             for whole in request.inputs
         ]
         return dataclasses.replace(request, inputs=inputs, rows=rows)
 
-    return map(piece, range(math.ceil(request.rows / model.max_batch)))
+    return cut
 
 
-def _piece_offsets(tensor: Tensor, max_rows: int) -> Sequence[int]:
-    """The offset of each piece, then the end of the last. Empty if the tensor has no bytes."""
+def _row_offsets(tensor: Tensor) -> Sequence[int]:
+    """The offset of each row, then the end of the last. Empty if the tensor has no bytes."""
     if not tensor.size:
         return ()
     if tensor.datatype != BYTES:
-        step = tensor.size // tensor.shape[0] * max_rows
+        step = tensor.size // tensor.shape[0]
         return range(0, tensor.size + step, step)
-    step = tensor.count // tensor.shape[0] * max_rows
+    step = tensor.count // tensor.shape[0]
     last_of_each = islice(element_spans(tensor.data(), tensor.count), step - 1, None, step)
-    return array("q", chain([0], (end for _, end in last_of_each), [tensor.size]))
+    return array("q", chain([0], (end for _, end in last_of_each)))
 
 
 def _rows(tensor: Tensor, rows: int, start: int = 0, end: int = 0) -> Tensor:

@@ -2,7 +2,8 @@
 
 import heapq
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 from gateway.admission.entry import Priority
 from tests.admission.simulation import TRANSIT, Clock, Simulation
@@ -38,6 +39,7 @@ class Mix:
     costs: str
     deadlines: str
     priorities: bool
+    sized: bool = False  # a request's size shows its cost
 
     @classmethod
     def draw(cls, seed):
@@ -76,7 +78,9 @@ def through_gateways(mix):
         replica.slowness = slowness
     sim.keep_calling_directly(mix.direct)
     for each in mix.arrivals():
-        sim.at(sim.now + each.at, sim.call, each.timeout, None, each.priority, None, each.work)
+        size = round(1000 * each.work) * mix.sized
+        call = partial(sim.call, each.timeout, priority=each.priority, work=each.work, size=size)
+        sim.at(sim.now + each.at, call)
     sim.run(mix.duration)
     return sim
 
@@ -161,7 +165,9 @@ def ratio(mix):
     return through_gateways(mix).served(mix.duration) / best if best >= 50 else None
 
 
-def ratios(seeds):
-    """Each mix's ratio, worst first."""
-    found = [(value, mix) for mix in map(Mix.draw, seeds) if (value := ratio(mix)) is not None]
+def ratios(seeds, sized=False):
+    """Each mix's ratio, worst first. `sized`: those with unequal costs, which their sizes show."""
+    mixes = [replace(mix, sized=sized) for mix in map(Mix.draw, seeds)]
+    mixes = [mix for mix in mixes if not (sized and mix.costs == "even")]
+    found = [(value, mix) for mix in mixes if (value := ratio(mix)) is not None]
     return sorted(found, key=lambda each: each[0])

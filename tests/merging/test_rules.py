@@ -9,7 +9,7 @@ from tritonclient.grpc import model_config_pb2
 from gateway.config.settings import Settings
 from gateway.merging.models import MergedModels
 from gateway.merging.rules import why_not_merged
-from gateway.merging.suspects import Suspects
+from gateway.routing.suspects import Suspects
 from gateway.tensors.merged import CannotShare, share
 from gateway.tensors.tensor import Reply, Request, Tensor
 from gateway.triton.model_config import describe_all

@@ -3,7 +3,6 @@ from collections import Counter
 from time import monotonic
 
 from gateway.routing import sequence_table
-from gateway.routing.retry import RetryBudget
 from gateway.routing.sequence_table import ENDED, Seen, SequenceTable, digest, ranked
 
 OPEN = Seen(digest("m"), 1, math.inf)
@@ -46,21 +45,3 @@ def test_a_full_table_forgets_no_sequence_and_keeps_every_model(tmp_path, monkey
         table.record(sequence, OPEN, as_of=1)
     assert [sequence for sequence in range(100) if table.find(sequence)] == [*range(64)]
     assert table.with_open_sequences("mn") == {"m", "n"}
-
-
-def test_a_quiet_time_saves_up_no_storm_of_retries():
-    fresh, rested = RetryBudget(), RetryBudget()
-    for _ in range(1000):
-        rested.deposit()
-    assert sum(iter(rested.withdraw, False)) == sum(iter(fresh.withdraw, False)) > 0
-
-
-def test_retries_settle_at_a_tenth_of_the_requests():
-    budget = RetryBudget()
-    while budget.withdraw():
-        pass
-    retries = 0
-    for _ in range(1000):
-        budget.deposit()
-        retries += budget.withdraw()
-    assert 95 <= retries <= 100

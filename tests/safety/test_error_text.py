@@ -75,7 +75,8 @@ def tritons(tmp_path_factory):
 @pytest.fixture(scope="module")
 def shared(tritons, tmp_path_factory):
     folder = tmp_path_factory.mktemp("gateway")
-    settings = {"tenants": with_keys(folder, a={}, b={}), "models": {"merged": {"merge": True}}}
+    models = {"merged": {"merge": True}, "batching": {"retry": False}, "step": {"retry": False}}
+    settings = {"tenants": with_keys(folder, a={}, b={}), "models": models}
     with Gateway(folder, tritons[0], workers=2, **settings) as gateway:
         yield gateway
 
@@ -110,7 +111,7 @@ def test_no_caller_sees_anothers_input(shared, model, how):
 def test_nor_from_a_batch_that_triton_has_not_counted_yet(tmp_path, model):
     with (
         Triton(tmp_path / "triton", EARLY, FEW_THREADS) as triton,
-        Gateway(tmp_path, triton, models={"early": {"probe": "off"}}) as gateway,
+        Gateway(tmp_path, triton, models={"early": {"retry": False}}) as gateway,
         ThreadPoolExecutor(1) as pool,
     ):
         pool.submit(gateway.infer, "early", {"TEXT": "INVALID_ARG card 4111"})

@@ -18,7 +18,7 @@ async def send(
     committed: bool = False,
 ) -> Reply:
     """For a caller that wants exactly one response. `committed`: part of the request has run."""
-    attempt = await services.router.send(context, model, request, committed)
+    attempt = await services.router.send(context, model, request, committed, isolate=True)
     try:
         reply = attempt.first.result()
         if reply and not (isinstance(attempt, StreamAttempt) and await attempt.next()):

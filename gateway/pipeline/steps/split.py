@@ -3,10 +3,12 @@
 import asyncio
 import dataclasses
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from time import monotonic
+from typing import TypeVar
 
 from gateway.admission.entry import QueueEntry
+from gateway.admission.piece_size import PieceSize
 from gateway.admission.replies import ReplyForecast
 from gateway.admission.split_batch import SplitBatch
 from gateway.context import RequestContext
@@ -20,6 +22,8 @@ from gateway.tensors.model import Model
 from gateway.tensors.tensor import Reply, Request
 from gateway.triton.failures import ModelGone
 from gateway.triton.replica import refresh
+
+T = TypeVar("T")
 
 _POLL_TIMEOUT = 1.0
 
@@ -54,17 +58,28 @@ async def send_in_pieces(
     if codec.pieces:
         return await _send_codecs_pieces(services, context, model, codec.pieces, whole)
     batch = _admit(services, context, model, whole.rows, model.max_batch)
-    work = batches.split_work(whole)
-    pieces = await services.cpu.decoding.run(work, batches.split, whole, model)
+    cut = await services.cpu.decoding.run(batches.split_work(whole), batches.cutter, whole, model)
+    size = PieceSize(model.max_batch, _at_once(services, model))
 
-    async def send_next(index: int) -> tuple[Reply, int]:
-        piece = next(pieces)
-        reply = await send(services, context, model, piece, committed=index > 0)
-        batches.check_piece(reply, piece.rows, model, whole.rows)
-        return reply, reply.size * whole.rows // piece.rows
+    def pieces() -> Iterator[tuple[int, int]]:
+        first = 0
+        while first < whole.rows:
+            queue = services.admission.queues.get(model.key)
+            rows = size.choose(queue.shortest_timeout(context.priority) if queue else math.inf)
+            yield first, (rows := min(rows, whole.rows - first))
+            first += rows
 
-    count = math.ceil(whole.rows / model.max_batch)
-    replies = await _send_all(services, context, model, batch, count, send_next)
+    async def send_next(place: tuple[int, int]) -> tuple[Reply, int]:
+        (first, rows), began = place, monotonic()
+        typical = size.sent(rows)
+        reply = await send(services, context, model, cut(first, rows), committed=first > 0)
+        size.ended(rows, monotonic() - began, typical)
+        batches.check_piece(reply, rows, model, whole.rows)
+        if batch:
+            batch.piece_ended(monotonic(), rows / model.max_batch)
+        return reply, reply.size * whole.rows // rows
+
+    replies = await _send_all(services, context, model, pieces(), send_next)
     return batches.join(replies, model, whole.rows)
 
 
@@ -82,9 +97,11 @@ async def _send_codecs_pieces(
             piece = dataclasses.replace(first, inputs=made.inputs, rows=made.rows)
         reply = await send(services, context, model, piece, committed=index > 0)
         reply = await cpu.encoding.run(pieces.reduce_work(reply), pieces.reduce, index, reply)
+        if batch:
+            batch.piece_ended(monotonic())
         return reply, reply.size * pieces.rows // piece.rows
 
-    replies = await _send_all(services, context, model, batch, pieces.count, send_next)
+    replies = await _send_all(services, context, model, range(pieces.count), send_next)
     return batches.join_rows(replies, model)
 
 
@@ -92,32 +109,28 @@ async def _send_all(
     services: Services,
     context: RequestContext,
     model: Model,
-    batch: SplitBatch | None,
-    count: int,
-    send_next: Callable[[int], Awaitable[tuple[Reply, int]]],
+    pieces: Iterable[T],
+    send_next: Callable[[T], Awaitable[tuple[Reply, int]]],
 ) -> list[Reply]:
     """Only a few pieces are queued at a time, so that other callers get their turn.
 
     `send_next` gives a piece's reply, and the size that this suggests for all of them together.
     """
-    indexes = iter(range(count))
+    numbered = enumerate(pieces)
     replies: dict[int, Reply] = {}
     claimed, limit = context.claim.size, int(context.settings.limits.max_collected_bytes)
 
     async def send_some() -> None:
-        for index in indexes:
-            replies[index], expected = await send_next(index)
+        for index, piece in numbered:
+            replies[index], expected = await send_next(piece)
             if expected > limit:
                 raise TooLarge(
                     f"the outputs of this batch would take about {expected} bytes, and the "
                     f"limit is {limit} (limits.max_collected_bytes); send fewer items"
                 )
             context.claim.grow(claimed + expected)
-            if batch:
-                batch.piece_ended(monotonic())
 
-    at_once = 2 * model.instances * max(len(services.cluster.holders(model.name, model.version)), 1)
-    senders = [asyncio.create_task(send_some()) for _ in range(at_once)]
+    senders = [asyncio.create_task(send_some()) for _ in range(_at_once(services, model))]
     try:
         await asyncio.gather(*senders)
     except (ModelGone, Unavailable) as error:
@@ -134,7 +147,11 @@ async def _send_all(
     finally:
         for sender in senders:
             sender.cancel()
-    return [replies[index] for index in range(count)]
+    return [replies[index] for index in range(len(replies))]
+
+
+def _at_once(services: Services, model: Model) -> int:
+    return 2 * model.instances * max(len(services.cluster.holders(model.name, model.version)), 1)
 
 
 async def wait_for_room_to_encode(

@@ -1,10 +1,10 @@
 """Keeps callers who send bad input from costing the others more than half of a model. No I/O.
 
-One bad request fails its whole merged call, and finding it takes several more calls. So a request
-goes alone if its connection's last request failed, or if the same input has failed before.
+One bad request fails its whole batch, and finding it takes several more calls. So a request goes
+alone if its connection's last request failed, or if the same input has failed before.
 
-Failed work is also paced, because a caller can vary both. While others are being served, it gets
-a third of the time. The pauses delay the next suspect, and the reply to the next error.
+Failed merged work is also paced, because a caller can vary both. While others are being served, it
+gets a third of the time. The pauses delay the next suspect, and the reply to the next error.
 """
 
 import zlib
@@ -14,6 +14,7 @@ from gateway.tensors.tensor import Request
 
 _REMEMBERED_FOR = 10.0
 _MOST_MARKS = 1024
+_CHECKED_BYTES = 2**18  # of each tensor; a good request that looks alike only goes alone
 _PAUSE_PER_SECOND = 3.0
 _UNPACED = 0.1  # seconds of pause that are forgiven, so that a rare mistake is answered at once
 _LONGEST_PAUSE = 2.0
@@ -70,5 +71,5 @@ def _checksum(request: Request) -> int:
     value = 0
     for tensor in request.inputs:
         for chunk in tensor.chunks:
-            value = zlib.crc32(chunk, value)
+            value = zlib.crc32(chunk[:_CHECKED_BYTES], value)
     return zlib.crc32(repr(request.parameters).encode(), value)

@@ -1,0 +1,90 @@
+"""Cheap requests pass costly ones whose size shows it, and a split batch makes room for others."""
+
+import math
+
+import pytest
+
+from gateway.admission.entry import Priority
+from gateway.admission.piece_size import PieceSize
+from tests.admission.simulation import Simulation
+
+
+def short_and_long(short_rate, timeout=1, **more):
+    sim = Simulation(0.01, **more)
+    sim.offer(short_rate, 14, timeout=timeout, size=40)
+    sim.offer(10, 14, timeout=timeout, work=30, size=1200)
+    sim.run(14)
+    later = [caller for caller in sim.callers if caller.arrived > sim.now - 12]
+    return sim, [c for c in later if c.work == 1], [c for c in later if c.work > 1]
+
+
+@pytest.mark.parametrize("settings", [{}, {"tenants": {"a": {"keys_file": "a"}}}])
+def test_short_requests_are_served_and_long_ones_get_the_rest(settings):
+    sim, short, long = short_and_long(40, **settings)
+    assert sim.share("served", short) >= 0.9
+    assert sim.share("late", short + long) < 0.02
+    assert 0.01 * sim.served(12, short) + 0.3 * sim.served(12, long) >= 0.85 * 12
+
+
+def test_a_flood_of_short_ones_does_not_starve_long_ones():
+    sim, _, long = short_and_long(200)
+    assert sim.served(12, long) >= 3
+
+
+def test_sizes_that_say_nothing_of_cost_change_nothing():
+    def results(size):
+        sim = Simulation(0.02)
+        sim.offer(50, 6, size=100)
+        sim.offer(50, 6, size=size)
+        sim.run(6)
+        return sim.share("served"), sim.goodput(over=5)
+
+    assert results(100_000) == pytest.approx(results(100), abs=0.02)
+
+
+def test_a_request_that_must_be_alone_is_and_takes_only_every_second_turn():
+    sim, crowds = Simulation(0.04, batch=16), []
+    sim.keep_calling(8)
+    sim.keep_calling(4, alone=True, cost=16)
+    capacity = sim.queues[0].capacities["a"]
+    sim.every(0.003, lambda: capacity.held_by_one and crowds.append(capacity.inflight))
+    sim.run(10)
+    alone = [caller for caller in sim.callers if caller.entry.alone]
+    assert set(crowds) == {1}
+    assert 0.2 < sim.served(10, alone) * 0.04 / 10 <= 0.5
+
+
+def test_a_batch_gives_way_only_to_recent_callers_of_no_lower_priority():
+    sim = Simulation(0.02)
+    queue = sim.queues[0]
+    sim.call(timeout=0.15)
+    sim.call(timeout=0.1, piece=True)
+    assert queue.shortest_timeout(Priority.LOW) == pytest.approx(0.15)
+    assert queue.shortest_timeout(Priority.HIGH) == math.inf
+    sim.run(6)
+    assert queue.shortest_timeout(Priority.LOW) == math.inf
+
+
+def settled_size(fixed, per_row, timeouts):
+    """With two pieces at once, on a model that takes up to 64 rows."""
+    size = PieceSize(64, 2)
+    for timeout in timeouts:
+        rows = size.choose(timeout)
+        for typical in [size.sent(rows), size.sent(rows)]:
+            size.ended(rows, (1 + typical) * (fixed + per_row * rows), typical)
+    return size.choose(timeouts[-1])
+
+
+@pytest.mark.parametrize("first", [math.inf, 0.15])
+@pytest.mark.parametrize(
+    ("fixed", "per_row", "timeout", "rows"),
+    [
+        pytest.param(0, 0.002, math.inf, 64, id="nobody is in a hurry"),
+        pytest.param(0.001, 0.002, 0.15, 16, id="cost follows rows"),
+        pytest.param(0.1, 0, 0.15, 64, id="smaller is no quicker"),
+        pytest.param(0.01, 0.002, 0.1, 16, id="smaller still would waste the model"),
+        pytest.param(0.01, 0.002, 0.01, 64, id="the others cannot be helped"),
+    ],
+)
+def test_the_size_of_a_piece(first, fixed, per_row, timeout, rows):
+    assert settled_size(fixed, per_row, [first, *[timeout] * 5]) == rows
