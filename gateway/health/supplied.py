@@ -83,7 +83,8 @@ def _typed(value: Any, spec: TensorSpec | None) -> Any:
         return value
     if type(value) is list:
         return [_typed(each, spec) for each in value]
-    return number if type(value) is str and (number := read_decimal(value)) is not None else value
+    number = read_decimal(value) if type(value) is str else None
+    return value if number is None else json_body.loads(str(number).encode())
 
 
 def _load(model: str, value: Any) -> Any:

@@ -4,8 +4,8 @@ simdjson parses the text a piece at a time, so that memory stays small and other
 It flattens nested lists, so the shape is checked separately, on the outline. The outline is the
 text with only its brackets and commas: that of `[[1,2],[3,4]]` is `[[,],[,]]`.
 
-If simdjson refuses a piece, or may have got a value wrong, the piece goes to the reference decoder
-in values.py. That decoder decides, and writes the error message.
+If simdjson refuses a piece, or a value does not fit, the piece goes to the reference decoder in
+values.py. That decoder decides, and writes the error message.
 """
 
 import math
@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from gateway.errors import InvalidRequest
-from gateway.tensors import fast_values, few_floats, json_body, values
+from gateway.tensors import fast_values, json_body, values
 from gateway.tensors.json_body import ArrayText
 from gateway.tensors.offload import require_thread, stop_if_abandoned
 from gateway.tensors.tensor import MAX_RANK, Buffer, Shape, raw
@@ -40,10 +40,6 @@ class _Irregular(Exception):
 def decode_value(value: Any, datatype: str, label: str) -> tuple[Shape, list[Buffer]]:
     """The shape and bytes of a value that json_body.parse returned."""
     if type(value) is not ArrayText:
-        if datatype in few_floats.CODES:
-            shape, flat = values.flatten(value, label)
-            if packed := few_floats.pack(flat, datatype):
-                return shape, [packed]
         return values.decode_nested(value, datatype, label)
     try:
         return _decode_text(value, datatype, label)

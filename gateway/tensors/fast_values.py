@@ -5,12 +5,10 @@ from typing import Any
 import numpy as np
 import simdjson
 
-from gateway.tensors import json_body, values
-from gateway.tensors.offload import MANY
+from gateway.tensors import values
 from gateway.tensors.tensor import BYTES, DTYPES, FLOATS, Array, Buffer
-from gateway.tensors.whole_numbers import Digits, exact_integers
+from gateway.tensors.whole_numbers import exact_integers
 
-_AROUND_A_VALUE = b"[], \t\r\n"
 _BOOL_CODES = bytes({ord("f"): 0, ord("t"): 1}.get(char, 2) for char in range(256))
 # simdjson knows only finite numbers, so these stand in for the words. -Infinity must come first.
 _STAND_INS = {b"-Infinity": -17e307, b"Infinity": 17e307, b"NaN": 16e307}
@@ -32,7 +30,7 @@ def decode(piece: Buffer, datatype: str) -> tuple[Array | None, Any]:
 
 def _booleans(piece: Buffer) -> Array | None:
     """In valid JSON, these letters can spell only true and false."""
-    codes = bytes(piece).translate(_BOOL_CODES, b"rueals" + _AROUND_A_VALUE)
+    codes = bytes(piece).translate(_BOOL_CODES, b"rueals[], \t\r\n")
     return None if 2 in codes else np.frombuffer(codes, bool)
 
 
@@ -60,7 +58,7 @@ def _floats(piece: Buffer, datatype: str) -> tuple[Array | None, Any]:
         wide = _doubles(document)
     except (TypeError, ValueError):
         return _floats_with_words(bytes(piece), datatype)
-    return _round(piece, wide, datatype), document
+    return _cast(wide, datatype), document
 
 
 def _floats_with_words(text: bytes, datatype: str) -> tuple[Array | None, Any]:
@@ -79,33 +77,14 @@ def _floats_with_words(text: bytes, datatype: str) -> tuple[Array | None, Any]:
         if len(found) != counts[word]:  # the caller has sent the stand-in itself
             return None, None
         wide[found] = 0
-    narrow = _round(text, wide, datatype)
+    narrow = _cast(wide, datatype)
     if narrow is not None:
         for word, found in places.items():
             narrow[found] = float(word)
     return narrow, document
 
 
-def _round(text: Buffer, wide: Array, datatype: str) -> Array | None:
-    """Only the values that a double may round wrongly go to the reference decoder."""
-    narrow, doubtful = values.round_floats(wide, datatype)
-    if not len(doubtful):
-        return narrow
-    if np.isinf(narrow[doubtful]).any():
-        return None
-    # These ties have at most 15 digits. A number as short that gives the same double is that tie.
-    ties = np.abs(wide[doubtful])
-    short = np.where(ties < 1e7, ties * 256 % 1 == 0, (ties < 1e15) & (ties % 1 == 0))
-    if short.any() and Digits(text).are_few():
-        doubtful = doubtful[~short]
-    if not len(doubtful):
-        return narrow
-    commas = np.flatnonzero(np.frombuffer(text, np.uint8) == ord(","))
-    if len(doubtful) > MANY or len(commas) + 1 != len(wide):  # the second: a list is empty
-        return None
-    edges = np.concatenate([[0], commas, [len(text)]])
-    spans = zip(edges[doubtful].tolist(), edges[doubtful + 1].tolist(), strict=True)
-    numbers = b",".join([bytes(text[start:end]).strip(_AROUND_A_VALUE) for start, end in spans])
-    exact = values.convert(json_body.loads(b"[%b]" % numbers), datatype)
-    narrow[doubtful] = np.frombuffer(exact, narrow.dtype)
-    return narrow
+def _cast(wide: Array, datatype: str) -> Array | None:
+    largest = max(wide.max(initial=0), -wide.min(initial=0))
+    fits = largest < values.OVERFLOW[datatype]
+    return wide.astype(DTYPES[datatype], copy=False) if fits else None

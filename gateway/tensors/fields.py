@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Collection
-from decimal import Decimal, InvalidOperation
 from typing import Any
 
 from gateway.errors import Forbidden, InvalidRequest, TooLarge, nearest, quoted
-from gateway.tensors.json_body import ArrayText
+from gateway.tensors.json_body import ArrayText, FloatText
 from gateway.tensors.tensor import Parameters
-from gateway.tensors.values import show
+from gateway.tensors.values import is_not_finite, show
 
 MAX_NAME = 1024
 MAX_PARAMETERS = 256
@@ -64,8 +63,8 @@ def read_version(value: Any) -> str:
 def read_timeout(value: Any, what: str) -> float:
     """Takes milliseconds, as a number or as text. Returns seconds."""
     try:
-        number = float(Decimal(value)) if type(value) in (int, str, Decimal) else math.nan
-    except (InvalidOperation, ValueError):
+        number = float(value) if type(value) in (int, str, FloatText) else math.nan
+    except (OverflowError, ValueError):
         number = math.nan
     if not 0 < number < math.inf:
         raise InvalidRequest(f"{what} must be a number of milliseconds above 0, not {show(value)}")
@@ -91,8 +90,8 @@ def _parameter(key: str, value: Any) -> bool | int | float | str:
         if key == "sequence_id" and len(text.encode()) > _MAX_SEQUENCE_ID:
             raise InvalidRequest(f"{what} is longer than {_MAX_SEQUENCE_ID} bytes; shorten it")
         return text
-    if type(value) is Decimal:
-        if value.is_finite() and math.isinf(float(value)):
+    if type(value) in (float, FloatText):
+        if type(value) is FloatText and math.isinf(float(value)) and not is_not_finite(value):
             raise InvalidRequest(f"{what}: {show(value)} does not fit a 64-bit float")
         return float(value)
     if not isinstance(value, int):

@@ -102,9 +102,9 @@ def _cast(flat: Array, spec: TensorSpec) -> Buffer:
         return raw(flat.view(np.uint8) != 0)
     if flat.dtype == DTYPES[datatype]:
         return raw(flat)
-    with np.errstate(invalid="ignore"):
+    with np.errstate(all="ignore"):
         if datatype in FLOATS:
-            result = values.round_floats(flat.astype(np.float64), datatype)[0]
+            result = flat.astype(np.float64).astype(DTYPES[datatype])
             bad = np.isinf(result) & np.isfinite(flat)
             problem = values.too_big("{}", datatype)
         else:

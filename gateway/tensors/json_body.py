@@ -1,8 +1,8 @@
 """Parses a JSON body without losing a digit, and without building its long arrays.
 
-Numbers with a point come back as Decimal, because only the model's datatype can say how to
-round them. Long arrays of numbers come back as ArrayText, for array_text.py to decode once
-that datatype is known. Everything else becomes Python objects, so its amount is limited.
+A number that is not written as an integer comes back as its text, a FloatText, because only the
+model's datatype can say how to read it. Long arrays of numbers come back as ArrayText, for the same
+reason. Everything else becomes Python objects, so its amount is limited.
 """
 
 import json
@@ -16,8 +16,10 @@ from gateway.errors import InvalidRequest, TooLarge, quoted
 from gateway.tensors.offload import MANY, require_thread
 from gateway.tensors.tensor import MAX_RANK
 
+FloatText = bytes  # such as b"0.5", b"1e3" or b"NaN"; nothing else in a parsed body is bytes
 LONG_ARRAY_BYTES = 1024
 
+_TOO_LONG = "the body holds a number too long for any datatype"
 _ARRAY_VALUE = re.compile(rb"\s*+:\s*+\[")
 _END_OF_VALUE = re.compile(rb'\s*+(?:}|,\s*+"(?:[^"\\]|\\.){0,4096}+"\s*+:)')
 # The repeats in these patterns are bounded, so that no single match holds the GIL for long.
@@ -70,7 +72,7 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _decoder(object_hook: Any) -> json.JSONDecoder:
     return json.JSONDecoder(
-        parse_float=Decimal, parse_constant=Decimal, object_pairs_hook=object_hook
+        parse_float=str.encode, parse_constant=str.encode, object_pairs_hook=object_hook
     )
 
 
@@ -87,8 +89,16 @@ def loads(text: bytes, decoder: json.JSONDecoder = _PLAIN) -> Any:
         raise InvalidRequest(f"the body is not valid JSON: {error.msg} {where}") from None
     except RecursionError:
         raise too_deep("the body") from None
-    except (ValueError, ArithmeticError):
-        raise InvalidRequest("the body holds a number too long for any datatype") from None
+    except ValueError:
+        raise InvalidRequest(_TOO_LONG) from None
+
+
+def exact(value: Any) -> Any:
+    """A FloatText as a Decimal, and any other value as it is."""
+    try:
+        return Decimal(value.decode()) if type(value) is FloatText else value
+    except ArithmeticError:
+        raise InvalidRequest(_TOO_LONG) from None
 
 
 def _text(body: bytes) -> str:

@@ -13,7 +13,6 @@ import orjson
 from gateway.errors import ModelError
 from gateway.tensors.offload import require_thread, stop_if_abandoned
 from gateway.tensors.tensor import BYTES, DTYPES, FLOATS, Array, Parameters, Shape, Tensor
-from gateway.tensors.values import round_floats
 
 JSON_BYTES_PER_VALUE = 12
 _VALUES_AT_ONCE = 2**20  # limits how long one call of orjson holds the GIL
@@ -103,7 +102,8 @@ def _shortest_decimals(datatype: str) -> Array:
     left = np.flatnonzero(np.isfinite(exact))
     for digits in range(5):
         tried = np.array([float(f"{value:.{digits}e}") for value in exact[left].tolist()])
-        found = round_floats(tried, datatype)[0].astype(np.float64) == exact[left]
+        with np.errstate(over="ignore"):
+            found = tried.astype(DTYPES[datatype]).astype(np.float64) == exact[left]
         shortest[left[found]] = tried[found]
         left = left[~found]
     return np.concatenate([shortest, -shortest])

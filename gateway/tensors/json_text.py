@@ -1,12 +1,11 @@
 """Writes part of a parsed body back as JSON text, with every digit that the caller sent."""
 
 import json
-from decimal import Decimal
 from typing import Any
 
 from gateway.errors import TooLarge
 from gateway.tensors import json_body
-from gateway.tensors.json_body import ArrayText
+from gateway.tensors.json_body import ArrayText, FloatText
 from gateway.tensors.offload import require_thread, stop_if_abandoned
 
 _plain_text = json.JSONEncoder(ensure_ascii=False).encode
@@ -24,9 +23,8 @@ def _text(value: Any) -> str:
         return f"{{{','.join(members)}}}"
     if type(value) is list:
         return f"[{','.join(map(_text, value))}]"
-    if type(value) is Decimal:
-        # Decimal writes 1e0 as 1, which the model would read as an integer.
-        return f"{value}.0" if value.as_tuple().exponent == 0 else str(value)
+    if type(value) is FloatText:
+        return value.decode()
     if type(value) is ArrayText:
         return _array_text(value)
     return _plain_text(value)

@@ -1,4 +1,7 @@
-"""The reference decoder: parsed JSON values to tensor bytes. It refuses what does not fit."""
+"""The reference decoder: parsed JSON values to tensor bytes. It refuses what does not fit.
+
+An integer is exact. A float is the nearest double, cast to the datatype as numpy casts it.
+"""
 
 import base64
 import math
@@ -7,29 +10,27 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
+import orjson
 
 from gateway.errors import InvalidRequest, quoted
 from gateway.tensors import json_text
-from gateway.tensors.json_body import ArrayText, too_deep
+from gateway.tensors.json_body import ArrayText, FloatText, exact, too_deep
 from gateway.tensors.offload import MANY, require_thread
-from gateway.tensors.tensor import (
-    BYTES,
-    DTYPES,
-    FLOATS,
-    MAX_RANK,
-    Array,
-    Buffer,
-    Shape,
-    pack_elements,
-    raw,
-)
+from gateway.tensors.tensor import BYTES, DTYPES, FLOATS, MAX_RANK, Buffer, Shape, pack_elements
 
-NOT_FINITE = ("NaN", "Infinity", "-Infinity")
 INTEGER_RANGES = {
     name: (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
     for name, dtype in DTYPES.items()
     if "INT" in name
 }
+# The smallest double that the cast makes infinite. The cast to BF16 goes through FP32.
+OVERFLOW = {
+    "FP16": 65520.0,
+    "BF16": 2.0**128 - 2.0**119 - 2.0**103,
+    "FP32": 2.0**128 - 2.0**103,
+    "FP64": math.inf,
+}
+_NOT_FINITE = ("NaN", "Infinity", "-Infinity")
 _LARGEST = {"FP16": "65504", "BF16": "3.39e38", "FP32": "3.4e38", "FP64": "1.8e308"}
 
 
@@ -52,24 +53,27 @@ def decode_nested(value: Any, datatype: str, label: str) -> tuple[Shape, list[Bu
 
 
 def flatten(value: Any, label: str) -> tuple[Shape, list[Any]]:
-    if type(value) is list and len(value) <= MANY and list not in set(map(type, value)):
-        return (len(value),), value
     shape: Shape = ()
     level = [value]
-    while level and list in set(map(type, level)):
-        lengths = [len(item) if type(item) is list else None for item in level]
-        if lengths.count(lengths[0]) < len(lengths):
-            index = next(i for i, length in enumerate(lengths) if length != lengths[0])
-            found, first = (_describe_length(lengths[i]) for i in (index, 0))
-            problem = f"the list is ragged: here is {found}, but the first entry is {first}"
-            raise BadValue(index, f"{problem}; pad them to one length").located(label, shape)
+    while list in map(type, level):
+        if len(shape) == MAX_RANK:
+            raise too_deep(label)
+        if len(level) > 1:
+            _check_lengths(level, label, shape)
         shape += (len(level[0]),)
         if math.prod(shape) > MANY:
             require_thread()
-        if len(shape) > MAX_RANK:
-            raise too_deep(label)
         level = level[0] if len(level) == 1 else list(chain.from_iterable(level))
     return shape, level
+
+
+def _check_lengths(level: list[Any], label: str, shape: Shape) -> None:
+    lengths = [len(item) if type(item) is list else None for item in level]
+    if lengths.count(lengths[0]) < len(lengths):
+        index = next(i for i, length in enumerate(lengths) if length != lengths[0])
+        found, first = (_describe_length(lengths[i]) for i in (index, 0))
+        problem = f"the list is ragged: here is {found}, but the first entry is {first}"
+        raise BadValue(index, f"{problem}; pad them to one length").located(label, shape)
 
 
 def _describe_length(length: int | None) -> str:
@@ -77,8 +81,6 @@ def _describe_length(length: int | None) -> str:
 
 
 def convert(flat: list[Any], datatype: str) -> Buffer:
-    if datatype in FLOATS:
-        return raw(_floats(flat, datatype))
     if datatype == BYTES:
         return pack_elements([element_bytes(value, index) for index, value in enumerate(flat)])
     if datatype == "BOOL":
@@ -86,72 +88,58 @@ def convert(flat: list[Any], datatype: str) -> Buffer:
             if type(value) is not bool:
                 raise BadValue(index, f"{show(value)} is not a BOOL; write true or false")
         return bytes(flat)
-    return raw(_integers(flat, datatype))
+    numbers = _doubles(flat, datatype) if datatype in FLOATS else _integers(flat, datatype)
+    return np.array(numbers, DTYPES[datatype]).tobytes()
 
 
-def _integers(flat: list[Any], datatype: str) -> Array:
+def _integers(flat: list[Any], datatype: str) -> list[int]:
     low, high = INTEGER_RANGES[datatype]
-    if set(map(type, flat)) != {int} or min(flat) < low or max(flat) > high:
-        for index, value in enumerate(flat):
-            if type(value) is not int and not (type(value) is Decimal and _is_whole(value)):
-                raise BadValue(index, f"{show(value)} is not a whole number, as {datatype} needs")
-            if not low <= value <= high:
-                raise BadValue(index, f"{show(value)} does not fit {datatype} ({low} to {high})")
-        flat = list(map(int, flat))
-    return np.array(flat, DTYPES[datatype])
+    if set(map(type, flat)) == {int} and low <= min(flat) and max(flat) <= high:
+        return flat
+    numbers = []
+    for index, value in enumerate(flat):
+        if type(number := exact(value)) is not int and not _is_whole(number):
+            raise BadValue(index, f"{show(value)} is not a whole number, as {datatype} needs")
+        if not low <= number <= high:
+            raise BadValue(index, f"{show(value)} does not fit {datatype} ({low} to {high})")
+        numbers.append(int(number))
+    return numbers
 
 
-def _is_whole(value: Decimal) -> bool:
-    return value.is_finite() and value == value.to_integral_value()
+def _is_whole(value: Any) -> bool:
+    return type(value) is Decimal and value.is_finite() and value == value.to_integral_value()
 
 
-def _floats(flat: list[Any], datatype: str) -> Array:
-    if set(map(type, flat)) != {Decimal}:
-        for index, value in enumerate(flat):
-            if type(value) not in (int, Decimal) and value not in NOT_FINITE:
-                _floats(flat[:index], datatype)  # raises if an earlier value is bad too
-                raise BadValue(index, f"{show(value)} is not a number, as {datatype} needs")
-        flat = [Decimal(value) for value in flat]  # `map` would hold the GIL throughout
-    wide = np.fromiter(map(float, flat), np.float64, len(flat))
-    narrow, doubtful = round_floats(wide, datatype)
-    if not len(doubtful):
-        return narrow
-    for index in doubtful.tolist():
-        if flat[index].is_finite():
-            if math.isinf(narrow[index]):
-                raise BadValue(index, too_big(show(flat[index]), datatype))
-            # Rounding to 64 bits may have put the value exactly halfway between two values of the
-            # datatype. Move it one step towards the exact decimal, so that it rounds the right way.
-            if side := flat[index].compare(Decimal(wide[index])):
-                wide[index] = math.nextafter(wide[index], float(side) * math.inf)
-    return round_floats(wide, datatype)[0]
+def _doubles(flat: list[Any], datatype: str) -> list[float]:
+    try:
+        # Four times as fast as `float`. It raises unless all are FloatText, and finite.
+        doubles: list[float] = orjson.loads(b"[%b]" % b",".join(flat))
+        if math.hypot(*doubles) < OVERFLOW[datatype]:
+            return doubles
+    except (TypeError, ValueError):
+        pass
+    return [_double(value, index, datatype) for index, value in enumerate(flat)]
+
+
+def _double(value: Any, index: int, datatype: str) -> float:
+    if type(value) not in (int, FloatText) and value not in _NOT_FINITE:
+        raise BadValue(index, f"{show(value)} is not a number, as {datatype} needs")
+    try:
+        double = float(value)
+        if abs(double) < OVERFLOW[datatype] or is_not_finite(value):
+            return double
+    except OverflowError:
+        pass
+    raise BadValue(index, too_big(show(value), datatype))
+
+
+def is_not_finite(value: Any) -> bool:
+    """Whether it is NaN or Infinity by name, and not a number that is merely too large."""
+    return (value.decode() if type(value) is FloatText else value) in _NOT_FINITE
 
 
 def too_big(shown: str, datatype: str) -> str:
     return f"{shown} does not fit {datatype} (at most {_LARGEST[datatype]} either side of 0)"
-
-
-def round_floats(wide: Array, datatype: str) -> tuple[Array, Array]:
-    """The nearest values of the datatype, and the indices of infinities and exact ties."""
-    with np.errstate(all="ignore"):
-        narrow = _nearest(wide, datatype)
-        back = narrow.astype(np.float64, copy=False)
-        doubtful = np.isinf(back)
-        if np.count_nonzero(inexact := back != wide):
-            mirrored = wide + (wide - back)
-            doubtful |= inexact & (_nearest(mirrored, datatype).astype(np.float64) == mirrored)
-    return narrow, doubtful.nonzero()[0]
-
-
-def _nearest(wide: Array, datatype: str) -> Array:
-    if datatype != "BF16":
-        return wide.astype(DTYPES[datatype], copy=False)
-    # ml_dtypes rounds to FP32 and then to BF16, which can give the wrong neighbour. Rounding to odd
-    # in the first step makes the second one correct.
-    single = wide.astype(np.float32)
-    nudge = (single != wide) & (single.view(np.uint32) & 1 == 0)
-    towards = np.where(wide > single, np.inf, -np.inf).astype(np.float32)
-    return np.where(nudge, np.nextafter(single, towards), single).astype(DTYPES["BF16"])
 
 
 def element_bytes(value: Any, index: int = 0) -> bytes:
@@ -185,5 +173,6 @@ def show(value: Any) -> str:
         return "an object" if isinstance(value, dict) else "a list"
     if value is None or isinstance(value, bool):
         return {None: "null", True: "true", False: "false"}[value]
-    text = str(value).replace("E+", "e").replace("E", "e")
+    text = value[:42].decode() if type(value) is FloatText else str(value)
+    text = text.replace("E", "e").replace("e+", "e")
     return text if len(text) <= 40 else text[:40] + "..."

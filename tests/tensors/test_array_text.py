@@ -2,7 +2,6 @@
 
 import json
 from decimal import Decimal
-from fractions import Fraction
 from unittest.mock import patch
 
 import numpy as np
@@ -11,7 +10,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from gateway.errors import InvalidRequest, TooLarge
-from gateway.tensors import array_text, few_floats, json_body, whole_numbers
+from gateway.tensors import array_text, json_body, whole_numbers
 from gateway.tensors.json_body import ArrayText
 from gateway.tensors.tensor import DTYPES
 from gateway.tensors.values import decode_nested
@@ -88,37 +87,6 @@ def test_the_fast_decoder_agrees_with_the_reference(text, datatype, piece_bytes,
         assert found[0] == "refused"
     else:
         assert found == expected
-
-
-@examples(500)
-@given(array_texts(), st.sampled_from(list(few_floats.CODES)))
-def test_so_does_the_one_for_short_lists(text, datatype):
-    def read(decode):
-        return outcome(lambda: decode(json_body.loads(text.encode()), datatype, "X"))
-
-    assert read(array_text.decode_value) == read(decode_nested)
-
-
-@examples(500)
-@given(
-    st.sampled_from([("FP16", 16), ("FP32", 32), ("FP64", 64)]).flatmap(
-        lambda kind: st.tuples(st.just(kind[0]), st.floats(width=kind[1], allow_nan=False))
-    ),
-    st.sampled_from([0, 0.25, 0.5]),
-    st.sampled_from([-1, 0, 1]),
-)
-def test_short_lists_agree_beside_ties_and_at_the_ends_of_a_range(drawn, step, side):
-    datatype, number = drawn
-    number = np.nan_to_num(DTYPES[datatype].type(number))
-    gap = Fraction(float(number)) - Fraction(float(np.nextafter(number, type(number)(0))))
-    digits = int((Fraction(float(number)) + gap * Fraction(step)) * 10**1100) + side
-    value = [Decimal(f"{digits}e-1100")]
-    found = outcome(lambda: array_text.decode_value(value, datatype, "X"))
-    assert found == outcome(lambda: decode_nested(value, datatype, "X"))
-
-
-def test_plain_short_lists_take_the_fast_way():
-    assert few_floats.pack([Decimal("0.1"), 2], "FP32") == np.float32([0.1, 2]).tobytes()
 
 
 @pytest.mark.parametrize("shape", [(200_000,), (3, 300, 200), (100_000, 2)])

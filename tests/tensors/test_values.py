@@ -1,5 +1,5 @@
 import json
-from fractions import Fraction
+import math
 
 import numpy as np
 import orjson
@@ -9,8 +9,10 @@ from hypothesis import strategies as st
 
 from gateway.errors import InvalidRequest
 from gateway.tensors import json_body, json_reply
-from gateway.tensors.tensor import DTYPES, Tensor
-from gateway.tensors.values import decode_nested
+from gateway.tensors.array_text import decode_value
+from gateway.tensors.json_body import ArrayText
+from gateway.tensors.tensor import DTYPES, FLOATS, Tensor
+from gateway.tensors.values import OVERFLOW, decode_nested
 from tests.support.damage import examples
 
 
@@ -34,6 +36,7 @@ def encode(array, datatype):
         ("[1.5]", "INT32", "1.5 is not a whole number"),
         ("[1.00000000000000000001]", "INT32", "not a whole number"),
         ("[1e-999999999]", "INT32", "not a whole number"),
+        (f"[1e{10**20}]", "INT32", "too long"),
         ("[true, 2]", "INT8", "X[0]: true is not a whole number"),
         ("[NaN]", "INT8", "NaN is not a whole number"),
         ('["1"]', "INT8", '"1" is not a whole number'),
@@ -46,10 +49,14 @@ def encode(array, datatype):
         ("[3.4e38]", "BF16", "does not fit BF16"),
         ("[-1e999]", "FP64", "does not fit FP64"),
         (f"[{10**400}]", "FP64", "does not fit FP64"),
+        ("[NaN, 1e999]", "FP64", "X[1]: 1e999 does not fit FP64"),
+        ('[1e39, "x"]', "FP32", "X[0]: 1e39 does not fit FP32"),
         ("[1]", "BOOL", "write true or false"),
         ("[[1, 2], [3]]", "INT8", "X[1]: the list is ragged"),
         ("[1, [2]]", "INT8", "ragged"),
         ("[1]", "BYTES", "1 is not BYTES"),
+        ("[1.5]", "BYTES", "1.5 is not BYTES"),
+        ("[NaN]", "BYTES", "NaN is not BYTES"),
         ('[{"b64": "a"}]', "BYTES", "base64"),
         ('[{"b64": "é"}]', "BYTES", "base64"),
         ('["\\ud800"]', "BYTES", "surrogate"),
@@ -70,19 +77,54 @@ def test_integers_keep_every_digit():
     assert decode(text, "UINT64").array().tolist() == [2**53 + 1, 2**64 - 1, 300]
 
 
-@examples(300)
-@given(
-    st.sampled_from([("FP16", "u2", 0x7BFE), ("BF16", "u2", 0x7F7E), ("FP32", "u4", 0x7F7FFFFE)]),
-    st.floats(0, 1),
-    st.sampled_from([-1, 0, 1]),
+def both_ways(text, datatype):
+    """What each decoder makes of a list: its bytes, or None if it refuses."""
+    body = text.encode()
+    for value in json_body.loads(body), ArrayText(body, 0, len(body), 100):
+        try:
+            yield b"".join(decode_value(value, datatype, "X")[1])
+        except InvalidRequest:
+            yield None
+
+
+def as_numpy_casts(numbers, datatype):
+    with np.errstate(all="ignore"):
+        cast = np.array(list(map(float, numbers))).astype(DTYPES[datatype])
+    return cast.tobytes() if np.isfinite(cast).all() else None
+
+
+NUMBERS = st.one_of(
+    st.floats(allow_nan=False, allow_infinity=False).map(repr),
+    st.integers(-(2**70), 2**70).map(str),
+    st.from_regex(r"-?[0-9]\.[0-9]{1,40}(e-?[0-9]{1,2})?", fullmatch=True),
+    # Just above a tie of FP16, BF16, FP32 and FP64.
+    st.sampled_from([f"{2**bits + 1}.{'0' * 30}1" for bits in (11, 8, 24, 53)]),
 )
-def test_a_decimal_beside_a_tie_rounds_to_the_nearest(kind, place, side):
-    datatype, unsigned, largest = kind
-    bits = np.array([0, 1], unsigned) + np.array([int(place * largest)], unsigned)
-    below, above = map(Fraction, bits.view(DTYPES[datatype]).astype(np.float64).tolist())
-    digits = int((below + above) / 2 * 10**200) + side
-    chosen = decode(f"[{digits}e-200]", datatype).array().view(unsigned)[0]
-    assert chosen == {-1: bits[0], 1: bits[1], 0: bits[bits % 2 == 0][0]}[side]
+
+
+@examples(500)
+@given(st.lists(NUMBERS, min_size=1, max_size=3), st.sampled_from(sorted(FLOATS)))
+def test_a_float_is_the_nearest_double_and_then_cast(numbers, datatype):
+    expected = as_numpy_casts(numbers, datatype)
+    assert list(both_ways(f"[{','.join(numbers)}]", datatype)) == [expected] * 2
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("datatype", ["FP16", "BF16", "FP32"])
+def test_a_float_is_refused_just_where_the_cast_would_be_infinite(datatype, sign):
+    beyond = sign * OVERFLOW[datatype]
+    within = [math.nextafter(beyond, 0)] * 2
+    assert as_numpy_casts(within, datatype) and not as_numpy_casts([beyond], datatype)
+    assert list(both_ways(str(within), datatype)) == [as_numpy_casts(within, datatype)] * 2
+    assert list(both_ways(str([beyond]), datatype)) == [None] * 2
+
+
+@pytest.mark.parametrize("count", [1, 1000])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_a_body_may_begin_with_a_byte_order_mark_and_end_with_a_nul(encoding, count):
+    body = (json.dumps({"é": [0.5] * count}, ensure_ascii=False) + "\0").encode(encoding)
+    shape, chunks = decode_value(json_body.parse(body, 10_000)["é"], "FP32", "X")
+    assert (shape, b"".join(chunks)) == ((count,), np.full(count, 0.5, "f4").tobytes())
 
 
 @pytest.mark.parametrize("datatype", ["FP16", "BF16"])

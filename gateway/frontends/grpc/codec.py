@@ -1,6 +1,5 @@
 """Triton's ModelInferRequest and ModelInferResponse."""
 
-from decimal import Decimal
 from typing import Any
 
 from tritonclient.grpc import service_pb2
@@ -57,12 +56,7 @@ class GrpcCodec(Codec):
         self.wants_empty_final = fields.pop_flag(values, _EMPTY_FINAL)
         if type(sequence := values.get("sequence_id")) is int:
             values["sequence_id"] = sequence % 2**64  # Triton casts a negative one
-        return fields.read_parameters(
-            {
-                key: Decimal(value) if type(value) is float else value
-                for key, value in values.items()
-            }
-        )
+        return fields.read_parameters(values)
 
     def decode(self, model: Model, request_id: str) -> Request:
         if self._outputs:

@@ -44,8 +44,7 @@ class V2Codec(Codec):
             )
         self._binary = cut(chunks, json_length, size)
         header = b"".join(cut(chunks, 0, json_length) if self._binary else chunks)
-        # Triton's parser stops at a NUL, so a C client may send the one that ends its string.
-        body = {} if self._raw else json_body.parse(_without_final_nul(header), limit)
+        body = {} if self._raw else json_body.parse(header, limit)
         has_config = "input" in fields.read_object(body, "the body")
         (typos.BODY_WITH_CONFIG if has_config else typos.BODY).check([body], "the body")
         if type(body.get("inputs")) is dict:
@@ -140,11 +139,6 @@ class V2Codec(Codec):
             return Encoded([header])
         json_length = b"inference-header-content-length", b"%d" % len(header)
         return Encoded([header, *binary], [_OCTETS, json_length])
-
-
-def _without_final_nul(text: bytes) -> bytes:
-    # In UTF-16 and UTF-32, a NUL at the end is part of a character.
-    return text[:-1] if text.endswith(b"\0") and b"\0" not in text[:4] else text
 
 
 def _tensor_parameters(entry: dict[str, Any]) -> dict[str, Any]:

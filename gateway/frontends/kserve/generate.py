@@ -22,7 +22,8 @@ class GenerateCodec(Codec):
         self._id = fields.read_id(given.get("id"))
         nested = fields.read_object(given.pop("parameters", None) or {}, '"parameters"')
         for key in sorted(given.keys() & nested.keys()):
-            if type(given[key]) is not type(nested[key]) or given[key] != nested[key]:
+            one, other = json_body.exact(given[key]), json_body.exact(nested[key])
+            if type(one) is not type(other) or one != other:
                 raise InvalidRequest(f'{quoted(key)} has another value in "parameters"; keep one')
         self._given = given | nested
         self.read_sequence(self._given)

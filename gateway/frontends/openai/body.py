@@ -7,7 +7,7 @@ from typing import Any
 from gateway.errors import InvalidRequest, nearest, quoted
 from gateway.frontends.openai.errors import BadParameter
 from gateway.tensors import fields
-from gateway.tensors.json_body import ArrayText
+from gateway.tensors.json_body import ArrayText, exact
 from gateway.tensors.values import show
 
 INT32_MAX = 2**31 - 1
@@ -24,11 +24,14 @@ class Body:
         if type(given) is not dict:
             message = f"must be a JSON object, not {show(given)}"
             raise refusal(path, message) if path else InvalidRequest(f"the body {message}")
-        self.get = given.get
+        self._given = given
         self._prefix = path and f"{path}."
         for name in given:
             if name not in known and given[name] is not None:
                 self._check_unsupported(name, known, unsupported)
+
+    def get(self, name: str) -> Any:
+        return exact(self._given.get(name))
 
     def _check_unsupported(
         self, name: str, known: Collection[str], unsupported: Unsupported
