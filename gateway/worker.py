@@ -24,6 +24,7 @@ from gateway.loading.repository import Repository
 from gateway.loading.resolver import Resolver
 from gateway.loading.upkeep import Upkeep
 from gateway.merging.models import MergedModels
+from gateway.pipeline.arrival_order import ArrivalOrder
 from gateway.pipeline.services import Services
 from gateway.routing.inflight import InflightAttempts
 from gateway.routing.router import Router
@@ -141,7 +142,7 @@ async def run_worker(
             admission=admission,
             router=router,
             merging=merging,
-            unparsed=FifoQueues(),
+            arrival_order=ArrivalOrder(),
             sequences=FifoQueues(),
             metrics=metrics,
             tracing=tracing,

@@ -20,7 +20,7 @@ from gateway.pipeline.steps.decode import decode, parse
 from gateway.pipeline.steps.encode import encode, encode_streamed
 from gateway.pipeline.steps.forward import forward_headers
 from gateway.pipeline.steps.merge import send_merged
-from gateway.pipeline.steps.order import join_sequence, note_arrival
+from gateway.pipeline.steps.order import join_sequence, parse_in_order
 from gateway.pipeline.steps.recheck import another_config, changed_too_late
 from gateway.pipeline.steps.record import as_gateway_error, record, start_span
 from gateway.pipeline.steps.resolve import another_target, resolve, resolve_body
@@ -75,9 +75,8 @@ async def _handle(
 
     # The body may name the model too, and state a deadline.
     body = await downstream.read_body()
-    note_arrival(services, context, model)
     admit_parsing(services, context, model, downstream)
-    codec = await parse(services, context, downstream, body)
+    codec = await parse_in_order(services, context, model, downstream, body)
     if over_rate:
         refuse_over_rate(services, context, codec.model, over_rate)
     if context.claim.size > _KEEP_BODY_BYTES:

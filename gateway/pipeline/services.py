@@ -9,6 +9,7 @@ from gateway.admission.replies import ReplyQueue
 from gateway.context import RequestContext
 from gateway.loading.resolver import Resolver
 from gateway.merging.models import MergedModels
+from gateway.pipeline.arrival_order import ArrivalOrder
 from gateway.routing.router import Router
 from gateway.routing.sequence_targets import SequenceTargets
 from gateway.runtime.fifo import FifoQueues
@@ -35,7 +36,7 @@ class Services:
     admission: AdmissionController
     router: Router
     merging: MergedModels
-    unparsed: FifoQueues  # large bodies that may be steps of a sequence
+    arrival_order: ArrivalOrder  # of steps, until their model is known
     sequences: FifoQueues  # the steps of each sequence, by model
     metrics: Metrics
     tracing: Tracing | None

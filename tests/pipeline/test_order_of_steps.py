@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import select
 
 import pytest
 
@@ -77,6 +78,37 @@ def test_more_sequences_than_slots(gateway):
 def test_a_small_step_does_not_overtake_a_large_one_that_is_being_decoded(gateway):
     sizes = [3_000_000, 1, 100_000, 1, 1]
     assert_in_order([send(gateway, "steps", "big", *each) for each in enumerate(sizes)])
+
+
+def slow_to_parse(**fields):
+    """Each of its strings takes a turn of a loop in Python."""
+    return json.dumps({"id": ["\n"] * 750_000, **fields}).encode()
+
+
+@pytest.mark.parametrize("parameters", [{}, {"sequence_id": "another"}], ids=["none", "another"])
+def test_a_step_does_not_wait_for_large_bodies_that_are_not_of_its_sequence(gateway, parameters):
+    body = slow_to_parse(model="steps", parameters=parameters)
+    large = [open_request(gateway.port, body) for _ in range(4)]
+    wait_for(lambda: not any(map(unread, large)))
+    assert answer(send(gateway, "steps", "quick", 0, last=0))["outputs"] == {"SEEN": [0]}
+    answered = select.select(large, [], [], 0)[0]
+    assert all('"id" must be a string' in answer(each)["error"] for each in large)
+    assert len(answered) < len(large)
+
+
+@pytest.mark.parametrize(
+    ("key", "encoding"),
+    [("sequence_id", "utf-8"), ("sequence\\u005fid", "utf-8"), ("sequence_id", "utf-16")],
+)
+def test_a_small_step_does_not_overtake_one_that_waits_to_be_parsed(gateway, key, encoding):
+    ahead = [open_request(gateway.port, slow_to_parse()) for _ in range(2)]  # take both threads
+    wait_for(lambda: not any(map(unread, ahead)))
+    flags = {"sequence_id": "late", "sequence_start": True}
+    body = json.dumps({"model": "steps", "inputs": {"X": [0] * 2_000_000}, "parameters": flags})
+    first = open_request(gateway.port, body.replace("sequence_id", key).encode(encoding))
+    wait_for(lambda: not unread(first), every=0.001)
+    assert_in_order([first, *(send(gateway, "steps", "late", step) for step in range(1, STEPS))])
+    assert all("error" in answer(each) for each in ahead)
 
 
 def test_a_model_may_wait_for_the_next_step_before_it_answers(gateway):

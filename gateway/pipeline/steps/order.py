@@ -7,21 +7,44 @@ another connection to Triton. So each sequence has a queue, and only its first s
 from gateway.context import RequestContext
 from gateway.errors import Overloaded
 from gateway.pipeline.codec import Codec
+from gateway.pipeline.downstream import Downstream
 from gateway.pipeline.services import Services
+from gateway.pipeline.steps.decode import parse
 from gateway.runtime.executor import INLINE_BYTES
 from gateway.tensors.model import Model
+from gateway.tensors.tensor import Buffer
 
 
-def note_arrival(services: Services, context: RequestContext, model: Model | None) -> None:
-    """Until a body is parsed, its sequence is unknown. A small one is parsed without a pause."""
-    if context.claim.size >= INLINE_BYTES and (model is None or model.sequence_slots):
-        context.position = services.unparsed.join()
+async def parse_in_order(
+    services: Services,
+    context: RequestContext,
+    model: Model | None,
+    downstream: Downstream,
+    body: list[Buffer],
+) -> Codec:
+    """A step keeps the place at which its body arrived. A small body is parsed without a pause."""
+    if model and not (model.sequence_slots or model.hidden_steps):
+        return await parse(services, context, downstream, body)
+    order, tenant = services.arrival_order, context.tenant.name
+    large = downstream.parse_work(context.claim.size) >= INLINE_BYTES
+    unparsed = order.add(tenant, body) if large else None
+    try:
+        codec = await parse(services, context, downstream, body)
+        if isinstance(codec.sequence_id, int | str):
+            context.position = order.join(tenant, codec.sequence_id, unparsed)
+        return codec
+    finally:
+        if unparsed:
+            order.remove(unparsed)
 
 
-async def wait_for_earlier_bodies(services: Services, context: RequestContext) -> None:
-    if context.position or services.unparsed.sizes:
-        context.position = context.position or services.unparsed.join()
-        await context.position.first.wait()
+async def wait_for_earlier_bodies(
+    services: Services, context: RequestContext, codec: Codec
+) -> None:
+    order = services.arrival_order
+    # A step that has waited for its model to load has given up its place.
+    context.position = context.position or order.join(context.tenant.name, codec.sequence_id)
+    await order.wait_until_first(context.position)
 
 
 async def join_sequence(
@@ -31,7 +54,7 @@ async def join_sequence(
     if not (model.sequence_slots and isinstance(sequence, int | str)):
         context.leave_position()
         return
-    await wait_for_earlier_bodies(services, context)
+    await wait_for_earlier_bodies(services, context, codec)
     context.leave_position()
     owner = f"{context.tenant.name}/{model.name}"
     steps = services.sequences.sizes[owner]

@@ -50,7 +50,7 @@ async def resolve_body(services: Services, context: RequestContext, codec: Codec
         return await _go_to(services, context, Choice(context.model_name, context.version), codec)
     context.asked = name, version
     if _began_on(services, context, codec):
-        await wait_for_earlier_bodies(services, context)  # one of them may begin it anew
+        await wait_for_earlier_bodies(services, context, codec)  # one of them may begin it anew
     if began_on := _began_on(services, context, codec):
         return await _go_on(services, context, began_on, codec)
     choice = services.resolver.choose(context.settings, _choices(context, codec))
