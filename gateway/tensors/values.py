@@ -30,6 +30,7 @@ OVERFLOW = {
     "FP32": 2.0**128 - 2.0**103,
     "FP64": math.inf,
 }
+_MAX_ORJSON_BYTES = 2**20  # it reserves twelve times the length of its text
 _NOT_FINITE = ("NaN", "Infinity", "-Infinity")
 _LARGEST = {"FP16": "65504", "BF16": "3.39e38", "FP32": "3.4e38", "FP64": "1.8e308"}
 
@@ -113,9 +114,10 @@ def _is_whole(value: Any) -> bool:
 def _doubles(flat: list[Any], datatype: str) -> list[float]:
     try:
         # Four times as fast as `float`. It raises unless all are FloatText, and finite.
-        doubles: list[float] = orjson.loads(b"[%b]" % b",".join(flat))
-        if math.hypot(*doubles) < OVERFLOW[datatype]:
-            return doubles
+        if len(text := b",".join(flat)) <= _MAX_ORJSON_BYTES:
+            doubles: list[float] = orjson.loads(b"[%b]" % text)
+            if math.hypot(*doubles) < OVERFLOW[datatype]:
+                return doubles
     except (TypeError, ValueError):
         pass
     return [_double(value, index, datatype) for index, value in enumerate(flat)]
