@@ -38,7 +38,7 @@ class ModelQueue:
         self.model = model
         self._clock = clock
         self.shedding = Shedding(self, clock, cpu_wait)
-        self._sizes = SizeCosts()
+        self.sizes = SizeCosts()
         self._shortest = [(math.inf, 0.0)] * len(Priority)  # recent timeouts, and when they came
         self._review_at = self._released_at = 0.0
 
@@ -56,7 +56,7 @@ class ModelQueue:
     def try_enter(self, entry: QueueEntry) -> bool:
         """Grants a free permit, if there is one that would do the entry any good."""
         now = entry.queued_at = self._clock()
-        self._sizes.weigh(entry, now)
+        self.sizes.weigh(entry, now)
         if not (entry.piece or entry.probe):
             timeout, (shortest, seen_at) = entry.deadline - now, self._shortest[entry.priority]
             if timeout < 1.1 * shortest or now > seen_at + _HURRY_LASTS:
@@ -135,7 +135,7 @@ class ModelQueue:
             is_engine = limit.side_by_side and limit.model.decoupled
             ran, entry.seconds = capacity.model_time.end(entry, limit.model, is_engine, now)
             if entry.size and answered_after is not None and not entry.alone:
-                self._sizes.record(entry, ran, now)
+                self.sizes.record(entry, ran, now)
             if is_engine and capacity.engine:
                 entry.seconds = max(entry.seconds - capacity.engine.waited(entry), 0.0)
             if self.fair is not None:

@@ -4,12 +4,13 @@ Sizes are kept in classes, since cost need not be a line: attention grows with t
 While all requests are of one class, each has the weight 1, and nothing here has any effect.
 """
 
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
 from gateway.admission.entry import QueueEntry
 
-_KEPT = 12  # calls of each class
+_FEWEST, _KEPT = 3, 12  # calls of each class
+_STALE_AFTER = 10.0
 # A request gives way to later ones for so many times its own length, so that cheap ones pass.
 _GIVES_WAY = 3.0
 _TURN_EVERY = 8.0  # a costly class goes first again after so many times its length
@@ -19,12 +20,16 @@ _COSTLY = 2.0  # times the cheapest class
 @dataclass(slots=True)
 class _SizeClass:
     calls: deque[float] = field(default_factory=lambda: deque(maxlen=_KEPT))
+    measured_at: float = 0.0
+    tried_at: float = 0.0
     turn_at: float = 0.0
     _seconds: float = 0.0
 
-    def record(self, seconds: float) -> None:
+    def record(self, seconds: float, now: float) -> None:
+        if now > self.measured_at + _STALE_AFTER:
+            self.calls.clear()
         self.calls.append(max(seconds, 1e-6))
-        self._seconds = 0.0
+        self.measured_at, self._seconds = now, 0.0
 
     @property
     def seconds(self) -> float:
@@ -35,26 +40,35 @@ class _SizeClass:
 
 class SizeCosts:
     def __init__(self) -> None:
-        self._classes: dict[int, _SizeClass] = {}  # the first is the unit of weight
+        self._seen: defaultdict[int, _SizeClass] = defaultdict(_SizeClass)
+        self._known: dict[int, _SizeClass] = {}  # the first is the unit of weight
 
     def weigh(self, entry: QueueEntry, now: float) -> None:
-        """Sets its weight, and when it is due."""
-        if len(self._classes) < 2 or not entry.size:
+        """Sets its weight, and when it is due. An entry with no size is taken to be cheap."""
+        if len(self._known) < 2:
             return
-        key = _class_of(entry)
-        if not (own := self._classes.get(key)):
-            own = self._classes[min(self._classes, key=lambda other: abs(other - key))]
-        entry.weight = own.seconds / next(iter(self._classes.values())).seconds
-        cheapest = min([each.seconds for each in self._classes.values()])
+        unit = next(iter(self._known.values())).seconds
+        cheapest = min([each.seconds for each in self._known.values()])
+        entry.weight = cheapest / unit
+        if not entry.size:
+            return
+        if (key := _class_of(entry)) not in self._known:
+            key = min(self._known, key=lambda other: abs(other - _class_of(entry)))
+        own = self._known[key]
+        if now > max(own.measured_at, own.tried_at) + _STALE_AFTER:
+            own.tried_at = now  # or a wrong figure could get all of the class refused for ever
+            return
+        entry.weight = own.seconds / unit
         if own.seconds > _COSTLY * cheapest:
             entry.size_class, entry.gives_way = key, _GIVES_WAY * own.seconds / entry.callers
             if now > own.turn_at:
                 own.turn_at, entry.gives_way = now + _TURN_EVERY * own.seconds, now - entry.deadline
 
     def record(self, entry: QueueEntry, seconds: float, now: float) -> None:
-        if not (own := self._classes.get(key := _class_of(entry))):
-            own = self._classes[key] = _SizeClass()
-        own.record(seconds)
+        own = self._seen[key := _class_of(entry)]
+        own.record(seconds, now)
+        if len(own.calls) == _FEWEST:
+            self._known[key] = own
         if entry.gives_way > 0:
             own.turn_at = max(own.turn_at, now + (_TURN_EVERY - 1) * seconds)
 

@@ -17,6 +17,7 @@ class SplitBatch:
     ) -> None:
         """`piece` stands for each of them. Raises if the model's recent rate is too low."""
         self._queue, self._piece = queue, piece
+        queue.sizes.weigh(piece, now)
         self._rows, self._rows_per_piece = rows, rows_per_piece
         self._pieces = math.ceil(rows / rows_per_piece)
         self._left, self._ended = rows / rows_per_piece, 0.0  # in full pieces
@@ -26,7 +27,7 @@ class SplitBatch:
         for capacity in queue.capacities.values():
             if not capacity.load:  # a refusal here sends nothing that could correct an old rate
                 capacity.latency.forget_if_rested(now)
-        expected, items = queue.shedding.forecast(piece, self._pieces), self._pieces * piece.cost
+        expected, items = queue.shedding.forecast(piece, self._pieces), self._pieces * piece.work
         if expected.certain_wait(self._pieces, items) > self._time > 0:
             self._refuse(expected.wait(self._pieces, items) / self._pieces)
 
@@ -47,7 +48,7 @@ class SplitBatch:
             return
         # Other callers may be in the way only for a moment, so at first they do not count.
         expected = self._queue.shedding.forecast(self._piece, round(ended))
-        alone = expected.wait(self._left, self._left * self._piece.cost)
+        alone = expected.wait(self._left, self._left * self._piece.work)
         if alone > time_left or measured > self._time / 4:
             first = self._time - time_left - measured
             self._refuse(each, waited=max(first - each, 0.0))

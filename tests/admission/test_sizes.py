@@ -31,6 +31,17 @@ def test_a_flood_of_short_ones_does_not_starve_long_ones():
     assert sim.served(12, long) >= 3
 
 
+def test_a_size_that_was_once_slow_is_not_shut_out_of_a_busy_model():
+    sim = Simulation(0.01)
+    for size, work in [(40, 1), (1200, 100)] * 3:
+        sim.call(timeout=60, work=work, size=size)
+    sim.run(4)
+    sim.keep_calling(4, size=40)
+    sim.offer(10, 16, timeout=0.3, size=1200)
+    sim.run(16)
+    assert sim.share("served", [c for c in sim.callers if c.entry.size == 1200][-30:]) == 1
+
+
 def test_sizes_that_say_nothing_of_cost_change_nothing():
     def results(size):
         sim = Simulation(0.02)

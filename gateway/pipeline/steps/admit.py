@@ -75,4 +75,5 @@ def _refuse_if_hopeless(
     if queue and queue.waiting:
         entry = QueueEntry(context.settings, context.deadline, context.priority)
         entry.tenant = context.tenant.name
+        queue.sizes.weigh(entry, monotonic())
         services.admission.queue_for(model, entry).shedding.refuse_if_hopeless(entry)
