@@ -37,6 +37,7 @@ from gateway.pipeline.steps.split import (
     send_in_pieces,
     wait_for_room_to_encode,
 )
+from gateway.runtime.executor import job_owner
 from gateway.tensors.model import Model
 from gateway.tensors.tensor import PROBE_ID, Request
 
@@ -70,6 +71,7 @@ async def _handle(
     over_rate = None
     if context.settings.tenants:
         over_rate = restrict_arrival(services, context, name, downstream.body_size())
+    job_owner.set((context.tenant.name, context.priority))
     model = await resolve(services, context, name, version) if name else None
     admit_upload(services, context, model, downstream)
 
