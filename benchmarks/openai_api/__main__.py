@@ -1,17 +1,17 @@
-"""python -m benchmarks.openai_api [embeddings] [streams]"""
+"""python -m benchmarks.openai_api [embeddings] [streams] [neighbours]"""
 
 import argparse
 import shutil
 from pathlib import Path
 
 from benchmarks.measure import print_machine
-from benchmarks.openai_api import embeddings, streams
+from benchmarks.openai_api import embeddings, neighbours, streams
 from benchmarks.servers import scratch
 from benchmarks.throughput.work import triton_for
 from tests.support.servers import Gateway
 
 ROOT = Path(__file__).parents[2]
-PARTS = {"embeddings": embeddings.run, "streams": streams.run}
+PARTS = {"embeddings": embeddings.run, "streams": streams.run, "neighbours": neighbours.run}
 
 
 def add_model(triton, name, code, config):

@@ -49,8 +49,7 @@ def find_folder(name: str, refresh: bool) -> Path:
 
 def read_text(path: Path) -> str:
     try:
-        data = path.read_bytes()
-        return data.decode(json.detect_encoding(data))
+        return path.read_text("utf-8-sig")
     except OSError as error:
         raise SetupError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:

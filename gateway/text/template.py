@@ -91,8 +91,8 @@ class ChatTemplate:
                 "the chat template is nested too deeply, or has a `break` outside a loop"
             ) from None
 
-    def render(self, messages: list[dict[str, str]], limit: int) -> str:
-        """The prompt that asks for the assistant's next message, of at most `limit` characters."""
+    def render(self, messages: list[dict[str, str]], limit: int) -> str | None:
+        """The prompt for the assistant's next message. None if it is over `limit` characters."""
         parts, size = [], 0
         try:
             for part in self._template.generate(
@@ -101,7 +101,7 @@ class ChatTemplate:
                 stop_if_abandoned()
                 parts.append(part)
                 if (size := size + len(part)) > limit:
-                    raise SecurityError(f"the prompt would be longer than {limit} characters")
+                    return None
             return "".join(parts).encode().decode()  # half a surrogate pair cannot be sent
         except (InvalidRequest, Abandoned):
             raise

@@ -1,28 +1,28 @@
 """A Hugging Face tokenizer. Importing this module needs the extra `text`."""
 
 import bisect
-from dataclasses import dataclass
+import json
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
 import numpy as np
 import tokenizers
 from tokenizers import Truncation
 
 from gateway.errors import SetupError
+from gateway.tensors.offload import stop_if_abandoned
 from gateway.tensors.tensor import Array
 from gateway.text import files
+from gateway.text.long_text import Text, head, tail
+from gateway.text.tokens import MAX_CHARACTERS, Layout, Side
 
-# Tokenizing cannot be interrupted, and can take fifty times the text's size in memory.
-MAX_CHARACTERS = 2_000_000
-
-Side = Literal["left", "right"]
-
-
-@dataclass(frozen=True, slots=True)
-class Tokens:
-    ids: Array
-    type_ids: Array
+# The library's layouts for a tokenizer that has no post-processor.
+_PLAIN: dict[str, Any] = {
+    "single": [{"seq": "A"}],
+    "pair": [{"seq": "A"}, {"seq": "B", "type_id": 1}],
+}
+# Ordinary text has under 16 characters to a token, and cutting it adds far fewer tokens than this.
+_CHARACTERS_PER_TOKEN, _MARGIN = 16, 4096
 
 
 class Tokenizer:
@@ -36,54 +36,58 @@ class Tokenizer:
             self._compiled = described.compile()
         except ValueError as error:
             raise SetupError(f"{path} is not a tokenizer: {error}") from None
+        processor = described.post_processor
+        layouts = _PLAIN | (json.loads(processor.__getstate__()) if processor else {})
+        self.single, self.pair = Layout(layouts["single"]), Layout(layouts["pair"])
         self.special_tokens = files.special_tokens(folder)
         self.limit = files.stated_limit(folder) or (truncation.max_length if truncation else None)
         pad_id = self._compiled.token_to_id(self.special_tokens.get("pad_token", ""))
         self.pad_id = pad_id if pad_id is not None else padding.pad_id if padding else 0
         bos = self.special_tokens.get("bos_token", "")
         adds_it = self._compiled.encode("").ids[:1] == [self._compiled.token_to_id(bos)]
-        self._added_bos = bos if adds_it else ""
+        # The model tokenizes a prompt, so it would read this twice if the prompt began with it.
+        self.added_bos = bos if adds_it else ""
 
-    def encode(
-        self, texts: tuple[str, ...], cut_to: int | None = None, side: Side = "right"
-    ) -> Tokens | None:
-        """One text or a pair, with special tokens. None if it is too long to try."""
-        if max(map(len, texts)) > MAX_CHARACTERS:
-            if not cut_to:
-                return None
-            kept = slice(MAX_CHARACTERS) if side == "right" else slice(-MAX_CHARACTERS, None)
-            texts = tuple(text[kept] for text in texts)
-        truncation = Truncation(cut_to, direction=side) if cut_to else None
-        found = self._compiled.encode(texts if len(texts) > 1 else texts[0], truncation=truncation)
-        return Tokens(np.array(found.ids, np.int32), np.array(found.type_ids, np.int8))
+    def encode(self, text: Text, most: int | None = None, side: Side = "right") -> Array:
+        """The ids, with no special token added. What is beyond `most` is cut off at `side`.
 
-    def count(self, text: str, special: bool = True) -> int | None:
-        """None if the text is too long to try."""
+        So is what is beyond MAX_CHARACTERS.
+        """
+        text = (head if side == "right" else tail)(text, MAX_CHARACTERS)
+        truncation = Truncation(most, direction=side) if most else None
+        found = self._compiled.encode(text, add_special_tokens=False, truncation=truncation)
+        return np.array(found.ids, np.int32)
+
+    def count(self, text: Text) -> int | None:
+        """With no special token added. None if the text is too long to try."""
         if len(text) > MAX_CHARACTERS:
             return None
-        return len(self._compiled.encode(text, add_special_tokens=special))
+        return len(self._compiled.encode(str(text), add_special_tokens=False))
 
-    def overhead(self, texts: int) -> int:
-        """The special tokens that are added to one text, or to a pair."""
-        return len(self._compiled.encode(("", "") if texts > 1 else ""))
+    def is_far_over(self, text: Text, limit: int) -> bool:
+        """Whether its length or its start shows that the text cannot fit. That costs little."""
+        start = _CHARACTERS_PER_TOKEN * (limit + _MARGIN)
+        if len(text) > MAX_CHARACTERS:
+            return True
+        return len(text) > start and len(self.encode(head(text, start))) > limit + _MARGIN
 
-    def cut(self, text: str, limit: int) -> str:
-        """The start of the text, with at most `limit` tokens."""
+    def cut(self, text: Text, limit: int) -> tuple[str, int]:
+        """The start of the text that has at most `limit` tokens, and how many it has."""
+        text = head(text, MAX_CHARACTERS)
+        if (count := len(self.encode(text, limit + 1))) <= limit:
+            return text, count
 
+        # The library does not tell where in the text a token ends, so that takes a search.
         def tokens(characters: int) -> int:
-            return len(self._compiled.encode(text[:characters], add_special_tokens=False))
+            stop_if_abandoned()
+            return len(self.encode(text[:characters], limit + 1))
 
-        most, end = min(len(text), MAX_CHARACTERS), 8 * limit
-        while tokens(end := min(end, most)) <= limit:
-            if end == most:
-                return text[:most]
+        end = 8 * limit
+        while end < len(text) and tokens(end) <= limit:
             end *= 4
-        return text[: bisect.bisect_right(range(1, end), limit, key=tokens)]
+        end = bisect.bisect_right(range(1, min(end, len(text))), limit, key=tokens)
+        return text[:end], tokens(end)
 
-    def without_added_bos(self, prompt: str) -> str:
-        """The model tokenizes a prompt, so it would read that token twice."""
-        return prompt.removeprefix(self._added_bos)
-
-    def round_trip(self, text: str) -> str:
+    def decode(self, ids: Array) -> str:
         """The text as a model writes it back, without its special tokens."""
-        return self._compiled.decode(self._compiled.encode(text[:MAX_CHARACTERS]))
+        return self._compiled.decode(ids.tolist())

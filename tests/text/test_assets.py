@@ -1,4 +1,5 @@
 import asyncio
+import codecs
 import json
 import os
 import subprocess
@@ -39,22 +40,32 @@ def test_where_the_template_comes_from(tmp_path):
     assert prompt() == "file"
     (own := tmp_path / "own.json").write_text(json.dumps({"chat_template": "own{{ eos_token }}"}))
     assert prompt(chat_template=own) == "own</s>"
-    for encoding in ("utf-8-sig", "utf-16"):
-        (own := tmp_path / "own.txt").write_bytes("é\r\nb\r\n".encode(encoding))
-        assert prompt(chat_template=own) == "é\nb"
+
+
+def test_files_are_utf_8_and_may_begin_with_a_byte_order_mark(tmp_path):
+    folder = write_tokenizer(tmp_path)
+    (template := tmp_path / "chat_template.jinja").write_bytes("é\r\nb\r\n".encode())
+    for file in tmp_path.iterdir():
+        file.write_bytes(codecs.BOM_UTF8 + file.read_bytes())
+    loaded = assets(tokenizer=folder)
+    assert (loaded.template.render(HI, 99), loaded.limit) == ("é\nb", 20)
+    template.write_text("é", "utf-16")
+    with pytest.raises(SetupError, match="jinja is not UTF-8 text; save it so"):
+        assets(tokenizer=folder)
 
 
 def test_the_first_token_is_not_sent_twice(tmp_path):
     adds_it = assets(tokenizer=write_tokenizer(tmp_path / "a", bos_token="[CLS]")).tokenizer
-    assert adds_it.without_added_bos("[CLS]a") == "a"
+    assert adds_it.added_bos == "[CLS]"
     does_not = assets(tokenizer=write_tokenizer(tmp_path / "b", bos_token="[UNK]")).tokenizer
-    assert does_not.without_added_bos("[UNK]a") == "[UNK]a"
+    assert does_not.added_bos == ""
 
 
 def test_a_text_is_cut_to_a_number_of_tokens(tmp_path):
     tokenizer = assets(tokenizer=write_tokenizer(tmp_path)).tokenizer
     text = "a" * 100 + " b c d"
-    assert [tokenizer.cut(text, n).split()[1:] for n in (1, 2, 9)] == [[], ["b"], ["b", "c", "d"]]
+    cuts = [(text[:101], 1), (text[:103], 2), (text, 4)]
+    assert [tokenizer.cut(text, n) for n in (1, 2, 9)] == cuts
 
 
 @pytest.mark.parametrize(

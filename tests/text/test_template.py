@@ -36,13 +36,17 @@ def test_what_templates_expect_of_transformers(source, prompt):
         ("{% include 'pyproject.toml' %}", "no loader"),
         ("{{ 'a' * 10 ** 7 }}", "too often"),
         ("{{ 9 ** 99999 }}", "too large"),
-        ("{% for n in range(9999) %}a{% endfor %}", "longer than 1000"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
     ],
 )
 def test_the_sandbox(source, phrase):
     with pytest.raises(InvalidRequest, match=phrase):
         render(source)
+
+
+def test_a_template_stops_at_the_limit():
+    assert render("{{ 'a' * 1000 }}") == "a" * 1000
+    assert render("{{ 'a' * 1001 }}{{ raise_exception('it went on') }}") is None
 
 
 @pytest.mark.parametrize("items", ["range(9999)", "numbers"])

@@ -9,6 +9,7 @@ from gateway.frontends.openai.errors import BadParameter
 from gateway.tensors import fields
 from gateway.tensors.json_body import ArrayText
 from gateway.tensors.values import show
+from gateway.text.long_text import LongText, Text, head
 
 INT32_MAX = 2**31 - 1
 
@@ -60,7 +61,7 @@ class Body:
             raise self.refusal("model", "is empty; GET /v1/models lists the names")
         return name
 
-    def text(self, name: str) -> str:
+    def text(self, name: str) -> Text:
         return read_text(self.require(name), self._prefix + name)
 
     def word(self, name: str, choices: Collection[str]) -> str | None:
@@ -95,6 +96,7 @@ class Body:
         """A list that is not empty."""
         value = self.require(name)
         if type(value) is not list:
+            value = head(value, 1024) if type(value) is LongText else value
             found = "a list of numbers" if type(value) is ArrayText else show(value)
             raise self.refusal(name, f"must be {what}, not {found}")
         if not value:
@@ -112,7 +114,9 @@ def item_refusal(param: str, index: int, problem: str) -> BadParameter:
     return BadParameter(param, f"{param}[{index}] {problem}")
 
 
-def read_text(value: Any, param: str, index: int | None = None) -> str:
+def read_text(value: Any, param: str, index: int | None = None) -> Text:
+    if type(value) is LongText:
+        return value
     if type(value) is not str:
         problem = f"must be a string, not {show(value)}"
     elif value.isascii() or _is_unicode(value):

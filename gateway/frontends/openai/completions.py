@@ -1,16 +1,22 @@
 """The formats of POST /v1/completions and /v1/chat/completions."""
 
-from typing import Any
+import contextlib
+from typing import TYPE_CHECKING, Any
 
 from gateway.config.settings import Settings
 from gateway.errors import InvalidRequest
-from gateway.frontends.openai.body import Body, Unsupported, holds_token_ids, read_text
+from gateway.frontends.openai.body import Body, Unsupported, holds_token_ids, read_text, refusal
 from gateway.frontends.openai.errors import BadParameter
 from gateway.frontends.openai.generation import FIELDS, GenerationCodec
 from gateway.frontends.openai.messages import read_messages
 from gateway.frontends.openai.signatures import misfit
 from gateway.runtime.executor import INLINE_BYTES
 from gateway.tensors.model import Model
+from gateway.text.long_text import Text, tail
+from gateway.text.tokens import MAX_CHARACTERS
+
+if TYPE_CHECKING:
+    from gateway.text.template import ChatTemplate
 
 _UNSUPPORTED: Unsupported = {
     "n": (1,),
@@ -57,7 +63,7 @@ class CompletionCodec(GenerationCodec):
         if not self._prompt:
             raise body.refusal("prompt", "is empty; send some text")
 
-    def prompt(self, model: Model) -> str:
+    def prompt(self, model: Model) -> Text:
         return self._prompt
 
     def choice(self, text: str) -> dict[str, Any]:
@@ -92,11 +98,39 @@ class ChatCodec(GenerationCodec):
                 f"it has no chat template; set models.{model.name}.chat_template, or a tokenizer "
                 "that has one, or use /v1/completions",
             )
+        most = largest = int(self.settings.limits.max_body_bytes)
+        if tokenizer and self.assets.limit:
+            most = min(most, MAX_CHARACTERS + len(tokenizer.added_bos))
         try:
-            prompt = template.render(self._messages, int(self.settings.limits.max_body_bytes))
+            prompt = None if self._is_far_over(template, most) else self._render(template, most)
         except InvalidRequest as error:
             raise BadParameter("messages", error.message) from None
-        return tokenizer.without_added_bos(prompt) if tokenizer else prompt
+        if prompt is None and most < largest:
+            raise self.too_long(model, f"more than {MAX_CHARACTERS} characters")
+        if prompt is None:
+            problem = f"makes a prompt of more than {most} characters (limits.max_body_bytes)"
+            raise refusal("messages", f"{problem}; shorten it")
+        return prompt.removeprefix(tokenizer.added_bos) if tokenizer else prompt
+
+    def _render(self, template: "ChatTemplate", most: int, share: float = 1) -> str | None:
+        """With the last `share` of each message's content."""
+        messages = []
+        for message in self._messages:
+            content = tail(message["content"], int(len(message["content"]) * share))
+            messages.append(
+                {key: str(text) for key, text in (message | {"content": content}).items()}
+            )
+        return template.render(messages, most)
+
+    def _is_far_over(self, template: "ChatTemplate", most: int) -> bool:
+        """Tries the end of each message, since a template copies what it gets several times.
+
+        The messages' length does not tell: it may drop some, or the reasoning at their start.
+        """
+        size = sum(len(message["content"]) for message in self._messages)
+        with contextlib.suppress(InvalidRequest):  # it may accept the whole messages
+            return size > 2 * most and self._render(template, most, 2 * most / size) is None
+        return False
 
     def choice(self, text: str) -> dict[str, Any]:
         return {"message": {"role": "assistant", "content": text}}

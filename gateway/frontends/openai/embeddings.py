@@ -15,6 +15,7 @@ from gateway.pipeline.codec import Encoded
 from gateway.tensors.model import Model
 from gateway.tensors.offload import stop_if_abandoned
 from gateway.tensors.tensor import Array, Reply, Request
+from gateway.text.long_text import Text
 from gateway.text.vectors import unit_length
 
 MAX_INPUTS = 2048
@@ -33,7 +34,7 @@ class EmbeddingsCodec(EncoderCodec):
         self._base64 = body.word("encoding_format", ("float", "base64")) == "base64"
         self._dimensions = body.integer("dimensions")
         given = body.get("input")
-        if type(given) is str:
+        if isinstance(given, Text):
             given = [given]
         elif holds_token_ids(given):
             raise body.refusal(

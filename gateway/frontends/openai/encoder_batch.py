@@ -3,7 +3,6 @@
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -22,12 +21,12 @@ from gateway.tensors.tensor import (
     pack_elements,
     raw,
 )
+from gateway.text.long_text import Text
+from gateway.text.tokens import Tokens, join
 from gateway.text.vectors import pool
 
-if TYPE_CHECKING:
-    from gateway.text.tokenizer import Tokens
-
 _MAX_TOKENS_IN_A_CALL = 16_384  # its token vectors then take 64 MiB, at a width of 1024
+_BYTES_PER_ROW = 400  # of Python objects
 _PAD_TO = 8  # requests can share a batch only if their lengths are equal
 
 
@@ -97,7 +96,7 @@ class EncoderBatch(Pieces):
 class TextBatch(EncoderBatch):
     """For a model that tokenizes by itself. A query goes with each of the texts."""
 
-    def __init__(self, encoder: Encoder, texts: list[str], query: str | None = None) -> None:
+    def __init__(self, encoder: Encoder, texts: list[Text], query: Text | None = None) -> None:
         super().__init__(encoder, [*range(0, len(texts), encoder.max_rows), len(texts)])
         self._texts, self._query = texts, query
 
@@ -107,7 +106,7 @@ class TextBatch(EncoderBatch):
 
     def inputs(self, start: int, end: int) -> list[Tensor]:
         spec, rows = self.encoder.texts[-1], end - start
-        data = pack_elements(map(str.encode, self._texts[start:end]))
+        data = pack_elements(text.encode() for text in self._texts[start:end])
         tensors = [Tensor(spec.name, BYTES, shape_for(spec, rows), [data])]
         if self._query is not None:
             spec = self.encoder.texts[0]
@@ -120,11 +119,11 @@ class TextBatch(EncoderBatch):
 class TokenBatch(EncoderBatch):
     """For a model that takes ids. Texts of like length share a call, which saves padding."""
 
-    def __init__(self, encoder: Encoder, tokens: list["Tokens"], pad_id: int, limit: int) -> None:
-        self.order = np.argsort([len(each.ids) for each in tokens], kind="stable")
+    def __init__(self, encoder: Encoder, tokens: list[Tokens], pad_id: int, limit: int) -> None:
+        self.order = np.argsort([each.count for each in tokens], kind="stable")
         self._tokens = [tokens[index] for index in self.order]
-        self._lengths = [len(each.ids) for each in self._tokens]
-        self.size = sum(each.ids.nbytes + each.type_ids.nbytes for each in tokens)
+        self._lengths = [each.count for each in self._tokens]
+        self.size = sum(_BYTES_PER_ROW + each.texts[-1].nbytes for each in tokens)
         self._pad_id, self._limit = pad_id, limit
         self._fixed_length = max(encoder.ids[0][1].dims[-1], 0)
         self._has_mask = any(role == MASK for role, _ in encoder.ids)
@@ -150,11 +149,11 @@ class TokenBatch(EncoderBatch):
     def inputs(self, start: int, end: int) -> list[Tensor]:
         require_thread()
         shape, tensors = (end - start, self._padded(self._lengths[end - 1])), []
+        ids, type_ids = join(self._tokens[start:end])
+        filled = np.arange(shape[1]) < np.array(self._lengths[start:end])[:, None]
         for role, spec in self.encoder.ids:
             values = np.full(shape, self._pad_id if role == IDS else 0, DTYPES[spec.datatype])
-            for row, each in zip(values, self._tokens[start:end], strict=True):
-                given = 1 if role == MASK else each.ids if role == IDS else each.type_ids
-                row[: len(each.ids)] = given
+            values[filled] = 1 if role == MASK else ids if role == IDS else type_ids
             tensors.append(
                 Tensor(spec.name, spec.datatype, shape[-len(spec.shape) :], [raw(values)])
             )

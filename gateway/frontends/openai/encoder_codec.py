@@ -1,6 +1,6 @@
 """What embeddings and rerank share: texts go in, and one row of floats comes back for each."""
 
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
@@ -10,11 +10,15 @@ from gateway.errors import ModelError
 from gateway.frontends.openai.body import Body, item_refusal, refusal
 from gateway.frontends.openai.codec import TextCodec
 from gateway.frontends.openai.encoder_batch import EncoderBatch, TextBatch, TokenBatch
+from gateway.frontends.openai.errors import BadParameter
 from gateway.frontends.openai.signatures import Encoder, find_encoder
+from gateway.runtime.executor import pause_point
 from gateway.tensors.json_reply import JSON_BYTES_PER_VALUE
 from gateway.tensors.model import Model
-from gateway.tensors.offload import require_thread, stop_if_abandoned
+from gateway.tensors.offload import require_thread
 from gateway.tensors.tensor import Array, Reply, Request
+from gateway.text.long_text import Text
+from gateway.text.tokens import Side, Tokens
 
 if TYPE_CHECKING:
     from gateway.text.tokenizer import Tokenizer
@@ -31,12 +35,13 @@ _encoders: dict[tuple[str, str], tuple[TextOfModel, Encoder]] = {}
 class EncoderCodec(TextCodec):
     task: ClassVar[str]
     field: ClassVar[str]  # that holds the texts
-    texts: list[str]
-    query: str | None = None
+    texts: list[Text]
+    query: Text | None = None
     separate_items = True
     truncate = False
     _cut_to: int | None = None
-    _side: Literal["left", "right"] = "right"
+    _per_text: int | None = None  # each text is first cut to this many tokens
+    _side: Side = "right"
     _batch: EncoderBatch
 
     def __init__(self, body: Body, size: int, settings: Settings) -> None:
@@ -55,14 +60,17 @@ class EncoderCodec(TextCodec):
         if not known or known[0] is not text or known[1].model is not model:
             known = _encoders[self.task, model.key] = text, find_encoder(model, text, self.task)
         self.encoder = known[1]
+        # What `decode` has done so far. It may pause after any text, and is then called again.
+        self._query_ids: list[Array] = []
+        self._rows: list[Tokens] = []
+        self._counted: list[tuple[Text, int | None]] = []
 
     def tokenizing_work(self, size: int) -> int:
-        size += len(self.query or "") * len(self.texts)
         return super().tokenizing_work(size) + _WORK_PER_TEXT * len(self.texts)
 
     def decode(self, model: Model, request_id: str) -> Request:
         tokenizer = self.assets.tokenizer
-        if tokenizer:
+        if tokenizer or self._per_text:
             require_thread()
         if tokenizer and self.encoder.ids:
             self._batch = self._tokenize(tokenizer)
@@ -73,54 +81,87 @@ class EncoderCodec(TextCodec):
                     f'cannot be honoured: model "{model.name}" takes text, and decides by itself '
                     "where to cut it; leave it out",
                 )
-            self.prompt_tokens = self._count(tokenizer) if tokenizer else None
-            self._batch = TextBatch(self.encoder, self.texts, self.query)
+            self.prompt_tokens = None
+            texts = self._count(tokenizer) if tokenizer else self._uncounted()
+            self._batch = TextBatch(self.encoder, texts, self.query)
         self.pieces = self._batch if self._batch.count > 1 else None
         request = self._batch.request(0)
         request.id = request_id
         return request
 
-    def _count(self, tokenizer: "Tokenizer") -> int | None:
-        query = 0 if self.query is None else tokenizer.count(self.query, special=False)
-        added, total = tokenizer.overhead(len(self.encoder.texts)), 0
-        for text in self.texts:
-            stop_if_abandoned()
-            if query is None or (count := tokenizer.count(text, special=False)) is None:
-                return None
-            total += query + count + added
-        return total
+    def _count(self, tokenizer: "Tokenizer") -> list[Text]:
+        """Sets `prompt_tokens`, and returns the texts as the model gets them."""
+        most = self._per_text
+        for text in self.texts[len(self._counted) :]:
+            counted = tokenizer.cut(text, most) if most else (text, tokenizer.count(text))
+            self._counted.append(counted)
+            pause_point()
+        added = (tokenizer.single if self.query is None else tokenizer.pair).added
+        query = 0 if self.query is None else tokenizer.count(self.query)
+        counts = [count for _, count in self._counted if count is not None]
+        if query is not None and len(counts) == len(self.texts):
+            self.prompt_tokens = sum(counts) + (query + added) * len(counts)
+        return [text for text, _ in self._counted]
+
+    def _uncounted(self) -> list[Text]:
+        if not (most := self._per_text):
+            return self.texts
+        for index, text in enumerate(self.texts):
+            if len(text) > most or len(text.encode()) > most:  # no token is shorter than a byte
+                raise BadParameter(
+                    "max_tokens_per_doc",
+                    f'"max_tokens_per_doc" cannot be honoured: documents[{index}] may be longer, '
+                    "and the gateway cannot count its tokens; leave it out, or set "
+                    f"models.{self.encoder.model.name}.tokenizer",
+                )
+        return self.texts
 
     def _tokenize(self, tokenizer: "Tokenizer") -> TokenBatch:
-        query = () if self.query is None else (self.query,)
+        layout, side = tokenizer.single if self.query is None else tokenizer.pair, self._side
         fixed = max(self.encoder.ids[0][1].dims[-1], 0)
         limit = self.assets.limit or fixed or _USUAL_LIMIT
         limit = min(limit, fixed or limit)
         cut_to = min(self._cut_to or limit, limit) if self.truncate else None
-        if cut_to and cut_to <= (added := tokenizer.overhead(len(query) + 1)) + len(query):
+        if cut_to and cut_to <= layout.added + (self.query is not None):
             raise refusal(
                 "truncate_prompt_tokens",
-                f"leaves no room for text beside {added} special tokens; raise it",
+                f"leaves no room for text beside {layout.added} special tokens; raise it",
             )
-        all_tokens = []
-        for index, text in enumerate(self.texts):
-            stop_if_abandoned()
-            tokens = tokenizer.encode((*query, text), cut_to, self._side)
-            if tokens is None or len(tokens.ids) > limit:
-                characters = sum(map(len, (*query, text)))
-                length = f"{len(tokens.ids)} tokens" if tokens else f"{characters} characters"
-                # Cohere's client cannot send "truncate".
-                cut = f'"max_tokens_per_doc": {limit}' if query else '"truncate": true'
-                raise item_refusal(
-                    self.field,
-                    index,
-                    f"has {length}{' with the query' if query else ''}, and the limit of model "
-                    f'"{self.encoder.model.name}" is {limit} tokens; shorten it, or send {cut}',
-                )
-            if not len(tokens.ids):
+        rows = self._rows
+        if not rows and self.query is not None:
+            if not cut_to and tokenizer.is_far_over(self.query, limit):
+                raise self._too_long(0, None, limit)
+            self._query_ids = [tokenizer.encode(self.query, side=side)]
+        # That is enough to see which of a pair is the longer.
+        needed = max([cut_to, *map(len, self._query_ids)]) if cut_to else None
+        for index, text in enumerate(self.texts[len(rows) :], len(rows)):
+            if not needed and tokenizer.is_far_over(text, limit):
+                raise self._too_long(index, None, limit)
+            if needed and self._per_text and (side == "left" or self._per_text < needed):
+                ids = tokenizer.encode(text, self._per_text)
+            else:
+                ids = tokenizer.encode(text, needed, side)
+            row = layout.fill(*self._query_ids, ids, cut_to=cut_to, side=side)
+            if row.count > limit:
+                raise self._too_long(index, row.count, limit)
+            if not row.count:
                 raise item_refusal(self.field, index, "has no tokens; send some text")
-            all_tokens.append(tokens)
-        self.prompt_tokens = sum(len(tokens.ids) for tokens in all_tokens)
-        return TokenBatch(self.encoder, all_tokens, tokenizer.pad_id, limit)
+            rows.append(row)
+            pause_point()
+        self.prompt_tokens = sum(row.count for row in rows)
+        return TokenBatch(self.encoder, rows, tokenizer.pad_id, limit)
+
+    def _too_long(self, index: int, tokens: int | None, limit: int) -> BadParameter:
+        characters, alone = len(self.texts[index]) + len(self.query or ""), self.query is None
+        length = f"{tokens} tokens" if tokens else f"{characters} characters"
+        # Cohere's client cannot send "truncate".
+        cut = '"truncate": true' if alone else f'"max_tokens_per_doc": {limit}'
+        return item_refusal(
+            self.field,
+            index,
+            f"has {length}{'' if alone else ' with the query'}, and the limit of model "
+            f'"{self.encoder.model.name}" is {limit} tokens; shorten it, or send {cut}',
+        )
 
     def encode_work(self, reply: Reply) -> int:
         if self.encoder.pooling and not self.pieces:

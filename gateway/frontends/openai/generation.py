@@ -12,12 +12,15 @@ from gateway.errors import ModelError
 from gateway.frontends.openai import sampling
 from gateway.frontends.openai.body import INT32_MAX, Body, refusal
 from gateway.frontends.openai.codec import TOKENIZING, TextCodec
+from gateway.frontends.openai.errors import BadParameter
 from gateway.frontends.openai.signatures import check_generator
 from gateway.pipeline.codec import Encoded
 from gateway.tensors.model import Model
 from gateway.tensors.offload import require_thread
-from gateway.tensors.tensor import BYTES, FLOATS, Reply, Request, Tensor
+from gateway.tensors.tensor import BYTES, FLOATS, Array, Reply, Request, Tensor
 from gateway.text.generated import GeneratedText
+from gateway.text.long_text import Text
+from gateway.text.tokens import MAX_CHARACTERS, join
 
 # The first line changes the answer or its form. The rest is OpenAI's bookkeeping.
 FIELDS = {"model", "stream", "stream_options", *sampling.FIELDS}
@@ -51,7 +54,7 @@ class GenerationCodec(TextCodec):
         self._kept: list[str] = []
 
     @abstractmethod
-    def prompt(self, model: Model) -> str: ...
+    def prompt(self, model: Model) -> Text: ...
 
     @abstractmethod
     def choice(self, text: str) -> dict[str, Any]:
@@ -68,7 +71,9 @@ class GenerationCodec(TextCodec):
         if self.assets.tokenizer or self.assets.template:
             require_thread()
         prompt = self.prompt(model)
-        self._room = room = self._room_after(model, prompt)
+        ids, limit = self._tokenize(model, prompt), self.assets.limit
+        prompt = str(prompt)
+        self._room = room = limit - (self.prompt_tokens or 0) if limit else INT32_MAX
         max_tokens = self._sampling.max_tokens or min(self.default_max_tokens, room)
         self._max_tokens = max_tokens if sampling.takes_max_tokens(model) else None
         may_echo = "exclude_input_in_output" not in model.inputs
@@ -82,25 +87,34 @@ class GenerationCodec(TextCodec):
         echoes = []
         if may_echo and not (stream and sampling.is_vllm(model)):
             tokenizer = self.assets.tokenizer
-            echoes = [prompt, tokenizer.round_trip(prompt) if tokenizer else ""]
+            echoes = [prompt, tokenizer.decode(ids) if tokenizer and ids is not None else ""]
         self.text = GeneratedText(self._sampling.stops, echoes)
         self._version = model.version
         self._name, self._id, self._created = model.name, request_id, int(time.time())
         inputs = sampling.inputs_of(model, prompt, self._sampling, max_tokens, stream)
         return Request(inputs, {name: {} for name in sampling.outputs_of(model)}, id=request_id)
 
-    def _room_after(self, model: Model, prompt: str) -> int:
-        """Counts the prompt's tokens, and returns how many the model can add."""
+    def _tokenize(self, model: Model, prompt: Text) -> Array | None:
+        """Counts the prompt's tokens, and refuses it if it leaves no room for an answer."""
         tokenizer, limit = self.assets.tokenizer, self.assets.limit
-        self.prompt_tokens = count = tokenizer.count(prompt) if tokenizer else None
-        if limit and (count is None or count >= limit):
-            length = f"{len(prompt)} characters" if count is None else f"{count} tokens"
-            raise refusal(
-                self.field,
-                f'has {length}, and the limit of model "{model.name}" is {limit} tokens, the '
-                "answer included; shorten it",
-            )
-        return limit - (count or 0) if limit else INT32_MAX
+        self.prompt_tokens = None
+        if not tokenizer:
+            return None
+        if limit and tokenizer.is_far_over(prompt, limit):
+            raise self.too_long(model, f"{len(prompt)} characters")
+        row = tokenizer.single.fill(tokenizer.encode(prompt))
+        if limit and row.count >= limit:
+            raise self.too_long(model, f"{row.count} tokens")
+        if len(prompt) <= MAX_CHARACTERS:
+            self.prompt_tokens = row.count
+        return join([row])[0]
+
+    def too_long(self, model: Model, length: str) -> BadParameter:
+        return refusal(
+            self.field,
+            f'has {length}, and the limit of model "{model.name}" is {self.assets.limit} tokens, '
+            "the answer included; shorten it",
+        )
 
     def encode_work(self, reply: Reply) -> int:
         return reply.size
@@ -166,7 +180,7 @@ class GenerationCodec(TextCodec):
         require_thread()
         tokenizer, text = self.assets.tokenizer, "".join(self._kept)
         if tokenizer and self.completion_tokens is None and len(text) == self._characters:
-            self.completion_tokens = tokenizer.count(text, special=False)
+            self.completion_tokens = tokenizer.count(text)
         self._kept = []
 
     def finish_reason(self) -> str | None:

@@ -1,6 +1,5 @@
 """The format of POST /v1/rerank and /v2/rerank, which is Cohere's."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -10,12 +9,11 @@ from gateway.config.settings import Settings
 from gateway.errors import ModelError, TooLarge
 from gateway.frontends.openai.body import Body, item_refusal, read_text
 from gateway.frontends.openai.encoder_codec import TRUNCATION_FIELDS, EncoderCodec
-from gateway.frontends.openai.errors import BadParameter
 from gateway.frontends.openai.signatures import RERANK
 from gateway.pipeline.codec import Encoded
 from gateway.tensors.model import Model
-from gateway.tensors.offload import require_thread, stop_if_abandoned
 from gateway.tensors.tensor import Reply, Request
+from gateway.text.long_text import Text
 
 MAX_DOCUMENTS = 10_000
 
@@ -33,11 +31,11 @@ class RerankCodec(EncoderCodec):
         super().__init__(body, size, settings)
         self.query = body.text("query")
         given = body.items("documents", MAX_DOCUMENTS, "a list of strings")
-        self.texts = self._documents = [_text(each, index) for index, each in enumerate(given)]
+        self.texts = [_text(each, index) for index, each in enumerate(given)]
         self._top_n = body.integer("top_n")
         self._return_documents = body.flag("return_documents")
-        self._per_document = body.integer("max_tokens_per_doc")
-        self.truncate |= bool(self._per_document)
+        self._per_text = body.integer("max_tokens_per_doc")
+        self.truncate |= bool(self._per_text)
         limit = int(settings.limits.max_body_bytes)
         if len(self.query.encode()) * len(given) > limit:
             raise TooLarge(
@@ -47,29 +45,10 @@ class RerankCodec(EncoderCodec):
 
     def decode(self, model: Model, request_id: str) -> Request:
         self._id = request_id
-        self.texts, limit = self._documents, self._per_document
-        cut_anyway_at = self.assets.limit if self.encoder.ids else None
-        if limit and limit < (cut_anyway_at or math.inf):
-            require_thread()
-            self.texts = [self._cut(index, limit) for index in range(len(self._documents))]
         return super().decode(model, request_id)
 
-    def _cut(self, index: int, limit: int) -> str:
-        text = self._documents[index]
-        if tokenizer := self.assets.tokenizer:
-            stop_if_abandoned()
-            return tokenizer.cut(text, limit)
-        if len(text.encode()) <= limit:  # no token is shorter than a byte
-            return text
-        raise BadParameter(
-            "max_tokens_per_doc",
-            f'"max_tokens_per_doc" cannot be honoured: documents[{index}] may be longer, and the '
-            "gateway cannot count its tokens; leave it out, or set "
-            f"models.{self.encoder.model.name}.tokenizer",
-        )
-
     def encode_work(self, reply: Reply) -> int:
-        texts = sum(map(len, self._documents)) if self._return_documents else 0
+        texts = sum(map(len, self.texts)) if self._return_documents else 0
         return super().encode_work(reply) + texts
 
     def encode(self, reply: Reply) -> Encoded:
@@ -81,7 +60,7 @@ class RerankCodec(EncoderCodec):
         for index in np.argsort(-scores, kind="stable")[: self._top_n].tolist():
             result = {"index": index, "relevance_score": scores[index]}
             if self._return_documents:
-                result["document"] = {"text": self._documents[index]}
+                result["document"] = {"text": str(self.texts[index])}
             results.append(result)
         tokens = self.prompt_tokens
         meta = {} if tokens is None else {"tokens": {"input_tokens": tokens}}
@@ -89,7 +68,7 @@ class RerankCodec(EncoderCodec):
         return Encoded([orjson.dumps(body | {"meta": meta}, option=orjson.OPT_SERIALIZE_NUMPY)])
 
 
-def _text(document: Any, index: int) -> str:
+def _text(document: Any, index: int) -> Text:
     if type(document) is dict:
         if "text" not in document:
             raise item_refusal("documents", index, 'has no "text"; add it, or send a string')

@@ -9,13 +9,13 @@ from gateway.config.settings import Settings
 from gateway.errors import GatewayError, TooLarge
 from gateway.frontends.http.body import joined
 from gateway.frontends.http.inference import HttpInference
+from gateway.frontends.openai import document
 from gateway.frontends.openai.codec import TextCodec
 from gateway.frontends.openai.completions import ChatCodec, CompletionCodec
 from gateway.frontends.openai.embeddings import EmbeddingsCodec
 from gateway.frontends.openai.generation import GenerationCodec
 from gateway.frontends.openai.rerank import RerankCodec
 from gateway.pipeline.codec import Codec, Encoded
-from gateway.tensors import json_body
 from gateway.tensors.model import Model
 from gateway.tensors.tensor import Buffer
 
@@ -31,8 +31,8 @@ class _TextRoute(HttpInference, Generic[C]):
 
     def parse(self, body: list[Buffer]) -> Codec:
         data, settings = joined(body), self.context.settings
-        document = json_body.parse(data, settings.limits.max_json_values)
-        self.codec = self.new_codec(document, len(data), settings)
+        given = document.parse(data, settings.limits.max_json_values)
+        self.codec = self.new_codec(given, len(data), settings)
         return self.codec
 
     async def finish(self, reply: Encoded | None, error: GatewayError | None) -> None:

@@ -63,7 +63,7 @@ def _read_stops(body: Body) -> list[str]:
         return []
     if type(given) is not str:
         given = body.items("stop", MAX_STOPS, "a string or a list of strings")
-    stops = [read_text(stop, "stop") for stop in ([given] if type(given) is str else given)]
+    stops = [str(read_text(stop, "stop")) for stop in ([given] if type(given) is str else given)]
     if max(map(len, stops)) > MAX_STOP_LENGTH:
         raise body.refusal("stop", f"is longer than {MAX_STOP_LENGTH} characters; shorten it")
     return [stop for stop in stops if stop]

@@ -1,0 +1,95 @@
+"""Parses a request's JSON. A large body's long texts are lifted out first, and stay UTF-8.
+
+Parsed whole, a body can take nine times its size, before anyone knows its model's limit.
+"""
+
+import io
+import json
+import re
+import secrets
+from typing import Any
+
+from gateway.errors import TooLarge
+from gateway.tensors import json_body
+from gateway.tensors.offload import require_thread, stop_if_abandoned
+from gateway.text.long_text import LongText
+
+LARGE_BODY_BYTES = 2**21
+
+_LONG_TEXT_BYTES = 1024
+_TEXT_FIELDS = {"input", "query", "documents", "prompt", "content", "text"}
+# The repeats in these patterns are bounded, so that no single match holds the GIL for long.
+_SHORT_STRINGS = re.compile(
+    rb'(?:[^"]{0,256}+"[^"\\]{0,1024}+(?:\\.[^"\\]{0,64}+){0,16}+"){0,1024}+', re.DOTALL
+)
+# It ends between two characters: not inside UTF-8, an escape or a surrogate pair.
+_PIECE_OF_STRING = re.compile(
+    rb'(?:[^"\\]{1,256}+[\x80-\xbf]{0,3}+|\\u[dD][89abAB]\w\w\\u\w{4}|\\u\w{4}|\\.){1,4096}+',
+    re.DOTALL,
+)
+_COLON = re.compile(rb"\s*+:")
+_MARKER = secrets.token_hex(8)  # random, so that no caller can forge a placeholder
+
+
+def parse(body: bytes, max_values: int) -> Any:
+    """As json_body.parse, but a field that holds text for the model may hold a LongText."""
+    if len(body) < LARGE_BODY_BYTES:
+        return json_body.parse(body, max_values)
+    require_thread()
+    quotes = body.count(b'"')
+    if quotes // 2 > max_values and (quotes - body.count(b'\\"')) // 2 > max_values:
+        raise TooLarge(
+            f"the body holds more than {max_values} JSON values (limits.max_json_values); "
+            "send fewer in one request"
+        )
+    rest, texts = _lift_texts(body, max_values)
+    document = [json_body.parse(rest, max_values)]
+    _put_back(document, texts)
+    return document[0]
+
+
+def _lift_texts(body: bytes, most: int) -> tuple[bytes, dict[str, LongText]]:
+    """The body with placeholders, and their texts. What is invalid is left to the parser."""
+    rest: list[bytes | memoryview] = []
+    view, texts, copied, position = memoryview(body), dict[str, LongText](), 0, 0
+    for _ in range(most):
+        stop_if_abandoned()
+        if (run := _SHORT_STRINGS.match(body, position)) and run.end() > position:
+            position = run.end()
+            continue
+        if not (start := body.find(b'"', position) + 1):
+            break
+        try:
+            text, end = _read_string(body, start)
+        except ValueError:
+            break
+        position = end + 1
+        if end - start >= _LONG_TEXT_BYTES and not _COLON.match(body, position):
+            texts[placeholder := f"{_MARKER}{len(texts)}"] = text
+            rest += [view[copied:start], placeholder.encode()]
+            copied = end
+    return b"".join([*rest, view[copied:]]) if texts else body, texts
+
+
+def _read_string(body: bytes, position: int) -> tuple[LongText, int]:
+    """The text, and where it ends."""
+    data, characters = io.BytesIO(), 0
+    while found := _PIECE_OF_STRING.match(body, position):
+        stop_if_abandoned()
+        piece = json.loads(f'"{found[0].decode()}"')
+        data.write(piece.encode())
+        characters, position = characters + len(piece), found.end()
+    return LongText(data.getvalue(), characters), position
+
+
+def _put_back(document: list[Any], texts: dict[str, LongText]) -> None:
+    pending: list[tuple[Any, str]] = [(document, "")]  # each with the name of its field
+    while pending and texts:
+        holder, name = pending.pop()
+        for key, value in holder.items() if type(holder) is dict else enumerate(holder):
+            field = key if type(key) is str else name
+            if type(value) in (dict, list):
+                pending.append((value, field))
+            elif type(value) is str and value in texts:
+                text = texts.pop(value)
+                holder[key] = text if field in _TEXT_FIELDS else str(text)
