@@ -17,6 +17,7 @@ from gateway.text.long_text import LongText
 LARGE_BODY_BYTES = 2**21
 
 _LONG_TEXT_BYTES = 1024
+_PIECE_BYTES = 2**18
 _TEXT_FIELDS = {"input", "query", "documents", "prompt", "content", "text"}
 # The repeats in these patterns are bounded, so that no single match holds the GIL for long.
 _SHORT_STRINGS = re.compile(
@@ -24,7 +25,7 @@ _SHORT_STRINGS = re.compile(
 )
 # It ends between two characters: not inside UTF-8, an escape or a surrogate pair.
 _PIECE_OF_STRING = re.compile(
-    rb'(?:[^"\\]{1,256}+[\x80-\xbf]{0,3}+|\\u[dD][89abAB]\w\w\\u\w{4}|\\u\w{4}|\\.){1,4096}+',
+    rb'(?:[^"\\]{1,256}+[\x80-\xbf]{0,3}+|\\u[dD][89abAB]\w\w\\u\w{4}|\\u\w{4}|\\.){1,1024}+',
     re.DOTALL,
 )
 _COLON = re.compile(rb"\s*+:")
@@ -74,12 +75,20 @@ def _lift_texts(body: bytes, most: int) -> tuple[bytes, dict[str, LongText]]:
 def _read_string(body: bytes, position: int) -> tuple[LongText, int]:
     """The text, and where it ends."""
     data, characters = io.BytesIO(), 0
-    while found := _PIECE_OF_STRING.match(body, position):
+    while (end := _end_of_piece(body, position)) > position:
         stop_if_abandoned()
-        piece = json.loads(f'"{found[0].decode()}"')
+        piece = json.loads(f'"{body[position:end].decode()}"')
         data.write(piece.encode())
-        characters, position = characters + len(piece), found.end()
+        characters, position = characters + len(piece), end
     return LongText(data.getvalue(), characters), position
+
+
+def _end_of_piece(body: bytes, position: int) -> int:
+    quote = body.find(b'"', position, position + _PIECE_BYTES)
+    if quote == position or (quote > 0 and not body.endswith(b"\\", 0, quote)):
+        return quote  # the usual case, and several times as quick as the pattern
+    found = _PIECE_OF_STRING.match(body, position)
+    return found.end() if found else position
 
 
 def _put_back(document: list[Any], texts: dict[str, LongText]) -> None:
