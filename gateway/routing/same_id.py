@@ -6,6 +6,7 @@ It follows the earlier one if it came on the same connection, or if its input `s
 import asyncio
 from dataclasses import dataclass, field
 from time import monotonic
+from weakref import WeakValueDictionary
 
 from gateway.admission.entry import Priority
 from gateway.routing.attempt import Attempt
@@ -35,17 +36,22 @@ class SameId:
         self._inflight = inflight
         # The oldest first. Each is listed for its own connection, and under None for any.
         self._running: dict[tuple[Key, object], dict[_Running, None]] = {}
+        self._stopping = WeakValueDictionary[tuple[Key, object], asyncio.Lock]()
         self._table = SequenceTable(state_dir.path("ids"))  # for a stop that meets another worker
 
     async def send(self, attempt: Attempt) -> None:
         key, peer = (attempt.context.asked[0], attempt.request.id), attempt.context.peer
         if not _stops(attempt):
+            if stopping := self._stopping.get((key, peer)):
+                async with stopping:  # or it could pass that stop, and be the one that is stopped
+                    pass
             return await self._run(key, attempt)
-        if listed := self._running.get((key, peer)) or self._running.get((key, None)):
-            await self._follow(listed, attempt, stops=True)
-        else:
-            self._follow_another_worker(key, attempt)
-        await self._inflight.send(attempt)
+        async with self._stopping.setdefault((key, peer), asyncio.Lock()):
+            if listed := self._running.get((key, peer)) or self._running.get((key, None)):
+                await self._follow(listed, attempt, stops=True)
+            else:
+                self._follow_another_worker(key, attempt)
+            await self._inflight.send(attempt)
 
     async def _run(self, key: Key, attempt: Attempt) -> None:
         peer = attempt.context.peer or None

@@ -140,7 +140,7 @@ def test_an_id_that_is_used_again_while_its_first_run_ends(gateway, tritons):
     with stream(gateway) as (send, responses):
         send(grpc_calls.request("engine", id="again"))
         assert said(next(responses)) == "began"
-        for _ in range(8):
+        for _ in range(24):
             send(stop("engine", "again"))
             send(grpc_calls.request("engine", id="again"))
             assert {said(next(responses)) for _ in range(3)} == {"success", "stopped", "began"}
