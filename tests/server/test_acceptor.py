@@ -4,18 +4,20 @@ import asyncio
 import socket
 
 import pytest
-import uvicorn
 import uvloop
-from starlette.responses import PlainTextResponse
-from uvicorn.server import ServerState
 
+from gateway.config.live import LiveSettings
+from gateway.config.settings import Settings
 from gateway.server.acceptor import Acceptor
-from gateway.server.connection import Connection
-from gateway.server.socket_reader import SocketReader
+from gateway.server.connection import Connection, Site
+
+
+async def serve(exchange):
+    exchange.reply(200, [], [b"served"])
 
 
 async def what_a_last_caller_reads(request, at_anothers_socket):
-    config = uvicorn.Config(PlainTextResponse("served"), log_config=None, ws="none")
+    site = Site(serve, {}, LiveSettings(Settings()), draining=True)
     with (
         socket.create_server(("127.0.0.1", 0)) as own,
         socket.create_server(("127.0.0.1", 0)) as other,
@@ -23,9 +25,7 @@ async def what_a_last_caller_reads(request, at_anothers_socket):
     ):
         other.setblocking(False)  # its worker has been up
         caller.settimeout(30)
-        acceptor = Acceptor(
-            own, [other], lambda: SocketReader(Connection(config, ServerState(), {})), None
-        )
+        acceptor = Acceptor(own, [other], lambda: Connection(site), None)
         acceptor.close()
         await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()})
         caller.sendall(request)
