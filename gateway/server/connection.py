@@ -52,7 +52,7 @@ class Connection(Wire):
         self.draining = self._site.draining
 
     def buffer_updated(self, nbytes: int) -> None:
-        super().buffer_updated(nbytes)
+        Wire.buffer_updated(self, nbytes)
         if not self._task:
             self._next_request()
 

@@ -21,17 +21,17 @@ class _Parser:
     _parser: httptools.HttpRequestParser
     done = False
     _size = 0  # of the head, or of the framing and trailers since the last data
-    _tail = b""
+    _tail = b""  # of what was fed, where a blank line may have begun
 
     def feed(self, wire: Wire) -> None:
         """Stops after a blank line, since httptools does not tell where a message has ended."""
-        start = (self._tail + wire.input[:3]).find(_END) if self._tail else -1
-        if start >= 0:
-            data = wire.take(start + len(_END) - len(self._tail))
+        tail = self._tail
+        if tail and (start := (tail + wire.input[:3]).find(_END)) >= 0:
+            data = wire.take(start + len(_END) - len(tail))
         else:
             start = wire.input.find(_END)
             data = wire.take(start + len(_END) if start >= 0 else len(wire.input))
-        self._size, self._tail = self._size + len(data), (self._tail + data[-3:])[-3:]
+        self._size += len(data)
         try:
             self._parser.feed_data(data)
         except httptools.HttpParserUpgrade:
@@ -40,6 +40,8 @@ class _Parser:
             raise invalid(error) from None
         if self._size > _MAX_HEAD_BYTES:
             raise TooLarge(f"the headers are longer than {_MAX_HEAD_BYTES} bytes")
+        if not self.done:
+            self._tail = (tail + data[-3:])[-3:]
 
 
 class Head(_Parser):
@@ -63,10 +65,12 @@ class Head(_Parser):
 
     def target(self) -> tuple[str, bytes]:
         """The path, still escaped, and the query."""
+        if self.method == "CONNECT":
+            raise InvalidRequest("the gateway speaks plain HTTP/1.1")
         try:
             url = httptools.parse_url(self.url)
             return url.path.decode("ascii"), url.query or b""
-        except (httptools.HttpParserError, AttributeError, UnicodeError):  # as for CONNECT
+        except (httptools.HttpParserError, AttributeError, UnicodeError):
             raise invalid("Invalid URL") from None
 
 

@@ -33,7 +33,7 @@ class SocketExchange(HttpExchange):
     _chunks: Chunks | None = None
 
     def __init__(self, wire: Wire, state: dict[str, Any], head: Head) -> None:
-        super().__init__(head.lines)
+        HttpExchange.__init__(self, head.lines)
         self._wire, self.state, self.peer = wire, state, wire.peer
         self.method, self.http_version = head.method, head.version
         self._raw_path, self.query_string = head.target()

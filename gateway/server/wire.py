@@ -69,7 +69,7 @@ class Wire(asyncio.BufferedProtocol):
         self.writable.set()
 
     def take(self, most: int) -> bytes:
-        data = bytes(memoryview(self.input)[:most])
+        data = bytes(self.input if most >= len(self.input) else self.input[:most])
         del self.input[:most]
         if self._paused and len(self.input) < _READ_BYTES and not self.transport.is_closing():
             self._paused = False

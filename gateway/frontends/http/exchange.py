@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from typing import Any
 from urllib.parse import parse_qsl
@@ -23,8 +23,8 @@ _SHORT_BYTES = 64 * 1024  # a connection buffers this much without making its wr
 _LINGER = 5.0  # seconds for which the rest of a refused body is read
 
 
-class HttpExchange(RequestHeaders):
-    """A subclass speaks ASGI. That of `serve` also has quicker ways, which it may override."""
+class HttpExchange(RequestHeaders, ABC):
+    """A subclass gives ASGI's `receive` and `send`. That of `serve` adds quicker ways."""
 
     method: str
     path: str  # below the application's root
