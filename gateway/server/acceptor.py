@@ -110,8 +110,9 @@ class Acceptor:
     async def _serve(self, connection: socket.socket) -> None:
         with contextlib.suppress(OSError):  # the caller left, or does not speak TLS
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            _, protocol = await self._loop.connect_accepted_socket(
-                self._protocol,
+            protocol = self._protocol()  # under TLS, uvloop returns its own in place of this
+            await self._loop.connect_accepted_socket(
+                lambda: protocol,
                 connection,
                 ssl=self._tls,
                 ssl_handshake_timeout=_TLS_HANDSHAKE_TIMEOUT if self._tls else None,

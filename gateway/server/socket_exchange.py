@@ -5,7 +5,7 @@ import functools
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from email.utils import formatdate
-from http import HTTPStatus
+from http.client import responses
 from typing import Any
 from urllib.parse import unquote
 
@@ -24,7 +24,7 @@ _CLOSE = (b"connection", b"close")
 @functools.lru_cache(64)
 def _first_lines(status: int, second: int) -> bytes:
     date = formatdate(second, usegmt=True)
-    return f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\ndate: {date}".encode()
+    return f"HTTP/1.1 {status} {responses.get(status, '')}\r\ndate: {date}".encode()
 
 
 class SocketExchange(HttpExchange):

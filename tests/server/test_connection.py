@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import random
 import re
 import socket
 
@@ -12,6 +13,7 @@ import uvloop
 from gateway.config.live import LiveSettings
 from gateway.config.settings import Settings
 from gateway.server.connection import Connection, Site
+from tests.support.tls import tls_contexts
 
 GET = b"GET / HTTP/1.1\r\n\r\n"
 DATA = b"a\r\n\r\n0\r\n\r\n" + GET  # it looks like the end of a request, and like another one
@@ -28,12 +30,16 @@ async def echo(exchange):
 
 
 @contextlib.asynccontextmanager
-async def connected(serve):
+async def connected(serve, tls=False):
     site = Site(serve, {}, LiveSettings(Settings()))
     ours, theirs = socket.socketpair()
     loop = asyncio.get_running_loop()
-    _, connection = await loop.connect_accepted_socket(lambda: Connection(site), ours)
-    reader, writer = await asyncio.open_connection(sock=theirs)
+    server, client = tls_contexts() if tls else (None, None)
+    connection = Connection(site)
+    _, (reader, writer) = await asyncio.gather(
+        loop.connect_accepted_socket(lambda: connection, ours, ssl=server),
+        asyncio.open_connection(sock=theirs, ssl=client, server_hostname=client and "t"),
+    )
     try:
         async with asyncio.timeout(60):
             yield connection, reader, writer
@@ -68,7 +74,29 @@ def test_requests_keep_their_bounds_wherever_the_reads_end(step):
         assert bodies(replies) == [DATA, DATA, b"", b"", b"", b""]
 
 
-def test_a_caller_that_sends_and_never_reads_is_made_to_wait():
+@pytest.mark.parametrize("tls", [False, True])
+def test_long_bodies_are_filled_read_in_chunks_or_skipped(tls):
+    data = random.Random(0).randbytes(1_500_000).hex().encode()
+
+    async def serve(exchange):
+        if exchange.path != "/fill":
+            return await echo(exchange)
+        space = memoryview(bytearray(len(data)))
+        await exchange.fill(space, lambda _: None)
+        return await exchange.reply(200, [], [b"<", space, b">"])
+
+    async def run():
+        async with connected(serve, tls) as (_, reader, writer):
+            for form, path in [(SIZED, b"/unread"), (SIZED, b"/fill"), (CHUNKED, b"/")] * 2:
+                writer.write(form % (path, len(data), data))
+            writer.write(b"GET / HTTP/1.0\r\n\r\n")
+            return await reader.read()
+
+    assert bodies(uvloop.run(run())) == [b"", data, data, b"", data, data, b""]
+
+
+@pytest.mark.parametrize("tls", [False, True])
+def test_a_caller_that_sends_and_never_reads_is_made_to_wait(tls):
     served = []
 
     async def serve(exchange):
@@ -77,13 +105,15 @@ def test_a_caller_that_sends_and_never_reads_is_made_to_wait():
             await writing
 
     async def run():
-        async with connected(serve) as (connection, _, writer):
+        async with connected(serve, tls) as (connection, _, writer):
             writer.write(GET * 200_000)
             for _ in range(5000):
                 await asyncio.sleep(0)
             assert 0 < len(served) < 1000
             assert len(connection.input) <= 128 * 1024
-            assert connection.transport.get_write_buffer_size() <= 128 * 1024
+            connection.reset()
+            await connection.lost.wait()
+            assert (connection.socket.fileno(), connection.unread()) == (-1, 0)
 
     uvloop.run(run())
 
@@ -101,6 +131,17 @@ def test_a_shutdown_answers_the_requests_that_wait_behind_the_running_one():
 
     replies = uvloop.run(run()).split(b"HTTP/1.1 200")[1:]
     assert [b"connection: close" in reply for reply in replies] == [False, False, True]
+
+
+@pytest.mark.parametrize("cut", [3, 30, -5])
+def test_half_a_request_and_then_no_more_is_no_fault(cut, caplog):
+    async def run():
+        async with connected(echo) as (_, reader, writer):
+            writer.write((SIZED % (b"/", len(DATA), DATA))[:cut])
+            writer.write_eof()
+            return await reader.read()
+
+    assert (uvloop.run(run()), caplog.records) == (b"", [])
 
 
 async def fails(exchange):
