@@ -1,4 +1,9 @@
-"""Parses a request's head, and a chunked body. Neither takes a byte of what follows it."""
+"""Parses a request's head, and a chunked body. Neither takes a byte of what follows it.
+
+httptools does not tell where a message has ended, so it is fed only up to the next possible end.
+"""
+
+import sys
 
 import httptools
 
@@ -7,6 +12,7 @@ from gateway.frontends.http.headers import Headers
 from gateway.server.wire import Wire
 
 _MAX_HEAD_BYTES = 64 * 1024
+_CHUNKS_PER_TURN = 256
 _END = b"\r\n\r\n"
 
 
@@ -17,20 +23,12 @@ def invalid(cause: object) -> InvalidRequest:
 class _Parser:
     """httptools calls the methods named on_*. It is slow to find that one is missing."""
 
-    on_message_begin = on_chunk_header = on_chunk_complete = None
+    on_message_begin = on_chunk_complete = None
     _parser: httptools.HttpRequestParser
     done = False
     _size = 0  # of the head, or of the framing and trailers since the last data
-    _tail = b""  # of what was fed, where a blank line may have begun
 
-    def feed(self, wire: Wire) -> None:
-        """Stops after a blank line, since httptools does not tell where a message has ended."""
-        tail = self._tail
-        if tail and (start := (tail + wire.input[:3]).find(_END)) >= 0:
-            data = wire.take(start + len(_END) - len(tail))
-        else:
-            start = wire.input.find(_END)
-            data = wire.take(start + len(_END) if start >= 0 else len(wire.input))
+    def _feed(self, data: bytes) -> None:
         self._size += len(data)
         try:
             self._parser.feed_data(data)
@@ -40,17 +38,24 @@ class _Parser:
             raise invalid(error) from None
         if self._size > _MAX_HEAD_BYTES:
             raise TooLarge(f"the headers are longer than {_MAX_HEAD_BYTES} bytes")
-        if not self.done:
-            self._tail = (tail + data[-3:])[-3:]
 
 
 class Head(_Parser):
-    on_body = on_message_complete = None
+    on_body = on_chunk_header = on_message_complete = None
     url, method, version = b"", "GET", "1.1"
+    _tail = b""  # of what was fed, where the blank line may have begun
 
     def __init__(self) -> None:
         self.lines: Headers = []
         self._parser = httptools.HttpRequestParser(self)
+
+    def feed(self, wire: Wire) -> None:
+        tail = self._tail
+        start = (tail + wire.input if tail else wire.input).find(_END)
+        data = wire.take(start + len(_END) - len(tail) if start >= 0 else len(wire.input))
+        self._feed(data)
+        if not self.done:
+            self._tail = (tail + data)[-3:]
 
     def on_url(self, part: bytes) -> None:
         self.url += part
@@ -76,12 +81,32 @@ class Head(_Parser):
 
 class Chunks(_Parser):
     def __init__(self) -> None:
-        self.pieces: list[bytes] = []
+        self._pieces: list[bytes] = []
+        self._data_left = 0  # of this chunk, with its line break
+        self._line = b""  # what has come of the line after that
         self._parser = httptools.HttpRequestParser(self)
         self._parser.feed_data(b"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n")
 
+    def read(self, wire: Wire) -> bytes:
+        for _ in range(_CHUNKS_PER_TURN):
+            if self.done or not wire.input:
+                break
+            end = wire.input.find(b"\n", self._data_left) + 1
+            data = wire.take(end or len(wire.input))
+            self._line += data[self._data_left :]
+            self._data_left = max(self._data_left - len(data), 0)
+            self._feed(data)
+            if end:
+                self._line = b""
+        pieces, self._pieces = self._pieces, []
+        return b"".join(pieces)
+
+    def on_chunk_header(self) -> None:
+        size = int(self._line.partition(b";")[0], 16)  # the parser has checked it
+        self._data_left = size and min(size + 2, sys.maxsize)
+
     def on_body(self, piece: bytes) -> None:
-        self.pieces.append(piece)
+        self._pieces.append(piece)
         self._size = 0
 
     def on_message_complete(self) -> None:

@@ -113,14 +113,14 @@ class SocketExchange(HttpExchange):
 
     async def _next_chunks(self, chunks: Chunks) -> bytes:
         try:
-            chunks.feed(self._wire)
+            data = chunks.read(self._wire)
         except GatewayError:
             self.keep_alive = False
             raise
-        pieces, chunks.pieces, self.complete = chunks.pieces, [], chunks.done
+        self.complete = chunks.done
         if self._wire.input:
-            await asyncio.sleep(0)  # or a body of many blank lines would hold up the event loop
-        return b"".join(pieces)
+            await asyncio.sleep(0)  # or a body of tiny chunks would hold up the event loop
+        return data
 
     def _more(self) -> Awaitable[None]:
         if not self.head_sent and self._expects_continue():

@@ -18,7 +18,9 @@ from tests.support.tls import tls_contexts
 GET = b"GET / HTTP/1.1\r\n\r\n"
 DATA = b"a\r\n\r\n0\r\n\r\n" + GET  # it looks like the end of a request, and like another one
 SIZED = b"POST %b HTTP/1.1\r\nContent-Length: %d\r\n\r\n%b"
-CHUNKED = b"POST %b HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n%x\r\n%b\r\n0\r\nA: b\r\n\r\n"
+CHUNKED = (
+    b"POST %b HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n00%x;a=b\r\n%b\r\n0\r\nA: b\r\n\r\n"
+)
 
 
 async def echo(exchange):
@@ -72,6 +74,13 @@ def test_requests_keep_their_bounds_wherever_the_reads_end(step):
         rest = [stream[at : at + step] for at in range(first, len(stream), step)]
         replies = uvloop.run(all_replies(echo, stream[:first], *rest))
         assert bodies(replies) == [DATA, DATA, b"", b"", b"", b""]
+
+
+def test_a_body_may_come_in_chunks_of_one_byte():
+    chunks = b"".join(b"1\r\n%c\r\n" % byte for byte in DATA * 1000)
+    head = b"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n"
+    stream = b"%b%b0\r\n\r\nGET / HTTP/1.0\r\n\r\n" % (head, chunks)
+    assert bodies(uvloop.run(all_replies(echo, stream))) == [DATA * 1000, b""]
 
 
 @pytest.mark.parametrize("tls", [False, True])
