@@ -33,6 +33,7 @@ class ByteBudget:
         self.by_model: defaultdict[str, int] = defaultdict(int)
         self.replies_by_model: defaultdict[str, int] = defaultdict(int)
         self.by_tenant: defaultdict[str, int] = defaultdict(int)
+        self.replies_by_tenant: defaultdict[str, int] = defaultdict(int)
         self.by_class = [0] * 5
         self.transfers = Transfers()
         self.on_release: Callable[[], None] | None = None  # set while replies wait for room
@@ -100,6 +101,8 @@ class ByteClaim:
             over = budget.held + size - limit * _SHARES[min(self.priority, Priority.NORMAL)]
             beyond_least = min(others + size - limit * _REPLIES_AT_LEAST, others)
             beyond_most = min(others + size - limit * _REPLIES_AT_MOST, others)
+            if self.tenant and beyond_least > 0 and not self._tenant_has_room(size):
+                return False
             if not (
                 beyond_least <= 0
                 or self._make_room(over, beyond_most, replies=True)
@@ -108,6 +111,18 @@ class ByteClaim:
                 return False
         self.hold(self.size, size)
         return True
+
+    def _tenant_has_room(self, size: int) -> bool:
+        """A tenant's replies of all models get one model's share. Its slow callers give way."""
+        budget = self._budget
+        most = max(self.limits.max_queued_bytes * _REPLIES_AT_MOST - size, 0)
+        for transfer in list(budget.transfers.droppable):
+            claim = transfer.claim
+            ours = claim.tenant == self.tenant and claim.reply and claim is not self
+            may = self.priority is not Priority.LOW or transfer.hopeless
+            if ours and may and budget.replies_by_tenant[self.tenant] > most:
+                budget.transfers.drop(transfer)
+        return budget.replies_by_tenant[self.tenant] <= most
 
     def cancel_reply(self) -> None:
         if self.reply:
@@ -140,6 +155,8 @@ class ByteClaim:
             budget.by_tenant[self.tenant] += total - self.total
         if reply != self.reply:
             budget.replies_by_model[self.model] += reply - self.reply
+            if self.tenant:
+                budget.replies_by_tenant[self.tenant] += reply - self.reply
         budget.by_class[self._class] -= self.total
         self._class = 0 if total <= TINY else _class_of(total)
         budget.by_class[self._class] += total

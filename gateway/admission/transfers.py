@@ -24,6 +24,7 @@ class Holder(Protocol):
 
     limits: Limits
     model: str
+    tenant: str
     total: int
     reply: int
 

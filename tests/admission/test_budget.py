@@ -54,3 +54,15 @@ def test_a_model_that_is_named_only_in_the_body_gets_no_larger_share():
 
 def test_a_lone_request_may_exceed_the_budget():
     assert len(fill(ByteBudget(), "a", 500 * MB)) == 1
+
+
+def test_a_tenants_replies_of_all_models_leave_room_for_another_tenants():
+    budget = ByteBudget()
+
+    def reserve(tenant, model):
+        claim = ByteClaim(budget, LIMITS)
+        claim.tenant, claim.model = tenant, model
+        return claim.reserve_reply(10 * MB)
+
+    assert [sum(reserve("flood", model) for _ in range(10)) for model in "ab"] == [5, 1]
+    assert reserve("other", "b")

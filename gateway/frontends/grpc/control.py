@@ -78,14 +78,16 @@ async def answer(method: str, shared: Shared, _: object, rpc: Any) -> bytes | No
     call, settings, worker = Call(shared, rpc), shared.settings.current, shared.worker
     try:
         tenant = worker.keys.require(settings, call.authorization)
+        call.belongs_to(tenant.name)
         directory = Directory(worker, settings, tenant, call.access())
         if method in _FOR_ADMINS:
             directory.require_admin()
         if method in REFUSED:
             raise Forbidden(REFUSED[method])
         kind, limits = getattr(service_pb2, f"{method}Request"), settings.limits
-        async with shared.uploads.turn(call.peer, tenant.name, limits):
-            data = await call.read_in_time(limits)
+        with call.upload():
+            async with shared.uploads.turn(call.peer, tenant.name, limits):
+                data = await call.read_in_time(limits)
         request = await worker.cpu.parsing.run(
             len(data), protobuf.parse, kind, data, limits.max_json_values
         )

@@ -2,13 +2,8 @@
 
 import asyncio
 import contextlib
-import os
-import socket
 from collections.abc import Callable, Iterator
 from time import monotonic
-from urllib.parse import unquote
-
-import psutil
 
 from gateway.admission.budget import SMALL, TINY
 from gateway.admission.transfers import Transfer
@@ -28,7 +23,7 @@ class Download:
         self._size = 0  # of the message that is being written
         self._since = monotonic()  # when that write began, or the last one ended
         self._moved = 0.0  # until then
-        self._model = ""
+        self._context: RequestContext | None = None  # of the last write
         self._dropped = False
 
     def holding(self, context: RequestContext) -> contextlib.AbstractContextManager[None]:
@@ -41,14 +36,16 @@ class Download:
     @contextlib.contextmanager
     def writing(self, context: RequestContext, size: int) -> Iterator[None]:
         self._moved, self._since, self._size = self._progress(), monotonic(), size
-        self._model = context.model_name
+        self._context = context
         limit = context.settings.limits.download_timeout_ms / 1000 + size / _LEAST_BYTES_PER_SECOND
         timer = asyncio.get_running_loop().call_later(limit, self._drop)
         try:
             yield
-        finally:
-            timer.cancel()
-            self._moved, self._since, self._size = self._moved + size, monotonic(), 0
+        except BaseException:  # gRPC goes on writing until the call is over
+            self._call.handler.add_done_callback(lambda _: timer.cancel())
+            raise
+        timer.cancel()
+        self._moved, self._since, self._size = self._moved + size, monotonic(), 0
 
     def _progress(self) -> int:
         """Time with nothing to write counts as progress: the caller is then not the one to wait."""
@@ -58,20 +55,8 @@ class Download:
     def _drop(self) -> None:
         if self._dropped:
             return
-        self._dropped, shared = True, self._call.shared
-        shared.worker.metrics.dropped_replies(self._model).inc()
-        if self._size > SMALL and (port := shared.settings.current.grpc_port):
-            shared.requests.start(asyncio.to_thread(_disconnect, port, self._call.peer))
+        self._dropped, call, context = True, self._call, self._context
+        call.shared.worker.metrics.dropped_replies(context.model_name if context else "").inc()
+        if context and self._size > SMALL:
+            call.shared.unread.give_up(context, self._size, call.connection, call.handler)
         self._on_drop()
-
-
-def _disconnect(port: int, peer: str) -> None:
-    """gRPC's Python server cannot cancel a call. It frees an unread message with the connection."""
-    host, _, peer_port = unquote(peer).partition(":")[2].rpartition(":")
-    hosts = (host.strip("[]"), f"::ffff:{host}")
-    for found in psutil.Process().net_connections("tcp"):
-        theirs = found.raddr and found.raddr.ip in hosts and str(found.raddr.port) == peer_port
-        if theirs and found.laddr and found.laddr.port == port:
-            with contextlib.suppress(OSError), socket.socket(fileno=os.dup(found.fd)) as connection:
-                if connection.getpeername()[:2] == found.raddr:  # the descriptor was not reused
-                    connection.shutdown(socket.SHUT_RDWR)

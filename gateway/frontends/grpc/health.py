@@ -43,12 +43,14 @@ class Health:
         return bytes(_Response(status=state).SerializeToString())
 
     async def watch(self, _: object, rpc: Any) -> None:
-        service, said = await self._read_service(Call(self._shared, rpc)), None
+        call = Call(self._shared, rpc)
+        service, said = await self._read_service(call), None
         while True:
             if (state := self._state(service)) != said:
                 await rpc.write(_Response(status=state).SerializeToString())
                 said = state
-            if self._shared.draining.is_set():
+            # Only the end of the call stops a read that has lost its turn.
+            if self._shared.draining.is_set() or (call.reading and not call.reading.done()):
                 return
             await asyncio.sleep(_WATCH_EVERY)
 

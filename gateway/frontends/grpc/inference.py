@@ -51,6 +51,10 @@ class GrpcInference(Downstream):
             margin = min(0.005 + call.timeout / 100, left / 20, 1.0)
             context.state_timeout(max(round(left - margin, 3), 0.001))
         read_request_headers(call, context)
+        call.belongs_to(context.tenant.name)
+        if refusal := call.shared.unread.refusal(context, call.connection):
+            raise refusal
+        call.shared.unread.requests[context] = call.connection
         return "", ""
 
     def header_values(self, name: str) -> list[bytes]:
@@ -92,17 +96,13 @@ class UnaryInference(GrpcInference):
 
     def __init__(self, call: Call) -> None:
         super().__init__(call, call.request_id)
-        self._handler: Any = asyncio.current_task()
         self.outcome: asyncio.Future[list[Buffer] | GatewayError] = asyncio.Future()
 
     async def read_body(self) -> list[Buffer]:
         call, context, uploads = self.call, self.context, self.call.shared.uploads
-        async with uploads.turn(call.peer, context.tenant.name, context.settings.limits):
-            uploads.begin(context)
-            try:
+        with call.upload():
+            async with uploads.turn(call.peer, call.tenant, context.settings.limits):
                 body = self.claim(await call.read(context.settings.limits))
-            finally:
-                uploads.end(context)
         if context.claim.size <= protobuf.SMALL_MESSAGE and (group := call.shared.arrivals.join()):
             await group.wait()
         return body
@@ -119,6 +119,7 @@ class UnaryInference(GrpcInference):
         return False
 
     async def finish(self, reply: Encoded | None, error: GatewayError | None) -> None:
+        self.call.shared.unread.requests.pop(self.context, None)
         if self.outcome.done():
             return
         if not reply:
@@ -128,7 +129,7 @@ class UnaryInference(GrpcInference):
         if self.context.claim.total > TINY:
             # The handler's task ends once the reply is written. Until then its bytes stay claimed.
             written = asyncio.Event()
-            self._handler.add_done_callback(lambda _: written.set())
+            self.call.handler.add_done_callback(lambda _: written.set())
             download = Download(self.call, written.set)
             with download.holding(self.context), download.writing(self.context, reply.size):
                 await written.wait()

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator
 from typing import Any
 
+import grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from gateway.errors import GatewayError
@@ -18,13 +19,23 @@ _SERVICER = reflection.aio.ReflectionServicer(
 )
 
 
-async def describe(shared: Shared, messages: AsyncIterator[bytes], rpc: Any) -> None:
+async def _requests(call: Call) -> AsyncIterator[Any]:
+    while True:
+        with call.upload(is_stream=True):
+            data = await call.next_message()
+        if data is grpc.aio.EOF:
+            return
+        yield protobuf.parse_small(reflection_pb2.ServerReflectionRequest, data)
+
+
+async def describe(shared: Shared, _: object, rpc: Any) -> None:
     """It needs a key, as the OpenAPI document does."""
-    call, kind = Call(shared, rpc), reflection_pb2.ServerReflectionRequest
-    requests = (protobuf.parse_small(kind, data) async for data in messages)
+    call = Call(shared, rpc)
     try:
-        shared.worker.keys.require(shared.settings.current, call.authorization)
-        async for response in _SERVICER.ServerReflectionInfo(requests, rpc):
+        call.belongs_to(
+            shared.worker.keys.require(shared.settings.current, call.authorization).name
+        )
+        async for response in _SERVICER.ServerReflectionInfo(_requests(call), rpc):
             await rpc.write(response.SerializeToString())
     except GatewayError as error:
         await status.abort(rpc, error, call.request_id)

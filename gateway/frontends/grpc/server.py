@@ -16,9 +16,11 @@ from gateway.errors import SetupError
 from gateway.frontends.grpc import control, reflection
 from gateway.frontends.grpc.arrivals import Arrivals, busy_seconds
 from gateway.frontends.grpc.call import Shared
+from gateway.frontends.grpc.connections import Connections
 from gateway.frontends.grpc.health import Health
 from gateway.frontends.grpc.inference import SERVICE, model_infer
 from gateway.frontends.grpc.stream import model_stream_infer
+from gateway.frontends.grpc.unread import Unread
 from gateway.frontends.grpc.uploads import Uploads
 from gateway.runtime.addresses import listen_address
 from gateway.runtime.background import BackgroundTasks
@@ -63,7 +65,10 @@ _OR_ANOTHER_KEY = (
 class GrpcServer:
     def __init__(self, worker: Worker, settings: LiveSettings) -> None:
         arrivals = Arrivals(monotonic, busy_seconds, asyncio.get_running_loop().call_later)
-        self._shared = Shared(worker, settings, arrivals, Uploads(worker.budget))
+        connections = Connections(settings.current.grpc_port or 0)
+        uploads = Uploads(worker.budget, settings, connections)
+        unread = Unread(worker.budget, connections)
+        self._shared = Shared(worker, settings, arrivals, connections, uploads, unread)
         self._first = settings.current  # the address and TLS change only with a restart
         self._handlers = _handlers(self._shared)
         self._background = BackgroundTasks()

@@ -10,6 +10,7 @@ from typing import Any
 import grpc
 from tritonclient.grpc import service_pb2
 
+from gateway.admission.budget import TINY
 from gateway.context import RequestContext
 from gateway.errors import GatewayError, HungUp, SlowBody, Unavailable
 from gateway.frontends.grpc import protobuf, status
@@ -90,6 +91,7 @@ class StreamedInference(GrpcInference):
         )
 
     async def finish(self, reply: Encoded | None, error: GatewayError | None) -> None:
+        self.call.shared.unread.requests.pop(self.context, None)
         callers_id = self._codec.id if self._codec else protobuf.request_id(self._data)
         self._data, stream = b"", self._stream
         self.placed.set()
@@ -122,6 +124,7 @@ class Stream:
         self._large_replies = False  # some request has expected one
         self._one_ended = asyncio.Event()
         self._writing = asyncio.Lock()
+        self._has_written = False
         self._failure: tuple[GatewayError, str] | None = None  # with the id of its request
         self._reader: asyncio.Task[None] | None = None
 
@@ -146,15 +149,20 @@ class Stream:
         call.rpc.set_trailing_metadata((("x-request-id", call.request_id),))
 
     async def _read(self) -> None:
-        for number in itertools.count(1):
-            while self._is_full():
-                await self._wait_for_one()
-            if not (request := await self._read_one(number)):
-                return
-            await request.placed.wait()
+        try:
+            for number in itertools.count(1):
+                if not (request := await self._read_one(number)):
+                    return
+                await request.placed.wait()
+        except GatewayError as error:
+            _record_refusal(self.call, error)
+            self.end(error, self.call.request_id)
 
     async def _read_one(self, number: int) -> StreamedInference | None:
-        data = await self.call.rpc.read()
+        with self.call.upload(is_stream=True):
+            while self._is_full():
+                await self._wait_for_one()
+            data = await self.call.next_message()
         if data is grpc.aio.EOF:
             return None
         if self._requests and next(reversed(self._requests.values())).expected_reply():
@@ -189,6 +197,10 @@ class Stream:
             data = b"".join(chunks)
             try:
                 with self.download.writing(request.context, len(data)):
+                    if not self._has_written and len(data) > TINY:
+                        # If they went with a write that is stuck, the status could never follow.
+                        await self.call.rpc.send_initial_metadata(())
+                    self._has_written = True
                     await self.call.rpc.write(data)
             except grpc.aio.BaseError:
                 self.end(HungUp(), self.call.request_id)
@@ -211,13 +223,18 @@ class Stream:
                 task.cancel()  # it has been recorded, and only waits to be written
 
 
+def _record_refusal(call: Call, error: GatewayError) -> None:
+    worker, settings = call.shared.worker, call.shared.settings.current
+    record(worker, RequestContext(call.request_id, settings, worker.budget), error)
+
+
 async def model_stream_infer(shared: Shared, _: object, rpc: Any) -> None:
     call = Call(shared, rpc)
     try:
-        shared.worker.keys.require(shared.settings.current, call.authorization)
+        tenant = shared.worker.keys.require(shared.settings.current, call.authorization)
+        call.belongs_to(tenant.name)
         call.access().require(Protocol.INFERENCE)
     except GatewayError as error:
-        context = RequestContext(call.request_id, shared.settings.current, shared.worker.budget)
-        record(shared.worker, context, error)
+        _record_refusal(call, error)
         await status.abort(rpc, error, call.request_id)
     await Stream(call).serve()
