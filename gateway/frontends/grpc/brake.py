@@ -17,7 +17,9 @@ from gateway.frontends.grpc.connections import Connections, borrowed
 
 _WINDOW_CLAMP = getattr(socket, "TCP_WINDOW_CLAMP", 0)
 _SO_PEERNAME = 28
-_NARROW = 1  # the kernel takes its least, about a kilobyte
+NARROW = 1  # the kernel takes its least, about a kilobyte
+# A window that has been offered cannot be taken back, so it stays modest while more may come.
+_MODEST, _MODEST_FOR = 256 * 1024, 5.0
 _LOOK_EVERY = 0.02
 
 
@@ -40,14 +42,19 @@ class Brake:
                 self._thread.start()
 
     def _run(self) -> None:
+        modest_until = 0.0
         while self._ports or self._watching.wait():
             time.sleep(_LOOK_EVERY)
             with contextlib.suppress(OSError):  # out of descriptors; the next look may work
-                self.apply(self._watching.is_set() and self._is_needed())
+                if self._watching.is_set() and self._is_needed():
+                    modest_until = time.monotonic() + _MODEST_FOR
+                    self.apply(NARROW)
+                else:
+                    self.apply(_MODEST if time.monotonic() < modest_until else None)
 
-    def apply(self, on: bool) -> None:
-        """Narrowing must be repeated, because the kernel's own tuning can undo it."""
-        if on and (ports := self._connections.ports()) - self._ports:
+    def apply(self, most: int | None) -> None:
+        """None restores the windows. A limit must be repeated, since the kernel can undo it."""
+        if most and (ports := self._connections.ports()) - self._ports:
             self._ports = ports
             table_size = Path("/proc/self/status").read_bytes().split(b"FDSize:")[1].split()[0]
             for descriptor in range(int(table_size)):
@@ -58,8 +65,8 @@ class Brake:
         for (descriptor, port), window in self._narrowed.items():
             with contextlib.suppress(OSError), borrowed(descriptor) as each:
                 if _peer_port(each) == port:  # the descriptor was not reused
-                    each.setsockopt(socket.IPPROTO_TCP, _WINDOW_CLAMP, _NARROW if on else window)
-        if not on:
+                    each.setsockopt(socket.IPPROTO_TCP, _WINDOW_CLAMP, most or window)
+        if not most:
             self._ports, self._narrowed = set(), {}
 
 

@@ -133,8 +133,9 @@ class Uploads:
         return (int(resident) - int(shared)) * mmap.PAGESIZE - self._budget.held
 
     def _limit(self) -> int:
+        """Lower during a flood, which goes on arriving for a moment after each refusal."""
         limits = self._settings.current.limits
-        return max(limits.max_queued_bytes, limits.max_body_bytes)
+        return max(limits.max_queued_bytes, limits.max_body_bytes) // (2 if self._flooded else 1)
 
     def _needs_brake(self) -> bool:
         """Runs in the brake's thread."""

@@ -1,6 +1,6 @@
 import socket
 
-from gateway.frontends.grpc.brake import Brake
+from gateway.frontends.grpc.brake import NARROW, Brake
 from gateway.frontends.grpc.connections import Connection, Connections
 from gateway.frontends.grpc.uploads import Upload, to_refuse
 
@@ -56,9 +56,9 @@ def test_a_connection_is_counted_narrowed_closed_and_forgotten():
         assert connections.count() == [ours] and ours.arriving == 5000
 
         brake, before = Brake(connections, lambda: False), window()
-        brake.apply(True)
+        brake.apply(NARROW)
         assert window() < 5000 < before
-        brake.apply(False)
+        brake.apply(None)
         assert window() == before
 
         connections.close(ours)
