@@ -49,8 +49,11 @@ def test_requests_that_differ_go_apart(gateway, triton):
         {"headers": {"X-Team": "b"}},
     ]
     with holding(gateway, triton, "looping") as held:
-        for number, difference in [*enumerate(differences, 100)] * 3:
-            held.send(number, **difference)
+        # The first of each goes at once. The others gather only for a second, so they go in pairs.
+        for copies in (1, 2):
+            for number, difference in enumerate(differences, 100):
+                for _ in range(copies):
+                    held.send(number, **difference)
         for number, sampled in [(31, "1"), (32, "1"), (33, "0"), (34, "0")]:
             held.send(number, headers={"traceparent": TRACE + sampled})
     for number in range(100, 100 + len(differences)):
