@@ -116,7 +116,8 @@ def large_batch(testbed, title):
 
     def send(rows):
         began = time.monotonic()
-        reply = gateway.infer(BATCHING.name, {"X": [[MARK]] * rows}, timeout_ms=5000)
+        word = {"X-Split-Batch": "true"}
+        reply = gateway.infer(BATCHING.name, {"X": [[MARK]] * rows}, word, timeout_ms=5000)
         return reply, (time.monotonic() - began) * 1000
 
     with testbed.gateway(BATCHING) as gateway:
