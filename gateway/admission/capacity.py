@@ -1,6 +1,7 @@
 """How much of one model's work one replica has, and whether it can take more."""
 
 import enum
+import math
 from dataclasses import dataclass, field
 
 from gateway.admission.ejection import Ejection
@@ -14,6 +15,7 @@ from gateway.tensors.model import Timing
 
 _MARGIN = 0.01  # seconds; an answer that comes just too late wastes the model's time
 _SPEED_LASTS = 0.005
+_TAKEN_WITHIN, _LONGEST_DRAIN = 0.01, 0.25  # for a request that must be alone
 # A slow replica is tried again with one request, which may miss its deadline. So that is rare.
 _RETRY_AFTER_REQUESTS, _RETRY_AFTER_SECONDS = 200, 30.0
 
@@ -43,8 +45,8 @@ class ReplicaCapacity:
     sequence_steps: int = 0  # later steps of sequences, which do not count against it
     inflight: int = 0
     streams: int = 0  # those in flight that have begun to respond
-    held_by_one: bool = False  # a request is inside that must be alone
-    draining: bool = False  # one waits to be, so no other is let in
+    closed_until: float = 0.0  # so that nothing joins the batch of a request that must be alone
+    draining: bool = False  # such a request waits for an instance, so no other is let in
     last_granted: float = 0.0
     passed_over: int = 0  # for being slow, since it last got a request
     latency: LatencyEstimate = field(default_factory=LatencyEstimate)
@@ -65,16 +67,20 @@ class ReplicaCapacity:
     def standby_at(self, now: float) -> Standby:
         return Standby.EJECTED if now < self.ejection.until else self.standby
 
-    def has_room(self, entry: QueueEntry) -> bool:
+    def has_room(self, entry: QueueEntry, now: float) -> bool:
         if entry.probe:  # it must get past slow requests, to show that they are only slow
             return True
         # New sequences may be waiting in Triton for the very slot that this step would free.
         if entry.next_step:
             return self.sequence_steps < self.limit.value + DEFAULT_LIMIT
+        if now < self.closed_until:
+            return False
         if entry.alone:
-            self.draining = self.inflight > 0
-            return not self.inflight
-        if self.held_by_one or self.draining:
+            # Several calls may be in one slow batch, while the other instances stand idle.
+            instances, quiet = self.limit.model.instances, now > self.last_granted + _LONGEST_DRAIN
+            self.draining = self.inflight >= instances and not (quiet and instances > 1)
+            return not self.draining and self.standby is not Standby.PAUSED
+        if self.draining:
             return False
         if self.load < self.limit.value:
             return True
@@ -156,6 +162,10 @@ class ReplicaCapacity:
         entry.stretch = self.stretch(entry, self.load)
         self._count(entry, 1)
         self.last_granted = entry.granted_at = now
+        if entry.alone:
+            model = self.limit.model
+            taken_at = now + model.batch_delay + _TAKEN_WITHIN
+            self.closed_until = taken_at if model.instances > 1 else math.inf
         self.passed_over = 0
         entry.address, entry.position = self.address, self.load
         entry.beside = self.limit.workers.load
@@ -184,6 +194,8 @@ class ReplicaCapacity:
     def release(self, entry: QueueEntry) -> None:
         self._count(entry, -1)
         self.streams -= entry.streaming
+        if entry.alone and self.closed_until == math.inf:
+            self.closed_until = 0.0
         if self.engine:
             self.engine.ended(entry)
         if self.cap:
@@ -222,5 +234,3 @@ class ReplicaCapacity:
         else:
             self.load += sign * entry.cost
             self.work = self.work + sign * entry.work if self.load else 0.0
-        if entry.alone:
-            self.held_by_one = sign > 0

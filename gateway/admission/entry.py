@@ -40,7 +40,7 @@ class QueueEntry:
     tenant: str = ""  # whose turn it takes
     rows_by_tenant: dict[str, int] | None = None  # who pays, where a merged call has several
 
-    alone: bool = False  # nothing else of this worker's may be inside its replica meanwhile
+    alone: bool = False  # no other request of this worker's may share its batch
     size: int = 0  # of its inputs, in bytes; 0 where that says nothing of its cost
     callers: int = 1
 

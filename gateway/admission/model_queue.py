@@ -237,7 +237,7 @@ class ModelQueue:
         for capacity in self.capacities.values():
             if capacity.cap:
                 first = self._first_for(capacity)
-                if first and capacity.has_room(first) and not self.held_back:
+                if first and capacity.has_room(first, self._clock()) and not self.held_back:
                     capacity.cap.announce(first.rank, len(self.waiting))
                 else:
                     capacity.cap.announce(0, 0)

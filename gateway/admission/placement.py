@@ -24,7 +24,7 @@ def place(
     for capacity in candidates:
         if arriving and capacity not in slow:
             capacity.limit.note_timeout(entry.deadline - now, now)
-        if not capacity.has_room(entry):
+        if not capacity.has_room(entry, now):
             continue
         wanted = capacity.in_time(entry, now) or (
             capacity not in slow

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from gateway.admission.entry import QueueEntry
 
 _FEWEST, _KEPT = 3, 12  # calls of each class
-_STALE_AFTER = 10.0
+_STALE_AFTER, _STALE_LENGTHS = 1.0, 4  # seconds, and times a class's length
 # A request gives way to later ones for so many times its own length, so that cheap ones pass.
 _GIVES_WAY = 3.0
 _TURN_EVERY = 8.0  # a costly class goes first again after so many times its length
@@ -26,10 +26,13 @@ class _SizeClass:
     _seconds: float = 0.0
 
     def record(self, seconds: float, now: float) -> None:
-        if now > self.measured_at + _STALE_AFTER:
+        if self.calls and seconds < self.seconds / 2 and self.is_stale(self.measured_at, now):
             self.calls.clear()
         self.calls.append(max(seconds, 1e-6))
         self.measured_at, self._seconds = now, 0.0
+
+    def is_stale(self, since: float, now: float) -> bool:
+        return now > since + max(_STALE_AFTER, _STALE_LENGTHS * self.seconds)
 
     @property
     def seconds(self) -> float:
@@ -44,18 +47,15 @@ class SizeCosts:
         self._known: dict[int, _SizeClass] = {}  # the first is the unit of weight
 
     def weigh(self, entry: QueueEntry, now: float) -> None:
-        """Sets its weight, and when it is due. An entry with no size is taken to be cheap."""
+        """Sets its weight, and when it is due. One of unknown cost is taken to be cheap."""
         if len(self._known) < 2:
             return
         unit = next(iter(self._known.values())).seconds
         cheapest = min([each.seconds for each in self._known.values()])
         entry.weight = cheapest / unit
-        if not entry.size:
+        if not (entry.size and (own := self._known.get(key := _class_of(entry)))):
             return
-        if (key := _class_of(entry)) not in self._known:
-            key = min(self._known, key=lambda other: abs(other - _class_of(entry)))
-        own = self._known[key]
-        if now > max(own.measured_at, own.tried_at) + _STALE_AFTER:
+        if own.is_stale(max(own.measured_at, own.tried_at), now):
             own.tried_at = now  # or a wrong figure could get all of the class refused for ever
             return
         entry.weight = own.seconds / unit

@@ -80,4 +80,5 @@ class RetryPolicy:
     def spend(self, retry: Retry, outcome: Outcome, left: Allowance) -> None:
         left.loads -= retry is Retry.AFTER_A_LOAD
         if outcome.may_have_run:
-            left.runs_again, self._tokens = False, self._tokens - 1
+            left.runs_again = False
+            self._tokens -= retry is not Retry.ALONE  # or bad input could use up the budget

@@ -1,5 +1,6 @@
 """Sends a request, and finds where each retry can go. retry.py says which retries are allowed."""
 
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from time import monotonic
@@ -11,11 +12,11 @@ from gateway.context import RequestContext
 from gateway.errors import GatewayError, InvalidRequest, ModelError, Overloaded, Unavailable
 from gateway.routing.attempt import Attempt
 from gateway.routing.inflight import InflightAttempts
+from gateway.routing.isolation import Isolation
 from gateway.routing.retry import Allowance, Outcome, Retry, RetryPolicy
 from gateway.routing.same_id import SameId
 from gateway.routing.sequences import SequenceRouter
 from gateway.routing.stream import new_attempt
-from gateway.routing.suspects import Suspects
 from gateway.runtime.state_dir import SharedStateDir
 from gateway.telemetry.events import events
 from gateway.telemetry.logs import fields, log
@@ -37,7 +38,7 @@ class _Route:
     model: Model
     committed: bool
     left: Allowance
-    may_isolate: bool
+    isolation: Isolation | None
     alone: bool = False
     replicas: frozenset[str] | None = None
     tried: frozenset[str] = frozenset()
@@ -63,7 +64,7 @@ class Router:
         self._sequences = SequenceRouter(cluster, admission, inflight, state_dir)
         self._same_id = SameId(cluster, inflight, state_dir)
         self._retries = RetryPolicy()
-        self._suspects: dict[str, Suspects] = {}  # by model name, while it has any
+        self._isolations = defaultdict[str, Isolation](lambda: Isolation(monotonic))  # by name
 
     async def send(
         self,
@@ -79,11 +80,11 @@ class Router:
         """
         again = context.settings.allows_retry(model.names)
         left = Allowance(again and "sequence_id" not in request.parameters)
-        isolate = isolate and model.mixes_requests and not model.decoupled
-        route = _Route(context, model, committed, left, isolate)
+        route = _Route(context, model, committed, left, None)
         stateful = model.sequence_slots and model.needs_sequence(request)
-        if isolate and self._suspects and not stateful:
-            route.alone = self._is_suspect(route, request)
+        if isolate and again and model.mixes_requests and not (model.decoupled or model.steps):
+            route.isolation = self._isolations[model.name]
+            route.alone = not stateful and route.isolation.starts_alone(context.peer, request)
         if context.in_pieces and model.steps:
             self._keep_to_the_same_steps(route)
         self._retries.deposit()
@@ -95,9 +96,12 @@ class Router:
                 attempt = new_attempt(context, route.model, request)
                 attempt.replicas, attempt.committed = route.replicas, route.committed
                 attempt.may_run_twice = left.runs_again
-                if route.alone:
-                    attempt.alone, attempt.cost = True, route.model.capacity
-                await (self._same_id if model.acts_on_ids else self._inflight).send(attempt)
+                send = (self._same_id if model.acts_on_ids else self._inflight).send
+                if route.alone and route.isolation:
+                    attempt.alone, attempt.cost = True, route.model.max_batch
+                    await _counted(route.isolation, send(attempt))
+                else:
+                    await send(attempt)
             except GatewayError as error:
                 if attempt:
                     self._note_failure(route, attempt, error)
@@ -111,10 +115,8 @@ class Router:
         route.left.runs_again &= attempt.may_run_twice
         if route.models_error and isinstance(error, Overloaded | Unavailable | failures.ModelGone):
             raise route.models_error from None
-        guilty = failures.is_models_answer(error) and (attempt.alone or not error.shared)
-        if guilty and route.may_isolate:
-            suspects = self._suspects.setdefault(route.model.name, Suspects(monotonic))
-            suspects.add(route.context.peer, attempt.request)
+        if route.alone and route.isolation and failures.is_models_answer(error):
+            route.isolation.failed_alone(route.context.peer, attempt.request)
         if route.comparing and route.models_error:
             if isinstance(error, ModelError | InvalidRequest):
                 route.comparing[1].compared(route.comparing[2], served_elsewhere=False)
@@ -126,20 +128,13 @@ class Router:
 
     def _note_success(self, route: _Route, attempt: Attempt) -> None:
         self._admission.record_success(route.model, attempt.address)
-        if route.alone and (suspects := self._suspects.get(route.model.name)):
-            suspects.remove(route.context.peer, attempt.request)
+        if route.alone and route.isolation:
+            was_victim = route.models_error is not None
+            route.isolation.served_alone(route.context.peer, attempt.request, was_victim)
         if route.comparing and route.models_error:
             address, ejection, comparison = route.comparing
             if seconds := ejection.compared(comparison, served_elsewhere=True):
                 self._report_ejection(route.model, address, seconds, route.models_error)
-
-    def _is_suspect(self, route: _Route, request: Request) -> bool:
-        if not (suspects := self._suspects.get(route.model.name)):
-            return False
-        found = suspects.include(route.context.peer, request)
-        if not suspects.marks:
-            del self._suspects[route.model.name]
-        return found
 
     async def _reroute(self, route: _Route, failed: Attempt | None, error: GatewayError) -> bool:
         """`failed` is None for a step of a sequence, which has tried its replicas already."""
@@ -156,8 +151,8 @@ class Router:
                 possible = await self._on_another_config(route, failed)
             elif retry is Retry.TO_COMPARE:
                 possible = self._to_compare(route, failed)
-            elif possible := route.may_isolate and not route.alone:
-                route.alone, route.comparing = True, None
+            else:
+                possible = _alone(route)
             if possible:
                 self._retries.spend(retry, outcome, route.left)
                 route.models_error = error if retry in _REASONS else None
@@ -238,3 +233,18 @@ class Router:
         why = failures.public_message(error.detail)
         log.warning('model "%s" %s: %s', model.name, text, why, extra=fields(**where))
         events.add("ejection", text, warning=True, **where)  # the error may quote its input
+
+
+async def _counted(isolation: Isolation, sending: Awaitable[None]) -> None:
+    isolation.under_way += 1
+    try:
+        await sending
+    finally:
+        isolation.under_way -= 1
+
+
+def _alone(route: _Route) -> bool:
+    if route.alone or not (route.isolation and route.isolation.take_second_run()):
+        return False
+    route.alone, route.comparing = True, None
+    return True

@@ -58,11 +58,32 @@ def test_a_request_that_must_be_alone_is_and_takes_only_every_second_turn():
     sim.keep_calling(8)
     sim.keep_calling(4, alone=True, cost=16)
     capacity = sim.queues[0].capacities["a"]
-    sim.every(0.003, lambda: capacity.held_by_one and crowds.append(capacity.inflight))
+    sim.every(0.003, lambda: capacity.closed_until and crowds.append(capacity.inflight))
     sim.run(10)
     alone = [caller for caller in sim.callers if caller.entry.alone]
     assert set(crowds) == {1}
     assert 0.2 < sim.served(10, alone) * 0.04 / 10 <= 0.5
+
+
+def test_a_request_that_must_be_alone_leaves_the_other_instances_working():
+    sim = Simulation(0.04, batch=8, instances=4)
+    for _ in range(16):
+        sim.call(timeout=60, work=125 if len(sim.callers) in (0, 8) else 1)
+    sim.keep_calling(1, alone=True, cost=8, work=8)
+    sim.offer(50, 4, timeout=1)
+    sim.run(5)
+    assert sim.share("served", [c for c in sim.callers if c.work == 1 and c.arrived > 100]) >= 0.95
+
+
+def test_a_size_that_has_not_been_measured_borrows_no_cost():
+    sim = Simulation(0.01)
+    for size, work in [(40, 1), (1200, 70)] * 3:
+        sim.call(timeout=60, work=work, size=size)
+    sim.run(2.5)
+    sim.keep_calling(2, size=40)
+    sim.offer(10, 2, timeout=0.5, size=800)
+    sim.run(2.5)
+    assert sim.share("served", [c for c in sim.callers if c.entry.size == 800]) >= 0.9
 
 
 def test_a_batch_gives_way_only_to_recent_callers_of_no_lower_priority():

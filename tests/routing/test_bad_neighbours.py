@@ -15,6 +15,7 @@ BATCHING = both("TEXT", "BYTES", [1]) + "max_batch_size: 8 dynamic_batching {}\n
 SOURCES = dict.fromkeys(
     ("raising", "refusing", "billing"), ModelSource("quoting", BATCHING + parameters(seconds=0.02))
 )
+SOURCES["broken"] = ModelSource("quoting", BATCHING + parameters(seconds=0.1))
 
 
 @pytest.fixture(scope="module")
@@ -45,13 +46,19 @@ def test_every_good_request_is_served(gateway, model, how):
     assert {response.status_code for response in failed} == {502 if how == "raise" else 400}
 
 
-def test_with_retry_false_nothing_runs_twice_but_a_known_bad_input_goes_alone(gateway, triton):
+def test_with_retry_false_nothing_runs_twice(gateway, triton):
     def send(id, text):
         return gateway.infer("billing", {"TEXT": text}, id=str(id)).status_code
 
-    assert send("first", "raise x") == 502
-    texts = ["raise x", "hi", "hi"] * 20
     with ThreadPoolExecutor(6) as pool:
-        statuses = list(pool.map(send, range(len(texts)), texts))
-    assert statuses == [502, 200, 200] * 20
-    assert sorted(triton.control("billing").lines()) == sorted(["first", *map(str, range(60))])
+        statuses = list(pool.map(send, range(60), ["raise x", "hi", "hi"] * 20))
+    assert statuses.count(502) > 20
+    assert sorted(map(int, triton.control("billing").lines())) == list(range(60))
+
+
+def test_a_model_that_fails_everything_is_found_and_costs_few_second_runs(gateway, triton):
+    faults.wait_for_state(gateway, "broken", "healthy")
+    triton.control("broken").set("broken")
+    with faults.callers(48, lambda: gateway.infer("broken", {"TEXT": "hi"}), pause=0.1):
+        faults.wait_for_state(gateway, "broken", "failed")
+    assert 0 < gateway.metric("retries_total", model="broken", reason="shared_batch") <= 20

@@ -72,3 +72,9 @@ def test_retries_settle_at_a_tenth_of_the_requests():
         policy.deposit()
         retries += retries_left(policy)
     assert 95 <= retries <= 100
+
+
+def test_bad_input_leaves_the_budget_to_lost_replicas():
+    policy = RetryPolicy()
+    policy.spend(Retry.ALONE, Outcome.of(shared(InvalidRequest(""))), Allowance(True))
+    assert retries_left(policy) == retries_left(RetryPolicy())
