@@ -332,7 +332,12 @@ def test_shared_error(ports):
         return response.is_error and response.text
 
     assert "card" in wait_for(lambda: beside_a_bad_one(ports.triton.request))
-    assert "card" not in wait_for(lambda: beside_a_bad_one(ports.gateway.http.request))
+
+    def served_on_a_second_run():
+        assert not beside_a_bad_one(ports.gateway.http.request)
+        return ports.gateway.metric("retries_total", model="batching", reason="shared_batch")
+
+    wait_for(served_on_a_second_run)
 
 
 @difference("A model raises an exception")
