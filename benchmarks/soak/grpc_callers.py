@@ -65,6 +65,8 @@ class GrpcCaller:
     def _channel(self):
         """With a connection of its own, so that the callers spread over the workers."""
         options = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
+        # gRPC fails every call until it connects again, by default up to 1.2 s after a reset.
+        options.append(("grpc.initial_reconnect_backoff_ms", 100))
         return grpc.aio.insecure_channel(f"127.0.0.1:{self._port}", options)
 
     async def run(self, until):

@@ -1,7 +1,6 @@
 """How much of one model's work one replica has, and whether it can take more."""
 
 import enum
-import math
 from dataclasses import dataclass, field
 
 from gateway.admission.ejection import Ejection
@@ -46,6 +45,7 @@ class ReplicaCapacity:
     inflight: int = 0
     streams: int = 0  # those in flight that have begun to respond
     closed_until: float = 0.0  # so that nothing joins the batch of a request that must be alone
+    alone_inside: int = 0
     draining: bool = False  # such a request waits for an instance, so no other is let in
     last_granted: float = 0.0
     passed_over: int = 0  # for being slow, since it last got a request
@@ -76,6 +76,8 @@ class ReplicaCapacity:
         if now < self.closed_until:
             return False
         if entry.alone:
+            if self.alone_inside >= self.limit.model.instances:
+                return False  # meanwhile the others gather behind it, for one batch
             # Several calls may be in one slow batch, while the other instances stand idle.
             instances, quiet = self.limit.model.instances, now > self.last_granted + _LONGEST_DRAIN
             self.draining = self.inflight >= instances and not (quiet and instances > 1)
@@ -163,9 +165,8 @@ class ReplicaCapacity:
         self._count(entry, 1)
         self.last_granted = entry.granted_at = now
         if entry.alone:
-            model = self.limit.model
-            taken_at = now + model.batch_delay + _TAKEN_WITHIN
-            self.closed_until = taken_at if model.instances > 1 else math.inf
+            self.alone_inside += 1
+            self.closed_until = now + self.limit.model.batch_delay + _TAKEN_WITHIN
         self.passed_over = 0
         entry.address, entry.position = self.address, self.load
         entry.beside = self.limit.workers.load
@@ -194,8 +195,7 @@ class ReplicaCapacity:
     def release(self, entry: QueueEntry) -> None:
         self._count(entry, -1)
         self.streams -= entry.streaming
-        if entry.alone and self.closed_until == math.inf:
-            self.closed_until = 0.0
+        self.alone_inside -= entry.alone
         if self.engine:
             self.engine.ended(entry)
         if self.cap:

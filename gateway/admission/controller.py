@@ -176,7 +176,7 @@ class AdmissionController:
 
     def _poll_later(self, queue: ModelQueue) -> None:
         self._polling.add(queue)
-        delay = _POLL_EVERY if queue.capped else TURNS_EVERY if queue.held_back else REVIEW_EVERY
+        delay = _POLL_EVERY if queue.capped else TURNS_EVERY if queue.opens_soon else REVIEW_EVERY
         asyncio.get_running_loop().call_later(delay, self._poll, queue)
 
     def _poll(self, queue: ModelQueue) -> None:

@@ -17,7 +17,7 @@ from gateway.errors import GatewayError
 from gateway.runtime.shared_numbers import LocalNumbers, Numbers
 
 REVIEW_EVERY = 0.05  # seconds; the owner calls `dispatch` at least so often while entries wait
-TURNS_EVERY = 0.005  # and so often while `held_back`, as another worker may pass the turn on
+TURNS_EVERY = 0.005  # and so often while `opens_soon`
 _HURRY_LASTS = 5.0
 _REVIEW_PER_ENTRY = 0.00004  # a longer queue is reviewed less often, so the cost stays the same
 
@@ -204,6 +204,11 @@ class ModelQueue:
     def capped(self) -> bool:
         """Under `max_inflight`, other workers free permits too, so `dispatch` must be polled."""
         return any(capacity.cap for capacity in self.capacities.values())
+
+    @property
+    def opens_soon(self) -> bool:
+        """Whether an entry may get its permit at any moment, with no call having ended."""
+        return self.held_back or any(c.draining or c.alone_inside for c in self.capacities.values())
 
     def shortest_timeout(self, priority: Priority) -> float:
         """Of the recent callers to whom a split batch of this priority should give way."""

@@ -5,8 +5,6 @@ but only as far as that helps them, and costs little: some models take as long f
 a full batch.
 """
 
-from collections import Counter
-
 _SHARE_OF_TIMEOUT = 0.5  # what a piece may take, with its wait behind the batch's other pieces
 _LEAST_RATE = 0.75  # of that with full pieces
 _HURRIED = 1.0  # seconds; beside such timeouts, the first pieces are small too
@@ -16,7 +14,7 @@ class PieceSize:
     def __init__(self, most: int, at_once: int) -> None:
         self._sizes = [most >> halvings for halvings in range(most.bit_length())]
         self._at_once = at_once
-        self._inside = Counter[int]()  # by rows
+        self._last = self._in_a_row = 0
         self._quickest: dict[int, float] = {}  # seconds, by rows
 
     def choose(self, timeout: float) -> int:
@@ -31,14 +29,14 @@ class PieceSize:
         return next(fitting, worthwhile[-1] if self._seconds(worthwhile[-1]) < timeout else full)
 
     def sent(self, rows: int) -> bool:
-        """Whether its time will be typical: as many as usual are ahead, and of its own size."""
-        self._inside[rows] += 1
-        return self._inside[rows] == self._at_once
+        """Whether its time will be typical: it replaces a piece of its own size, behind others."""
+        self._in_a_row = self._in_a_row + 1 if rows == self._last else 1
+        self._last = rows
+        return self._in_a_row > self._at_once
 
-    def ended(self, rows: int, seconds: float, typical: bool) -> None:
-        self._inside[rows] -= 1
-        if typical:
-            self._quickest[rows] = min(self._quickest.get(rows, seconds), max(seconds, 1e-6))
+    def ended(self, rows: int, seconds: float) -> None:
+        """For a typical piece."""
+        self._quickest[rows] = min(self._quickest.get(rows, seconds), max(seconds, 1e-6))
 
     def _seconds(self, rows: int) -> float:
         """A line through the smallest and the largest size that was tried, or else through 0."""

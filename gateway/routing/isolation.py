@@ -5,6 +5,7 @@ or is broken. So it is done only as far as it has helped: a request that fails i
 succeeds alone was another's victim.
 """
 
+import enum
 from collections.abc import Callable, Hashable
 
 from gateway.routing.suspects import Suspects
@@ -15,17 +16,28 @@ _FOR_A_VICTIM, _MOST = 3, 16  # the last also limits how many suspects wait
 _VICTIM_COUNTS_FOR = 10.0
 
 
+class Suspicion(enum.Enum):
+    INPUT = enum.auto()  # it has failed alone before
+    CONNECTION = enum.auto()  # another input on it has
+
+
 class Isolation:
     def __init__(self, clock: Callable[[], float]) -> None:
-        self.under_way = 0  # requests that wait or run alone
+        self.under_way = 0  # requests that wait or run alone, with input that may be good
         self._clock = clock
         self._suspects = Suspects(clock)
         self._credit, self._credit_at = float(_ON_TRUST), clock()
         self._needed_until = 0.0
 
-    def starts_alone(self, peer: Hashable, request: Request) -> bool:
-        needed = self._clock() < self._needed_until and self.under_way < _MOST
-        return needed and self._suspects.include(peer, request)
+    def suspicion(self, peer: Hashable, request: Request) -> Suspicion | None:
+        """Why the request goes alone from the start, if it does."""
+        if (now := self._clock()) >= self._needed_until:
+            return None
+        if self._suspects.include(None, request):
+            self._needed_until = now + _VICTIM_COUNTS_FOR
+            return Suspicion.INPUT
+        of_peer = peer in self._suspects.marks and self.under_way < _MOST
+        return Suspicion.CONNECTION if of_peer else None
 
     def take_second_run(self) -> bool:
         now = self._clock()

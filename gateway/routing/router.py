@@ -1,5 +1,6 @@
 """Sends a request, and finds where each retry can go. retry.py says which retries are allowed."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -7,12 +8,13 @@ from time import monotonic
 
 from gateway.admission.controller import AdmissionController
 from gateway.admission.ejection import Comparison, Ejection
+from gateway.admission.entry import Priority
 from gateway.config.settings import Settings
 from gateway.context import RequestContext
 from gateway.errors import GatewayError, InvalidRequest, ModelError, Overloaded, Unavailable
 from gateway.routing.attempt import Attempt
 from gateway.routing.inflight import InflightAttempts
-from gateway.routing.isolation import Isolation
+from gateway.routing.isolation import Isolation, Suspicion
 from gateway.routing.retry import Allowance, Outcome, Retry, RetryPolicy
 from gateway.routing.same_id import SameId
 from gateway.routing.sequences import SequenceRouter
@@ -80,11 +82,12 @@ class Router:
         """
         again = context.settings.allows_retry(model.names)
         left = Allowance(again and "sequence_id" not in request.parameters)
-        route = _Route(context, model, committed, left, None)
+        route, suspicion = _Route(context, model, committed, left, None), None
         stateful = model.sequence_slots and model.needs_sequence(request)
         if isolate and again and model.mixes_requests and not (model.decoupled or model.steps):
             route.isolation = self._isolations[model.name]
-            route.alone = not stateful and route.isolation.starts_alone(context.peer, request)
+            suspicion = None if stateful else route.isolation.suspicion(context.peer, request)
+            route.alone = suspicion is not None
         if context.in_pieces and model.steps:
             self._keep_to_the_same_steps(route)
         self._retries.deposit()
@@ -97,11 +100,13 @@ class Router:
                 attempt.replicas, attempt.committed = route.replicas, route.committed
                 attempt.may_run_twice = left.runs_again
                 send = (self._same_id if model.acts_on_ids else self._inflight).send
-                if route.alone and route.isolation:
+                if route.alone:
                     attempt.alone, attempt.cost = True, route.model.max_batch
-                    await _counted(route.isolation, send(attempt))
-                else:
-                    await send(attempt)
+                if suspicion is Suspicion.INPUT:  # it may come faster than it can run alone
+                    attempt.priority = Priority.LOW
+                elif route.alone and route.isolation:
+                    send = functools.partial(_counted, route.isolation, send)
+                await send(attempt)
             except GatewayError as error:
                 if attempt:
                     self._note_failure(route, attempt, error)
@@ -235,10 +240,12 @@ class Router:
         events.add("ejection", text, warning=True, **where)  # the error may quote its input
 
 
-async def _counted(isolation: Isolation, sending: Awaitable[None]) -> None:
+async def _counted(
+    isolation: Isolation, send: Callable[[Attempt], Awaitable[None]], attempt: Attempt
+) -> None:
     isolation.under_way += 1
     try:
-        await sending
+        await send(attempt)
     finally:
         isolation.under_way -= 1
 

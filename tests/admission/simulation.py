@@ -185,7 +185,7 @@ class Simulation(Clock):
         queue = ModelQueue("m", lambda: self.now, cpu_wait, numbers)
         if self.settings.tenants:
             queue.share_among_tenants(self.model.key)
-            self.every(TURNS_EVERY, lambda: queue.held_back and queue.dispatch())
+        self.every(TURNS_EVERY, lambda: queue.opens_soon and queue.dispatch())
         for address in self.replicas:
             limit, ejection = ConcurrencyLimit(self.model), Ejection(lambda: self.now)
             capacity = queue.capacities[address] = ReplicaCapacity(address, limit, ejection)

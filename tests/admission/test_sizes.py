@@ -1,6 +1,7 @@
 """Cheap requests pass costly ones whose size shows it, and a split batch makes room for others."""
 
 import math
+from collections import Counter
 
 import pytest
 
@@ -54,15 +55,14 @@ def test_sizes_that_say_nothing_of_cost_change_nothing():
 
 
 def test_a_request_that_must_be_alone_is_and_takes_only_every_second_turn():
-    sim, crowds = Simulation(0.04, batch=16), []
+    sim = Simulation(0.04, batch=16)
     sim.keep_calling(8)
     sim.keep_calling(4, alone=True, cost=16)
-    capacity = sim.queues[0].capacities["a"]
-    sim.every(0.003, lambda: capacity.closed_until and crowds.append(capacity.inflight))
     sim.run(10)
     alone = [caller for caller in sim.callers if caller.entry.alone]
-    assert set(crowds) == {1}
-    assert 0.2 < sim.served(10, alone) * 0.04 / 10 <= 0.5
+    together = Counter(caller.ended for caller in sim.callers)
+    assert {together[caller.ended] for caller in alone if caller.done()} == {1}
+    assert 0.4 < sim.served(10, alone) * 0.04 / 10 <= 0.5
 
 
 def test_a_request_that_must_be_alone_leaves_the_other_instances_working():
@@ -102,8 +102,8 @@ def settled_size(fixed, per_row, timeouts):
     size = PieceSize(64, 2)
     for timeout in timeouts:
         rows = size.choose(timeout)
-        for typical in [size.sent(rows), size.sent(rows)]:
-            size.ended(rows, (1 + typical) * (fixed + per_row * rows), typical)
+        if size.sent(rows):
+            size.ended(rows, 2 * (fixed + per_row * rows))
     return size.choose(timeouts[-1])
 
 
@@ -119,4 +119,4 @@ def settled_size(fixed, per_row, timeouts):
     ],
 )
 def test_the_size_of_a_piece(first, fixed, per_row, timeout, rows):
-    assert settled_size(fixed, per_row, [first, *[timeout] * 5]) == rows
+    assert settled_size(fixed, per_row, [first] * 3 + [timeout] * 12) == rows

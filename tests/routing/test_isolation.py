@@ -1,6 +1,6 @@
 """Requests run alone only as far as that has saved others."""
 
-from gateway.routing.isolation import Isolation
+from gateway.routing.isolation import Isolation, Suspicion
 from gateway.tensors.tensor import Request, Tensor
 from tests.admission.simulation import Clock
 
@@ -21,17 +21,17 @@ def test_second_runs_that_save_nobody_become_rare():
     assert second_runs(isolation) == 3
 
 
-def test_a_suspect_starts_alone_only_while_there_are_victims_and_few_wait():
+def test_a_suspect_starts_alone_only_while_there_are_victims():
     clock = Clock()
     isolation = Isolation(lambda: clock.now)
     isolation.failed_alone("theirs", BAD)
-    assert not isolation.starts_alone("theirs", BAD)
+    assert not isolation.suspicion("theirs", BAD)
     isolation.served_alone("ours", GOOD, was_victim=True)
-    assert isolation.starts_alone("new", BAD) and isolation.starts_alone("theirs", GOOD)
-    assert not isolation.starts_alone("ours", GOOD)
+    assert isolation.suspicion("new", BAD) is Suspicion.INPUT
+    assert isolation.suspicion("theirs", GOOD) is Suspicion.CONNECTION
+    assert not isolation.suspicion("ours", GOOD)
     isolation.under_way = 16
-    assert not isolation.starts_alone("new", BAD)
-    isolation.under_way = 0
+    assert not isolation.suspicion("theirs", GOOD) and isolation.suspicion("new", BAD)
     clock.run(11)
     isolation.failed_alone("theirs", BAD)
-    assert not isolation.starts_alone("theirs", BAD)
+    assert not isolation.suspicion("theirs", BAD)

@@ -73,7 +73,8 @@ async def send_in_pieces(
         (first, rows), began = place, monotonic()
         typical = size.sent(rows)
         reply = await send(services, context, model, cut(first, rows), committed=first > 0)
-        size.ended(rows, monotonic() - began, typical)
+        if typical:
+            size.ended(rows, monotonic() - began)
         batches.check_piece(reply, rows, model, whole.rows)
         if batch:
             batch.piece_ended(monotonic(), rows / model.max_batch)
