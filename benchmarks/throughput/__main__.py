@@ -109,7 +109,7 @@ def measure(row, options):
         if INLINE in row.at_least:
             sides[INLINE] = another("off", shm={"mode": "off"})
         if options.beside:
-            sides[EARLIER] = another("earlier", env=other_release(options.beside))
+            sides[EARLIER] = another("earlier", env=other_release(options.beside), **merging)
         seconds = options.seconds * row.longer
         return alternate(triton, sides, row.connections, options.rounds, seconds)
 
