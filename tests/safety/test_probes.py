@@ -61,6 +61,9 @@ def triton(tmp_path_factory):
 
 @pytest.fixture
 def gateway(triton, tmp_path):
+    # Rarely, Triton 2.51 crashes as a gRPC client leaves in mid-call, as the last gateway did.
+    if triton.process.poll() is not None:
+        triton.start()
     with Gateway(tmp_path, triton, models=MODELS, health={"probe_interval_ms": 200}) as server:
         yield server
 

@@ -1,13 +1,12 @@
-"""One HTTP request and its reply, as the front ends see them under any server."""
+"""One HTTP request and its reply, on plain ASGI."""
 
 import asyncio
 import contextlib
-from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
-from typing import Any
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Protocol
 from urllib.parse import parse_qsl
 
-from starlette.types import Message, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from gateway.config.settings import Settings
 from gateway.errors import GatewayError, InvalidRequest, quoted
@@ -18,58 +17,58 @@ ErrorBody = Callable[[GatewayError, str], bytes]  # takes the request's id
 
 JSON = (b"content-type", b"application/json")
 
-WRITE_BYTES = 1024 * 1024
+ZERO_COPY = "gateway.zero_copy"
+
+_WRITE_BYTES = 1024 * 1024
 _SHORT_BYTES = 64 * 1024  # a connection buffers this much without making its writer wait
 _LINGER = 5.0  # seconds for which the rest of a refused body is read
 
 
-class HttpExchange(RequestHeaders, ABC):
-    """A subclass gives ASGI's `receive` and `send`. That of `serve` adds quicker ways."""
+class Cork(Protocol):
+    def cork(self) -> None:
+        """Holds back what is written to the connection."""
 
-    method: str
-    path: str  # below the application's root
-    query_string: bytes
-    http_version: str
-    peer: Hashable
-    state: Mapping[str, Any]  # of the application's lifespan
-    scope: Scope
+    def uncork(self) -> None:
+        """Sends all of that together."""
 
-    settings: Settings  # the one snapshot that this request sees; the router takes it
-    error_format: ErrorBody | None = None  # where an API has its own
-    intercepted = False  # all of the reply must pass through `send`
-    can_fill = False  # the body has a known length, and can be read into one buffer
-    body_begun = body_read = started = False
-    written = 0  # bytes that `write_all` has handed to the server
 
-    @abstractmethod
-    def receive(self) -> Awaitable[Message]: ...
+class ZeroCopyExtension(Protocol):
+    """An ASGI extension that `serve` offers. Under other servers, plain ASGI does the same."""
 
-    @abstractmethod
-    def send(self, message: Message) -> Awaitable[None]: ...
+    @property
+    def writes(self) -> Cork: ...
 
-    @abstractmethod
-    def on_hang_up(self, notify: Callable[[], None] | None) -> None:
-        """Calls `notify` if the caller leaves. Call it after the body is read; None cancels it."""
-
-    def whole_body(self) -> bytes | None:
-        """Takes the body, if all of it is known to have arrived."""
-        return None
+    @property
+    def uploading(self) -> bool:
+        """Whether a long body is arriving, which `fill` can read."""
 
     async def fill(self, space: memoryview, on_progress: Callable[[int], None]) -> None:
-        """With `can_fill`: reads the whole body into `space`. Raises if the caller leaves."""
-        raise NotImplementedError
+        """Reads the whole body from the socket into `space`. Raises if the caller leaves."""
+
+    def watch(self, on_hang_up: Callable[[], None] | None) -> None:
+        """Reports a hang-up without the task that plain ASGI needs for it."""
 
     def unread(self) -> int:
-        """The bytes that were written, and that the caller is known not to have taken."""
-        return 0
+        """The bytes that were written, and that the caller has yet to take."""
 
-    def abort(self) -> bool:
-        """Resets the connection and discards those bytes. Returns whether the server can."""
-        return False
+    def abort(self) -> None:
+        """Resets the connection, and discards those bytes."""
 
-    def intercept(self, send: Send) -> None:
-        """From now on the reply goes through `send`, which belongs to some middleware."""
-        self.send, self.intercepted = send, True  # type: ignore[assignment, method-assign]
+
+class HttpExchange(RequestHeaders):
+    error_format: ErrorBody | None = None  # where an API has its own
+
+    def __init__(self, scope: Scope, receive: Receive, send: Send, settings: Settings) -> None:
+        RequestHeaders.__init__(self, scope["headers"])
+        self.settings = settings  # the one snapshot that this request sees
+        self.scope = scope
+        self.receive = receive
+        self.send = send
+        self.zero_copy: ZeroCopyExtension | None = scope.get("extensions", {}).get(ZERO_COPY)
+        self.started = False
+        self.written = 0  # bytes that `write_all` has handed to the server
+        self.body_begun = self.body_read = False
+        self._listener: asyncio.Task[None] | None = None
 
     def count_header(self, name: bytes) -> int | None:
         if name not in self.headers:
@@ -81,8 +80,21 @@ class HttpExchange(RequestHeaders, ABC):
         return int(text) if text else None
 
     def query(self) -> list[tuple[str, str]]:
-        text = self.query_string
+        text = self.scope["query_string"]
         return parse_qsl(text.decode(errors="replace"), keep_blank_values=True) if text else []
+
+    def on_hang_up(self, notify: Callable[[], None] | None) -> None:
+        """Calls `notify` if the caller leaves. Call it after the body is read; None cancels it."""
+        if self.zero_copy:
+            self.zero_copy.watch(notify)
+        elif notify:
+            self._listener = asyncio.create_task(self._listen(notify))
+        elif self._listener:
+            self._listener.cancel()
+
+    async def _listen(self, notify: Callable[[], None]) -> None:
+        if (await self.receive())["type"] == "http.disconnect":
+            notify()
 
     def start(self, status: int, headers: Headers) -> Awaitable[None]:
         self.started = True
@@ -95,25 +107,29 @@ class HttpExchange(RequestHeaders, ABC):
     async def write_all(self, chunks: Sequence[Buffer]) -> None:
         """Writes in pieces, and waits for the caller between them."""
         for chunk in chunks:
-            for start in range(0, len(chunk), WRITE_BYTES):
-                piece = memoryview(chunk)[start : start + WRITE_BYTES]
-                await self.write(piece)
+            for start in range(0, len(chunk), _WRITE_BYTES):
+                piece = memoryview(chunk)[start : start + _WRITE_BYTES]
+                # Another server cannot be made to let go of a view, which keeps the whole chunk.
+                await self.write(piece if self.zero_copy else bytes(piece))
                 self.written += len(piece)
 
-    def reply(
-        self, status: int, headers: Headers, chunks: Sequence[Buffer]
-    ) -> Awaitable[None] | None:
-        """Returns what is left to await, if the reply could not be sent at once."""
-        return self._reply(status, headers, chunks)
-
-    async def _reply(self, status: int, headers: Headers, chunks: Sequence[Buffer]) -> None:
+    async def reply(self, status: int, headers: Headers, chunks: Sequence[Buffer]) -> None:
         size = sum(map(len, chunks))
-        await self.start(status, [*headers, (b"content-length", b"%d" % size)])
-        if len(chunks) == 1 and size <= _SHORT_BYTES:
-            await self.write(chunks[0], more=False)
-        else:
+        headers.append((b"content-length", b"%d" % size))
+        short = len(chunks) == 1 and size <= _SHORT_BYTES
+        writes = self.zero_copy.writes if self.zero_copy and size <= _WRITE_BYTES else None
+        if writes:
+            writes.cork()
+        try:
+            await self.start(status, headers)
+            if short:
+                await self.write(chunks[0], more=False)
+                return
             await self.write_all(chunks)
-            await self.write(b"", more=False)  # waits for a slow reader, whose bytes stay claimed
+        finally:
+            if writes:
+                writes.uncork()
+        await self.write(b"", more=False)  # waits for a slow reader, whose bytes stay claimed
 
     def error_body(self, error: GatewayError) -> bytes:
         return (self.error_format or GatewayError.body)(error, self.request_id)
@@ -123,18 +139,17 @@ class HttpExchange(RequestHeaders, ABC):
         headers = [JSON, *(headers or ()), *error_headers(error)]
         # A connection that stays open can skip the unread body. Any other must be closed with care.
         closing = b"close" in self.headers.get(b"connection", b"").lower()
-        closing |= self.http_version == "1.0"
+        closing |= self.scope["http_version"] == "1.0"
         expects_continue = b"expect" in self.headers and not self.body_begun
         if self.body_read or not (closing or expects_continue or error.status == 408):
-            if writing := self.reply(error.status, headers, [body]):
-                await writing
+            await self.reply(error.status, headers, [body])
             return
         length = (b"content-length", b"%d" % len(body))
         await self.start(error.status, [*headers, length, (b"connection", b"close")])
         await self.write(body)
         if not expects_continue and error.status != 408:
             # Closing with unread bytes would reset the connection, and lose this reply.
-            with contextlib.suppress(TimeoutError, GatewayError):
+            with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_LINGER):
                     while (await self.receive()).get("more_body"):
                         pass

@@ -1,7 +1,6 @@
 """The part of an inference route that is the same for every HTTP front end."""
 
 import asyncio
-import math
 import re
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Awaitable
@@ -34,7 +33,7 @@ class HttpInference(Downstream):
         self.match = match
         self.context = context = RequestContext(exchange.request_id, settings, services.budget)
         context.authorization = exchange.headers.get(b"authorization", b"")
-        context.peer = exchange.peer
+        context.peer = tuple(exchange.scope.get("client") or ())
         context.traceparent = exchange.traceparent()
         context.stalls_at = context.arrived + settings.limits.upload_timeout_ms / 1000
         self._events: EventStream | None = None
@@ -57,14 +56,10 @@ class HttpInference(Downstream):
         return declared_length(self.exchange)
 
     async def read_body(self) -> list[Buffer]:
-        exchange, size = self.exchange, self.context.claim.size
-        if b"content-encoding" not in exchange.headers and (body := exchange.whole_body()):
-            exchange.body_read, self.context.stalls_at = True, math.inf
-            self.context.enter("decode")
-            return [body]
+        size = self.context.claim.size
         binary = self.parse_work(size) < size
         transfers, executor = self.services.budget.transfers, self.services.cpu.parsing
-        return await read_body(exchange, self.context, transfers, executor, binary)
+        return await read_body(self.exchange, self.context, transfers, executor, binary)
 
     def watch_for_hang_up(self) -> None:
         self.exchange.on_hang_up(self._hung_up)
@@ -84,14 +79,16 @@ class HttpInference(Downstream):
         return writing if self.context.claim.total <= TINY else self._watch_reader(writing, size)
 
     async def _watch_reader(self, writing: Awaitable[None], size: int) -> None:
-        exchange, before = self.exchange, self.exchange.written
+        exchange, zero_copy, before = self.exchange, self.exchange.zero_copy, self.exchange.written
 
         def moved() -> int:
-            return exchange.written - before - exchange.unread()
+            return exchange.written - before - (zero_copy.unread() if zero_copy else 0)
 
         def drop() -> None:
             self.services.metrics.dropped_replies(self.context.model_name).inc()
-            if not exchange.abort():
+            if zero_copy:
+                zero_copy.abort()
+            else:
                 limit.reschedule(0)  # the server closes a connection whose reply is unfinished
 
         try:
@@ -110,8 +107,7 @@ class HttpInference(Downstream):
         if reply:
             writing = exchange.reply(200, [*(reply.headers or [JSON]), timing], reply.chunks)
             try:
-                if writing:
-                    await self._download(writing, self.context.claim.reply)
+                await self._download(writing, self.context.claim.reply)
             except HungUp:
                 return
         elif error and self._events and exchange.started:
