@@ -13,7 +13,6 @@ from starlette.types import ASGIApp
 from gateway.config.live import LiveSettings
 from gateway.frontends.grpc.server import serve_grpc
 from gateway.frontends.http import openapi
-from gateway.frontends.http.cors import with_cors
 from gateway.frontends.http.error_handler import HANDLED, handle_error
 from gateway.frontends.http.router import InferenceRouter
 from gateway.frontends.infer.frontend import FRONTEND as INFER
@@ -43,10 +42,12 @@ class GatewayApp(FastAPI):
         return document if document is before else openapi.complete(document, FRONTENDS)
 
 
-def build_asgi_app(settings: LiveSettings, state_name: str) -> ASGIApp:
-    """For `serve`. The middleware wraps FastAPI, so inference passes through none of its layers."""
+def build_router(
+    settings: LiveSettings, state_name: str
+) -> tuple[InferenceRouter, contextlib.AbstractAsyncContextManager[Any]]:
+    """For `serve`, with the lifespan. Inference passes through none of FastAPI's layers."""
     app, middleware = _build(settings, state_name)
-    return middleware(app)
+    return middleware(app), app.router.lifespan_context(app)
 
 
 def build_fastapi_app(settings: LiveSettings) -> FastAPI:
@@ -59,7 +60,7 @@ def build_fastapi_app(settings: LiveSettings) -> FastAPI:
 
 def _build(
     settings: LiveSettings, state_name: str | None
-) -> tuple[GatewayApp, Callable[[ASGIApp], ASGIApp]]:
+) -> tuple[GatewayApp, Callable[[ASGIApp], InferenceRouter]]:
     keys = ApiKeys()
 
     @contextlib.asynccontextmanager
@@ -71,8 +72,8 @@ def _build(
         ):
             yield {"worker": worker, "grpc_server": grpc_server}
 
-    def middleware(app: ASGIApp) -> ASGIApp:
-        return with_cors(InferenceRouter(app, FRONTENDS, settings, keys), settings)
+    def middleware(app: ASGIApp) -> InferenceRouter:
+        return InferenceRouter(app, FRONTENDS, settings, keys)
 
     app = GatewayApp(
         title="triton-gateway",

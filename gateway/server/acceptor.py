@@ -15,7 +15,7 @@ import ssl
 from collections.abc import Callable, Sequence
 
 from gateway.runtime.background import BackgroundTasks
-from gateway.server.socket_reader import SocketReader
+from gateway.server.connection import Connection
 from gateway.telemetry.logs import log
 
 _MAX_ACCEPTS_PER_TURN = 1024
@@ -29,7 +29,7 @@ class Acceptor:
         self,
         listener: socket.socket,
         others: Sequence[socket.socket],
-        protocol: Callable[[], SocketReader],
+        protocol: Callable[[], Connection],
         tls: ssl.SSLContext | None,
     ) -> None:
         self._listener = listener
@@ -110,11 +110,12 @@ class Acceptor:
     async def _serve(self, connection: socket.socket) -> None:
         with contextlib.suppress(OSError):  # the caller left, or does not speak TLS
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            _, reader = await self._loop.connect_accepted_socket(
-                self._protocol,
+            protocol = self._protocol()  # under TLS, uvloop returns its own in place of this
+            await self._loop.connect_accepted_socket(
+                lambda: protocol,
                 connection,
                 ssl=self._tls,
                 ssl_handshake_timeout=_TLS_HANDSHAKE_TIMEOUT if self._tls else None,
             )
             if self._closed:  # the server's shutdown began before it knew of this connection
-                reader.connection.shutdown()
+                protocol.shut_down()

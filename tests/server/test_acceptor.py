@@ -4,18 +4,22 @@ import asyncio
 import socket
 
 import pytest
-import uvicorn
 import uvloop
-from starlette.responses import PlainTextResponse
-from uvicorn.server import ServerState
 
+from gateway.config.live import LiveSettings
+from gateway.config.settings import Settings
 from gateway.server.acceptor import Acceptor
-from gateway.server.connection import Connection
-from gateway.server.socket_reader import SocketReader
+from gateway.server.connection import Connection, Site
+from tests.support.tls import tls_contexts
 
 
-async def what_a_last_caller_reads(request, at_anothers_socket):
-    config = uvicorn.Config(PlainTextResponse("served"), log_config=None, ws="none")
+async def serve(exchange):
+    exchange.reply(200, [], [b"served"])
+
+
+async def what_a_last_caller_reads(request, at_anothers_socket, tls=False):
+    server, client = tls_contexts() if tls else (None, None)
+    site = Site(serve, {}, LiveSettings(Settings()), draining=True)
     with (
         socket.create_server(("127.0.0.1", 0)) as own,
         socket.create_server(("127.0.0.1", 0)) as other,
@@ -23,14 +27,17 @@ async def what_a_last_caller_reads(request, at_anothers_socket):
     ):
         other.setblocking(False)  # its worker has been up
         caller.settimeout(30)
-        acceptor = Acceptor(
-            own, [other], lambda: SocketReader(Connection(config, ServerState(), {})), None
-        )
+        acceptor = Acceptor(own, [other], lambda: Connection(site), server)
         acceptor.close()
-        await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()})
-        caller.sendall(request)
-        with caller.makefile("rb") as reply:
-            return await asyncio.to_thread(reply.read)
+
+        def call():
+            with client.wrap_socket(caller, server_hostname="t") if tls else caller as connection:
+                connection.sendall(request)
+                with connection.makefile("rb") as reply:
+                    return reply.read()
+
+        accepting = asyncio.all_tasks() - {asyncio.current_task()}
+        return (await asyncio.gather(asyncio.to_thread(call), *accepting))[0]
 
 
 @pytest.mark.parametrize("at_anothers_socket", [False, True])
@@ -42,5 +49,6 @@ def test_a_last_caller_is_answered_and_then_let_go(at_anothers_socket, monkeypat
     assert b"connection: close" in reply
 
 
-def test_a_silent_last_caller_does_not_hold_up_the_shutdown():
-    assert uvloop.run(what_a_last_caller_reads(b"", False)) == b""
+@pytest.mark.parametrize("tls", [False, True])
+def test_a_silent_last_caller_does_not_hold_up_the_shutdown(tls):
+    assert uvloop.run(what_a_last_caller_reads(b"", False, tls)) == b""

@@ -129,6 +129,47 @@ def test_invalid_http_is_refused_with_its_cause_though_triton_takes_it(triton, g
         assert "not a valid HTTP/1.1 request: " in json.loads(reply.read())["error"]
 
 
+SMUGGLED = "GET /v2/health/live HTTP/1.1\r\n\r\n"
+AMBIGUOUS = {
+    "chunks and then length": chunked("Content-Length: 0\r\n"),
+    "chunks, length and h2c": chunked(H2C + "Content-Length: 0\r\n"),
+    "length and an empty coding": post(headers="Transfer-Encoding:\r\n"),
+    "chunks in HTTP/1.0": chunked(KEEP_ALIVE).replace("HTTP/1.1", "HTTP/1.0"),
+    "chunks twice": chunked("Transfer-Encoding: chunked\r\n"),
+    "another coding first": chunked().replace("chunked", "gzip, chunked"),
+    "another coding last": chunked(H2C).replace("chunked", "chunked, identity"),
+    "folded coding": chunked().replace(": chunked", ": x\r\n chunked"),
+    "folded length": post().replace("Length: ", "Length: 0\r\n "),
+    "signed length": post().replace("Length: ", "Length: +"),
+    "list of lengths": post().replace("Length: ", "Length: 0, "),
+    "length past 64 bits": post().replace("Length: ", "Length: 184467440737095516"),
+    "bare LF in the head": post(headers="A: b\nC: d\r\n"),
+    "bare LF ends the head": "GET /v2 HTTP/1.1\r\nA: b\r\n\n",
+    "bare CR in the head": post(headers="A: b\rC: d\r\n"),
+    "bare LF in an extension": chunked(extension=";a\nb"),
+    "bare LF after a chunk": chunked().replace("\r\n0\r\n", "\n0\r\n"),
+    "bare LF ends the chunks": chunked()[:-2] + "\n",
+    "chunk longer than its size": chunked().replace("\r\n9\r\n", "\r\n8\r\n"),
+    "prefixed chunk size": chunked().replace("\r\n9\r\n", "\r\n0x9\r\n"),
+    "HTTP/0.9": "GET /v2\r\n\r\n",
+    "HTTP/2.0": post(version="2.0"),
+}
+
+
+@pytest.mark.parametrize("name", AMBIGUOUS)
+def test_nothing_is_read_after_a_request_whose_end_is_in_doubt(gateway, name):
+    with Caller(gateway.port, AMBIGUOUS[name] + SMUGGLED) as caller:
+        assert [caller.answer(), caller.rest()] == [400, b""]
+
+
+@pytest.mark.parametrize("target", ["/nowhere", "/v2/models/absent/infer"])
+def test_nor_after_one_that_got_no_leave_to_send_its_body(gateway, target):
+    with Caller(gateway.port, post(SMUGGLED, EXPECT, target).removesuffix(SMUGGLED)) as caller:
+        assert caller.answer() == 404
+        caller.send(SMUGGLED * 2)
+        assert caller.rest() == b""
+
+
 @pytest.mark.parametrize(
     "first",
     [
@@ -156,6 +197,13 @@ def test_any_other_http_1_0_connection_is_closed(gateway, text):
     with Caller(gateway.port, text) as caller:
         assert caller.reply().headers["Connection"] == "close"
         assert caller.rest()
+
+
+def test_a_stream_to_an_http_1_0_caller_has_no_chunks(gateway):
+    with Caller(gateway.port, post('{"count": 3}', target=STREAM, version="1.0")) as caller:
+        head, _, content = caller.rest().decode().partition("\r\n\r\n")
+    assert "transfer-encoding" not in head and "\r" not in content
+    assert [data["N"] for _, data in events(content.split("\n"))] == [0, 1, 2]
 
 
 def test_pipelined_requests_are_answered_in_order(gateway):

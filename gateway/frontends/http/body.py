@@ -16,7 +16,7 @@ from gateway.config.settings import Limits
 from gateway.context import RequestContext
 from gateway.errors import HungUp, SlowBody, TooLarge
 from gateway.frontends.http import compression
-from gateway.frontends.http.exchange import HttpExchange, ZeroCopyExtension
+from gateway.frontends.http.exchange import HttpExchange
 from gateway.runtime.executor import CpuExecutor
 from gateway.tensors.tensor import Buffer
 
@@ -77,8 +77,8 @@ async def read_body(
     else:
         drop = functools.partial(context.interrupt, SlowBody(_DROPPED))
         with transfers.watch(Transfer(claim, lambda: size, drop, declared, context.deadline)):
-            if exchange.zero_copy and exchange.zero_copy.uploading:
-                chunks = [await _read_whole(exchange.zero_copy, declared, arrived, binary)]
+            if exchange.can_fill:
+                chunks = [await _read_whole(exchange, arrived, binary)]
                 exchange.body_read = True
             else:
                 chunks = await _read_chunks(exchange, arrived)
@@ -94,15 +94,16 @@ async def read_body(
 
 
 async def _read_whole(
-    zero_copy: ZeroCopyExtension, size: int, arrived: Callable[[int], None], binary: bool
+    exchange: HttpExchange, arrived: Callable[[int], None], binary: bool
 ) -> Buffer:
+    size = declared_length(exchange)
     if binary:
         space = np.empty(size, np.uint8).data  # needs no zeroing: it is only read once it is full
-        await zero_copy.fill(space, arrived)
+        await exchange.fill(space, arrived)
         return space
     text = io.BytesIO(bytes(size))  # BytesIO lets us fill a bytes object and return it with no copy
     with text.getbuffer() as space:
-        await zero_copy.fill(space, arrived)
+        await exchange.fill(space, arrived)
     return text.getvalue()
 
 

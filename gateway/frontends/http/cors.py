@@ -1,28 +1,24 @@
-"""CORS middleware that follows changes to `cors.origins` without a restart."""
+"""CORS, for the origins in a request's own snapshot of the settings."""
+
+from collections.abc import Awaitable, Callable
 
 from starlette.middleware.cors import CORSMiddleware
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
-from gateway.config.live import LiveSettings
+from gateway.frontends.http.exchange import HttpExchange
 
 _EXPOSED = ["X-Request-Id", "Server-Timing", "Retry-After", "Inference-Header-Content-Length"]
 
 
-def with_cors(app: ASGIApp, settings: LiveSettings) -> ASGIApp:
-    built, built_for = app, None
+def with_cors(
+    exchange: HttpExchange, serve: Callable[[HttpExchange], Awaitable[None]]
+) -> Awaitable[None]:
+    def app(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        exchange.intercept(send)
+        return serve(exchange)
 
-    async def cors(scope: Scope, receive: Receive, send: Send) -> None:
-        nonlocal built, built_for
-        if settings.current is not built_for:
-            built_for = settings.current
-            origins = tuple(built_for.cors.origins)
-            built = _for_origins(app, origins) if origins else app
-        await built(scope, receive, send)
-
-    return cors
-
-
-def _for_origins(app: ASGIApp, origins: tuple[str, ...]) -> ASGIApp:
-    return CORSMiddleware(
+    origins = exchange.settings.cors.origins
+    middleware = CORSMiddleware(
         app, origins, allow_methods=["GET", "POST"], allow_headers=["*"], expose_headers=_EXPOSED
     )
+    return middleware(exchange.scope, exchange.receive, exchange.send)

@@ -1,12 +1,13 @@
-"""One HTTP request and its reply, on plain ASGI."""
+"""One HTTP request and its reply, as the front ends see them under any server."""
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
+from typing import Any
 from urllib.parse import parse_qsl
 
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Scope, Send
 
 from gateway.config.settings import Settings
 from gateway.errors import GatewayError, InvalidRequest, quoted
@@ -17,58 +18,58 @@ ErrorBody = Callable[[GatewayError, str], bytes]  # takes the request's id
 
 JSON = (b"content-type", b"application/json")
 
-ZERO_COPY = "gateway.zero_copy"
-
-_WRITE_BYTES = 1024 * 1024
+WRITE_BYTES = 1024 * 1024
 _SHORT_BYTES = 64 * 1024  # a connection buffers this much without making its writer wait
 _LINGER = 5.0  # seconds for which the rest of a refused body is read
 
 
-class Cork(Protocol):
-    def cork(self) -> None:
-        """Holds back what is written to the connection."""
+class HttpExchange(RequestHeaders, ABC):
+    """A subclass gives ASGI's `receive` and `send`. That of `serve` adds quicker ways."""
 
-    def uncork(self) -> None:
-        """Sends all of that together."""
+    method: str
+    path: str  # below the application's root
+    query_string: bytes
+    http_version: str
+    peer: Hashable
+    state: Mapping[str, Any]  # of the application's lifespan
+    scope: Scope
 
+    settings: Settings  # the one snapshot that this request sees; the router takes it
+    error_format: ErrorBody | None = None  # where an API has its own
+    intercepted = False  # all of the reply must pass through `send`
+    can_fill = False  # the body has a known length, and can be read into one buffer
+    body_begun = body_read = started = False
+    written = 0  # bytes that `write_all` has handed to the server
 
-class ZeroCopyExtension(Protocol):
-    """An ASGI extension that `serve` offers. Under other servers, plain ASGI does the same."""
+    @abstractmethod
+    def receive(self) -> Awaitable[Message]: ...
 
-    @property
-    def writes(self) -> Cork: ...
+    @abstractmethod
+    def send(self, message: Message) -> Awaitable[None]: ...
 
-    @property
-    def uploading(self) -> bool:
-        """Whether a long body is arriving, which `fill` can read."""
+    @abstractmethod
+    def on_hang_up(self, notify: Callable[[], None] | None) -> None:
+        """Calls `notify` if the caller leaves. Call it after the body is read; None cancels it."""
+
+    def whole_body(self) -> bytes | None:
+        """Takes the body, if all of it is known to have arrived."""
+        return None
 
     async def fill(self, space: memoryview, on_progress: Callable[[int], None]) -> None:
-        """Reads the whole body from the socket into `space`. Raises if the caller leaves."""
-
-    def watch(self, on_hang_up: Callable[[], None] | None) -> None:
-        """Reports a hang-up without the task that plain ASGI needs for it."""
+        """With `can_fill`: reads the whole body into `space`. Raises if the caller leaves."""
+        raise NotImplementedError
 
     def unread(self) -> int:
-        """The bytes that were written, and that the caller has yet to take."""
+        """The bytes that were written, and that the caller is known not to have taken."""
+        return 0
 
-    def abort(self) -> None:
-        """Resets the connection, and discards those bytes."""
+    def abort(self) -> bool:
+        """Resets the connection and discards those bytes. Returns whether the server can."""
+        return False
 
-
-class HttpExchange(RequestHeaders):
-    error_format: ErrorBody | None = None  # where an API has its own
-
-    def __init__(self, scope: Scope, receive: Receive, send: Send, settings: Settings) -> None:
-        RequestHeaders.__init__(self, scope["headers"])
-        self.settings = settings  # the one snapshot that this request sees
-        self.scope = scope
-        self.receive = receive
-        self.send = send
-        self.zero_copy: ZeroCopyExtension | None = scope.get("extensions", {}).get(ZERO_COPY)
-        self.started = False
-        self.written = 0  # bytes that `write_all` has handed to the server
-        self.body_begun = self.body_read = False
-        self._listener: asyncio.Task[None] | None = None
+    def intercept(self, send: Send) -> None:
+        """From now on the reply goes through `send`, which belongs to some middleware."""
+        self.send, self.intercepted = send, True  # type: ignore[assignment, method-assign]
 
     def count_header(self, name: bytes) -> int | None:
         if name not in self.headers:
@@ -80,21 +81,8 @@ class HttpExchange(RequestHeaders):
         return int(text) if text else None
 
     def query(self) -> list[tuple[str, str]]:
-        text = self.scope["query_string"]
+        text = self.query_string
         return parse_qsl(text.decode(errors="replace"), keep_blank_values=True) if text else []
-
-    def on_hang_up(self, notify: Callable[[], None] | None) -> None:
-        """Calls `notify` if the caller leaves. Call it after the body is read; None cancels it."""
-        if self.zero_copy:
-            self.zero_copy.watch(notify)
-        elif notify:
-            self._listener = asyncio.create_task(self._listen(notify))
-        elif self._listener:
-            self._listener.cancel()
-
-    async def _listen(self, notify: Callable[[], None]) -> None:
-        if (await self.receive())["type"] == "http.disconnect":
-            notify()
 
     def start(self, status: int, headers: Headers) -> Awaitable[None]:
         self.started = True
@@ -107,29 +95,25 @@ class HttpExchange(RequestHeaders):
     async def write_all(self, chunks: Sequence[Buffer]) -> None:
         """Writes in pieces, and waits for the caller between them."""
         for chunk in chunks:
-            for start in range(0, len(chunk), _WRITE_BYTES):
-                piece = memoryview(chunk)[start : start + _WRITE_BYTES]
-                # Another server cannot be made to let go of a view, which keeps the whole chunk.
-                await self.write(piece if self.zero_copy else bytes(piece))
+            for start in range(0, len(chunk), WRITE_BYTES):
+                piece = memoryview(chunk)[start : start + WRITE_BYTES]
+                await self.write(piece)
                 self.written += len(piece)
 
-    async def reply(self, status: int, headers: Headers, chunks: Sequence[Buffer]) -> None:
+    def reply(
+        self, status: int, headers: Headers, chunks: Sequence[Buffer]
+    ) -> Awaitable[None] | None:
+        """Returns what is left to await, if the reply could not be sent at once."""
+        return self._reply(status, headers, chunks)
+
+    async def _reply(self, status: int, headers: Headers, chunks: Sequence[Buffer]) -> None:
         size = sum(map(len, chunks))
-        headers.append((b"content-length", b"%d" % size))
-        short = len(chunks) == 1 and size <= _SHORT_BYTES
-        writes = self.zero_copy.writes if self.zero_copy and size <= _WRITE_BYTES else None
-        if writes:
-            writes.cork()
-        try:
-            await self.start(status, headers)
-            if short:
-                await self.write(chunks[0], more=False)
-                return
+        await self.start(status, [*headers, (b"content-length", b"%d" % size)])
+        if len(chunks) == 1 and size <= _SHORT_BYTES:
+            await self.write(chunks[0], more=False)
+        else:
             await self.write_all(chunks)
-        finally:
-            if writes:
-                writes.uncork()
-        await self.write(b"", more=False)  # waits for a slow reader, whose bytes stay claimed
+            await self.write(b"", more=False)  # waits for a slow reader, whose bytes stay claimed
 
     def error_body(self, error: GatewayError) -> bytes:
         return (self.error_format or GatewayError.body)(error, self.request_id)
@@ -139,17 +123,18 @@ class HttpExchange(RequestHeaders):
         headers = [JSON, *(headers or ()), *error_headers(error)]
         # A connection that stays open can skip the unread body. Any other must be closed with care.
         closing = b"close" in self.headers.get(b"connection", b"").lower()
-        closing |= self.scope["http_version"] == "1.0"
+        closing |= self.http_version == "1.0"
         expects_continue = b"expect" in self.headers and not self.body_begun
         if self.body_read or not (closing or expects_continue or error.status == 408):
-            await self.reply(error.status, headers, [body])
+            if writing := self.reply(error.status, headers, [body]):
+                await writing
             return
         length = (b"content-length", b"%d" % len(body))
         await self.start(error.status, [*headers, length, (b"connection", b"close")])
         await self.write(body)
         if not expects_continue and error.status != 408:
             # Closing with unread bytes would reset the connection, and lose this reply.
-            with contextlib.suppress(TimeoutError):
+            with contextlib.suppress(TimeoutError, GatewayError):
                 async with asyncio.timeout(_LINGER):
                     while (await self.receive()).get("more_body"):
                         pass

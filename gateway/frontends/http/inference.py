@@ -1,6 +1,7 @@
 """The part of an inference route that is the same for every HTTP front end."""
 
 import asyncio
+import math
 import re
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Awaitable
@@ -33,7 +34,7 @@ class HttpInference(Downstream):
         self.match = match
         self.context = context = RequestContext(exchange.request_id, settings, services.budget)
         context.authorization = exchange.headers.get(b"authorization", b"")
-        context.peer = tuple(exchange.scope.get("client") or ())
+        context.peer = exchange.peer
         context.traceparent = exchange.traceparent()
         context.stalls_at = context.arrived + settings.limits.upload_timeout_ms / 1000
         self._events: EventStream | None = None
@@ -56,10 +57,14 @@ class HttpInference(Downstream):
         return declared_length(self.exchange)
 
     async def read_body(self) -> list[Buffer]:
-        size = self.context.claim.size
+        exchange, size = self.exchange, self.context.claim.size
+        if b"content-encoding" not in exchange.headers and (body := exchange.whole_body()):
+            exchange.body_read, self.context.stalls_at = True, math.inf
+            self.context.enter("decode")
+            return [body]
         binary = self.parse_work(size) < size
         transfers, executor = self.services.budget.transfers, self.services.cpu.parsing
-        return await read_body(self.exchange, self.context, transfers, executor, binary)
+        return await read_body(exchange, self.context, transfers, executor, binary)
 
     def watch_for_hang_up(self) -> None:
         self.exchange.on_hang_up(self._hung_up)
@@ -79,16 +84,14 @@ class HttpInference(Downstream):
         return writing if self.context.claim.total <= TINY else self._watch_reader(writing, size)
 
     async def _watch_reader(self, writing: Awaitable[None], size: int) -> None:
-        exchange, zero_copy, before = self.exchange, self.exchange.zero_copy, self.exchange.written
+        exchange, before = self.exchange, self.exchange.written
 
         def moved() -> int:
-            return exchange.written - before - (zero_copy.unread() if zero_copy else 0)
+            return exchange.written - before - exchange.unread()
 
         def drop() -> None:
             self.services.metrics.dropped_replies(self.context.model_name).inc()
-            if zero_copy:
-                zero_copy.abort()
-            else:
+            if not exchange.abort():
                 limit.reschedule(0)  # the server closes a connection whose reply is unfinished
 
         try:
@@ -107,7 +110,8 @@ class HttpInference(Downstream):
         if reply:
             writing = exchange.reply(200, [*(reply.headers or [JSON]), timing], reply.chunks)
             try:
-                await self._download(writing, self.context.claim.reply)
+                if writing:
+                    await self._download(writing, self.context.claim.reply)
             except HungUp:
                 return
         elif error and self._events and exchange.started:

@@ -1,12 +1,14 @@
-"""The ASGI middleware that every request passes first."""
+"""What every HTTP request passes first. It is also an ASGI middleware."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gateway.config.live import LiveSettings
 from gateway.errors import GatewayError, WrongMethod
+from gateway.frontends.http.asgi import AsgiExchange
+from gateway.frontends.http.cors import with_cors
 from gateway.frontends.http.exchange import HttpExchange
 from gateway.frontends.http.frontend import HttpFrontend
 from gateway.tenants.keys import ApiKeys
@@ -35,23 +37,27 @@ class InferenceRouter:
         self._pages = {k: v for each in frontends for k, v in each.pages_without_key.items()}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
+        if scope["type"] == "http":
+            await self.serve(AsgiExchange(scope, receive, send))
+        else:
             await self._app(scope, receive, send)
-            return
-        exchange = HttpExchange(scope, receive, send, self._settings.current)
-        path = scope["path"].removeprefix(scope.get("root_path", ""))
+
+    def serve(self, exchange: HttpExchange) -> Awaitable[None]:
+        exchange.settings = settings = self._settings.current
+        return with_cors(exchange, self._route) if settings.cors.origins else self._route(exchange)
+
+    def _route(self, exchange: HttpExchange) -> Awaitable[None]:
+        path = exchange.path
         for errors in self._error_formats:
             if (path + "/").startswith(errors.prefix):
                 exchange.error_format = errors.body
         for route in self._routes:
             if match := route.path.fullmatch(path):
-                if scope["method"] == "POST":
-                    await route(scope["state"]["worker"], exchange, match).serve()
-                else:
-                    error = WrongMethod(f"this route takes POST, not {scope['method']}")
-                    await exchange.refuse(error, [(b"allow", b"POST")])
-                return
-        await self._pass_on(exchange, path)
+                if exchange.method == "POST":
+                    return route(exchange.state["worker"], exchange, match).serve()
+                error = WrongMethod(f"this route takes POST, not {exchange.method}")
+                return exchange.refuse(error, [(b"allow", b"POST")])
+        return self._pass_on(exchange, path)
 
     async def _pass_on(self, exchange: HttpExchange, path: str) -> None:
         scope, settings = exchange.scope, exchange.settings
