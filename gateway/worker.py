@@ -11,7 +11,7 @@ from time import monotonic
 from gateway.admission.budget import ByteBudget
 from gateway.admission.controller import AdmissionController
 from gateway.admission.cpu import CpuLoad
-from gateway.admission.replies import ReplyQueue
+from gateway.admission.replies import ReplyForecasts
 from gateway.config.live import LiveSettings
 from gateway.health.monitor import HealthMonitor
 from gateway.health.prober import Prober
@@ -23,10 +23,10 @@ from gateway.loading.on_demand import OnDemand
 from gateway.loading.repository import Repository
 from gateway.loading.resolver import Resolver
 from gateway.loading.upkeep import Upkeep
-from gateway.merging.models import MergedModels
 from gateway.pipeline.arrival_order import ArrivalOrder
 from gateway.pipeline.services import Services
-from gateway.routing.inflight import InflightAttempts
+from gateway.routing.dispatcher import Dispatcher
+from gateway.routing.plans import Plans
 from gateway.routing.router import Router
 from gateway.routing.sequence_targets import SequenceTargets
 from gateway.runtime.background import BackgroundTasks, until_next_tick
@@ -61,19 +61,18 @@ class Worker(Services):
     admin: Admin
 
     async def set_deadline_timers(self) -> None:
-        for context in list(self.far_deadlines):
-            context.set_timer()
+        for deadline in list(self.far_deadlines):
+            deadline.set_timer()
 
     def update_gauges(self) -> None:
         """Runs on a timer and at each scrape, so that no request pays for it."""
         metrics, regions = self.metrics, self.shm.pool.regions
         queued, inflight, limit = Counter[str](), Counter[str](), Counter[str]()
-        for queue in self.admission.queues.values():
-            queued[queue.model] += len(queue.waiting)
-            for capacity in queue.capacities.values():
-                inflight[queue.model] += capacity.inflight
-                limit[queue.model] += capacity.limit.value * (capacity.present and capacity.healthy)
-        self.merging.count(queued, inflight)
+        for scheduler in self.admission.schedulers.values():
+            queued[name := scheduler.name] += scheduler.queued
+            for capacity in scheduler.replicas.values():
+                inflight[name] += capacity.jobs
+                limit[name] += capacity.limit.value * (capacity.present and capacity.healthy)
         self.state_dir.write_worker_report(+queued, "queues")  # `+` leaves out the empty ones
         metrics.queued.set_all(queued)
         metrics.inflight.set_all(inflight)
@@ -109,18 +108,18 @@ async def run_worker(
         shm = ShmRegistry(settings, cluster, state_dir, metrics)
         admission = AdmissionController(settings, cluster, state_dir, cpu, numbers)
         transport = Transport(shm, metrics, cpu.encoding)
-        inflight = InflightAttempts(cluster, admission, transport, metrics.usage)
-        router = Router(cluster, admission, inflight, state_dir, metrics)
-        merging = MergedModels(admission, router, cpu.encoding, metrics, state_dir)
-        prober = Prober(settings, inflight, metrics)
-        health = HealthMonitor(settings, state_dir, cluster, admission, inflight, shm, prober)
+        plans = Plans(state_dir)
+        dispatcher = Dispatcher(cluster, admission, transport, cpu.encoding, plans, metrics)
+        router = Router(cluster, admission, dispatcher, state_dir, metrics)
+        prober = Prober(settings, dispatcher, metrics)
+        health = HealthMonitor(settings, state_dir, cluster, admission, dispatcher, shm, prober)
         repository, catch_up = Repository(cluster), CatchUp(cluster, numbers)
         loader = Loader(settings, state_dir, numbers, metrics)
         on_demand = OnDemand(cluster, health, repository, loader)
         admin = Admin(cluster, health, repository, loader, catch_up)
-        upkeep = Upkeep(settings, state_dir, cluster, inflight, repository, loader, catch_up)
+        upkeep = Upkeep(settings, state_dir, cluster, dispatcher, repository, loader, catch_up)
         resolver = Resolver(cluster, admission, health, repository, loader, on_demand)
-        router.load_again = resolver.load_again
+        router.rerouting.load_again = resolver.load_again
         names = ModelNames(settings, state_dir, cluster, repository, loader.ledger)
         follow_cluster = cluster.on_change
 
@@ -137,11 +136,11 @@ async def run_worker(
             resolver=resolver,
             sequence_targets=SequenceTargets(cluster, state_dir),
             budget=budget,
-            replies=ReplyQueue(budget, monotonic),
+            replies=ReplyForecasts(),
             cpu=cpu,
             admission=admission,
             router=router,
-            merging=merging,
+            plans=plans,
             arrival_order=ArrivalOrder(),
             sequences=FifoQueues(),
             metrics=metrics,
@@ -157,8 +156,7 @@ async def run_worker(
         for part in (
             cluster,
             shm,
-            inflight,
-            merging,
+            dispatcher,
             health,
             on_demand,
             admin,
@@ -211,7 +209,7 @@ async def _measure_lag_and_gauges(worker: Worker) -> None:
         lag = max(monotonic() - due, 0.0)
         worker.cpu.record_lag(lag)
         worker.metrics.loop_lag.observe(lag)
-        worker.replies.review()
+        worker.budget.transfers.measure(monotonic())
         was_changing, changing = (
             changing,
             bool(worker.budget.held or worker.metrics.timings.pending),

@@ -5,9 +5,8 @@ finds no room takes it from callers that send or read slowly, if that is enough.
 """
 
 from collections import defaultdict
-from collections.abc import Callable
 
-from gateway.admission.entry import Priority
+from gateway.admission.priority import Priority
 from gateway.admission.transfers import Transfers
 from gateway.config.settings import Limits
 from gateway.errors import Overloaded
@@ -36,7 +35,6 @@ class ByteBudget:
         self.replies_by_tenant: defaultdict[str, int] = defaultdict(int)
         self.by_class = [0] * 5
         self.transfers = Transfers()
-        self.on_release: Callable[[], None] | None = None  # set while replies wait for room
 
 
 class ByteClaim:
@@ -50,6 +48,12 @@ class ByteClaim:
         self.tenant = ""  # set before the claim grows, and only where tenants are set
         self.size = self.reply = self.total = 0  # of the request, of its reply, and of both
         self._class = 0
+
+    def another(self) -> "ByteClaim":
+        """An empty claim that counts against the same model and tenant."""
+        other = ByteClaim(self._budget, self.limits)
+        other.priority, other.model, other.tenant = self.priority, self.model, self.tenant
+        return other
 
     def assign(self, model: str, priority: Priority) -> None:
         """Counts the claim against this model from now on. Raises if the model has no room."""
@@ -124,10 +128,6 @@ class ByteClaim:
                 budget.transfers.drop(transfer)
         return budget.replies_by_tenant[self.tenant] <= most
 
-    def cancel_reply(self) -> None:
-        if self.reply:
-            self.hold_reply(self.size, 0)
-
     def hold_reply(self, size: int, reply: int) -> None:
         """For a reply that has come. If it overfills the budget, slow callers are dropped."""
         self.hold(size, reply)
@@ -137,14 +137,10 @@ class ByteClaim:
                 if budget.held <= self.limits.max_queued_bytes:
                     break
                 budget.transfers.drop(transfer)
-        if budget.on_release:
-            budget.on_release()
 
     def release(self, keep: int = 0) -> None:
         """Gives everything back but `keep` bytes of reply."""
         self.hold(0, keep)
-        if self._budget.on_release:
-            self._budget.on_release()
 
     def hold(self, size: int, reply: int) -> None:
         """Never refuses. It is for memory that is already in use, or has been freed."""

@@ -1,19 +1,16 @@
-"""Keeps the queues in step with the replicas and their health, and waits in them."""
+"""Keeps a scheduler for each version of a model, in step with the replicas and their health."""
 
-import asyncio
-import math
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from time import monotonic
 
+from gateway.admission import refusals
 from gateway.admission.capacity import ReplicaCapacity, Standby
 from gateway.admission.cpu import CpuLoad
-from gateway.admission.ejection import Ejection
-from gateway.admission.entry import QueueEntry
-from gateway.admission.limit import ConcurrencyLimit, OtherWorkers
+from gateway.admission.job import Job
+from gateway.admission.limit import OtherWorkers
 from gateway.admission.max_inflight import MaxInflight
-from gateway.admission.model_queue import REVIEW_EVERY, TURNS_EVERY, ModelQueue
+from gateway.admission.scheduler import Scheduler
+from gateway.admission.split_batch import SplitBatch
 from gateway.config.live import LiveSettings
 from gateway.errors import Unavailable
 from gateway.runtime.shared_numbers import Numbers
@@ -21,9 +18,6 @@ from gateway.runtime.state_dir import SharedStateDir
 from gateway.tensors.model import Model
 from gateway.triton.cluster import Cluster
 
-_POLL_EVERY = 0.001  # for a permit of `max_inflight` that another worker may have freed
-_LONGEST_PAUSE = 3.0
-_REFUSE_BEFORE_DEADLINE = 0.05
 _NO_WORKERS = OtherWorkers()
 
 Load = tuple[str, str, int, bool]  # a replica, a model key, the items there, and whether more wait
@@ -53,50 +47,53 @@ class AdmissionController:
         cpu: CpuLoad,
         numbers: Numbers,
     ) -> None:
-        self.queues: dict[str, ModelQueue] = {}  # by model key
-        self.paused_callers = Counter[str]()  # by model key
+        self.schedulers: dict[str, Scheduler] = {}  # by model key
+        self.on_change: Callable[[Scheduler], None] = lambda _: None  # its jobs need a tick
         self._settings = settings
         self._cluster = cluster
         self._state_dir = state_dir
         self._cpu = cpu
         self._numbers = numbers
         self._health = HealthAdvice()
-        self._changed = asyncio.Event()
+        self._faults: dict[str, str] = {}  # by model key
         self._caps: dict[tuple[str, str], MaxInflight] = {}  # by replica and model name
         self._polls_seen: dict[str, int] = {}  # by replica
         self._followed: object = None  # the settings at the last `follow_cluster`
-        self._polling: set[ModelQueue] = set()
         self._other_workers: dict[tuple[str, str], OtherWorkers] = {}
-        self._any_paused = False
 
-    async def admit(self, model: Model, entry: QueueEntry) -> None:
-        """Returns once the entry has a permit, which must be given back with `release`."""
+    def scheduler(self, model: Model) -> Scheduler:
+        """Raises if no replica has the model."""
         if self._followed is not self._settings.current:
             self.follow_cluster()  # `max_inflight` may have changed
-        # A sequence whose next step was held back could idle out in Triton.
-        may_pause = self._any_paused and not (entry.probe or entry.next_step)
-        if may_pause and self.queue_for(model, entry).paused_for(entry):
-            await self._wait_for_the_probe(model, entry)
-        queue = self.queues.get(model.key)
-        if not (queue and queue.try_enter(entry)):
-            await self._wait(self.queue_for(model, entry), entry)
+        if (scheduler := self.schedulers.get(model.key)) is None:
+            raise self.unavailable(model)
+        return scheduler
 
-    def release(self, model: Model, entry: QueueEntry, answered_after: float | None = None) -> None:
-        self.queues[model.key].release(entry, answered_after)
+    def split(self, piece: Job, rows: int, now: float) -> SplitBatch:
+        """A model that has no scheduler may yet be loaded again, so it gets an empty one."""
+        model = piece.model
+        scheduler = self.schedulers.get(model.key) or Scheduler(model, self._numbers)
+        return scheduler.split(piece, rows, now)
 
-    def stream_began(self, model: Model, entry: QueueEntry) -> None:
-        queue = self.queues[model.key]
-        queue.capacities[entry.address].stream_began(entry)
-        if queue.waiting:
-            queue.dispatch()  # the limit may have grown
+    def available(self, model: Model) -> dict[str, ReplicaCapacity]:
+        """The replicas that take requests for this version of the model, by address."""
+        replicas = self.schedulers[model.key].replicas if model.key in self.schedulers else {}
+        return {a: each for a, each in replicas.items() if each.present and each.healthy}
+
+    def unavailable(self, model: Model) -> Unavailable:
+        return refusals.unavailable(model.name, self._faults.get(model.key, ""))
+
+    def waiting_for_probes(self) -> list[str]:
+        """The keys of the models whose callers a pause is holding back."""
+        return [key for key, each in self.schedulers.items() if each.waits_for_a_probe()]
 
     def loads(self) -> list[Load]:
         """What this worker tells the others."""
         return [
-            (address, key, capacity.load, bool(queue.waiting))
-            for key, queue in self.queues.items()
-            for address, capacity in queue.capacities.items()
-            if capacity.load or queue.waiting
+            (address, key, capacity.load, bool(scheduler.waiting.length))
+            for key, scheduler in self.schedulers.items()
+            for address, capacity in scheduler.replicas.items()
+            if capacity.load or scheduler.waiting.length
         ]
 
     def set_other_workers(self, loads: Iterable[Load]) -> None:
@@ -106,152 +103,59 @@ class AdmissionController:
             rest = found.get((address, key), _NO_WORKERS)
             found[address, key] = OtherWorkers(rest.load + load, rest.waiting + waiting)
         for address, key in found.keys() | self._other_workers.keys():
-            if (queue := self.queues.get(key)) and (capacity := queue.capacities.get(address)):
+            if (each := self.schedulers.get(key)) and (capacity := each.replicas.get(address)):
                 capacity.limit.workers = found.get((address, key), _NO_WORKERS)
         self._other_workers = found
-
-    def record_success(self, model: Model, address: str) -> None:
-        queue = self.queues.get(model.key)
-        capacity = queue and queue.capacities.get(address)
-        if capacity and capacity.ejection.failing:
-            capacity.ejection.succeeded()
-
-    def queue_for(self, model: Model, entry: QueueEntry) -> ModelQueue:
-        """Raises if no replica could take the entry."""
-        queue = self.queues.get(model.key)
-        if queue is None or not queue.serves(entry):
-            raise self.unavailable(model)
-        return queue
-
-    def available(self, model: Model) -> dict[str, ReplicaCapacity]:
-        """The replicas that take requests for this version of the model, by address."""
-        capacities = self.queues[model.key].capacities if model.key in self.queues else {}
-        return {a: each for a, each in capacities.items() if each.present and each.healthy}
-
-    def idle_instances(self, model: Model) -> int:
-        """How many instances have no call of this worker's, and no call waiting for them."""
-        queue = self.queues.get(model.key)
-        return queue.idle_instances() if queue else 0
-
-    def unavailable(self, model: Model) -> Unavailable:
-        reasons = [why for (_, key), why in self._health.unhealthy.items() if key == model.key]
-        why = reasons[0] if reasons else "on no replica that is up"
-        return Unavailable(f'model "{model.name}" is {why}; retry later')
-
-    async def _wait_for_the_probe(self, model: Model, entry: QueueEntry) -> None:
-        left = entry.deadline - monotonic() - _REFUSE_BEFORE_DEADLINE
-        self.paused_callers[model.key] += 1
-        try:
-            async with asyncio.timeout(min(left, _LONGEST_PAUSE)):
-                while self.queue_for(model, entry).paused_for(entry):
-                    await self._changed.wait()
-        except TimeoutError:
-            if left < _LONGEST_PAUSE:
-                why = "is being probed, which takes longer than the deadline allows"
-                raise Unavailable(f'model "{model.name}" {why}; retry') from None
-        finally:
-            self.paused_callers[model.key] -= 1
-            if not self.paused_callers[model.key]:
-                del self.paused_callers[model.key]
-
-    async def _wait(self, queue: ModelQueue, entry: QueueEntry) -> None:
-        loop = asyncio.get_running_loop()
-        outcome: asyncio.Future[None] = loop.create_future()
-        queue.wait(entry, outcome)
-        if queue not in self._polling:
-            self._poll_later(queue)
-        timer, max_wait = None, queue.shedding.max_wait(entry)
-        if max_wait < math.inf and not entry.committed:
-            timer = loop.call_later(max_wait, queue.waited_too_long, entry)
-        try:
-            await outcome
-        except asyncio.CancelledError:
-            queue.leave(entry, entry.hung_up)
-            if not outcome.cancelled() and not outcome.exception():
-                queue.release(entry)  # it was granted a permit in the same instant
-            raise
-        finally:
-            if timer:
-                timer.cancel()
-
-    def _poll_later(self, queue: ModelQueue) -> None:
-        self._polling.add(queue)
-        delay = _POLL_EVERY if queue.capped else TURNS_EVERY if queue.opens_soon else REVIEW_EVERY
-        asyncio.get_running_loop().call_later(delay, self._poll, queue)
-
-    def _poll(self, queue: ModelQueue) -> None:
-        queue.dispatch()
-        if queue.waiting:
-            self._poll_later(queue)
-        else:
-            self._polling.discard(queue)
 
     def set_health(self, advice: HealthAdvice) -> None:
         if advice != self._health:
             self._health = advice
+            self._faults = {key: why for (_, key), why in reversed(advice.unhealthy.items())}
             self.follow_cluster()
 
     def follow_cluster(self) -> None:
-        """Adds and removes queues and replicas, and adapts the limits to new statistics."""
+        """Adds and removes schedulers and replicas, and adapts the limits to new statistics."""
         self._followed, present = self._settings.current, set()
         for replica in self._cluster.live():
             new_statistics = self._polls_seen.get(replica.address) != replica.polls
-            for model in replica.catalog.by_key.values():
-                present.add(capacity := self._capacity(replica.address, model))
+            for key, model in replica.catalog.by_key.items():
+                if not (scheduler := self.schedulers.get(key)):
+                    scheduler = Scheduler(model, self._numbers, self._cpu.wait)
+                    self.schedulers[key] = scheduler
+                if self._settings.current.tenants:
+                    scheduler.share_among_tenants()
+                present.add(capacity := scheduler.add_replica(replica.address, model))
                 if new_statistics:
-                    shared = self.queues[model.key].fair is not None
+                    shared = scheduler.waiting.shares is not None
                     capacity.adapt(replica.catalog.timing(model), replica.polled_at, shared)
         self._polls_seen = {replica.address: replica.polls for replica in self._cluster.live()}
-        for key, queue in list(self.queues.items()):
-            self._update(queue, present)
-            if not queue.capacities:
-                del self.queues[key]
+        for key, scheduler in self.schedulers.items():
+            scheduler.replicas.fault = self._faults.get(key, "")
+            for address, capacity in list(scheduler.replicas.items()):
+                capacity.present = capacity in present
+                capacity.healthy = (address, key) not in self._health.unhealthy
+                capacity.standby = self._health.standby_of(address, capacity.limit.model)
+                if not capacity.present and not capacity.inflight:
+                    del scheduler.replicas[address]
         self._set_caps()
-        for queue in self.queues.values():
-            queue.dispatch()
-        self._any_paused = any(capacity.standby is Standby.PAUSED for capacity in present)
-        self._changed.set()
-        self._changed = asyncio.Event()
-
-    def _capacity(self, address: str, model: Model) -> ReplicaCapacity:
-        if model.key not in self.queues:
-            self.queues[model.key] = ModelQueue(
-                model.name, monotonic, self._cpu.wait, self._numbers
-            )
-        if self._settings.current.tenants:
-            self.queues[model.key].share_among_tenants(model.key)
-        capacities = self.queues[model.key].capacities
-        if address not in capacities:
-            limit, ejection = ConcurrencyLimit(model), Ejection(monotonic)
-            capacities[address] = ReplicaCapacity(address, limit, ejection)
-        if capacities[address].limit.model != model:
-            capacities[address].limit = ConcurrencyLimit(model)
-        return capacities[address]
-
-    def _update(self, queue: ModelQueue, present: set[ReplicaCapacity]) -> None:
-        changed = False
-        for address, capacity in list(queue.capacities.items()):
-            model = capacity.limit.model
-            now = capacity in present, (address, model.key) not in self._health.unhealthy
-            changed |= now != (capacity.present, capacity.healthy)
-            capacity.present, capacity.healthy = now
-            capacity.standby = self._health.standby_of(address, model)
-            if not capacity.present and not capacity.inflight:
-                del queue.capacities[address]
-        if changed:
-            for entry in [each for each in queue.waiting if not queue.serves(each)]:
-                queue.refuse(entry, self.unavailable(model))
+        for key, scheduler in list(self.schedulers.items()):
+            if scheduler.queued:
+                self.on_change(scheduler)
+            if not scheduler.replicas:
+                del self.schedulers[key]
 
     def _set_caps(self) -> None:
         """Opens, resizes and closes the counts for `max_inflight`."""
         unused = set(self._caps)
-        for queue in self.queues.values():
-            for address, capacity in queue.capacities.items():
-                name, capacity.cap = capacity.limit.model.name, None
-                if size := self._settings.current.for_model(name).max_inflight:
+        for scheduler in self.schedulers.values():
+            size = self._settings.current.for_model(name := scheduler.name).max_inflight
+            scheduler.replicas.capped = bool(size and scheduler.replicas)
+            for address, capacity in scheduler.replicas.items():
+                capacity.cap = None
+                if size:
                     if (address, name) not in self._caps:
                         path = self._state_dir.path("cap", address, name)
-                        self._caps[address, name] = MaxInflight(path, size, monotonic)
+                        self._caps[address, name] = MaxInflight(path, size)
                     capacity.cap = self._caps[address, name]
                     capacity.cap.size = size
                     unused.discard((address, name))

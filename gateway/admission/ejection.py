@@ -4,7 +4,6 @@ Failures alone prove nothing, because a caller's bad input fails everywhere. So 
 row, each failed request is run on another replica too. Only if it succeeds there does it count.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 _FAILURES_BEFORE_COMPARING = 2  # a request that breaks its replica must not get to break the next
@@ -31,10 +30,9 @@ Comparison = tuple[_Streak, int]
 class Ejection:
     """For one version of a model on one replica."""
 
-    def __init__(self, clock: Callable[[], float]) -> None:
+    def __init__(self) -> None:
         self.until = 0.0  # the replica gets requests before then only if no other can take them
         self.streak: _Streak | None = None
-        self._clock = clock
         self._duration = 0.0  # of the last ejection
         self._on_trial = False  # it has served nothing since then
         self._rest = self._resting_until = 0.0
@@ -44,23 +42,24 @@ class Ejection:
         """Its last request failed. To compare with such a replica would show little."""
         return self.streak is not None
 
-    def succeeded(self) -> None:
+    def succeeded(self, now: float) -> None:
         self.streak, self._on_trial = None, False
-        self.until = min(self.until, self._clock())
+        self.until = min(self.until, now)
 
-    def failed(self, sent_at: float) -> Comparison | None:
+    def failed(self, sent_at: float, now: float) -> Comparison | None:
         """If this returns a comparison, run the request elsewhere, and report it to `compared`."""
-        now = self._clock()
         streak = self.streak = self.streak or _Streak()
         if sent_at >= streak.last_at:  # one that was sent earlier may have been in the same batch
             streak.length, streak.last_at = streak.length + 1, now
         suspect = self._on_trial or streak.length > _FAILURES_BEFORE_COMPARING
         return (streak, streak.length) if suspect and now >= self._resting_until else None
 
-    def compared(self, comparison: Comparison, served_elsewhere: bool) -> float:
+    def compared(self, comparison: Comparison, served_elsewhere: bool, now: float) -> float:
         """Returns the seconds for which this has ejected the replica, or 0."""
-        (streak, execution), now = comparison, self._clock()
+        streak, execution = comparison
         if not served_elsewhere:
+            if streak is not self.streak and now < self._resting_until:
+                return 0.0  # another request of the same batch has said so
             # Bad input is about, and may have failed the other requests of its batch as well.
             streak.proven.clear()
             again = now - self._resting_until < _FORGIVEN_AFTER

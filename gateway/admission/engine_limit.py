@@ -8,7 +8,7 @@ the time to a single response depends on its length.
 
 import math
 
-from gateway.admission.entry import QueueEntry
+from gateway.admission.job import Permit
 from gateway.admission.limit import DEFAULT_LIMIT
 
 _SLOW_FACTOR, _SLOW_SECONDS = 2.0, 0.05  # over the quickest first response
@@ -18,26 +18,26 @@ _WAITS_VARY = 3  # times the shortest of late
 class EngineLimit:
     def __init__(self) -> None:
         self.value = DEFAULT_LIMIT
-        self._inside: dict[QueueEntry, bool] = {}  # in the order sent; whether it has been timed
+        self._inside: dict[Permit, bool] = {}  # in the order sent; whether it has been timed
         self._quickest = self._quickest_of_late = math.inf
         self._usual_wait = 0.0
 
-    def sent(self, entry: QueueEntry) -> None:
-        self._inside[entry] = False
+    def sent(self, permit: Permit) -> None:
+        self._inside[permit] = False
 
-    def ended(self, entry: QueueEntry) -> None:
-        if self._inside.pop(entry, True) is False:
-            self._time(entry)
+    def ended(self, permit: Permit) -> None:
+        if self._inside.pop(permit, True) is False:
+            self._time(permit)
 
-    def waited(self, entry: QueueEntry) -> float:
+    def waited(self, permit: Permit) -> float:
         """For how long the call was in the engine's queue. A long prompt's own time is not that."""
-        if entry.answered_after is None:
+        if permit.answered_after is None:
             return math.inf if self._usual_wait else 0.0
-        return max(min(entry.answered_after - self._quickest, _WAITS_VARY * self._usual_wait), 0.0)
+        return max(min(permit.answered_after - self._quickest, _WAITS_VARY * self._usual_wait), 0.0)
 
     def adapt(self, was_reached: bool) -> None:
-        for entry, timed in self._inside.items():
-            self._inside[entry] = timed or self._time(entry)
+        for permit, timed in self._inside.items():
+            self._inside[permit] = timed or self._time(permit)
         of_late, self._quickest_of_late = self._quickest_of_late, math.inf
         self._quickest = min(self._quickest, of_late)
         if of_late == math.inf and was_reached and any(self._inside.values()):
@@ -52,8 +52,8 @@ class EngineLimit:
         else:
             self.value = min(self.value + math.ceil(self.value / 4), DEFAULT_LIMIT)
 
-    def _time(self, entry: QueueEntry) -> bool:
-        if entry.answered_after is None or not entry.responded_again:
+    def _time(self, permit: Permit) -> bool:
+        if permit.answered_after is None or not permit.responded_again:
             return False
-        self._quickest_of_late = min(self._quickest_of_late, entry.answered_after)
+        self._quickest_of_late = min(self._quickest_of_late, permit.answered_after)
         return True

@@ -12,32 +12,36 @@ _HORIZON, _HALF_BELIEVED_AFTER = 10, 0.15
 
 @dataclass(frozen=True, slots=True)
 class Forecast:
-    """By Little's law: each permit serves one entry in the time for which a permit is held."""
+    """By Little's law: each permit serves one job in the time for which a permit is held."""
 
     per_item: float = 0.0  # seconds
-    per_entry: float = 0.0  # where `max_inflight` is set
+    per_job: float = 0.0  # where `max_inflight` is set
     measured: float = 0.0  # seconds under load
     first: float = 0.0  # until a permit is free, where streams hold them all
 
-    def wait(self, entries: float, items: float) -> float:
-        return self.first + max(entries * self.per_entry, items * self.per_item)
+    def wait(self, jobs: float, items: float) -> float:
+        return self.first + max(jobs * self.per_job, items * self.per_item)
 
-    def certain_wait(self, entries: float, items: float) -> float:
+    def certain_wait(self, jobs: float, items: float) -> float:
         believed = self.measured / (self.measured + _HALF_BELIEVED_AFTER)
-        return min(believed * self.wait(entries, items), _HORIZON * self.measured)
+        return min(believed * self.wait(jobs, items), _HORIZON * self.measured)
 
-    def entries_within(self, seconds: float, cost: float) -> int:
-        """How many entries of this cost get a permit in that time."""
-        each = max(self.per_entry, cost * self.per_item)
+    def jobs_within(self, seconds: float, cost: float) -> int:
+        """How many jobs of this cost get a permit in that time."""
+        each = max(self.per_job, cost * self.per_item)
         return max(math.floor((seconds - self.first) / each), 0) if each else 0
 
 
-def forecast(capacities: list[ReplicaCapacity], entries: int, now: float) -> Forecast:
-    """For a queue of so many entries."""
-    item_rates, entry_rates, measured = [], [], 0.0
+def forecast(capacities: list[ReplicaCapacity], jobs: int, per_call: int, now: float) -> Forecast:
+    """For a queue of so many jobs, of which `per_call` can share a call."""
+    item_rates, job_rates, measured = [], [], 0.0
     silences = [_silence(capacity, now) for capacity in capacities]
     for capacity, silence in zip(capacities, silences, strict=True):
-        limit, latency, calls = capacity.limit, capacity.estimate(now), entries // len(capacities)
+        limit, latency, calls = (
+            capacity.limit,
+            capacity.estimate(now),
+            jobs // per_call // len(capacities),
+        )
         if latency.known(now):
             # A long queue is judged by as many past calls, so that a few costly ones do not count
             # for all. The recent calls count if they were quicker: then the model has sped up.
@@ -55,12 +59,12 @@ def forecast(capacities: list[ReplicaCapacity], entries: int, now: float) -> For
             now_ahead, most = (
                 limit.ahead + limit.position(n) for n in (capacity.load, limit.value)
             )
-            entry_rates.append(capacity.cap.size / max(held * now_ahead / most, 1e-6))
+            job_rates.append(per_call * capacity.cap.size / max(held * now_ahead / most, 1e-6))
     if not item_rates:
         return Forecast()
     known = len(item_rates) / len(capacities)  # the rest are taken to be as quick
-    per_item, per_entry = known / sum(item_rates), known / sum(entry_rates or [math.inf])
-    return Forecast(per_item, per_entry, measured, min(silences) / 4)
+    per_item, per_job = known / sum(item_rates), known / sum(job_rates or [math.inf])
+    return Forecast(per_item, per_job, measured, min(silences) / 4)
 
 
 def _silence(capacity: ReplicaCapacity, now: float) -> float:

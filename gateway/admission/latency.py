@@ -7,7 +7,7 @@ each call is kept with its position, and every estimate is scaled to the positio
 from collections import deque
 from itertools import islice
 
-from gateway.admission.entry import QueueEntry
+from gateway.admission.job import Permit
 
 _KEPT = 1024
 _FEWEST, _MOST = 5, 32  # calls that count as recent
@@ -45,16 +45,14 @@ class LatencyEstimate:
         if now - self.silent_since > _RESTED_AFTER:
             self._expires = self._loaded_expires = min(self._expires, now - _RESTED_AFTER)
 
-    def record(
-        self, entry: QueueEntry, answer: float, position: int, busy: float, now: float
-    ) -> None:
+    def record(self, permit: Permit, answer: float, position: int, busy: float, now: float) -> None:
         """`busy` is the share of the permits that was in use, or 1 under a backlog."""
-        held, items = now - entry.granted_at, entry.work
-        answer /= entry.stretch
+        held, items = now - permit.granted_at, permit.work
+        answer /= permit.stretch
         if now - held > self._expires:
             self._calls.clear()
             self._gaps.clear()
-        self._calls.appendleft((answer, held / entry.stretch, position))
+        self._calls.appendleft((answer, held / permit.stretch, position))
         gap = now - self.silent_since
         self._gaps.appendleft((busy * (gap if gap < held else held), items))
         self._unseen, self.silent_since = self._unseen + 1, now

@@ -7,7 +7,7 @@ Workers that wait for a permit say so in the same file. The one with the lowest 
 import fcntl
 import mmap
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from pathlib import Path
 
 import numpy as np
@@ -23,9 +23,8 @@ _SEARCH_EVERY = 0.1
 
 
 class MaxInflight:
-    def __init__(self, path: Path, size: int, clock: Callable[[], float]) -> None:
+    def __init__(self, path: Path, size: int) -> None:
         self.size = size  # may be changed: the file has room for the largest
-        self._clock = clock
         self._fd = os.open(path, os.O_CREAT | os.O_RDWR, 0o600)
         os.ftruncate(self._fd, _MAX_WORKERS * _WAITER.itemsize + MAX_INFLIGHT)
         self._map = mmap.mmap(self._fd, 0)
@@ -37,9 +36,8 @@ class MaxInflight:
         self._orphans: dict[int, float] = {}  # permits of dead workers, and when each was found
         self._searched_at = 0.0
 
-    def acquire(self, holder: Hashable, rank: float, reserve: int = 0) -> bool:
+    def acquire(self, holder: Hashable, rank: float, now: float, reserve: int = 0) -> bool:
         """Takes a permit, but leaves one for each worker of a lower rank, and `reserve` more."""
-        now = self._clock()
         ahead = int((self._other_waiters(now)["rank"] < rank).sum())
         if self.size - np.count_nonzero(self._taken) > ahead + reserve:
             for permit in np.flatnonzero(~self._taken[: self.size]).tolist():
@@ -59,19 +57,19 @@ class MaxInflight:
             self._mine.discard(permit)
             self._unlock(permit)
 
-    def announce(self, rank: float, queued: int) -> None:
+    def announce(self, rank: float, queued: int, now: float) -> None:
         """Tells the other workers that this one waits. It must be repeated while that lasts."""
-        self._waiters[self._own_row] = (self._clock() if queued else -np.inf, rank, queued)
+        self._waiters[self._own_row] = (now if queued else -np.inf, rank, queued)
 
     @property
     def full(self) -> bool:
         return bool(np.count_nonzero(self._taken) >= self.size)
 
-    def queued_elsewhere(self) -> int:
-        return int(self._other_waiters(self._clock())["queued"].sum())
+    def queued_elsewhere(self, now: float) -> int:
+        return int(self._other_waiters(now)["queued"].sum())
 
     def close(self) -> None:
-        self.announce(0, 0)
+        self.announce(0, 0, 0)
         # Closing any copy of a descriptor drops all of this process's locks on the file. So the
         # map is closed now: the garbage collector might do it after the file is opened again.
         del self._waiters, self._taken

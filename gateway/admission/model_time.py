@@ -7,7 +7,7 @@ that then ran in one batch share its time by their rows.
 
 from bisect import bisect_left
 
-from gateway.admission.entry import QueueEntry
+from gateway.admission.job import Permit
 from gateway.runtime.shared_numbers import MAX_WORKERS, Numbers
 from gateway.tensors.model import Model
 
@@ -29,21 +29,19 @@ class ModelTime:
         """The batch items that all workers have inside this replica."""
         return sum(self._block[_LOADS : _LOADS + int(self._block[_WORKERS])])
 
-    def begin(self, entry: QueueEntry) -> None:
-        self._block[self._own] += entry.cost
-        entry.load_found, entry.items_ended = self.load(), self._block[_ITEMS_ENDED]
+    def begin(self, permit: Permit) -> None:
+        self._block[self._own] += permit.cost
+        permit.load_found, permit.items_ended = self.load(), self._block[_ITEMS_ENDED]
 
-    def end(
-        self, entry: QueueEntry, model: Model, is_engine: bool, now: float
-    ) -> tuple[float, float]:
+    def end(self, permit: Permit, model: Model, is_engine: bool, now: float) -> tuple[float, float]:
         """The seconds that the call ran on one instance or in an engine, and its part of them."""
-        block, cost, began, batch = self._block, entry.cost, entry.granted_at, 1.0
+        block, cost, began, batch = self._block, permit.cost, permit.granted_at, 1.0
         calls = int(block[_CALLS_ENDED])
         if not is_engine:
-            if calls and (ahead := entry.load_found - model.capacity) > 0:
-                began = max(began, self._time_when(entry.items_ended + ahead, calls))
+            if calls and (ahead := permit.load_found - model.capacity) > 0:
+                began = max(began, self._time_when(permit.items_ended + ahead, calls))
             if model.mixes_requests:
-                running = min(max(entry.load_found, self.load()), model.capacity)
+                running = min(max(permit.load_found, self.load()), model.capacity)
                 batch = max(running / model.instances / cost, 1.0)
         block[self._own] -= cost
         block[_CALLS_ENDED] = calls + 1

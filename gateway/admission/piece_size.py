@@ -5,9 +5,32 @@ but only as far as that helps them, and costs little: some models take as long f
 a full batch.
 """
 
+import math
+
+from gateway.admission.job import Job
+from gateway.admission.priority import Priority
+
 _SHARE_OF_TIMEOUT = 0.5  # what a piece may take, with its wait behind the batch's other pieces
 _LEAST_RATE = 0.75  # of that with full pieces
 _HURRIED = 1.0  # seconds; beside such timeouts, the first pieces are small too
+_HURRY_LASTS = 5.0
+
+
+class RecentTimeouts:
+    def __init__(self) -> None:
+        self._shortest = [(math.inf, 0.0)] * len(Priority)  # each with when it came
+
+    def note(self, job: Job, now: float) -> None:
+        timeout, (shortest, seen_at) = job.deadline - now, self._shortest[job.priority]
+        if not (job.piece or job.probe) and (
+            timeout < 1.1 * shortest or now > seen_at + _HURRY_LASTS
+        ):
+            self._shortest[job.priority] = timeout, now
+
+    def shortest(self, priority: Priority, now: float) -> float:
+        """Of the callers to whom a batch of this priority should give way."""
+        since, ahead = now - _HURRY_LASTS, self._shortest[: priority + 1]
+        return min([timeout for timeout, seen_at in ahead if seen_at > since], default=math.inf)
 
 
 class PieceSize:

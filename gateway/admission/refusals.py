@@ -1,6 +1,24 @@
-"""What a caller is told when a model's queue refuses it."""
+"""What a caller is told when a model's scheduler refuses it."""
 
-from gateway.errors import Overloaded
+from gateway.errors import Overloaded, Unavailable
+
+
+def unavailable(model: str, fault: str) -> Unavailable:
+    return Unavailable(f'model "{model}" is {fault or "on no replica that is up"}; retry later')
+
+
+def being_probed(model: str) -> Unavailable:
+    return Unavailable(
+        f'model "{model}" is being probed, which takes longer than the deadline allows; retry'
+    )
+
+
+def no_room(model: str) -> Overloaded:
+    return Overloaded(
+        f'the gateway had no room in time for another reply of model "{model}" '
+        "(limits.max_queued_bytes); retry later, or allow more with X-Timeout-Ms",
+        reason="bytes",
+    )
 
 
 def too_late(

@@ -9,7 +9,8 @@ import math
 from collections.abc import MutableSequence
 from dataclasses import dataclass
 
-from gateway.admission.entry import QueueEntry
+from gateway.admission.job import Permit
+from gateway.admission.priority import Priority
 from gateway.config.settings import Settings
 from gateway.runtime.shared_numbers import MAX_WORKERS, Numbers
 
@@ -61,25 +62,25 @@ class Shares:
         block = self._block
         account.time[0] = max(account.time[0], block[_PRESENT] - _CREDIT * block[_USUAL_STEP])
 
-    def charge(self, entry: QueueEntry, in_turn: bool) -> None:
-        """For a call that is sent. `in_turn`: it did not skip the order."""
-        account = self.account(entry.tenant, entry.settings)
-        if in_turn:
-            self._advance(account.time[0])
-        else:
+    def charge(self, permit: Permit) -> None:
+        """For a call that is sent."""
+        account, block = self.account(permit.lead.tenant, permit.lead.settings), self._block
+        if permit.lead.priority is Priority.URGENT:  # it has skipped the order
             self.resume(account)
-        entry.charged = account.seconds_per_item * entry.work
-        self._add(entry, entry.charged)
+        else:
+            block[_PRESENT] = max(block[_PRESENT], account.time[0])
+        permit.charged = account.seconds_per_item * permit.work
+        self._add(permit, permit.charged)
 
-    def correct(self, entry: QueueEntry) -> None:
+    def correct(self, permit: Permit) -> None:
         """For a call that has ended."""
-        block, account = self._block, self.account(entry.tenant, entry.settings)
-        self._add(entry, entry.seconds - entry.charged)
-        self._seconds_per_item = max(entry.seconds / entry.work, 1e-7)
+        block, account = self._block, self.account(permit.lead.tenant, permit.lead.settings)
+        self._add(permit, permit.seconds - permit.charged)
+        self._seconds_per_item = max(permit.seconds / permit.work, 1e-7)
         account.seconds_per_item += _LEARNING_RATE * (
             self._seconds_per_item - account.seconds_per_item
         )
-        step = entry.seconds / account.share
+        step = permit.seconds / account.share
         block[_USUAL_STEP] += _LEARNING_RATE / 4 * (step - block[_USUAL_STEP])
 
     def announce(self, time: float | None, now: float) -> None:
@@ -95,15 +96,11 @@ class Shares:
                 return True
         return False
 
-    def _advance(self, time: float) -> None:
-        if time > self._block[_PRESENT]:
-            self._block[_PRESENT] = time
-
-    def _add(self, entry: QueueEntry, seconds: float) -> None:
-        payers = entry.rows_by_tenant or {entry.tenant: 1}
+    def _add(self, permit: Permit, seconds: float) -> None:
+        payers = permit.rows_by_tenant()
         rows = sum(payers.values())
         for tenant, own in payers.items():
-            account = self.account(tenant, entry.settings)
-            if tenant != entry.tenant:
+            account = self.account(tenant, permit.lead.settings)
+            if tenant != permit.lead.tenant:
                 self.resume(account)
             account.time[0] += seconds * own / rows / account.share

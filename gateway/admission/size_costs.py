@@ -7,7 +7,7 @@ While all requests are of one class, each has the weight 1, and nothing here has
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
-from gateway.admission.entry import QueueEntry
+from gateway.admission.job import Job, Permit
 
 _FEWEST, _KEPT = 3, 12  # calls of each class
 _STALE_AFTER, _STALE_LENGTHS = 1.0, 4  # seconds, and times a class's length
@@ -46,33 +46,40 @@ class SizeCosts:
         self._seen: defaultdict[int, _SizeClass] = defaultdict(_SizeClass)
         self._known: dict[int, _SizeClass] = {}  # the first is the unit of weight
 
-    def weigh(self, entry: QueueEntry, now: float) -> None:
+    def weigh(self, job: Job, now: float) -> None:
         """Sets its weight, and when it is due. One of unknown cost is taken to be cheap."""
         if len(self._known) < 2:
             return
         unit = next(iter(self._known.values())).seconds
         cheapest = min([each.seconds for each in self._known.values()])
-        entry.weight = cheapest / unit
-        if not (entry.size and (own := self._known.get(key := _class_of(entry)))):
+        job.weight = cheapest / unit
+        if not (own := self._known.get(key := _class_of(job))):
             return
         if own.is_stale(max(own.measured_at, own.tried_at), now):
             own.tried_at = now  # or a wrong figure could get all of the class refused for ever
             return
-        entry.weight = own.seconds / unit
+        job.weight = own.seconds / unit
         if own.seconds > _COSTLY * cheapest:
-            entry.size_class, entry.gives_way = key, _GIVES_WAY * own.seconds / entry.callers
+            job.size_class, job.gives_way = key, _GIVES_WAY * own.seconds
             if now > own.turn_at:
-                own.turn_at, entry.gives_way = now + _TURN_EVERY * own.seconds, now - entry.deadline
+                own.turn_at, job.gives_way = now + _TURN_EVERY * own.seconds, now - job.deadline
 
-    def record(self, entry: QueueEntry, seconds: float, now: float) -> None:
-        own = self._seen[key := _class_of(entry)]
+    def record(self, permit: Permit, seconds: float, now: float) -> None:
+        job = permit.lead
+        if permit.answered_after is None or job.alone or not (key := _class_of(job)):
+            return
+        own = self._seen[key]
         own.record(seconds, now)
         if len(own.calls) == _FEWEST:
             self._known[key] = own
-        if entry.gives_way > 0:
+        if job.gives_way > 0:
             own.turn_at = max(own.turn_at, now + (_TURN_EVERY - 1) * seconds)
 
 
-def _class_of(entry: QueueEntry) -> int:
-    """By the bytes of one item, in steps of the square root of two."""
-    return ((entry.size // entry.cost) ** 2).bit_length()
+def _class_of(job: Job) -> int:
+    """By the bytes of one item, in steps of the square root of two. 0 if size says nothing."""
+    model = job.model
+    if job.probe or model.decoupled or model.sequence_slots:
+        return 0
+    by_row = model.mixes_requests or job.merge_key is not None
+    return ((job.size // job.rows if by_row else job.size) ** 2).bit_length()

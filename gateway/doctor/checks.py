@@ -209,7 +209,7 @@ def _model_finding(health: ModelHealth, newest: bool) -> Finding:
 
 def _examine_merging(worker: Worker, settings: Settings) -> Iterator[Finding]:
     for model in filter(None, map(worker.cluster.known, sorted(worker.cluster.names()))):
-        check, why = f"merge {model.name}", worker.merging.why_not(model, settings)
+        check, why = f"merge {model.name}", worker.plans.of(model, settings).why_not_merged
         if why and settings.for_model(model.name).merge is True:
             yield Finding(check, Result.NOTE, f"not merged: {why}", "change that, or unset merge")
         else:

@@ -6,15 +6,14 @@ from collections.abc import AsyncIterator, Iterator
 
 import numpy as np
 
-from gateway.admission.budget import ByteBudget
 from gateway.config.settings import Probe, Settings
-from gateway.context import RequestContext
 from gateway.doctor.report import Finding, Result
 from gateway.errors import GatewayError
 from gateway.health.probes import SUPPLIED
 from gateway.health.samples import generated_request
 from gateway.health.supplied import SuppliedProbe
-from gateway.merging.rules import is_split
+from gateway.routing.attempt import own_attempt
+from gateway.routing.merge_rules import is_split
 from gateway.tensors import batches, merged
 from gateway.tensors.model import Model
 from gateway.tensors.tensor import (
@@ -40,7 +39,7 @@ async def examine_rows(
     worker: Worker, settings: Settings, repository: str | None
 ) -> AsyncIterator[Finding]:
     for model in filter(None, map(worker.cluster.known, sorted(worker.cluster.names()))):
-        is_merged, check = not worker.merging.why_not(model, settings), f"rows {model.name}"
+        is_merged, check = not worker.plans.of(model, settings).why_not_merged, f"rows {model.name}"
         if model.max_batch < 2 or not (is_merged or is_split(model, settings)):
             continue
         try:
@@ -70,9 +69,9 @@ async def _compare(worker: Worker, settings: Settings, model: Model, repository:
     async def run(rows: list[Request]) -> Reply:
         inputs = merged.joined_inputs(rows, len(rows)) if len(rows) > 1 else rows[0].inputs
         request = Request(inputs, {}, rows[0].parameters, PROBE_ID, len(rows))
-        context = RequestContext(PROBE_ID, settings, ByteBudget())
-        context.version = model.version
-        reply = (await worker.router.send(context, model, request)).first.result()
+        again = settings.allows_retry(model.names)
+        attempt = own_attempt(settings, model, request, _TIMEOUT, may_run_twice=again)
+        reply = (await worker.router.send(attempt))[0].answer.result()
         assert reply
         return reply
 

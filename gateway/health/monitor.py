@@ -20,7 +20,7 @@ from gateway.health.snapshot import HealthSnapshot
 from gateway.health.snapshot_file import SnapshotFile
 from gateway.health.state import ModelHealth, State
 from gateway.health.tracker import ProbeOrder
-from gateway.routing.inflight import InflightAttempts
+from gateway.routing.dispatcher import Dispatcher
 from gateway.routing.observations import Observations
 from gateway.runtime.background import BackgroundTasks
 from gateway.runtime.state_dir import SharedStateDir
@@ -54,7 +54,7 @@ class HealthMonitor:
         state_dir: SharedStateDir,
         cluster: Cluster,
         admission: AdmissionController,
-        inflight: InflightAttempts,
+        dispatcher: Dispatcher,
         shm: ShmRegistry,
         prober: Prober,
     ) -> None:
@@ -67,7 +67,7 @@ class HealthMonitor:
         self._state_dir = state_dir
         self._cluster = cluster
         self._admission = admission
-        self._inflight = inflight
+        self._dispatcher = dispatcher
         self._shm = shm
         self._prober = prober
         self._evaluator: HealthEvaluator | None = None
@@ -139,7 +139,7 @@ class HealthMonitor:
         polls = [(each, each.up, each.polled_at) for each in self._cluster.replicas.values()]
         news, now = (polls, self._settings.current), monotonic()
         facts = self._state_dir.revision(), news
-        if now < self._due and facts == self._last_facts and self._inflight.unchanged:
+        if now < self._due and facts == self._last_facts and self._dispatcher.unchanged:
             return
         self._last_facts = facts
         loads = self._report()
@@ -168,11 +168,11 @@ class HealthMonitor:
             {
                 "alive_at": int(monotonic()),
                 "observations": [
-                    (*key, found) for key, found in self._inflight.observations().items()
+                    (*key, found) for key, found in self._dispatcher.observations().items()
                 ],
                 "loads": loads,
                 "asked_at": self._asked_at,
-                "waiting_callers": list(self._admission.paused_callers),
+                "waiting_callers": self._admission.waiting_for_probes(),
                 "shm": bool(self._shm.pool.regions),
                 "problem": self._own_problem(),
             }

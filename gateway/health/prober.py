@@ -5,23 +5,22 @@ import contextlib
 import dataclasses
 from time import monotonic
 
-from gateway.admission.budget import ByteBudget
-from gateway.admission.entry import Priority
+from gateway.admission.job import Permit
+from gateway.admission.priority import Priority
 from gateway.config.live import LiveSettings
 from gateway.config.settings import Probe
-from gateway.context import RequestContext
 from gateway.errors import GatewayError, InvalidRequest, ModelError, ReplicaLost
 from gateway.health.probes import SUPPLIED, Outcome, ProbeResult
 from gateway.health.samples import generated_request
 from gateway.health.state import HUNG_AFTER_AT_MOST
 from gateway.health.supplied import SuppliedProbe, supplied_probes
 from gateway.health.tracker import ProbeOrder
-from gateway.routing.attempt import Attempt
-from gateway.routing.inflight import InflightAttempts
-from gateway.routing.stream import StreamAttempt, new_attempt
+from gateway.routing.attempt import own_attempt
+from gateway.routing.dispatcher import Dispatcher
+from gateway.routing.stream import StreamCall
 from gateway.telemetry.metrics import Metrics
 from gateway.tensors import merged
-from gateway.tensors.tensor import PROBE_ID, Reply, Request
+from gateway.tensors.tensor import Reply, Request
 from gateway.triton.failures import (
     ConfigMismatch,
     NeverAnswered,
@@ -36,12 +35,10 @@ _MAX_FILLED_BYTES = 64 * 2**20
 
 
 class Prober:
-    def __init__(
-        self, settings: LiveSettings, inflight: InflightAttempts, metrics: Metrics
-    ) -> None:
+    def __init__(self, settings: LiveSettings, dispatcher: Dispatcher, metrics: Metrics) -> None:
         self.repository: str | None = None  # of a supervised Triton, for its warm-up files
         self._settings = settings
-        self._inflight = inflight
+        self._dispatcher = dispatcher
         self._metrics = metrics
         self._supplied = supplied_probes(settings.current)  # so a missing file fails start-up
 
@@ -57,7 +54,7 @@ class Prober:
         model, began = order.tracker.model, monotonic()
         supplied = self.supplied(model.name) if order.sample == SUPPLIED else None
         outcome, error, transport = Outcome.REJECTED, "", None
-        attempts: list[Attempt] = []
+        permits: list[Permit] = []
         try:
             if supplied:
                 request = supplied.request(model, self.repository)
@@ -67,11 +64,11 @@ class Prober:
                 )
             outcome = Outcome.REFUSED  # from here on, an error may be the model's own
             try:
-                reply = await self._send(order, request, attempts)
+                reply = await self._send(order, request, permits)
             except GatewayError as failure:
                 if not failure.shared:
                     raise
-                reply, supplied = await self._send_alone(order, request, failure, attempts), None
+                reply, supplied = await self._send_alone(order, request, failure, permits), None
             transport = "shm" if reply and reply.shared_memory else "grpc"
             outcome = Outcome.WRONG_OUTPUT
             if supplied and order.tracker.rules.supplied:
@@ -88,12 +85,12 @@ class Prober:
         except GatewayError as other:
             return ProbeResult(Outcome.NOT_RUN, error=other.message)
         # The time that it took to confirm an error is not the model's.
-        ended = (attempts and attempts[0].released_at) or monotonic()
+        ended = (permits and permits[0].released_at) or monotonic()
         self._metrics.probes(model.name).observe(seconds := ended - began)
         return ProbeResult(outcome, seconds, error, transport)
 
     async def _send_alone(
-        self, order: ProbeOrder, request: Request, failure: GatewayError, attempts: list[Attempt]
+        self, order: ProbeOrder, request: Request, failure: GatewayError, permits: list[Permit]
     ) -> Reply | None:
         """Repeats the probe's rows until they fill a batch, which no other request can then join.
 
@@ -110,36 +107,32 @@ class Prober:
         rows = sum(part.rows for part in parts)
         full = dataclasses.replace(request, inputs=merged.joined_inputs(parts, rows), rows=rows)
         try:
-            return await self._send(order, full, attempts)
+            return await self._send(order, full, permits)
         except (InvalidRequest, ModelError) as own:
             # With another error, the model may only be refusing so many rows.
             same = own.message.endswith(public_message(failure.detail))
             raise (own if same or isinstance(own, ProcessGone) else failure) from None
 
     async def _send(
-        self, order: ProbeOrder, request: Request, attempts: list[Attempt]
+        self, order: ProbeOrder, request: Request, permits: list[Permit]
     ) -> Reply | None:
         tracker, model = order.tracker, order.tracker.model
         # A probe is not cancelled at its deadline. The deadline only delays a restart of Triton,
         # and is set only while we do not know how long a probe takes.
         unknown = tracker.health.probes.latency is None and not tracker.rules.hung_after
-        context = RequestContext(PROBE_ID, self._settings.current, ByteBudget())
-        context.timeout = HUNG_AFTER_AT_MOST if unknown else 0
-        context.deadline, context.priority = context.arrived + context.timeout, Priority.URGENT
-        context.version = model.version
-        attempts.append(attempt := new_attempt(context, model, request))
-        attempt.replicas = frozenset([tracker.replica.address])
-        attempt.cost, attempt.size, attempt.force_shm = 0, 0, order.force_shm
-        attempt.committed = attempt.probe = True
-        await self._inflight.send(attempt)
+        settings, timeout = self._settings.current, HUNG_AFTER_AT_MOST if unknown else 0
+        attempt = own_attempt(settings, model, request, timeout, on_send=permits.append)
+        attempt.priority, attempt.replicas = Priority.URGENT, frozenset([tracker.replica.address])
+        attempt.committed, attempt.probe, attempt.force_shm = True, True, order.force_shm
+        call = await self._dispatcher.send(attempt)
         try:
-            if isinstance(attempt, StreamAttempt):
+            if isinstance(call, StreamCall):
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(_STREAM_READ_FOR):
-                        while await attempt.next():
+                        while await call.next():
                             pass
         finally:
-            attempt.abandon()
-        if not context.settings.for_model(model.name).cancel:
-            await asyncio.wait([attempt.task])
-        return attempt.first.result()
+            call.abandon()
+        if not settings.for_model(model.name).cancel:
+            await asyncio.wait([call.task])
+        return attempt.answer.result()

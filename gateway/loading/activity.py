@@ -11,7 +11,7 @@ from time import monotonic, time
 from weakref import WeakKeyDictionary
 
 from gateway.loading.use import Uses
-from gateway.routing.attempt import Attempt
+from gateway.routing.call import Call
 from gateway.runtime.shared_numbers import Numbers
 from gateway.triton.catalog import Counters
 from gateway.triton.replica import Replica
@@ -60,10 +60,10 @@ class Activity:
         self._uses = uses
         self._last: WeakKeyDictionary[Replica, Reading] = WeakKeyDictionary()
 
-    def note_call(self, attempt: Attempt) -> None:
+    def note_call(self, call: Call) -> None:
         """A call to an ensemble is one to each of its steps."""
-        names = attempt.model.names
-        calls = [self._own(attempt.replica, name) for name in names]
+        names = call.model.names
+        calls = [self._own(call.replica, name) for name in names]
         for each in calls:
             each.begin()
 
@@ -71,8 +71,8 @@ class Activity:
             for each in calls:
                 each.end()
 
-        attempt.task.add_done_callback(ended)
-        for step in () if attempt.probe else names[1:]:
+        call.task.add_done_callback(ended)
+        for step in () if call.probe else names[1:]:
             self._uses[step].touch()
 
     def read(self, replica: Replica, counters: Mapping[str, Counters], at: float) -> None:

@@ -14,7 +14,7 @@ from gateway.loading.events import Why
 from gateway.loading.loader import UNLOAD_IS_STUCK_AFTER, Loader, ensembles_over, steps_of
 from gateway.loading.missing import MissingModels
 from gateway.loading.repository import Repository
-from gateway.routing.inflight import InflightAttempts
+from gateway.routing.dispatcher import Dispatcher
 from gateway.runtime.background import BackgroundTasks
 from gateway.runtime.state_dir import SharedStateDir
 from gateway.runtime.supervisor_state import SupervisorState
@@ -39,7 +39,7 @@ class Upkeep:
         settings: LiveSettings,
         state_dir: SharedStateDir,
         cluster: Cluster,
-        inflight: InflightAttempts,
+        dispatcher: Dispatcher,
         repository: Repository,
         loader: Loader,
         catch_up: CatchUp,
@@ -47,7 +47,7 @@ class Upkeep:
         self._settings = settings
         self._state_dir = state_dir
         self._cluster = cluster
-        self._inflight = inflight
+        self._dispatcher = dispatcher
         self._repository = repository
         self._loader = loader
         self._catch_up = catch_up
@@ -120,11 +120,11 @@ class Upkeep:
         return not error
 
     async def _renew_claims(self) -> None:
-        self._loader.uses.renew(self._inflight.left_to_triton)
+        self._loader.uses.renew(self._dispatcher.left_to_triton)
 
     async def _follow_use(self) -> None:
         activity, on_demand = self._loader.activity, self._settings.current.loading.on_demand
-        self._inflight.on_call = activity.note_call if on_demand else None
+        self._dispatcher.on_call = activity.note_call if on_demand else None
         for replica in self._cluster.live() if on_demand else ():
             activity.read(replica, replica.catalog.counters, replica.polled_at)
 

@@ -22,25 +22,31 @@ class Encoded:
 
 
 class Pieces(ABC):
-    """The calls for a request that its codec divides, as when each is padded by itself."""
+    """A request that takes several calls. Each piece is the rows from `start` to before `end`."""
 
-    count: int
     rows: int  # of all pieces together
+    usual_rows: int  # of a piece that is as large as it may be
     size = 0  # the bytes that it holds beside the body's
 
     @abstractmethod
-    def request_work(self, index: int) -> int: ...
+    def furthest_end(self, start: int) -> int: ...
+
+    def request_work(self, start: int, end: int) -> int:
+        return 0
 
     @abstractmethod
-    def request(self, index: int) -> Request:
+    def request(self, start: int, end: int) -> Request:
         """Only its inputs and rows are used. The rest is as in the request that was decoded."""
 
-    @abstractmethod
-    def reduce_work(self, reply: Reply) -> int: ...
+    def reduce_work(self, reply: Reply) -> int:
+        return 0
 
     @abstractmethod
-    def reduce(self, index: int, reply: Reply) -> Reply:
-        """What is worth keeping of a piece's reply. The codec encodes these, joined by rows."""
+    def reduce(self, start: int, end: int, reply: Reply) -> Reply:
+        """What is worth keeping of a piece's reply."""
+
+    @abstractmethod
+    def join(self, replies: list[Reply]) -> Reply: ...
 
 
 class Codec(ABC):

@@ -44,7 +44,7 @@ class Downstream(ABC):
 
     @abstractmethod
     def watch_for_hang_up(self) -> None:
-        """From now until `finish`, calls `context.interrupt(HungUp())` if the caller leaves."""
+        """From now until `finish`, interrupts the deadline with HungUp if the caller leaves."""
 
     def wants_stream(self, model: Model) -> bool:
         """Whether to call `stream`. If not, the model must give exactly one response."""

@@ -15,15 +15,14 @@ from gateway.pipeline.codec import Codec, Encoded
 from gateway.pipeline.downstream import Downstream
 from gateway.pipeline.services import Services
 from gateway.pipeline.steps.admit import admit_decoding, admit_parsing, admit_upload, expect_reply
-from gateway.pipeline.steps.authenticate import authenticate
+from gateway.pipeline.steps.authenticate import authenticate, prioritise
 from gateway.pipeline.steps.decode import decode, parse
 from gateway.pipeline.steps.encode import encode, encode_streamed
 from gateway.pipeline.steps.forward import forward_headers
-from gateway.pipeline.steps.merge import send_merged
-from gateway.pipeline.steps.order import join_sequence, parse_in_order
-from gateway.pipeline.steps.recheck import another_config, changed_too_late
+from gateway.pipeline.steps.order import join_sequence, leave_position, parse_in_order
+from gateway.pipeline.steps.recheck import another_model, changed_too_late
 from gateway.pipeline.steps.record import as_gateway_error, record, start_span
-from gateway.pipeline.steps.resolve import another_target, resolve, resolve_body
+from gateway.pipeline.steps.resolve import resolve, resolve_body
 from gateway.pipeline.steps.restrict import (
     refuse_over_rate,
     restore_in_error,
@@ -31,13 +30,12 @@ from gateway.pipeline.steps.restrict import (
     restrict_parameters,
     with_private_id,
 )
-from gateway.pipeline.steps.send import send, send_streaming
+from gateway.pipeline.steps.send import new_attempt, send, send_streaming
 from gateway.pipeline.steps.split import (
     refuse_if_unsplittable,
     send_in_pieces,
     wait_for_room_to_encode,
 )
-from gateway.runtime.executor import job_owner
 from gateway.tensors.model import Model
 from gateway.tensors.tensor import PROBE_ID, Request
 
@@ -46,13 +44,18 @@ _KEEP_BODY_BYTES = 256 * 1024  # a body up to this size is kept, so that it can 
 
 async def serve(services: Services, context: RequestContext, downstream: Downstream) -> None:
     reply = error = None
-    context.start(services.far_deadlines)  # from here on, the deadline can cancel this task
+    context.deadline.start(
+        services.far_deadlines
+    )  # from here on, the deadline can cancel this task
     try:
         reply = await _handle(services, context, downstream)
     except (Exception, asyncio.CancelledError) as failure:
         error = downstream.present(as_gateway_error(context, failure))
         restore_in_error(context, error)
-    context.stop()
+    context.deadline.stop()
+    context.progress.end()
+    leave_position(context)
+    context.target.release()
     try:
         record(services, context, error)  # metrics, the log line and the span
         context.claim.release(keep=reply.size if reply else 0)  # only the reply is in memory
@@ -68,10 +71,10 @@ async def _handle(
     authenticate(services, context, downstream)
     start_span(services, context, downstream.route)
     name, version = downstream.read_headers()
+    prioritise(context)
     over_rate = None
     if context.settings.tenants:
         over_rate = restrict_arrival(services, context, name, downstream.body_size())
-    job_owner.set((context.tenant.name, context.priority))
     model = await resolve(services, context, name, version) if name else None
     admit_upload(services, context, model, downstream)
 
@@ -86,7 +89,7 @@ async def _handle(
     downstream.watch_for_hang_up()
     if model is None or codec.version != version or codec.sequence_id:
         model = await resolve_body(services, context, codec)
-    context.check()
+    context.deadline.check()
     if model.hidden_steps and codec.sequence_id and not model.sequence_slots:
         model = dataclasses.replace(model, sequence_slots=1)  # one of them may keep state
     if model.sequence_slots or context.position:
@@ -104,9 +107,7 @@ async def _handle(
                 request = await decode(services, context, model, codec)
                 if context.settings.tenants:
                     restrict_parameters(context, model, request)
-            call = (
-                request  # what this model gets; another target of an alias may get something else
-            )
+            call = request  # another target of an alias may get something else
             if context.settings.forward_headers:
                 call = forward_headers(context, downstream, model, call)
             if model.acts_on_ids or call.id == PROBE_ID:
@@ -120,8 +121,7 @@ async def _handle(
                 return await downstream.stream(responses)
         except GatewayError as refusal:
             tried.append(model)
-            other = await another_target(services, context, codec, refusal)
-            model = other or await another_config(services, context, refusal, tried)
+            model = await another_model(services, context, codec, refusal, tried)
         if body:
             codec, request = await parse(services, context, downstream, body), None
         elif codec.decodes_again:
@@ -135,14 +135,11 @@ async def _infer(
 ) -> Encoded:
     """Sending waits for a turn in the model's queue, calls Triton, and retries if that is safe."""
     if codec.pieces or 0 < model.max_batch < request.rows:
-        context.in_pieces = True
         reply = await send_in_pieces(services, context, model, codec, request)
-        await wait_for_room_to_encode(services, context, codec, reply)
+        await wait_for_room_to_encode(context, codec, reply)
     else:
         expect_reply(services, context, model, codec, request)
-        merged = model.max_batch > 1 and send_merged(services, context, model, request)
-        reply = (merged and await merged) or await send(services, context, model, request)
-    context.model_version = reply.version
+        reply = await send(services, new_attempt(services, context, model, request))
     return await encode(services, context, codec, request, reply)
 
 
@@ -155,5 +152,4 @@ async def _infer_each(
     expect_reply(services, context, model, codec, request)
     async with aclosing(send_streaming(services, context, model, request)) as replies:
         async for reply in replies:
-            context.model_version = reply.version or context.model_version
             yield await encode_streamed(services, context, codec, reply)

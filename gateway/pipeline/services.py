@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from gateway.admission.budget import ByteBudget
 from gateway.admission.controller import AdmissionController
 from gateway.admission.cpu import CpuLoad
-from gateway.admission.replies import ReplyQueue
-from gateway.context import RequestContext
+from gateway.admission.replies import ReplyForecasts
+from gateway.context.deadline import Deadline
 from gateway.loading.resolver import Resolver
-from gateway.merging.models import MergedModels
 from gateway.pipeline.arrival_order import ArrivalOrder
+from gateway.routing.plans import Plans
 from gateway.routing.router import Router
 from gateway.routing.sequence_targets import SequenceTargets
 from gateway.runtime.fifo import FifoQueues
@@ -31,14 +31,14 @@ class Services:
     resolver: Resolver
     sequence_targets: SequenceTargets
     budget: ByteBudget
-    replies: ReplyQueue
+    replies: ReplyForecasts
     cpu: CpuLoad
     admission: AdmissionController
     router: Router
-    merging: MergedModels
+    plans: Plans
     arrival_order: ArrivalOrder  # of steps, until their model is known
     sequences: FifoQueues  # the steps of each sequence, by model
     metrics: Metrics
     tracing: Tracing | None
     log_throttle: Throttle
-    far_deadlines: set[RequestContext]
+    far_deadlines: set[Deadline]

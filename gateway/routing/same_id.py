@@ -8,9 +8,11 @@ from dataclasses import dataclass, field
 from time import monotonic
 from weakref import WeakValueDictionary
 
-from gateway.admission.entry import Priority
+from gateway.admission.job import Permit
+from gateway.admission.priority import Priority
 from gateway.routing.attempt import Attempt
-from gateway.routing.inflight import InflightAttempts
+from gateway.routing.call import Call
+from gateway.routing.dispatcher import Dispatcher
 from gateway.routing.sequence_table import ENDED, Seen, SequenceTable, digest
 from gateway.runtime.state_dir import SharedStateDir
 from gateway.tensors.model import Model
@@ -25,22 +27,21 @@ Key = tuple[str, str | None]  # the name that the caller gave, and the id, which
 class _Running:
     attempt: Attempt
     has_pass: bool  # for one follower, or a caller could skip the queue by always giving one id
+    task: asyncio.Task[object] | None = None  # its call's
     left_queue: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class SameId:
-    def __init__(
-        self, cluster: Cluster, inflight: InflightAttempts, state_dir: SharedStateDir
-    ) -> None:
+    def __init__(self, cluster: Cluster, dispatcher: Dispatcher, state_dir: SharedStateDir) -> None:
         self._cluster = cluster
-        self._inflight = inflight
+        self._dispatcher = dispatcher
         # The oldest first. Each is listed for its own connection, and under None for any.
         self._running: dict[tuple[Key, object], dict[_Running, None]] = {}
         self._stopping = WeakValueDictionary[tuple[Key, object], asyncio.Lock]()
         self._table = SequenceTable(state_dir.path("ids"))  # for a stop that meets another worker
 
-    async def send(self, attempt: Attempt) -> None:
-        key, peer = (attempt.context.asked[0], attempt.request.id), attempt.context.peer
+    async def send(self, attempt: Attempt) -> Call:
+        key, peer = (attempt.asked[0], attempt.request.id), attempt.caller.peer
         if not _stops(attempt):
             if stopping := self._stopping.get((key, peer)):
                 async with stopping:  # or it could pass that stop, and be the one that is stopped
@@ -51,10 +52,10 @@ class SameId:
                 await self._follow(listed, attempt, stops=True)
             else:
                 self._follow_another_worker(key, attempt)
-            await self._inflight.send(attempt)
+            return await self._dispatcher.send(attempt)
 
-    async def _run(self, key: Key, attempt: Attempt) -> None:
-        peer = attempt.context.peer or None
+    async def _run(self, key: Key, attempt: Attempt) -> Call:
+        peer = attempt.caller.peer or None
         earlier = self._running.get((key, peer)) if peer else None
         running, lists = _Running(attempt, has_pass=not earlier), {(key, peer), (key, None)}
         for each in lists:
@@ -64,7 +65,8 @@ class SameId:
             if attempt.model.stop_input and attempt.address:
                 self._table.record(key, seen, attempt.granted_at)
 
-        def sent() -> None:
+        def sent(_: Permit) -> None:
+            running.task = asyncio.current_task()
             running.left_queue.set()
             until = monotonic() + attempt.settings.max_timeout_ms / 1000
             record(Seen(0, digest(attempt.address, attempt.model.key), until))
@@ -82,22 +84,23 @@ class SameId:
         try:
             if earlier:
                 await self._follow(earlier, attempt, stops=False)
-            await self._inflight.send(attempt)
+            return await self._dispatcher.send(attempt)
         finally:
-            if (task := getattr(attempt, "task", None)) and not attempt.released_at:
-                task.add_done_callback(ended)  # a stream, or a call whose caller has left
+            attempt.on_send = None
+            if running.task and not running.task.done():
+                running.task.add_done_callback(ended)  # a stream, or a call whose caller has left
             else:
                 ended()
 
     async def _follow(self, listed: dict[_Running, None], attempt: Attempt, stops: bool) -> None:
         """A stop is for the newest. Any other request joins the oldest, and so all of them."""
         while running := next(reversed(listed) if stops else iter(listed), None):
-            if running.attempt.context is attempt.context:
+            if running.attempt.progress is attempt.progress:
                 return
             if running.left_queue.is_set():
                 earlier = running.attempt
                 if (left := earlier.granted_at + _ARRIVES_WITHIN - monotonic()) > 0:
-                    await asyncio.wait([earlier.first], timeout=left)
+                    await asyncio.wait([earlier.answer], timeout=left)
                 self._pin(attempt, earlier.address, earlier.model, stops or running.has_pass)
                 running.has_pass = False
                 return
@@ -112,7 +115,7 @@ class SameId:
 
     def _pin(self, attempt: Attempt, address: str, model: Model, urgent: bool) -> None:
         """An alias may have chosen another target, or a newer version may have come since."""
-        named = attempt.context.asked[1]
+        named = attempt.asked[1]
         if attempt.replicas is not None or named not in ("", model.version):
             return  # it is a retry, or is meant for another version
         if model.signature == attempt.model.signature:

@@ -4,28 +4,21 @@ The pipeline has chosen the version.
 """
 
 import asyncio
+import dataclasses
 from time import monotonic
 
 from gateway.admission.controller import AdmissionController
-from gateway.admission.entry import Priority
-from gateway.context import RequestContext
-from gateway.errors import InvalidRequest, ModelError, ReplicaLost
+from gateway.admission.priority import Priority
+from gateway.errors import InvalidRequest, ModelError
 from gateway.routing.attempt import Attempt
-from gateway.routing.inflight import InflightAttempts
+from gateway.routing.call import Call
+from gateway.routing.dispatcher import Dispatcher
 from gateway.routing.sequence_table import ENDED, Seen, SequenceTable, digest, ranked
-from gateway.routing.stream import new_attempt
 from gateway.runtime.state_dir import SharedStateDir
 from gateway.tensors.model import Model
 from gateway.tensors.tensor import Request
 from gateway.triton import failures
 from gateway.triton.cluster import Cluster
-
-
-class SequenceLost(ReplicaLost):
-    """The sequence's state has gone, and this step did not run."""
-
-    def __init__(self, why: str) -> None:
-        super().__init__(f"{why}; this step did not run: begin again with sequence_start")
 
 
 def open_sequences(state_dir: SharedStateDir) -> SequenceTable:
@@ -38,24 +31,26 @@ class SequenceRouter:
         self,
         cluster: Cluster,
         admission: AdmissionController,
-        inflight: InflightAttempts,
+        dispatcher: Dispatcher,
         state_dir: SharedStateDir,
     ) -> None:
         self._cluster = cluster
         self._admission = admission
-        self._inflight = inflight
+        self._dispatcher = dispatcher
         self._table = open_sequences(state_dir)
 
-    async def send(self, context: RequestContext, model: Model, request: Request) -> Attempt:
+    async def send(self, step: Attempt) -> Call:
         """Sends a step once the one before it has been answered."""
-        if context.position:
-            context.enter("queue")
-            await context.position.first.wait()
-        attempt = await self._send(context, model, request)
-        context.leave_position()
-        return attempt
+        if step.position:
+            step.progress.enter("queue")
+            await step.position.first.wait()
+        call = await self._send(step)
+        if step.position:
+            step.position.leave()
+        return call
 
-    async def _send(self, context: RequestContext, model: Model, request: Request) -> Attempt:
+    async def _send(self, step: Attempt) -> Call:
+        model, request = step.model, step.request
         sequence, now = _sequence_id(model, request), monotonic()
         starts = request.parameters.get("sequence_start") is True
         order = self._order(sequence, model, starts)
@@ -75,12 +70,13 @@ class SequenceRouter:
 
         ends = request.parameters.get("sequence_end") is True
         for address in order:
-            attempt = new_attempt(context, model, request)
-            attempt.replicas, attempt.version = frozenset([address]), model.version
+            attempt = dataclasses.replace(
+                step, replicas=frozenset([address]), version=model.version
+            )
             if not starts:
                 attempt.priority, attempt.next_step, attempt.committed = Priority.URGENT, True, True
             try:
-                await self._inflight.send(attempt)
+                call = await self._dispatcher.send(attempt)
             except failures.SequenceUnknown as error:  # it has not run, so the next may be asked
                 if address == order[-1] and not may_be_lost:
                     raise failures.SequenceUnknown(
@@ -97,11 +93,11 @@ class SequenceRouter:
                 raise
             else:
                 record(address, ends)
-                return attempt
+                return call
         if last_seen:  # a repeat must not find an older sequence on another replica
             lost = Seen(0, last_seen.place if order else 0, monotonic() + model.sequence_idle)
             self._table.record((model.key, sequence), lost, now)
-        raise SequenceLost(
+        raise failures.SequenceLost(
             "the state of this sequence was lost with its replica, or when its model was reloaded"
         )
 

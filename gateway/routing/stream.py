@@ -1,16 +1,16 @@
-"""An attempt on a decoupled model, which may give any number of responses."""
+"""A call to a decoupled model, which may give any number of responses."""
 
 import asyncio
 import contextlib
 from time import monotonic
 
-from gateway.context import RequestContext
+from gateway.admission.job import Permit
 from gateway.errors import GatewayError
 from gateway.routing.attempt import Attempt
+from gateway.routing.call import Call, CallServices
 from gateway.routing.observations import Observations
-from gateway.tensors.model import Model
-from gateway.tensors.tensor import Reply, Request
-from gateway.triton.transport import Transport
+from gateway.tensors.tensor import Reply
+from gateway.triton.replica import Replica
 
 # Triton 2.51 can crash or deadlock if it cancels a request that is just starting or finishing, or
 # whose responses are waiting to be written. So an abandoned stream is first read on for a moment,
@@ -26,15 +26,13 @@ _STEP_ARRIVES_WITHIN = 0.05
 _STEP_BYTES_PER_SECOND = 50e6
 
 
-def new_attempt(context: RequestContext, model: Model, request: Request) -> Attempt:
-    return (StreamAttempt if model.decoupled else Attempt)(context, model, request)
+class StreamCall(Call):
+    """Reads from Triton no faster than its caller does."""
 
-
-class StreamAttempt(Attempt):
-    """Reads from Triton no faster than its caller does. `first` gives None for an empty stream."""
-
-    def __init__(self, context: RequestContext, model: Model, request: Request) -> None:
-        super().__init__(context, model, request)
+    def __init__(
+        self, services: CallServices, permit: Permit, replica: Replica, seen: Observations
+    ) -> None:
+        super().__init__(services, permit, replica, seen)
         self._later: asyncio.Queue[Reply | Exception] = asyncio.Queue(2)
         self._ending: Exception | None = None
         self._abandoned_at: float | None = None
@@ -52,9 +50,9 @@ class StreamAttempt(Attempt):
 
     def about_to_send(self) -> list[tuple[str, str]]:
         metadata = super().about_to_send()
-        if position := self.context.position:
+        if position := self.lead.position:
             delay = _STEP_ARRIVES_WITHIN + self.request.size / _STEP_BYTES_PER_SECOND
-            self.first.get_loop().call_later(delay, position.leave)
+            self.task.get_loop().call_later(delay, position.leave)
         return metadata
 
     def fail(self, error: Exception) -> None:
@@ -71,8 +69,10 @@ class StreamAttempt(Attempt):
         """A caller of a stream would rather start again than wait through a long silence."""
         return not self.probe
 
-    def has_no_caller(self) -> bool:
-        return self._abandoned_at is not None or super().has_no_caller()
+    def callers(self) -> list[Attempt]:
+        if self._abandoned_at is not None:
+            return []
+        return super().callers() if self.permit.answered_after is None else self.attempts
 
     def cancel_if_sent_before(self, limit: float) -> None:
         """A stream may last for as long as its caller reads. An abandoned one has its own timer."""
@@ -95,13 +95,13 @@ class StreamAttempt(Attempt):
         if not self.task.done():
             self._cancel_timer = self.task.get_loop().call_later(max(delay, 0), self.task.cancel)
 
-    async def run(self, transport: Transport, observations: Observations) -> None:
+    async def run(self) -> None:
         try:
-            await super().run(transport, observations)
+            await super().run()
         except asyncio.CancelledError:
-            if self.answered_after is None and not self._ending:
+            if self.permit.answered_after is None and not self._ending:
                 # Without this, callers who hang up early would hide a deadlock from health.
-                observations.rejected_at = monotonic()
+                self._seen.rejected_at = monotonic()
             raise
         finally:
             if self._cancel_timer:
@@ -113,30 +113,38 @@ class StreamAttempt(Attempt):
             if self._later.empty():
                 self._later.put_nowait(ending)
 
-    async def _call(self, transport: Transport, observations: Observations) -> None:
-        async with contextlib.aclosing(transport.stream(self.replica, self)) as items:
+    async def _call(self) -> None:
+        async with contextlib.aclosing(
+            self._services.transport.stream(self.replica, self)
+        ) as items:
             async for item in items:
                 if item is None:
-                    self._finish(observations)
+                    self._finish()
                 elif isinstance(item, GatewayError):
-                    self._record_failure(item, observations, self.probe)
+                    self._record_failure(item)
                     self.fail(item)
                     self._discard_the_rest()
-                elif self.answered_after is None:
-                    self._answer(item, observations)
+                elif self.permit.answered_after is None:
+                    self._answer(item)
                 else:
-                    observations.responded_at, self.waiting_since = monotonic(), None
-                    self.responded_again = True
+                    self._seen.responded_at, self.waiting_since = monotonic(), None
+                    self.permit.responded_again = True
                     if self._abandoned_at is None:
                         await self._later.put(item)
                 self.waiting_since = monotonic()
-                self.deadline = self.waiting_since + self.context.timeout
+                self.deadline = self.waiting_since + self.lead.timeout
                 if self._abandoned_at is not None:
                     self._schedule_cancel(self._abandoned_at, just_responded=True)
-        self._finish(observations)
+        self._finish()
 
-    def _finish(self, observations: Observations) -> None:
+    def _finish(self) -> None:
         self._finished = True
-        if self.answered_after is None and not self._ending:
-            self._answer(None, observations)
+        if self.permit.answered_after is None and not self._ending:
+            self._answer(None)
         self._end(StopAsyncIteration())
+
+    def _answer(self, reply: Reply | None) -> None:
+        self._note_answer(reply)
+        self._hand_out([reply])
+        if not self.permit.released_at:
+            self._services.on_response(self)

@@ -2,7 +2,7 @@
 
 import hashlib
 
-from gateway.admission.entry import Priority
+from gateway.admission.priority import Priority
 from gateway.config.tenants import DEFAULT_TENANT
 from gateway.tenants.tenant import Tenant
 from gateway.tensors.model import Model

@@ -3,7 +3,7 @@
 import fnmatch
 import re
 
-from gateway.admission.entry import Priority
+from gateway.admission.priority import Priority
 from gateway.config.tenants import DEFAULT_TENANT, TenantSettings
 
 

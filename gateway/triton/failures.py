@@ -50,6 +50,13 @@ class SequenceUnknown(InvalidRequest):
     """This replica holds no state for the sequence."""
 
 
+class SequenceLost(ReplicaLost):
+    """The sequence's state has gone, and this step did not run."""
+
+    def __init__(self, why: str) -> None:
+        super().__init__(f"{why}; this step did not run: begin again with sequence_start")
+
+
 class MayStillRun(ModelError):
     """An error that does not show that Triton has finished with the request."""
 

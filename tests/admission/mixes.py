@@ -5,7 +5,7 @@ import random
 from dataclasses import dataclass, replace
 from functools import partial
 
-from gateway.admission.entry import Priority
+from gateway.admission.priority import Priority
 from tests.admission.simulation import TRANSIT, Clock, Simulation
 
 COSTS = {

@@ -1,7 +1,7 @@
 import pytest
 
 from gateway.admission.budget import ByteBudget, ByteClaim
-from gateway.admission.entry import Priority
+from gateway.admission.priority import Priority
 from gateway.config.settings import Limits
 from gateway.errors import Overloaded
 

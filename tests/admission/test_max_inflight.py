@@ -8,21 +8,14 @@ from gateway.admission.max_inflight import MaxInflight
 OTHER_WORKER = """
 import sys
 from gateway.admission.max_inflight import MaxInflight
-cap = MaxInflight(sys.argv[1], 3, lambda: 10.0)
+cap = MaxInflight(sys.argv[1], 3)
 for line in sys.stdin:
     print(eval(line), flush=True)
 """
 
 
-class Clock:
-    now = 10.0
-
-    def __call__(self):
-        return self.now
-
-
-def acquire(cap, times, rank=0):
-    return [cap.acquire(object(), rank) for _ in range(times)]
+def acquire(cap, times, rank=0, now=10):
+    return [cap.acquire(object(), rank, now) for _ in range(times)]
 
 
 @pytest.fixture
@@ -40,32 +33,28 @@ def other(tmp_path):
 
 
 def test_permits_are_shared_and_a_killed_workers_come_back(tmp_path, other):
-    clock = Clock()
-    cap = MaxInflight(tmp_path / "cap", 3, clock)
-    assert other("cap.acquire('a', 0), cap.acquire('b', 0)") == "(True, True)"
+    cap = MaxInflight(tmp_path / "cap", 3)
+    assert other("cap.acquire('a', 0, 10), cap.acquire('b', 0, 10)") == "(True, True)"
     assert acquire(cap, 2) == [True, False]
     other.process.kill()
     other.process.wait()
-    for clock.now in (11, 12):
-        assert acquire(cap, 1) == [False]  # its requests may still be running
-    clock.now = 14
-    acquire(cap, 1)
-    assert acquire(cap, 3) == [True, True, False]
+    for now in (11, 12):
+        assert acquire(cap, 1, now=now) == [False]  # its requests may still be running
+    acquire(cap, 1, now=14)
+    assert acquire(cap, 3, now=14) == [True, True, False]
 
 
 def test_the_worker_with_the_older_request_goes_first_unless_it_has_frozen(tmp_path, other):
-    clock = Clock()
-    cap = MaxInflight(tmp_path / "cap", 3, clock)
-    other("cap.announce(rank=1, queued=7)")
-    assert cap.queued_elsewhere() == 7
+    cap = MaxInflight(tmp_path / "cap", 3)
+    other("cap.announce(rank=1, queued=7, now=10)")
+    assert cap.queued_elsewhere(10) == 7
     assert acquire(cap, 3, rank=2) == [True, True, False]
-    clock.now += 1
-    assert acquire(cap, 2, rank=2) == [True, False]
+    assert acquire(cap, 2, rank=2, now=11) == [True, False]
 
 
 def test_permits_that_are_out_count_against_a_lowered_size(tmp_path):
-    cap = MaxInflight(tmp_path / "cap", 3, Clock())
-    assert all(cap.acquire(holder, 0) for holder in "abc")
+    cap = MaxInflight(tmp_path / "cap", 3)
+    assert all(cap.acquire(holder, 0, 10) for holder in "abc")
     cap.size = 2
     cap.release("a")
     assert acquire(cap, 1) == [False]

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from gateway.admission.budget import ByteBudget, ByteClaim
-from gateway.admission.entry import Priority
+from gateway.admission.priority import Priority
 from gateway.config.settings import Limits
 from gateway.errors import Overloaded
 from tests.admission.simulation import Simulation
@@ -23,14 +23,14 @@ def simulation(seconds=0.02, batch=1, workers=2, **more):
 
 
 def of(sim, tenant):
-    return [caller for caller in sim.callers if caller.entry.tenant == tenant]
+    return [caller for caller in sim.callers if caller.job.tenant == tenant]
 
 
 def part_of_the_time(sim, tenant, over):
     work = Counter()
     for caller in sim.callers:
         if caller.result == "served" and caller.ended > sim.now - over:
-            work[caller.entry.tenant] += caller.work
+            work[caller.job.tenant] += caller.work
     return work[tenant] / work.total()
 
 
@@ -72,8 +72,8 @@ def test_a_share_is_of_time_and_not_of_requests(workers, instances, slower):
 @SHAPES
 def test_shares_hold_when_each_tenant_has_reached_another_worker(seconds, batch, instances):
     sim = simulation(seconds, batch, instances=instances)
-    sim.keep_calling(40, tenant="a", queue=sim.queues[0])
-    sim.keep_calling(40, tenant="b", queue=sim.queues[1])
+    sim.keep_calling(40, tenant="a", worker=sim.workers[0])
+    sim.keep_calling(40, tenant="b", worker=sim.workers[1])
     sim.run(20)
     assert part_of_the_time(sim, "a", over=15) == pytest.approx(0.75, abs=0.05)
     assert sim.goodput(over=15) >= 0.95
@@ -103,13 +103,15 @@ def test_an_engine_with_room_is_not_held_back(streams):
     sim.run(5)
     sim.callers.clear()
     sim.run(25)
-    assert max(each.entry.granted_at - each.arrived for each in sim.callers) == 0
+    assert max(each.permit.granted_at - each.arrived for each in sim.callers) == 0
 
 
 def test_a_request_can_queue_behind_nothing_but_a_probe():
     sim = simulation()
-    sim.queues[0].waiting.add(sim.entry(sim.now + 1, Priority.URGENT, cost=0, probe=True))
-    assert sim.queues[0].shedding.ahead_of(sim.entry(sim.now + 1, tenant="a")) == (1, 0)
+    waiting, probe = sim.workers[0].scheduler.waiting, sim.job(1, Priority.URGENT, probe=True)
+    probe.work = 0
+    waiting.add(probe)
+    assert waiting.ahead_of(sim.job(1, tenant="a"), sim.now) == (1, 0)
 
 
 def test_an_idle_share_is_lent_and_not_saved_up():

@@ -45,7 +45,7 @@ def test_the_share_gives_way_to_short_deadlines():
     sim.run(2)
     sim.callers.clear()
     sim.run(18)
-    assert sim.share("served", [c for c in sim.callers if c.entry.deadline < c.arrived + 1]) > 0.75
+    assert sim.share("served", [c for c in sim.callers if c.job.deadline < c.arrived + 1]) > 0.75
 
 
 def after_a_direct_job(seconds, batch):
@@ -81,13 +81,13 @@ def test_batches_are_full_at_once_after_a_direct_job():
 def test_two_gateways_get_equal_shares_though_one_was_first(seconds, batch, workers):
     sim = Simulation(seconds, batch, workers, gateways=2)
     rate = 2 * batch / seconds
-    for queue in sim.gateways[0]:
-        sim.offer(rate / workers, 2, queue=queue)
+    for worker in sim.gateways[0]:
+        sim.offer(rate / workers, 2, worker=worker)
     sim.run(2)
     sim.offer(2 * rate, 6)
     sim.run(6)
-    for queues in sim.gateways:
-        assert 0.45 <= sim.goodput(4, [c for c in sim.callers if c.queue in queues]) <= 0.55
+    for gateway in sim.gateways:
+        assert 0.45 <= sim.goodput(4, [c for c in sim.callers if c.worker in gateway]) <= 0.55
 
 
 @pytest.mark.parametrize(("gateways", "workers"), [(1, 8), (2, 1), (3, 1), (5, 1)])

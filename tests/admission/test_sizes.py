@@ -5,8 +5,8 @@ from collections import Counter
 
 import pytest
 
-from gateway.admission.entry import Priority
-from gateway.admission.piece_size import PieceSize
+from gateway.admission.piece_size import PieceSize, RecentTimeouts
+from gateway.admission.priority import Priority
 from tests.admission.simulation import Simulation
 
 
@@ -40,7 +40,7 @@ def test_a_size_that_was_once_slow_is_not_shut_out_of_a_busy_model():
     sim.keep_calling(4, size=40)
     sim.offer(10, 16, timeout=0.3, size=1200)
     sim.run(16)
-    assert sim.share("served", [c for c in sim.callers if c.entry.size == 1200][-30:]) == 1
+    assert sim.share("served", [c for c in sim.callers if c.job.size == 1200][-30:]) == 1
 
 
 def test_sizes_that_say_nothing_of_cost_change_nothing():
@@ -57,9 +57,9 @@ def test_sizes_that_say_nothing_of_cost_change_nothing():
 def test_a_request_that_must_be_alone_is_and_takes_only_every_second_turn():
     sim = Simulation(0.04, batch=16)
     sim.keep_calling(8)
-    sim.keep_calling(4, alone=True, cost=16)
+    sim.keep_calling(4, alone=True)
     sim.run(10)
-    alone = [caller for caller in sim.callers if caller.entry.alone]
+    alone = [caller for caller in sim.callers if caller.job.alone]
     together = Counter(caller.ended for caller in sim.callers)
     assert {together[caller.ended] for caller in alone if caller.done()} == {1}
     assert 0.4 < sim.served(10, alone) * 0.04 / 10 <= 0.5
@@ -69,7 +69,7 @@ def test_a_request_that_must_be_alone_leaves_the_other_instances_working():
     sim = Simulation(0.04, batch=8, instances=4)
     for _ in range(16):
         sim.call(timeout=60, work=125 if len(sim.callers) in (0, 8) else 1)
-    sim.keep_calling(1, alone=True, cost=8, work=8)
+    sim.keep_calling(1, alone=True, work=8)
     sim.offer(50, 4, timeout=1)
     sim.run(5)
     assert sim.share("served", [c for c in sim.callers if c.work == 1 and c.arrived > 100]) >= 0.95
@@ -83,18 +83,17 @@ def test_a_size_that_has_not_been_measured_borrows_no_cost():
     sim.keep_calling(2, size=40)
     sim.offer(10, 2, timeout=0.5, size=800)
     sim.run(2.5)
-    assert sim.share("served", [c for c in sim.callers if c.entry.size == 800]) >= 0.9
+    assert sim.share("served", [c for c in sim.callers if c.job.size == 800]) >= 0.9
 
 
 def test_a_batch_gives_way_only_to_recent_callers_of_no_lower_priority():
     sim = Simulation(0.02)
-    queue = sim.queues[0]
-    sim.call(timeout=0.15)
-    sim.call(timeout=0.1, piece=True)
-    assert queue.shortest_timeout(Priority.LOW) == pytest.approx(0.15)
-    assert queue.shortest_timeout(Priority.HIGH) == math.inf
-    sim.run(6)
-    assert queue.shortest_timeout(Priority.LOW) == math.inf
+    timeouts = RecentTimeouts()
+    timeouts.note(sim.job(0.15), sim.now)
+    timeouts.note(sim.job(0.1, piece=True), sim.now)
+    assert timeouts.shortest(Priority.LOW, sim.now) == pytest.approx(0.15)
+    assert timeouts.shortest(Priority.HIGH, sim.now) == math.inf
+    assert timeouts.shortest(Priority.LOW, sim.now + 6) == math.inf
 
 
 def settled_size(fixed, per_row, timeouts):

@@ -2,18 +2,18 @@
 
 import contextlib
 import math
-from concurrent.futures import Future
 
 import pytest
 
 from gateway.admission.budget import ByteBudget, ByteClaim
-from gateway.admission.entry import Priority
-from gateway.admission.replies import ReplyForecast, ReplyQueue
+from gateway.admission.priority import Priority
+from gateway.admission.replies import ReplyForecast, ReplyForecasts
 from gateway.admission.transfers import Transfer
 from gateway.config.settings import Limits
 from gateway.errors import Overloaded
 from gateway.tensors.model import Model, TensorSpec
 from gateway.tensors.tensor import Request, Tensor
+from tests.admission.simulation import Simulation
 
 KB, MB = 10**3, 10**6
 LIMITS = Limits(max_queued_bytes=256 * MB)
@@ -21,16 +21,16 @@ LIMITS = Limits(max_queued_bytes=256 * MB)
 
 class Worker:
     def __init__(self):
-        self.now = 0.0
         self.budget = ByteBudget()
-        self.replies = ReplyQueue(self.budget, lambda: self.now)
+        self.replies = ReplyForecasts()
+        self.sim = Simulation(1000, instances=100)  # it answers nothing while a test runs
         self.dropped = []
         self._watched = contextlib.ExitStack()
 
     def run(self, seconds):
         for _ in range(round(seconds * 10)):
-            self.now += 0.1
-            self.replies.review()
+            self.sim.run(0.1)
+            self.budget.transfers.measure(self.sim.now)
 
     def claim(self, size, model="a", priority=Priority.NORMAL):
         claim = ByteClaim(self.budget, LIMITS)
@@ -47,27 +47,25 @@ class Worker:
 
     def move(self, claim, rate, done=0, deadline=math.inf, declared=True):
         """The caller sends or reads at `rate` from now on. If it is dropped, that rate is noted."""
-        began = self.now
+        began = self.sim.now
 
         def moved():
-            return done + int(rate * (self.now - began))
+            return done + int(rate * (self.sim.now - began))
 
         size = claim.total * declared
         transfer = Transfer(claim, moved, lambda: self.dropped.append(rate), size, deadline)
         self._watched.enter_context(self.budget.transfers.watch(transfer))
 
-    def ask(self, forecast, **more):
-        """A claim, and a future that is done once its request may be sent."""
-        claim, outcome = self.claim(100, **more), Future()
-        self.replies.add(claim, forecast, outcome)
-        return claim, outcome
+    def ask(self, forecast, priority=Priority.NORMAL):
+        claim = self.claim(100, priority=priority)
+        return self.sim.call(60, priority=priority, forecast=forecast, claim=claim)
 
-    def expect(self, size):
-        return ReplyForecast(self.replies, size)
+    def release(self, caller):
+        caller.worker.release(caller.permit)
 
     def read(self, size, rate):
-        claim, outcome = self.ask(self.expect(size))
-        assert outcome.done()
+        claim = self.claim(100)
+        assert claim.reserve_reply(size)
         claim.release(keep=size)
         self.move(claim, rate)
 
@@ -78,7 +76,7 @@ def worker():
 
 
 def sent(asked):
-    return [index for index, (_, outcome) in enumerate(asked) if outcome.done()]
+    return [index for index, caller in enumerate(asked) if caller.permit]
 
 
 @pytest.mark.parametrize("priority", [Priority.HIGH, Priority.NORMAL])
@@ -101,7 +99,7 @@ def test_that_room_is_bounded(worker):
 @pytest.mark.parametrize(
     "how",
     [
-        {"rate": 100 * KB, "deadline": 60},
+        {"rate": 100 * KB, "deadline": 160},
         {"rate": 100 * KB, "deadline": 3600},
         {"rate": 0, "done": 64 * MB - 1},
         {"rate": 100 * KB, "declared": False},
@@ -155,34 +153,40 @@ def test_where_every_upload_is_slow_the_one_nearest_its_end_finishes(worker):
 def test_one_reader_cannot_keep_a_models_room_for_hours(worker):
     worker.read(120 * MB, 10 * KB)
     worker.run(2)
-    assert worker.ask(worker.expect(20 * MB))[1].done()
+    assert worker.ask(ReplyForecast(20 * MB)).permit
 
 
 def test_a_worker_that_stood_still_blames_nobody(worker):
     worker.move(worker.claim(190 * MB), 0)
     worker.run(0.1)
-    worker.now += 30
+    worker.sim.now += 30
     worker.run(0.1)
     assert not worker.admits(50 * MB)
 
 
 def test_replies_wait_for_room_by_priority_and_other_models_go_on(worker):
-    large = worker.expect(20 * MB)
+    large = ReplyForecast(20 * MB)
     asked = [worker.ask(large) for _ in range(8)] + [worker.ask(large, priority=Priority.HIGH)]
     assert sent(asked) == [0, 1, 2, 3, 4, 5]
-    assert worker.ask(large, model="b")[1].done() and worker.ask(worker.expect(KB))[1].done()
-    assert not worker.ask(worker.expect(MB))[1].done()  # it would fit, but must not pass
-    asked[6][1].cancel()
-    asked[0][0].release()
-    assert sent(asked)[6:] == [6, 8]
-    asked[1][0].cancel_reply()
-    assert asked[7][1].done()
+    assert large.reserve(worker.claim(100, model="b"), 0) and worker.ask(ReplyForecast(KB)).permit
+    assert not worker.ask(ReplyForecast(MB)).permit  # it would fit, but must not pass
+    asked[6].worker.cancel(asked[6])
+    worker.release(asked[0])
+    assert sent(asked)[6:] == [8]
+    worker.release(asked[1])
+    assert asked[7].permit
+
+
+def test_a_reply_that_finds_no_room_is_refused_before_its_deadline(worker):
+    *_, last = [worker.ask(ReplyForecast(100 * MB)) for _ in range(2)]
+    worker.run(59)
+    assert last.error.reason == "bytes"
 
 
 def test_requests_that_fill_the_budget_can_still_be_answered(worker):
     worker.claim(256 * MB)
-    assert sent([worker.ask(worker.expect(10 * MB)) for _ in range(5)]) == [0, 1, 2]
-    assert worker.ask(worker.expect(900 * MB), model="b")[1].done()
+    assert sent([worker.ask(ReplyForecast(10 * MB)) for _ in range(5)]) == [0, 1, 2]
+    assert ReplyForecast(900 * MB).reserve(worker.claim(100, model="b"), 0)
 
 
 def test_the_slowest_readers_are_dropped_first_and_only_for_a_reply_that_waits(worker):
@@ -190,7 +194,7 @@ def test_the_slowest_readers_are_dropped_first_and_only_for_a_reply_that_waits(w
         worker.read(20 * MB, rate)
     worker.run(5)
     assert not worker.dropped
-    asked = [worker.ask(worker.expect(20 * MB)) for _ in range(4)]
+    asked = [worker.ask(ReplyForecast(20 * MB)) for _ in range(4)]
     worker.run(2)
     # The other slow ones hold no more than a quarter of the budget, and will finish.
     assert worker.dropped == [0, 10 * KB] and sent(asked) == [0, 1]
@@ -205,18 +209,18 @@ def test_a_reply_that_nobody_expected_takes_its_room_from_stalled_readers(worker
 
 
 def test_a_few_requests_go_first_to_find_the_size(worker):
-    unknown = worker.expect(math.inf)
+    unknown = ReplyForecast(math.inf)
     asked = [worker.ask(unknown) for _ in range(50)]
     assert len(sent(asked)) == 4
-    asked[0][0].release()  # it failed
+    worker.release(asked[0])  # it failed
     assert len(sent(asked)) == 5
     unknown.learn(20 * MB)
-    asked[1][0].hold_reply(100, 20 * MB)
+    worker.run(0.1)
     assert len(sent(asked)) == 7 and worker.budget.replies_by_model["a"] == 120 * MB
 
 
 def test_a_slow_model_is_not_kept_idle_for_that(worker):
-    unknown = worker.expect(math.inf)
+    unknown = ReplyForecast(math.inf)
     asked = [worker.ask(unknown) for _ in range(50)]
     worker.run(1.1)
     assert len(sent(asked)) == 50
@@ -226,7 +230,7 @@ def test_a_forecast_starts_from_the_config_rises_at_once_and_falls_slowly(worker
     def forecast(dims, size=4, binary=True):
         model = Model(str(dims), "1", {}, {"Y": TensorSpec("Y", "FP32", dims, batched=True)})
         request = Request([Tensor("X", "UINT8", (2, size // 2), [bytes(size)])], rows=2)
-        return worker.replies.forecast(model, request, binary)
+        return worker.replies.of(model, request, binary)
 
     assert (forecast((MB,)).size, forecast((MB,), binary=False).size) == (8 * MB, 32 * MB)
     for size in (KB, 20 * MB, KB):

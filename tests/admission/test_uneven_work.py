@@ -5,7 +5,6 @@ import statistics
 
 import pytest
 
-from gateway.admission.split_batch import SplitBatch
 from gateway.errors import Overloaded
 from tests.admission.mixes import Mix, ratios
 from tests.admission.simulation import Simulation
@@ -24,7 +23,7 @@ def test_a_slow_replica_is_avoided_and_used_again_once_it_recovers(batch, instan
     assert sim.share("served") >= 0.97
     sim.replicas["b"].slowness = 1
     sim.run(12)
-    assert statistics.mean(c.entry.address == "b" for c in sim.callers[-200:]) > 0.3
+    assert statistics.mean(c.permit.address == "b" for c in sim.callers[-200:] if c.permit) > 0.3
 
 
 def test_a_slow_replica_still_serves_those_who_have_the_time():
@@ -36,8 +35,8 @@ def test_a_slow_replica_still_serves_those_who_have_the_time():
 
 
 def hurried_and_patient(sim):
-    hurried = [c for c in sim.callers if c.entry.deadline < c.arrived + 1]
-    return hurried, [c for c in sim.callers if c.entry.deadline > c.arrived + 1]
+    hurried = [c for c in sim.callers if c.job.deadline < c.arrived + 1]
+    return hurried, [c for c in sim.callers if c.job.deadline > c.arrived + 1]
 
 
 @pytest.mark.parametrize(
@@ -107,9 +106,9 @@ def test_nothing_is_sent_behind_work_that_would_make_it_late():
 
 def run_pieces(sim, pieces, timeout, pace=lambda index: 1):
     """Two at a time, as the pipeline does. Returns the pieces that ran, and any refusal."""
-    deadline, ended = sim.now + timeout, []
+    ended = []
     try:
-        batch = SplitBatch(sim.queues[0], sim.entry(deadline), pieces, 1, sim.now)
+        batch = sim.workers[0].scheduler.split(sim.job(timeout), pieces, sim.now)
         sent = 0
 
         def send():
@@ -119,7 +118,7 @@ def run_pieces(sim, pieces, timeout, pace=lambda index: 1):
 
         def piece_ended():
             ended.append(sim.now)
-            batch.piece_ended(sim.now)
+            batch.piece_ended(1, sim.now)
             send()
 
         send(), send()
@@ -148,9 +147,9 @@ def test_such_a_batch_does_not_run_at_all_where_the_rate_is_known():
 
 def test_a_batch_whose_deadline_passed_while_it_was_decoded_is_left_to_its_timer():
     sim = Simulation(0.02)
-    batch = SplitBatch(sim.queues[0], sim.entry(sim.now - 0.001), 100, 1, sim.now)
+    batch = sim.workers[0].scheduler.split(sim.job(-0.001), 100, sim.now)
     for index in range(100):
-        batch.piece_ended(sim.now + index)
+        batch.piece_ended(1, sim.now + index)
 
 
 def test_a_batch_that_lost_its_time_at_the_start_is_not_told_that_more_would_fit():

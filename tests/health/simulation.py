@@ -81,7 +81,7 @@ class Simulation:
         for replica in self.replicas:
             replica.catalog.models = {"m": {"": self.model, "1": self.model}}
             replica.catalog.by_key = {self.model.key: self.model}
-            replica.ejection = Ejection(lambda: self.now)
+            replica.ejection = Ejection()
         self._poll()
         self._tick(Reports())
 
@@ -202,22 +202,22 @@ class Simulation:
         replica.catalog.counters = {self.model.key: replica.counters}
         replica.hung, replica.poisoned = False, replica.poisoned and not cured
         replica.up, replica.epoch, replica.warm_up = True, replica.epoch + 1, warm_up
-        replica.ejection = Ejection(lambda: self.now)
+        replica.ejection = Ejection()
 
     # What the router does with an answer.
 
     def _answer(self, replica, call, blame):
         if call.compared:
             suspect, comparison = call.compared
-            if suspect.ejection.compared(comparison, served_elsewhere=not blame):
+            if suspect.ejection.compared(comparison, not blame, self.now):
                 self.ever_ejected.add(suspect.address)
         if not blame:
             replica.seen.record_served(self.model, REQUEST, 60, self.now)
-            replica.ejection.succeeded()
+            replica.ejection.succeeded(self.now)
             return self._end(call, "served")
         replica.seen.failed, replica.seen.failed_at = replica.seen.failed + 1, self.now
         others = not call.compared and self._best(but=replica)
-        if comparison := others and replica.ejection.failed(call.sent_at):
+        if comparison := others and replica.ejection.failed(call.sent_at, self.now):
             call.compared = replica, comparison
             return self.call(call, but=replica)
         self._end(call, f"failed by {blame}")

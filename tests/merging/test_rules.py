@@ -7,9 +7,8 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
 from gateway.config.settings import Settings
-from gateway.merging.models import MergedModels
-from gateway.merging.rules import why_not_merged
-from gateway.routing.suspects import Suspects
+from gateway.routing.merge_rules import why_not_merged
+from gateway.routing.plans import Plans
 from gateway.tensors.merged import CannotShare, share
 from gateway.tensors.tensor import Reply, Request, Tensor
 from gateway.triton.model_config import describe_all
@@ -67,11 +66,11 @@ def test_what_auto_and_true_merge(config, auto, true):
 
 def test_a_worker_stops_merging_once_another_has():
     state_dir = MagicMock(**{"has_happened.return_value": False})
-    models = MergedModels(MagicMock(), MagicMock(), MagicMock(), MagicMock(), state_dir)
+    plans = Plans(state_dir)
     onnx, settings = model(ONNX), Settings()
-    assert models.merger(onnx, settings)
+    assert not plans.of(onnx, settings).why_not_merged
     state_dir.has_happened.return_value = True
-    wait_for(lambda: models.merger(onnx, settings) is None)
+    wait_for(lambda: plans.of(onnx, settings).why_not_merged)
 
 
 def request(value=b"1234"):
@@ -87,31 +86,3 @@ def test_replies_that_cannot_be_shared_out(shape, parameters):
     reply = Reply("1", [Tensor("X", "FP32", shape, [bytes(32)])], parameters)
     with pytest.raises(CannotShare):
         share(reply, [request(), request()], model(ONNX, dims=(-1, 4)))
-
-
-def test_a_suspect_is_known_by_its_input_or_its_connection_for_a_while():
-    now = 0.0
-    suspects = Suspects(lambda: now)
-    suspects.add("first", request(b"bad!"))
-    assert suspects.include("first", request()) and suspects.include("second", request(b"bad!"))
-    assert not suspects.include("second", request())
-    suspects.remove("first", request())
-    assert not suspects.include("first", request())
-    now = 11
-    assert not suspects.include("second", request(b"bad!"))
-    for number in range(5000):
-        suspects.add((number,), request(number.to_bytes(4)))
-    assert len(suspects.marks) <= 1024
-
-
-@pytest.mark.parametrize("others", [True, False])
-def test_failures_take_less_than_half_of_a_model_that_others_want(others):
-    now, failing = 100.0, 0.0
-    suspects = Suspects(lambda: now)
-    while now < 110:
-        if others:
-            suspects.served_others(0.01)
-        now, failing = now + 0.02, failing + 0.02
-        suspects.charge(0.02)
-        now += suspects.pause(deadline=now + 60)
-    assert failing < 4 if others else failing > 9.9

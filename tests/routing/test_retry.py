@@ -3,10 +3,11 @@
 import pytest
 
 from gateway.errors import InvalidRequest, ModelError, Overloaded, ReplicaLost, Unavailable
-from gateway.routing.retry import Allowance, Outcome, Retry, RetryPolicy
+from gateway.routing.retry import Allowance, Outcome, Retry, RetryPolicy, for_each
 from gateway.triton import failures
 
-ANOTHER_PLACE = [Retry.ELSEWHERE, Retry.AFTER_A_LOAD]
+ANOTHER_PLACE = [Retry.ELSEWHERE, Retry.AFTER_A_LOAD, Retry.ON_ANOTHER_TARGET]
+ANOTHER_CONFIG = [Retry.ON_ANOTHER_CONFIG, Retry.DECODED_AGAIN]
 LOST = Outcome.of(ReplicaLost(""))
 
 
@@ -21,7 +22,7 @@ def shared(error):
         (Unavailable(""), ANOTHER_PLACE, ANOTHER_PLACE),
         (failures.NotSent(""), ANOTHER_PLACE, ANOTHER_PLACE),
         (failures.ModelGone(""), ANOTHER_PLACE, ANOTHER_PLACE),
-        (failures.ConfigMismatch(""), [Retry.ON_ANOTHER_CONFIG], [Retry.ON_ANOTHER_CONFIG]),
+        (failures.ConfigMismatch(""), ANOTHER_CONFIG, ANOTHER_CONFIG),
         (failures.Stopping(""), ANOTHER_PLACE, []),
         (ReplicaLost(""), ANOTHER_PLACE, []),
         (failures.Raised(""), [Retry.TO_COMPARE], []),
@@ -47,7 +48,22 @@ def test_a_request_runs_at_most_twice_and_waits_for_three_loads():
         assert Retry.AFTER_A_LOAD in policy.options(outcome, left)
         policy.spend(Retry.AFTER_A_LOAD, outcome, left)
     assert policy.options(LOST, left) == []
-    assert policy.options(gone, left) == [Retry.ELSEWHERE]
+    assert policy.options(gone, left) == [Retry.ELSEWHERE, Retry.ON_ANOTHER_TARGET]
+
+
+@pytest.mark.parametrize("kind", [InvalidRequest, failures.Raised, failures.ConfigMismatch])
+def test_no_caller_of_a_merged_call_gets_its_error_and_each_runs_again(kind):
+    errors, policy = for_each(shared(kind("quotes an input")), 3), RetryPolicy()
+    assert errors[0].half is None and errors[1].half is errors[2].half is not None
+    retries_left(policy)
+    for error in errors:
+        assert "quotes" not in error.message + error.detail
+        assert Retry.IN_HALVES in policy.options(Outcome.of(error), Allowance(merged=True))
+
+
+def test_input_that_killed_a_process_is_not_looked_for():
+    gone = failures.ProcessGone("")
+    assert for_each(gone, 2) == [gone, gone]
 
 
 def retries_left(policy):

@@ -55,7 +55,7 @@ def test_calls_that_are_never_answered_lose_their_permit_and_memory_and_prove_no
 
     with Triton(tmp_path / "triton", {"puppet": models.puppet()}) as triton:
         gateway = Gateway(tmp_path, triton, max_timeout_ms=2500, health={"hung_after_ms": 2500})
-        hasten = "import gateway.routing.inflight as f, uvicorn; f._GIVE_UP_AFTER = 1"
+        hasten = "import gateway.routing.dispatcher as f, uvicorn; f._GIVE_UP_AFTER = 1"
         serve = f"uvicorn.run('gateway.app:create_app', factory=True, port={gateway.port})"
         gateway.command = [sys.executable, "-c", f"{hasten}; {serve}"]
         with gateway:

@@ -32,9 +32,8 @@ class GrpcInference(Downstream):
     def __init__(self, call: Call, request_id: str) -> None:
         shared = call.shared
         self.call = call
-        self.context = RequestContext(request_id, shared.settings.current, shared.worker.budget)
-        self.context.authorization, self.context.peer = call.authorization, call.peer
-        self.context.traceparent = call.traceparent()
+        caller = call.caller(request_id, call.peer)
+        self.context = RequestContext(caller, shared.settings.current, shared.worker.budget)
         self._parse_work = 0
 
     def start(self) -> asyncio.Task[None]:
@@ -45,11 +44,11 @@ class GrpcInference(Downstream):
     def read_headers(self) -> tuple[str, str]:
         call, context = self.call, self.context
         if call.timeout is not None:
-            left = call.expires_at - context.arrived
+            left = call.expires_at - context.progress.arrived
             # A little early, so that the caller is told where the time went before it gives up.
             # A client may round its timeout up by 1%.
             margin = min(0.005 + call.timeout / 100, left / 20, 1.0)
-            context.state_timeout(max(round(left - margin, 3), 0.001))
+            context.deadline.state(max(round(left - margin, 3), 0.001))
         read_request_headers(call, context)
         call.belongs_to(context.tenant.name)
         if refusal := call.shared.unread.refusal(context, call.connection):
@@ -69,7 +68,7 @@ class GrpcInference(Downstream):
     def claim(self, data: bytes) -> list[Buffer]:
         self._parse_work = protobuf.size_without_raw(data)
         self.context.claim.grow(len(data))
-        self.context.enter("decode")
+        self.context.progress.enter("decode")
         return [data]
 
     def watch_for_hang_up(self) -> None:
@@ -79,9 +78,9 @@ class GrpcInference(Downstream):
         """A client cancels its call when its deadline passes, which is not a hang-up."""
         call = self.call
         if call.timeout is not None and call.expires_at - monotonic() < call.timeout / 20:
-            self.context.interrupt(DeadlineExceeded("the call's deadline passed"))
+            self.context.deadline.interrupt(DeadlineExceeded("the call's deadline passed"))
         else:
-            self.context.interrupt(HungUp())
+            self.context.deadline.interrupt(HungUp())
 
     def present(self, error: GatewayError) -> GatewayError:
         if isinstance(error, DeadlineExceeded | Overloaded):
@@ -150,10 +149,12 @@ async def model_infer(shared: Shared, _: object, rpc: Any) -> bytes | None:
     finally:
         shared.arrivals.inside -= 1
     if isinstance(outcome, GatewayError):
-        await status.abort(rpc, outcome, context.id)
+        await status.abort(rpc, outcome, context.caller.request_id)
         return None
-    timing = server_timing(context.seconds_by_stage)[1].decode()
-    rpc.set_trailing_metadata((("x-request-id", context.id), ("server-timing", timing)))
+    timing = server_timing(context.progress.seconds)[1].decode()
+    rpc.set_trailing_metadata(
+        (("x-request-id", context.caller.request_id), ("server-timing", timing))
+    )
     data = b"".join(outcome)
     outcome.clear()  # frees the tensors while gRPC sends their copy
     return data

@@ -101,10 +101,11 @@ class StreamedInference(GrpcInference):
                 if reply:
                     await stream.write(self, _wrapped(reply))
                 elif error and stream.ends_on_error:
-                    stream.end(error, self.context.id)
+                    stream.end(error, self.context.caller.request_id)
                 elif error:
                     await stream.write(
-                        self, [status.stream_error(error, self.context.id, callers_id)]
+                        self,
+                        [status.stream_error(error, self.context.caller.request_id, callers_id)],
                     )
         finally:
             self._turn.leave()
@@ -206,7 +207,10 @@ class Stream:
                 self.end(HungUp(), self.call.request_id)
                 raise HungUp() from None
             except asyncio.CancelledError:  # gRPC goes on writing, and takes no second message
-                self.end(Unavailable("the stream was cut off in a response"), request.context.id)
+                self.end(
+                    Unavailable("the stream was cut off in a response"),
+                    request.context.caller.request_id,
+                )
                 raise
 
     def end(self, error: GatewayError, request_id: str) -> None:
@@ -217,15 +221,22 @@ class Stream:
         if self._reader:
             self._reader.cancel()
         for task, request in self._requests.items():
-            before = request.context.interruption
+            before = request.context.deadline.interruption
             request.hang_up()
-            if request.context.interruption is before and task is not asyncio.current_task():
+            if (
+                request.context.deadline.interruption is before
+                and task is not asyncio.current_task()
+            ):
                 task.cancel()  # it has been recorded, and only waits to be written
 
 
 def _record_refusal(call: Call, error: GatewayError) -> None:
     worker, settings = call.shared.worker, call.shared.settings.current
-    record(worker, RequestContext(call.request_id, settings, worker.budget), error)
+    record(
+        worker,
+        RequestContext(call.caller(call.request_id, call.peer), settings, worker.budget),
+        error,
+    )
 
 
 async def model_stream_infer(shared: Shared, _: object, rpc: Any) -> None:

@@ -66,8 +66,8 @@ class Unread:
 
     def _enforce(self, limit: int) -> None:
         for context, connection in self.requests.items():
-            if not context.sent and (refusal := self.refusal(context, connection)):
-                context.interrupt(refusal)
+            if not context.progress.sent and (refusal := self.refusal(context, connection)):
+                context.deadline.interrupt(refusal)
         if len(self._kept) > 1 and self._by_tenant.total() > limit * _CLOSE_AT:
             sizes = Counter[Connection]()
             for claim, connection in self._kept.items():

@@ -5,7 +5,6 @@ import functools
 import io
 import math
 from collections.abc import Callable
-from time import monotonic
 
 import numpy as np
 from starlette.types import Receive
@@ -63,27 +62,26 @@ async def read_body(
         nonlocal size, size_at_progress
         size += count
         if size - size_at_progress >= _PROGRESS_BYTES:
-            size_at_progress, context.stalls_at = (
-                size,
-                monotonic() + limits.upload_timeout_ms / 1000,
-            )
+            size_at_progress = size
+            context.deadline.expect_upload_within(limits.upload_timeout_ms / 1000)
         if size > declared:
             _check_size(size, limits)
             claim.grow(size)
 
     exchange.body_begun = True
+    context.deadline.expect_upload_within(limits.upload_timeout_ms / 1000)
     if 0 < declared <= TINY:
         chunks = await _read_chunks(exchange, arrived)
     else:
-        drop = functools.partial(context.interrupt, SlowBody(_DROPPED))
-        with transfers.watch(Transfer(claim, lambda: size, drop, declared, context.deadline)):
+        drop = functools.partial(context.deadline.interrupt, SlowBody(_DROPPED))
+        with transfers.watch(Transfer(claim, lambda: size, drop, declared, context.deadline.at)):
             if exchange.can_fill:
                 chunks = [await _read_whole(exchange, arrived, binary)]
                 exchange.body_read = True
             else:
                 chunks = await _read_chunks(exchange, arrived)
-    context.stalls_at = math.inf
-    context.enter("decode")
+    context.deadline.expect_upload_within(math.inf)
+    context.progress.enter("decode")
     if coding:
         # Measure first, so that a decompression bomb is refused before it is held in memory.
         work, limit = claim.size * 20, int(limits.max_body_bytes)

@@ -2,9 +2,11 @@
 
 import random
 import re
+from collections.abc import Hashable
 
-from gateway.admission.entry import Priority
+from gateway.admission.priority import Priority
 from gateway.context import RequestContext
+from gateway.context.caller import Caller
 from gateway.errors import GatewayError, InvalidRequest, quoted
 from gateway.tensors import fields
 
@@ -32,28 +34,29 @@ class RequestHeaders:
         """Of every line with this name."""
         return [value for found, value in self.lines if found == name]
 
-    def traceparent(self) -> str:
-        """Empty if there is none, or it is malformed."""
+    def caller(self, request_id: str, peer: Hashable) -> Caller:
+        """With what cannot be refused. `read_request_headers` adds the rest."""
         given = self.headers.get(b"traceparent")
-        return given.decode() if given and _TRACEPARENT.fullmatch(given) else ""
+        traceparent = given.decode() if given and _TRACEPARENT.fullmatch(given) else ""
+        return Caller(request_id, peer, self.headers.get(b"authorization", b""), traceparent)
 
 
 def read_request_headers(exchange: RequestHeaders, context: RequestContext) -> None:
     if b"x-timeout-ms" in exchange.headers:
-        context.state_timeout(stated_timeout(exchange))
+        context.deadline.state(stated_timeout(exchange))
     if word := exchange.headers.get(b"x-priority", b"").strip().lower():
         if word not in _PRIORITIES:
             given = quoted(exchange.header(b"x-priority"))
             raise InvalidRequest(f"X-Priority must be high, normal or low, not {given}")
-        context.priority = _PRIORITIES[word]
+        context.caller.priority = _PRIORITIES[word]
     if b"x-split-batch" in exchange.headers:
         given = b", ".join(exchange.values(b"x-split-batch")).decode("latin-1")
         words = {word.strip().lower() for word in given.split(",")}
         if words not in ({"true"}, {"false"}):
             raise InvalidRequest(f"X-Split-Batch must be true or false, not {quoted(given)}")
-        context.may_split = "true" in words
+        context.caller.may_split = "true" in words
     if b"x-routing-key" in exchange.headers:
-        context.routing_key = exchange.headers[b"x-routing-key"].strip()
+        context.caller.routing_key = exchange.headers[b"x-routing-key"].strip()
 
 
 def stated_timeout(exchange: RequestHeaders) -> float:

@@ -1,7 +1,6 @@
 """The part of an inference route that is the same for every HTTP front end."""
 
 import asyncio
-import math
 import re
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Awaitable
@@ -28,15 +27,11 @@ class HttpInference(Downstream):
     path: ClassVar[re.Pattern[str]]
 
     def __init__(self, services: Services, exchange: HttpExchange, match: re.Match[str]) -> None:
-        settings = exchange.settings
         self.services = services
         self.exchange = exchange
         self.match = match
-        self.context = context = RequestContext(exchange.request_id, settings, services.budget)
-        context.authorization = exchange.headers.get(b"authorization", b"")
-        context.peer = exchange.peer
-        context.traceparent = exchange.traceparent()
-        context.stalls_at = context.arrived + settings.limits.upload_timeout_ms / 1000
+        caller = exchange.caller(exchange.request_id, exchange.peer)
+        self.context = RequestContext(caller, exchange.settings, services.budget)
         self._events: EventStream | None = None
 
     def serve(self) -> Awaitable[None]:
@@ -59,8 +54,8 @@ class HttpInference(Downstream):
     async def read_body(self) -> list[Buffer]:
         exchange, size = self.exchange, self.context.claim.size
         if b"content-encoding" not in exchange.headers and (body := exchange.whole_body()):
-            exchange.body_read, self.context.stalls_at = True, math.inf
-            self.context.enter("decode")
+            exchange.body_read = True
+            self.context.progress.enter("decode")
             return [body]
         binary = self.parse_work(size) < size
         transfers, executor = self.services.budget.transfers, self.services.cpu.parsing
@@ -70,14 +65,14 @@ class HttpInference(Downstream):
         self.exchange.on_hang_up(self._hung_up)
 
     def _hung_up(self) -> None:
-        self.context.interrupt(HungUp())
+        self.context.deadline.interrupt(HungUp())
 
     async def send_events(self, responses: AsyncIterator[Encoded], named: bool) -> None:
         """Streams the responses as server-sent events."""
         # Wait for the first response before sending 200, so that an early error gets its status.
         first = await anext(responses, None)
         self._events = EventStream(self.exchange, named, self._download)
-        await self._events.run(first, responses, [server_timing(self.context.spent())])
+        await self._events.run(first, responses, [server_timing(self.context.progress.spent())])
 
     def _download(self, writing: Awaitable[None], size: int) -> Awaitable[None]:
         """Awaits `writing`, which writes `size` bytes. Raises HungUp if the reader is dropped."""
@@ -90,7 +85,7 @@ class HttpInference(Downstream):
             return exchange.written - before - exchange.unread()
 
         def drop() -> None:
-            self.services.metrics.dropped_replies(self.context.model_name).inc()
+            self.services.metrics.dropped_replies(self.context.target.name).inc()
             if not exchange.abort():
                 limit.reschedule(0)  # the server closes a connection whose reply is unfinished
 
@@ -106,7 +101,7 @@ class HttpInference(Downstream):
     async def finish(self, reply: Encoded | None, error: GatewayError | None) -> None:
         exchange = self.exchange
         exchange.on_hang_up(None)
-        timing = server_timing(self.context.seconds_by_stage)
+        timing = server_timing(self.context.progress.seconds)
         if reply:
             writing = exchange.reply(200, [*(reply.headers or [JSON]), timing], reply.chunks)
             try:

@@ -13,7 +13,7 @@ from gateway.frontends.directory import Directory
 from gateway.frontends.http.caller import directory_of
 from gateway.health.samples import FILES
 from gateway.health.state import State
-from gateway.merging.rules import is_split
+from gateway.routing.merge_rules import is_split
 from gateway.tensors.model import Model, TensorSpec
 from gateway.tensors.tensor import FLOATS
 from gateway.triton.restrictions import SIGNATURE, Protocol
@@ -45,7 +45,7 @@ async def show_model(request: Request, name: str) -> Response:
 
 def _describe(directory: Directory, name: str, model: Model) -> dict[str, Any]:
     worker, settings, allows = directory.worker, directory.settings, directory.access.allows
-    why_not_merged = worker.merging.why_not(model, settings)
+    why_not_merged = worker.plans.of(model, settings).why_not_merged
     health = worker.health.snapshot.best(model.name, model.version)
     described: dict[str, Any] = {
         "name": name,

@@ -30,7 +30,7 @@ class Infer(HttpInference):
                     f"unknown query parameter {quoted(key)}; {nearest(key, _QUERY)}"
                 )
             if key == "timeout_ms":
-                self.context.state_timeout(fields.read_timeout(value, "timeout_ms"))
+                self.context.deadline.state(fields.read_timeout(value, "timeout_ms"))
             elif given.setdefault(key, value) != value:
                 raise InvalidRequest(f"the URL gives {key} twice; keep one")
         self._model = given.get("model", "").strip()

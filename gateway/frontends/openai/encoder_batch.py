@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from bisect import bisect_right
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from gateway.errors import ModelError
 from gateway.frontends.openai.signatures import IDS, MASK, Encoder, shape_for
 from gateway.pipeline.codec import Pieces
+from gateway.tensors.batches import join_rows
 from gateway.tensors.offload import require_thread
 from gateway.tensors.tensor import (
     BYTES,
@@ -31,7 +33,7 @@ _PAD_TO = 8  # requests can share a batch only if their lengths are equal
 
 
 class EncoderBatch(Pieces):
-    """Piece `i` holds the items `starts[i]` to `starts[i + 1]`, in the order in which they run."""
+    """Items are numbered in the order in which they run. No piece reaches past one of `starts`."""
 
     order: Array | None = None  # the index that each had in the request, if they were sorted
 
@@ -39,26 +41,32 @@ class EncoderBatch(Pieces):
         self.encoder = encoder
         self.starts = starts
         self.count, self.rows = len(starts) - 1, starts[-1]
+        self.usual_rows = math.ceil(self.rows / self.count)
 
     @abstractmethod
     def inputs(self, start: int, end: int) -> list[Tensor]: ...
 
-    def request(self, index: int) -> Request:
-        start, end = self.starts[index], self.starts[index + 1]
+    def furthest_end(self, start: int) -> int:
+        return self.starts[bisect_right(self.starts, start)]
+
+    def join(self, replies: list[Reply]) -> Reply:
+        return join_rows(replies, self.encoder.model)
+
+    def request(self, start: int, end: int) -> Request:
         return Request(self.inputs(start, end), {self.encoder.output.name: {}}, rows=end - start)
 
     def reduce_work(self, reply: Reply) -> int:
         return reply.size if self.encoder.pooling else 0
 
-    def reduce(self, index: int, reply: Reply) -> Reply:
-        rows, name = self.results(index, reply), self.encoder.output.name
+    def reduce(self, start: int, end: int, reply: Reply) -> Reply:
+        rows, name = self.results(start, end, reply), self.encoder.output.name
         return Reply(
             reply.version, [Tensor(name, f"FP{rows.itemsize * 8}", rows.shape, [raw(rows)])]
         )
 
-    def results(self, index: int, reply: Reply) -> Array:
+    def results(self, start: int, end: int, reply: Reply) -> Array:
         """[items, width], as float32 or float64. A model's reply may differ from its config."""
-        tensor, rows = self._output(reply), self.starts[index + 1] - self.starts[index]
+        tensor, rows = self._output(reply), end - start
         shape, width = tensor.shape, tensor.count // rows
         if len(shape) > 1 and shape[0] == rows:
             fits = width == max(shape[1:])
@@ -74,7 +82,7 @@ class EncoderBatch(Pieces):
     def in_request_order(self, reply: Reply) -> Array:
         """Takes the only reply, or the joined one."""
         if self.count == 1:
-            rows = self.results(0, reply)
+            rows = self.results(0, self.rows, reply)
         else:
             rows = reply.outputs[0].array().reshape(self.rows, -1)
         return rows if self.order is None else rows[np.argsort(self.order)]
@@ -100,8 +108,8 @@ class TextBatch(EncoderBatch):
         super().__init__(encoder, [*range(0, len(texts), encoder.max_rows), len(texts)])
         self._texts, self._query = texts, query
 
-    def request_work(self, index: int) -> int:
-        texts = self._texts[self.starts[index] : self.starts[index + 1]]
+    def request_work(self, start: int, end: int) -> int:
+        texts = self._texts[start:end]
         return sum(map(len, texts)) + len(self._query or "") * len(texts)
 
     def inputs(self, start: int, end: int) -> list[Tensor]:
@@ -142,8 +150,7 @@ class TokenBatch(EncoderBatch):
             return self._fixed_length or length
         return min(length + -length % _PAD_TO, self._limit)
 
-    def request_work(self, index: int) -> int:
-        start, end = self.starts[index], self.starts[index + 1]
+    def request_work(self, start: int, end: int) -> int:
         return 8 * len(self.encoder.ids) * (end - start) * self._padded(self._lengths[end - 1])
 
     def inputs(self, start: int, end: int) -> list[Tensor]:
@@ -159,11 +166,11 @@ class TokenBatch(EncoderBatch):
             )
         return tensors
 
-    def results(self, index: int, reply: Reply) -> Array:
+    def results(self, start: int, end: int, reply: Reply) -> Array:
         if not self.encoder.pooling:
-            return super().results(index, reply)
+            return super().results(start, end, reply)
         require_thread()
-        lengths = self._lengths[self.starts[index] : self.starts[index + 1]]
+        lengths = self._lengths[start:end]
         tensor = self._output(reply)
         shape = (1, *tensor.shape) if len(tensor.shape) == 2 else tensor.shape
         if shape[:-1] != (len(lengths), self._padded(lengths[-1])) or not tensor.count:

@@ -85,7 +85,7 @@ class EncoderCodec(TextCodec):
             texts = self._count(tokenizer) if tokenizer else self._uncounted()
             self._batch = TextBatch(self.encoder, texts, self.query)
         self.pieces = self._batch if self._batch.count > 1 else None
-        request = self._batch.request(0)
+        request = self._batch.request(0, self._batch.starts[1])
         request.id = request_id
         return request
 

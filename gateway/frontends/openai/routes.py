@@ -36,7 +36,7 @@ class _TextRoute(HttpInference, Generic[C]):
         return self.codec
 
     async def finish(self, reply: Encoded | None, error: GatewayError | None) -> None:
-        if self.context.answered or not error:
+        if self.context.progress.answered or not error:
             self._count_tokens()
         self.__dict__.pop("codec", None)  # frees the texts while a slow caller reads the reply
         await super().finish(reply, error)
@@ -45,7 +45,7 @@ class _TextRoute(HttpInference, Generic[C]):
         context, codec = self.context, self.codec
         for kind, count in ("prompt", codec.prompt_tokens), ("completion", codec.completion_tokens):
             if count:
-                labels = context.tenant.name, context.model_name, kind
+                labels = context.tenant.name, context.target.name, kind
                 self.services.metrics.tenant_tokens(*labels).inc(count)
 
 
@@ -68,7 +68,7 @@ class _Generation(_TextRoute[GenerationCodec]):
     async def stream(self, responses: AsyncIterator[Encoded]) -> Encoded | None:
         """It stops reading at a stop string, and the pipeline then cancels the generation."""
         if not self.codec.streams:
-            self.context.deadline_covers_stream = True  # the model may stream all the same
+            self.context.deadline.cover_stream()  # the model may stream all the same
             return await self._collect(responses)
         async with contextlib.aclosing(self._chunks(responses)) as chunks:
             await self.send_events(chunks, named=False)
@@ -111,7 +111,7 @@ class _Generation(_TextRoute[GenerationCodec]):
         return self.services.cpu.encoding.run(self.codec.counting_work, self.codec.count_completion)
 
     async def finish(self, reply: Encoded | None, error: GatewayError | None) -> None:
-        if error and self.context.answered:  # what the model wrote until then counts too
+        if error and self.context.progress.answered:  # what the model wrote until then counts too
             await self._count_completion()
         await super().finish(reply, error)
 

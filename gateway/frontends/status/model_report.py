@@ -82,7 +82,7 @@ class ModelReport:
         # Not `Cluster.known`, which would have the config of every model polled as if in use.
         replica = self._worker.cluster.replicas.get(address)
         model = replica.model(health.name, health.version) if replica else None
-        return self._worker.merging.why_not(model, self._settings) if model else _NOT_LOADED
+        return self._worker.plans.of(model, self._settings).why_not_merged if model else _NOT_LOADED
 
     def _on_replica(self, address: str, health: ModelHealth) -> dict[str, Any]:
         found = {

@@ -1,13 +1,13 @@
 """Refuses a request that has no chance, before the work of reading or decoding it is done.
 
 The check is made before each costly stage, because other requests may get ahead meanwhile. The
-last word is the model's queue, which the request enters when it is sent.
+last word is the model's scheduler, which gets the request when it is sent.
 """
 
 from time import monotonic
 
 from gateway.admission.cpu import Stage
-from gateway.admission.entry import QueueEntry
+from gateway.admission.job import Job
 from gateway.context import RequestContext
 from gateway.pipeline.codec import Codec
 from gateway.pipeline.downstream import Downstream
@@ -25,7 +25,7 @@ def admit_upload(
     work = downstream.parse_work(size)
     if model and _deadline_is_final(context, downstream):
         _refuse_if_hopeless(services, context, model, Stage.UPLOAD, work)
-    context.claim.assign(context.model_name, context.priority)
+    context.claim.assign(context.target.name, context.priority)
     context.claim.grow(size)
     if work >= INLINE_BYTES:
         services.cpu.expect_body(context.claim, work)
@@ -42,7 +42,7 @@ def admit_parsing(
 
 
 def admit_decoding(services: Services, context: RequestContext, model: Model, codec: Codec) -> None:
-    context.claim.assign(context.model_name, context.priority)
+    context.claim.assign(context.target.name, context.priority)
     encode_work = 0 if codec.binary_reply else services.cpu.last_encode_work.get(model.name, 0)
     _refuse_if_hopeless(services, context, model, Stage.DECODE, codec.decode_work, encode_work)
 
@@ -51,12 +51,12 @@ def expect_reply(
     services: Services, context: RequestContext, model: Model, codec: Codec, request: Request
 ) -> None:
     """If the reply is likely to be large, the request will be sent only once there is room."""
-    context.forecast = services.replies.forecast(model, request, codec.binary_reply)
+    context.forecast = services.replies.of(model, request, codec.binary_reply)
 
 
 def _deadline_is_final(context: RequestContext, downstream: Downstream) -> bool:
     """A body can shorten a stated deadline, but it can lengthen a default one."""
-    return context.timeout_is_stated or not downstream.body_may_set_deadline
+    return context.deadline.is_stated or not downstream.body_may_set_deadline
 
 
 def _refuse_if_hopeless(
@@ -69,11 +69,12 @@ def _refuse_if_hopeless(
 ) -> None:
     if model.sequence_slots or model.stop_input:
         return  # it may be a later step of a sequence, or a stop, which must not be refused
-    left = context.deadline - monotonic()
+    left = context.deadline.left()
     services.cpu.refuse_if_hopeless(model.name, stage, left, decode_work, encode_work)
-    queue = services.admission.queues.get(model.key)
-    if queue and queue.waiting:
-        entry = QueueEntry(context.settings, context.deadline, context.priority)
-        entry.tenant = context.tenant.name
-        queue.sizes.weigh(entry, monotonic())
-        services.admission.queue_for(model, entry).shedding.refuse_if_hopeless(entry)
+    scheduler, settings = services.admission.schedulers.get(model.key), context.settings
+    if scheduler and scheduler.waiting.length:
+        job = Job(settings, model, context.deadline.at, context.priority, context.tenant.name)
+        if not services.plans.of(model, settings).why_not_merged:
+            job.merge_key = ()
+        if refusal := scheduler.refusal(job, monotonic()):
+            raise refusal

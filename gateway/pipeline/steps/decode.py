@@ -15,7 +15,7 @@ async def parse(
     work = downstream.parse_work(context.claim.size)
     codec = await services.cpu.parsing.run(work, downstream.parse, body)
     if codec.timeout:
-        context.state_timeout(codec.timeout)
+        context.deadline.state(codec.timeout)
     return codec
 
 
@@ -24,7 +24,9 @@ async def decode(
 ) -> Request:
     if preparing := codec.prepare(model):
         await preparing
-    request = await services.cpu.decoding.run(codec.decode_work, codec.decode, model, context.id)
+    request = await services.cpu.decoding.run(
+        codec.decode_work, codec.decode, model, context.caller.request_id
+    )
     if model.nested:
         model.check_nested_sequence(request)
     context.claim.grow(request.size)

@@ -16,7 +16,7 @@ _RESPONSES_HELD = 7
 async def encode(
     services: Services, context: RequestContext, codec: Codec, request: Request, reply: Reply
 ) -> Encoded:
-    context.enter("encode")
+    context.progress.enter("encode")
     if context.sequence_ids:
         restore_in_reply(context, reply)
     work = codec.encode_work(reply)
@@ -25,10 +25,10 @@ async def encode(
         context.forecast.learn(size)
     context.claim.hold_reply(request.size, size)
     if codec.decode_work + work >= INLINE_BYTES:
-        (_, sent), (_, answered) = context.stages[-2:]
-        services.cpu.record_answer(context.model_name, answered - sent)
+        (_, sent), (_, answered) = context.progress.stages[-2:]
+        services.cpu.record_answer(context.target.name, answered - sent)
     if not codec.binary_reply:
-        services.cpu.last_encode_work[context.model_name] = work
+        services.cpu.last_encode_work[context.target.name] = work
     return await services.cpu.encoding.run(work, codec.encode, reply)
 
 

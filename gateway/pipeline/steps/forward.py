@@ -47,6 +47,6 @@ def _holds_our_key(context: RequestContext, name: str, values: list[bytes]) -> b
     """Some clients repeat their key in a second header, such as X-Api-Key."""
     if not context.settings.needs_keys:
         return False
-    key = context.authorization.strip().partition(b" ")[2].strip()
+    key = context.caller.authorization.strip().partition(b" ")[2].strip()
     word = re.compile(rb"(?<![\w-])%b(?![\w-])" % re.escape(key))
     return name == "authorization" or any(map(word.search, values))

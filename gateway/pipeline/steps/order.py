@@ -52,10 +52,10 @@ async def join_sequence(
 ) -> None:
     sequence = codec.sequence_id
     if not (model.sequence_slots and isinstance(sequence, int | str)):
-        context.leave_position()
+        leave_position(context)
         return
     await wait_for_earlier_bodies(services, context, codec)
-    context.leave_position()
+    leave_position(context)
     owner = f"{context.tenant.name}/{model.name}"
     steps = services.sequences.sizes[owner]
     context.position = services.sequences.join(owner, sequence)
@@ -65,3 +65,9 @@ async def join_sequence(
             "(limits.max_queued_requests); wait for a step's answer before you send the next",
             reason="queue_full",
         )
+
+
+def leave_position(context: RequestContext) -> None:
+    if context.position:
+        context.position.leave()
+        context.position = None

@@ -1,28 +1,46 @@
-"""Gives a refused request another chance, if the model's config is not what we thought.
+"""Gives a refused request another chance, on another target or under another config.
 
 The model may have been reloaded since the last poll, or its replicas may be in mid-upgrade.
 """
 
-from time import monotonic
-
 from gateway.context import RequestContext
-from gateway.errors import GatewayError, InvalidRequest, Unavailable
+from gateway.errors import GatewayError, Unavailable
+from gateway.pipeline.codec import Codec
 from gateway.pipeline.services import Services
+from gateway.pipeline.steps.resolve import another_target
+from gateway.routing.retry import Allowance, Outcome, Retry
 from gateway.tensors.model import Model
-from gateway.triton.failures import ConfigMismatch
 
 
-async def another_config(
+async def another_model(
+    services: Services,
+    context: RequestContext,
+    codec: Codec,
+    refusal: GatewayError,
+    tried: list[Model],
+) -> Model:
+    """Raises the refusal if there is none."""
+    progress, options = context.progress, []
+    # One piece may be running while another is refused.
+    may_repeat = not progress.in_pieces or context.settings.allows_retry(tried[-1].names)
+    if may_repeat and not progress.answered:
+        options = services.router.policy.options(Outcome.of(refusal, progress.sent), Allowance())
+    if Retry.DECODED_AGAIN in options:
+        return await _another_config(services, context, refusal, tried)
+    if Retry.ON_ANOTHER_TARGET in options and (
+        other := await another_target(services, context, codec, refusal)
+    ):
+        return other
+    raise refusal
+
+
+async def _another_config(
     services: Services, context: RequestContext, refusal: GatewayError, tried: list[Model]
 ) -> Model:
-    """The model under a signature that has not been tried. Raises the refusal if there is none."""
-    if not isinstance(refusal, InvalidRequest):
-        raise refusal
-    if context.answered or (context.sent and not isinstance(refusal, ConfigMismatch)):
-        raise refusal  # the model has run
-    cluster, name = services.cluster, context.model_name
-    await cluster.check_config(name, context.deadline - monotonic())
-    version = (cluster.known(name, context.version) or tried[-1]).version
+    """The model under a signature that has not been tried."""
+    cluster, name = services.cluster, context.target.name
+    await cluster.check_config(name, context.deadline.left())
+    version = (cluster.known(name, context.target.version) or tried[-1]).version
     signatures = [model.signature for model in tried]
     for replica in cluster.live():
         if (model := replica.model(name, version)) and model.signature not in signatures:

@@ -5,7 +5,15 @@ import logging
 from time import monotonic
 
 from gateway.context import RequestContext
-from gateway.errors import Bug, GatewayError, InvalidRequest, Overloaded, ReplicaLost, Unavailable
+from gateway.errors import (
+    Bug,
+    DeadlineExceeded,
+    GatewayError,
+    InvalidRequest,
+    Overloaded,
+    ReplicaLost,
+    Unavailable,
+)
 from gateway.pipeline.services import Services
 from gateway.telemetry.logs import fields, log
 from gateway.telemetry.recent import Series
@@ -14,15 +22,17 @@ from gateway.telemetry.recent import Series
 def as_gateway_error(
     context: RequestContext, failure: Exception | asyncio.CancelledError
 ) -> GatewayError:
+    if isinstance(failure, DeadlineExceeded) and context.deadline.left() <= 0:
+        return context.deadline.expired()  # which says where the time went
     if isinstance(failure, GatewayError):
         return failure.with_traceback(None)  # its frames would keep the body in memory
     if isinstance(failure, Exception):
         return Bug(failure)
-    if context.interruption:
-        return context.interruption
+    if context.deadline.interruption:
+        return context.deadline.interruption
     # Nothing else cancels a request but the server, once its time to shut down is over.
     why = "the gateway shut down (shutdown.timeout_ms)"
-    if context.sent:
+    if context.progress.sent:
         return ReplicaLost(
             f"{why} before Triton answered, so it may have run; retry if that is safe"
         )
@@ -30,51 +40,54 @@ def as_gateway_error(
 
 
 def start_span(services: Services, context: RequestContext, route: str) -> None:
-    if context.traceparent:
-        context.sampled = bool(int(context.traceparent[-1], 16) & 1)
+    context.traceparent = context.caller.traceparent
     if services.tracing:
         context.span, context.traceparent = services.tracing.start_span(
-            route, context.id, context.traceparent, context.arrived
+            route, context.caller.request_id, context.traceparent, context.progress.arrived
         )
 
 
 def record(services: Services, context: RequestContext, error: GatewayError | None) -> None:
-    metrics, model, now = services.metrics, context.model_name, monotonic()
+    metrics, model, now = services.metrics, context.target.name, monotonic()
     status, code = (error.status, error.code) if error else (200, "ok")
     metrics.requests(model, code).inc()
-    tenant, version = context.tenant.name, context.model_version
-    name, named_version = context.asked[0] or model, context.asked[1]
+    tenant, version = context.tenant.name, _version(context)
+    name, named_version = context.target.asked[0] or model, context.target.asked[1]
     alias = name if name in context.settings.aliases and not named_version else ""
     if model:
-        metrics.ended[tenant, alias, model, version, code].append(now - context.arrived)
+        metrics.ended[tenant, alias, model, version, code].append(now - context.progress.arrived)
     elif tenant:
         metrics.usage.requests[tenant, "", code] += 1
         # It was never resolved. If its replicas are down, the page should still show it as failing.
         known = name if isinstance(error, Unavailable) and name in services.cluster.names() else ""
-        metrics.recent.add_requests(Series(tenant, alias, known, ""), code, [now - context.arrived])
+        metrics.recent.add_requests(
+            Series(tenant, alias, known, ""), code, [now - context.progress.arrived]
+        )
     if isinstance(error, Overloaded):
         metrics.shed(model, error.reason).inc()
-    elif context.sent or code == "deadline_exceeded":  # quick refusals would hide slow answers
-        metrics.timings.pending[model, version].append(context.seconds_by_stage)
+    elif (
+        context.progress.sent or code == "deadline_exceeded"
+    ):  # quick refusals would hide slow answers
+        metrics.timings.pending[model, version].append(context.progress.seconds)
     kind = "shared" if error and error.shared else code  # only the log has the text of those
     skipped = 0 if context.settings.log.every_request else services.log_throttle.admit(kind, now)
     if skipped is not None:
         _log(context, error, now, skipped)
     if context.span and services.tracing:
         context.span.set_attribute("gateway.tenant", tenant)
-        services.tracing.end_span(context.span, context.stages, model, status, code)
+        services.tracing.end_span(context.span, context.progress.stages, model, status, code)
 
 
 def _log(context: RequestContext, error: GatewayError | None, now: float, skipped: int) -> None:
     status = error.status if error else 200
     line: dict[str, object] = {
-        "request_id": context.id,
+        "request_id": context.caller.request_id,
         "tenant": context.tenant.name,
-        "model": context.model_name,
-        "version": context.model_version,
+        "model": context.target.name,
+        "version": _version(context),
         "status": status,
         "code": error.code if error else "ok",
-        "ms": round((now - context.arrived) * 1000, 1),
+        "ms": round((now - context.progress.arrived) * 1000, 1),
     }
     # An InvalidRequest quotes the caller's data, and that caller has got its text.
     if error and (error.shared or not isinstance(error, InvalidRequest)):
@@ -85,3 +98,7 @@ def _log(context: RequestContext, error: GatewayError | None, now: float, skippe
     level = logging.WARNING if status > 500 else level
     cause = error.__cause__ if error and status == 500 else None
     log.log(level, "request", extra=fields(**line), exc_info=cause)
+
+
+def _version(context: RequestContext) -> str:
+    return context.progress.version or context.target.found_version

@@ -8,11 +8,10 @@ from gateway.errors import GatewayError, NotFound, Unavailable
 from gateway.loading.resolver import Fitness
 from gateway.pipeline.codec import Codec
 from gateway.pipeline.services import Services
-from gateway.pipeline.steps.order import wait_for_earlier_bodies
+from gateway.pipeline.steps.order import leave_position, wait_for_earlier_bodies
 from gateway.routing.aliases import Choice, listed, ranked
-from gateway.routing.sequences import SequenceLost
 from gateway.tensors.model import Model
-from gateway.triton.failures import ModelGone, SequenceUnknown, Stopping
+from gateway.triton.failures import ModelGone, SequenceLost, SequenceUnknown
 from gateway.triton.replica import refresh
 from gateway.triton.restrictions import Protocol
 
@@ -25,7 +24,7 @@ async def resolve(
 ) -> Model | None:
     """None if the model must be loaded. That waits for the body, which may state the deadline."""
     settings, resolver, may_use = context.settings, services.resolver, context.tenant.may_use(name)
-    context.asked = name, version
+    context.target.asked = name, version
     if name in settings.aliases:
         choice = resolver.choose(settings, _choices(context, None))
     else:
@@ -39,16 +38,30 @@ async def resolve(
     return await _go_to(services, context, choice)
 
 
+def name_if_known(services: Services, context: RequestContext, name: str) -> None:
+    """For a request that is refused before it is resolved, so that it is counted for its model."""
+    known = name in context.settings.aliases or services.cluster.known(name)
+    if known and context.tenant.may_use(name):
+        context.target.name = name
+
+
+def keep_version(context: RequestContext, model: Model) -> None:
+    """For a request of several calls, for each of which Triton would pick its newest."""
+    context.target.version = model.version
+
+
 async def resolve_body(services: Services, context: RequestContext, codec: Codec) -> Model:
     """For a name in the body, a model to load, and a sequence, which stays where it began."""
     name, version = codec.model, codec.version
     if version or not _sequence(context, codec):
-        if context.asked != (name, version) and (
+        if context.target.asked != (name, version) and (
             model := await resolve(services, context, name, version)
         ):
             return _follow_sequence(services, context, codec, model)
-        return await _go_to(services, context, Choice(context.model_name, context.version), codec)
-    context.asked = name, version
+        return await _go_to(
+            services, context, Choice(context.target.name, context.target.version), codec
+        )
+    context.target.asked = name, version
     if _began_on(services, context, codec):
         await wait_for_earlier_bodies(services, context, codec)  # one of them may begin it anew
     if began_on := _began_on(services, context, codec):
@@ -60,24 +73,17 @@ async def resolve_body(services: Services, context: RequestContext, codec: Codec
 async def another_target(
     services: Services, context: RequestContext, codec: Codec, refusal: GatewayError
 ) -> Model | None:
-    """Another target or version, if the gateway chose this one and nothing has run on it."""
-    name, version = context.asked
-    if context.answered or not (name in context.settings.aliases or context.version != version):
+    """Another target or version, if the gateway chose this one. Nothing may have run on it."""
+    (name, version), missed = (
+        context.target.asked,
+        isinstance(refusal, SequenceUnknown | SequenceLost),
+    )
+    chosen = name in context.settings.aliases or context.target.version != version
+    if not chosen or (missed and version):
         return None
-    missed = isinstance(refusal, SequenceUnknown | SequenceLost) and not version
-    if not (missed or isinstance(refusal, Unavailable | ModelGone)) or isinstance(
-        refusal, Stopping
-    ):
-        return None
-    if (
-        context.in_pieces
-        and context.sent
-        and not context.settings.for_model(context.model_name).retry
-    ):
-        return None  # another piece may be running
-    context.tried_targets += ((context.model_name, context.version),)
+    context.target.tried += ((context.target.name, context.target.version),)
     if began_on := _began_on(services, context, codec):
-        if began_on not in context.tried_targets or not services.cluster.known(*began_on):
+        if began_on not in context.target.tried or not services.cluster.known(*began_on):
             return await _go_on(services, context, began_on, codec)
         if isinstance(refusal, ModelGone):
             raise _gone(began_on)
@@ -90,7 +96,7 @@ async def another_target(
 
 
 def _untried(services: Services, context: RequestContext, codec: Codec) -> Choice | None:
-    cluster, name, tried = services.cluster, context.asked[0], context.tried_targets
+    cluster, name, tried = services.cluster, context.target.asked[0], context.target.tried
     choices = list(_choices(context, codec))
     if _continues(context, codec):  # it may have begun on another gateway, on any version
         names = dict.fromkeys(each.model for each in listed(context.settings.aliases, name))
@@ -104,20 +110,20 @@ def _untried(services: Services, context: RequestContext, codec: Codec) -> Choic
 
 def _continues(context: RequestContext, codec: Codec) -> bool:
     """Whether it is a later step of a sequence, and leaves the version to the gateway."""
-    return bool(_sequence(context, codec)) and not (codec.sequence_start or context.asked[1])
+    return bool(_sequence(context, codec)) and not (codec.sequence_start or context.target.asked[1])
 
 
 def _began_on(services: Services, context: RequestContext, codec: Codec) -> Choice | None:
     if not _continues(context, codec):
         return None
-    return services.sequence_targets.find(context.asked[0], _sequence(context, codec))
+    return services.sequence_targets.find(context.target.asked[0], _sequence(context, codec))
 
 
 async def _go_on(
     services: Services, context: RequestContext, began_on: Choice, codec: Codec
 ) -> Model:
     """It loads nothing, since a model that is loaded anew holds no sequence."""
-    resolver, settings, name = services.resolver, context.settings, context.asked[0]
+    resolver, settings, name = services.resolver, context.settings, context.target.asked[0]
     try:
         model = await resolver.find(settings, context.tenant.may_use, name, began_on)
     except (NotFound, Unavailable):
@@ -146,14 +152,14 @@ def _sequence(context: RequestContext, codec: Codec | None) -> tuple[str, int | 
 def _choices(context: RequestContext, codec: Codec | None) -> Iterator[Choice]:
     """A sequence's id stands in for a missing key, so that other gateways choose the same."""
     sequence = _sequence(context, codec)
-    key = context.routing_key or (repr(sequence).encode() if sequence else b"")
-    return ranked(context.settings.aliases, *context.asked, key)
+    key = context.caller.routing_key or (repr(sequence).encode() if sequence else b"")
+    return ranked(context.settings.aliases, *context.target.asked, key)
 
 
 async def _go_to(
     services: Services, context: RequestContext, choice: Choice, codec: Codec | None = None
 ) -> Model:
-    resolver, may_use, name = services.resolver, context.tenant.may_use, context.asked[0]
+    resolver, may_use, name = services.resolver, context.tenant.may_use, context.target.asked[0]
     if not (may_use(name) and (model := resolver.known(choice))):
         if context.settings.loading.on_demand and not resolver.known(Choice(choice.model)):
             context.access.require(Protocol.REPOSITORY)
@@ -169,39 +175,41 @@ async def _load(services: Services, context: RequestContext, choice: Choice, cod
     resolver, settings = services.resolver, context.settings
     _name(context, choice)
     context.claim.assign(choice.model, context.priority)
-    context.leave_position()  # or other models' sequences would wait for this load
-    context.enter("load")
+    leave_position(context)  # or other models' sequences would wait for this load
+    context.progress.enter("load")
     try:
         for _ in range(_MAX_LOADS):
-            context.release_model()
+            context.target.release()
             await resolver.on_demand.wait_until_open(choice.model)
             _hold(services, context, choice.model)
             await resolver.on_demand.load(choice.model, settings.limits.max_queued_requests)
             if not resolver.is_cold(settings, choice):
                 break
-        model = await resolver.find(settings, context.tenant.may_use, context.asked[0], choice)
+        model = await resolver.find(
+            settings, context.tenant.may_use, context.target.asked[0], choice
+        )
     except (Unavailable, NotFound) as refusal:
         if other := await another_target(services, context, codec, Unavailable(refusal.message)):
             return other
         raise
-    context.enter("decode")
+    context.progress.enter("decode")
     _adopt(services, context, choice, model)
     return _follow_sequence(services, context, codec, model)
 
 
 def _name(context: RequestContext, choice: Choice) -> None:
-    (context.model_name, context.version), context.model_version = choice, ""
+    (context.target.name, context.target.version), context.target.found_version = choice, ""
     settings = context.settings
     if settings.models and (
-        timeout_ms := settings.for_model(context.asked[0]).timeout_ms
+        timeout_ms := settings.for_model(context.target.asked[0]).timeout_ms
         or settings.for_model(choice.model).timeout_ms
     ):
-        context.default_timeout(timeout_ms / 1000)
+        context.deadline.default_to(timeout_ms / 1000)
 
 
 def _adopt(services: Services, context: RequestContext, choice: Choice, model: Model) -> None:
     _name(context, choice)
-    context.model_version = model.version
+    context.target.found_version = model.version
     if context.settings.tenants or context.settings.loading.on_demand:  # else nothing is unloaded
         _hold(services, context, model.name)
 
@@ -210,8 +218,8 @@ def _hold(services: Services, context: RequestContext, name: str) -> None:
     """Keeps the model loaded until the request ends."""
     use = services.resolver.uses[name]
     use.begin()
-    context.release_model()
-    context.on_release = use.end
+    context.target.release()
+    context.target.on_release = use.end
 
 
 def _follow_sequence(
@@ -219,8 +227,8 @@ def _follow_sequence(
 ) -> Model:
     if not (model.sequence_slots and (sequence := _sequence(context, codec))):
         return model
-    context.version = model.version  # or Triton would pick its newest, which may change
-    targets, (name, version) = services.sequence_targets, context.asked
+    context.target.version = model.version  # or Triton would pick its newest, which may change
+    targets, (name, version) = services.sequence_targets, context.target.asked
     target, before = Choice(model.name, model.version), targets.find(name, sequence)
     starts, ends = codec.sequence_start, codec.sequence_end
     if version and before and before != target:
@@ -230,21 +238,29 @@ def _follow_sequence(
             return model
     if starts:  # the next step need not wait for its answer
         targets.record(
-            name, sequence, target, context.deadline + model.sequence_idle, context.arrived
+            name,
+            sequence,
+            target,
+            context.deadline.at + model.sequence_idle,
+            context.progress.arrived,
         )
-    end_use = context.on_release
+    end_use = context.target.on_release
 
     def note_outcome() -> None:
         until, moved = (
             monotonic() + model.sequence_idle,
-            (context.model_name, context.version) != target,
+            (context.target.name, context.target.version) != target,
         )
-        if not moved and (context.answered or (context.sent and (starts or before))):
-            targets.record(name, sequence, None if ends else target, until, context.arrived)
+        if not moved and (
+            context.progress.answered or (context.progress.sent and (starts or before))
+        ):
+            targets.record(
+                name, sequence, None if ends else target, until, context.progress.arrived
+            )
         elif starts and not moved:
-            targets.record(name, sequence, before, until, context.arrived)
+            targets.record(name, sequence, before, until, context.progress.arrived)
         if end_use:
             end_use()
 
-    context.on_release = note_outcome
+    context.target.on_release = note_outcome
     return model

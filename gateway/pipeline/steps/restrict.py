@@ -7,6 +7,7 @@ from gateway.admission.budget import TINY
 from gateway.context import RequestContext
 from gateway.errors import GatewayError, InvalidRequest, RateLimited
 from gateway.pipeline.services import Services
+from gateway.pipeline.steps.resolve import name_if_known
 from gateway.tenants.parameters import lower_priority, private_request_id, private_sequence_id
 from gateway.tensors.model import Model
 from gateway.tensors.tensor import Parameters, Reply, Request
@@ -17,7 +18,6 @@ def restrict_arrival(
 ) -> RateLimited | None:
     """A small body that names the model is still parsed, so that its refusal is counted there."""
     tenant = context.tenant
-    context.priority = max(context.priority, tenant.max_priority)
     context.claim.tenant = tenant.name
     try:
         if tenant.rate:
@@ -32,10 +32,7 @@ def restrict_arrival(
 def refuse_over_rate(
     services: Services, context: RequestContext, name: str, refusal: RateLimited
 ) -> NoReturn:
-    if context.tenant.may_use(name) and (
-        name in context.settings.aliases or services.cluster.known(name)
-    ):
-        context.model_name = name
+    name_if_known(services, context, name)
     raise refusal
 
 

@@ -1,5 +1,6 @@
 """Damaged requests are answered with valid JSON or refused; nothing else may be raised."""
 
+import itertools
 import json
 import random
 
@@ -76,7 +77,8 @@ async def run(kind, model, settings, body):
         await preparing
     reply = answer(model, codec.decode(model, "id"))
     if pieces := codec.pieces:
-        parts = [pieces.reduce(n, answer(model, pieces.request(n))) for n in range(pieces.count)]
+        spans = itertools.pairwise(pieces.starts)
+        parts = [pieces.reduce(*each, answer(model, pieces.request(*each))) for each in spans]
         reply = batches.join_rows(parts, model)
     encoded = codec.encode(reply)
     if isinstance(codec, GenerationCodec):

@@ -3,11 +3,8 @@
 from collections.abc import Hashable
 
 from gateway.config.settings import Settings
-from gateway.context import RequestContext
 from gateway.tensors.model import Model
 from gateway.tensors.tensor import Request
-
-MAX_CALL_BYTES = 32 * 2**20
 
 
 def why_not_merged(model: Model, settings: Settings) -> str:
@@ -53,16 +50,15 @@ def is_split(model: Model, settings: Settings, callers_word: bool = False) -> bo
     return callers_word or (own.merge is True and not model.counts_requests)
 
 
-def merge_key(context: RequestContext, request: Request) -> Hashable:
+def merge_key(request: Request, version: str) -> Hashable:
     """Requests with equal keys may share a call. None if this one goes alone."""
     inputs, parameters = request.inputs, request.parameters
-    if context.sampled or not inputs or "sequence_id" in parameters:
+    if not inputs or "sequence_id" in parameters:
         return None
     layout = [(tensor.name, tensor.datatype, tensor.shape[1:]) for tensor in inputs]
     layout.sort()
     return (
-        context.version,
-        context.priority,
+        version,
         *layout,
         # As text, because Python takes 1, 1.0 and True for the same.
         repr(sorted(parameters.items())) if parameters else "",

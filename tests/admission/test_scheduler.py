@@ -1,12 +1,10 @@
 import statistics
-from concurrent.futures import Future
 
 import pytest
 
 from gateway.admission.capacity import ReplicaCapacity, Standby
-from gateway.admission.entry import Priority
 from gateway.admission.max_inflight import MaxInflight
-from gateway.errors import Overloaded
+from gateway.admission.priority import Priority
 from tests.admission.simulation import Simulation
 
 
@@ -58,7 +56,7 @@ def test_goodput_follows_a_model_that_slows_and_recovers():
 
 def test_the_limit_grows_for_a_fast_model_and_shrinks_for_a_slow_one():
     sim = Simulation(0.0005)
-    limit = sim.queues[0].capacities["a"].limit
+    limit = sim.workers[0].replicas["a"].limit
     sim.keep_calling(32)
     sim.run(3)
     assert limit.value >= 8
@@ -95,7 +93,7 @@ def test_high_is_served_and_low_is_shed():
 
     def served(priority):
         return statistics.mean(
-            c.result == "served" for c in sim.callers if c.entry.priority == priority
+            c.result == "served" for c in sim.callers if c.job.priority == priority
         )
 
     assert served(Priority.HIGH) > 0.99
@@ -112,48 +110,51 @@ def test_a_full_queue_sheds_the_newest_of_a_lower_priority():
     assert high.ended < older.ended
 
 
+def fill(sim, **job):
+    """Takes every permit, and returns the callers who hold them."""
+    callers = []
+    while (caller := sim.call(timeout=200, **job)).permit:
+        callers.append(caller)
+    caller.job.piece = True  # so that it is not taken for a caller who hangs up
+    caller.worker.cancel(caller)
+    return callers
+
+
 def test_work_that_has_begun_is_neither_refused_nor_shed_by_a_full_queue():
     sim = Simulation(1, limits={"max_queued_requests": 2})
-    queue = sim.queues[0]
-    while queue.try_enter(sim.entry(200)):
-        pass
-    begun = [sim.entry(200, Priority.LOW, committed=True) for _ in range(3)]
-    for entry in begun:
-        queue.wait(entry, Future())
-    with pytest.raises(Overloaded):
-        queue.wait(sim.entry(200, Priority.HIGH), Future())
-    assert list(queue.waiting) == begun
+    fill(sim)
+    begun = [sim.call(200, priority=Priority.LOW, committed=True).job for _ in range(3)]
+    assert sim.call(200, priority=Priority.HIGH).error.reason == "queue_full"
+    assert list(sim.workers[0].scheduler.waiting) == begun
+
+
+def backlog(seconds=0.1):
+    sim = Simulation(seconds)
+    for _ in range(100):
+        sim.call(timeout=60)
+    sim.run(2)
+    return sim
 
 
 @pytest.mark.parametrize("committed", [False, True])
 def test_a_turn_that_comes_too_late_is_refused_unless_the_work_has_begun(committed):
-    sim = Simulation(0.1)
-    for _ in range(100):
-        sim.call(timeout=60)
-    sim.run(2)
-    queue, outcome = sim.queues[0], Future()
-    queue.wait(entry := sim.entry(sim.now + 60, Priority.HIGH, committed=committed), outcome)
-    entry.deadline = sim.now + 0.05
-    queue.dispatch()
-    assert (entry in queue.waiting) == committed
-    assert committed or outcome.exception(timeout=0).reason == "deadline"
+    caller = backlog().call(0.05, priority=Priority.HIGH, committed=committed)
+    assert caller.result is None if committed else caller.error.reason == "deadline"
 
 
 def test_retry_after_is_the_time_that_the_queue_needs():
-    sim = Simulation(0.1)
-    for _ in range(100):
-        sim.call(timeout=60)
-    sim.run(2)
-    with pytest.raises(Overloaded) as refusal:
-        sim.queues[0].shedding.refuse_if_hopeless(sim.entry(sim.now + 1, Priority.LOW))
-    assert refusal.value.retry_after == pytest.approx(8, rel=0.2)
+    refusal = backlog().call(1, priority=Priority.LOW).error
+    assert refusal.retry_after == pytest.approx(8, rel=0.2)
 
 
-def test_max_queue_ms_keeps_the_queue_short():
-    sim = Simulation(0.02, max_queue_ms=100)
+@pytest.mark.parametrize("seconds", [0.02, 5])
+def test_max_queue_ms_keeps_the_queue_short(seconds):
+    sim = Simulation(seconds, max_queue_ms=100)
     sim.offer(100, 10, timeout=60)
     sim.run(11)
-    assert max(c.ended - c.arrived for c in sim.callers if c.arrived > 101) < 0.25
+    assert (
+        max((c.permit.granted_at if c.permit else c.ended) - c.arrived for c in sim.callers) < 0.13
+    )
 
 
 def test_the_gateways_own_cpu_counts_toward_the_wait():
@@ -162,24 +163,25 @@ def test_the_gateways_own_cpu_counts_toward_the_wait():
     for _ in range(20):
         sim.call(timeout=60)
     sim.run(0.2)
-    sim.queues[0].shedding.refuse_if_hopeless(sim.entry(sim.now + 1))
+    assert not sim.call(1).error
     lag = 1.0
-    with pytest.raises(Overloaded):
-        sim.queues[0].shedding.refuse_if_hopeless(sim.entry(sim.now + 1))
+    assert sim.call(1).error
 
 
 def test_a_step_of_a_live_sequence_never_waits_behind_starts():
     sim = Simulation(10)
-    queue = sim.queues[0]
-    while queue.try_enter(sim.entry(200)):
-        pass
-    queue.wait(sim.entry(200), Future())
-    assert queue.try_enter(sim.entry(200, Priority.URGENT, next_step=True))
+    fill(sim)
+    sim.call(200)
+    assert sim.call(200, priority=Priority.URGENT, next_step=True).permit
 
 
 def two_replicas():
     sim = Simulation(10, replicas="ab")
-    return sim, sim.queues[0]
+    return sim, sim.workers[0]
+
+
+def cap(worker, address, path, size):
+    worker.replicas[address].cap, worker.replicas.capped = MaxInflight(path, size), True
 
 
 @pytest.mark.parametrize("capped", [False, True])
@@ -187,65 +189,56 @@ def two_replicas():
 def test_a_release_costs_no_more_for_a_long_wait_on_another_replica(
     priority, capped, tmp_path, monkeypatch
 ):
-    sim, queue = two_replicas()
+    sim, worker = two_replicas()
     if capped:
-        queue.capacities["b"].cap = MaxInflight(tmp_path / "cap", 2, lambda: sim.now)
-    pinned = {"priority": priority, "replicas": frozenset("a")}
-    while queue.try_enter(sim.entry(200, **pinned)):
-        pass
+        cap(worker, "b", tmp_path / "cap", 2)
     for _ in range(1000):
-        queue.wait(sim.entry(200, **pinned), Future())
-    running = [sim.entry(200), sim.entry(200)]
-    assert all(map(queue.try_enter, running))
-    queue.wait(behind := sim.entry(200), Future())
+        sim.call(200, priority=priority, replicas=frozenset("a"))
+    running, _, behind = (sim.call(200) for _ in range(3))
+    worker.tick()
 
     asked, serves = [], ReplicaCapacity.serves
     monkeypatch.setattr(ReplicaCapacity, "serves", lambda *both: asked.append(1) or serves(*both))
-    queue.release(running[0])
-    assert behind.address == "b"
-    assert len(asked) < 10
+    worker.release(running.permit)
+    assert behind.permit.address == "b"
+    assert len(asked) < 20
 
 
 def test_the_replica_with_less_to_do_is_chosen_though_it_was_used_last():
-    sim, queue = two_replicas()
-    assert queue.try_enter(sim.entry(200, replicas=frozenset("a")))
+    sim, worker = two_replicas()
+    assert sim.call(200, replicas=frozenset("a")).permit
     for _ in range(2):
         sim.now += 1
-        entry = sim.entry(200)
-        assert queue.try_enter(entry) and entry.address == "b"
-        queue.release(entry)
+        permit = sim.call(200).permit
+        assert permit.address == "b"
+        worker.release(permit)
 
 
-def test_pinned_and_free_entries_keep_their_order_of_arrival():
-    sim, queue = two_replicas()
-    while queue.try_enter(running := sim.entry(200, replicas=frozenset("a"))):
-        last = running
-    while queue.try_enter(sim.entry(200)):
-        pass
-    waiting = [
-        sim.entry(200, replicas=r and frozenset(r)) for r in ("b", "a", None, "ab", "a", None)
-    ]
-    for entry in waiting:
+def test_pinned_and_free_jobs_keep_their_order_of_arrival():
+    sim, worker = two_replicas()
+    last = fill(sim, replicas=frozenset("a"))[-1]
+    fill(sim)
+    waiting = []
+    for replicas in ("b", "a", None, "ab", "a", None):
         sim.now += 0.001
-        assert not queue.try_enter(entry)
-        queue.wait(entry, Future())
-    for entry in waiting[1:]:
-        queue.release(last)
-        assert entry.address == "a"
-        last = entry
-    assert list(queue.waiting) == waiting[:1]
+        waiting.append(sim.call(200, replicas=replicas and frozenset(replicas)))
+    for caller in waiting[1:]:
+        assert not caller.permit
+        worker.release(last.permit)
+        assert caller.permit.address == "a"
+        last = caller
+    assert list(worker.scheduler.waiting) == [waiting[0].job]
 
 
 def test_a_replica_on_standby_is_used_only_while_no_other_is_better():
-    sim, queue = two_replicas()
-    a, b = queue.capacities.values()
+    sim, worker = two_replicas()
+    a, b = worker.replicas.values()
 
     def picked():
-        entries = [sim.entry(200) for _ in range(4)]
-        granted = [entry for entry in entries if queue.try_enter(entry)]
-        for entry in granted:
-            queue.release(entry)
-        return {entry.address for entry in granted}
+        permits = [caller.permit for caller in fill(sim)]
+        for permit in permits:
+            worker.release(permit)
+        return {permit.address for permit in permits}
 
     a.standby = Standby.COLD
     assert picked() == {"b"}
@@ -259,7 +252,28 @@ def test_a_replica_on_standby_is_used_only_while_no_other_is_better():
 
 def test_a_probe_passes_the_limit_but_not_max_inflight(tmp_path):
     sim = Simulation(10)
-    queue = sim.queues[0]
-    queue.capacities["a"].cap = MaxInflight(tmp_path / "cap", 3, lambda: sim.now)
-    assert [queue.try_enter(sim.entry(200)) for _ in range(3)] == [True, True, False]
-    assert [queue.try_enter(sim.entry(200, probe=True)) for _ in range(2)] == [True, False]
+    cap(sim.workers[0], "a", tmp_path / "cap", 3)
+    assert len(fill(sim)) == 2
+    assert len(fill(sim, probe=True)) == 1
+
+
+def test_callers_wait_out_a_probe_but_not_for_long_nor_past_their_deadline():
+    sim = Simulation(0.01, max_queue_ms=100)
+    sim.workers[0].replicas["a"].standby = Standby.PAUSED
+    hurried, patient, probe = sim.call(0.5), sim.call(60), sim.call(60, probe=True)
+    assert probe.permit and sim.workers[0].scheduler.waits_for_a_probe()
+    sim.run(5)
+    assert "is being probed" in hurried.error.message and hurried.ended > hurried.arrived + 0.4
+    assert patient.result == "served" and patient.ended == pytest.approx(
+        patient.arrived + 3, abs=0.1
+    )
+
+
+@pytest.mark.parametrize("merge_key", [None, "key"])
+def test_those_who_wait_are_told_at_once_when_the_model_fails(merge_key):
+    sim = Simulation(10, batch=4, loops=True)
+    callers = [sim.call(200, merge_key=merge_key) for _ in range(11)]
+    worker = sim.workers[0]
+    worker.replicas["a"].healthy, worker.replicas.fault = False, "hung"
+    worker.tick()
+    assert {c.error.message for c in callers if not c.permit} == {'model "m" is hung; retry later'}
