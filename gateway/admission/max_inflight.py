@@ -86,7 +86,8 @@ class MaxInflight:
     def _recover_orphans(self, now: float) -> None:
         """A permit that is marked as taken, but is not locked, belongs to a dead worker."""
         self._searched_at = now
-        for permit in np.flatnonzero(self._taken).tolist():
+        # numpy counts, and then fills. A permit taken in between would overrun its result.
+        for permit in np.flatnonzero(self._taken.copy()).tolist():
             if permit not in self._mine and self._lock(permit):
                 if not self._taken[permit]:
                     self._orphans.pop(permit, None)

@@ -1,6 +1,7 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from gateway.admission.max_inflight import MaxInflight
@@ -71,3 +72,11 @@ def test_permits_that_are_out_count_against_a_lowered_size(tmp_path):
     assert acquire(cap, 1) == [False]
     cap.release("b")
     assert acquire(cap, 2) == [True, False]
+
+
+def test_numpy_never_searches_flags_that_another_worker_may_be_changing(tmp_path, monkeypatch):
+    """It would write past the end of its result, which is too rare to wait for."""
+    is_a_copy, search = [], np.flatnonzero
+    monkeypatch.setattr(np, "flatnonzero", lambda a: is_a_copy.append(a.base is None) or search(a))
+    assert acquire(MaxInflight(tmp_path / "cap", 1, Clock()), 2) == [True, False]
+    assert is_a_copy == [True, True]
