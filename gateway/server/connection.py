@@ -12,7 +12,7 @@ from gateway.config.live import LiveSettings
 from gateway.errors import Bug, GatewayError, SlowBody
 from gateway.frontends.http.exchange import HttpExchange
 from gateway.frontends.openai.frontend import ERRORS as OPENAI_ERRORS
-from gateway.server.parsing import Head
+from gateway.server.parsing import Head, known_heads, take_head
 from gateway.server.socket_exchange import SocketExchange
 from gateway.server.wire import Wire
 from gateway.telemetry.logs import log
@@ -78,10 +78,12 @@ class Connection(Wire):
             self.transport.close()
 
     async def _serve(self) -> None:
-        head, stays_open = Head(), False
+        data, stays_open = take_head(self), False
+        head = known_heads.get(data) or Head()
         try:
             try:
-                head.feed(self)
+                if not head.done:
+                    head.feed(data)
                 if not head.done:
                     await self._read_rest_of(head)
                 self._exchange = exchange = SocketExchange(self, self._site.state, head)
@@ -106,7 +108,7 @@ class Connection(Wire):
                 while not head.done:
                     if not self.input:
                         await self.more()
-                    head.feed(self)
+                    head.feed(take_head(self, head.tail))
         except TimeoutError:
             raise SlowBody(
                 "the headers did not arrive in time (limits.upload_timeout_ms)"
@@ -118,9 +120,7 @@ class Connection(Wire):
             log.error("a request failed", exc_info=error)
             error = Bug(error)
         if not (exchange := self._exchange):
-            blank = Head()
-            blank.url = b"/"
-            exchange = SocketExchange(self, {}, blank)
+            exchange = SocketExchange(self, {}, Head())
             exchange.body_read, exchange.complete = True, False
             if head.url.startswith(OPENAI_ERRORS.prefix.encode()):
                 exchange.error_format = OPENAI_ERRORS.body

@@ -4,6 +4,7 @@ httptools does not tell where a message has ended, so it is fed only up to the n
 """
 
 import sys
+from urllib.parse import unquote
 
 import httptools
 
@@ -14,9 +15,12 @@ from gateway.server.wire import Wire
 _MAX_HEAD_BYTES = 64 * 1024
 _CHUNKS_PER_TURN = 256
 _END = b"\r\n\r\n"
+# Most clients repeat a few heads byte for byte. So many are kept, each up to this long.
+_KNOWN_HEADS, _KNOWN_HEAD_BYTES = 256, 1024
+known_heads: dict[bytes, "Head"] = {}
 
 
-def invalid(cause: object) -> InvalidRequest:
+def _invalid(cause: object) -> InvalidRequest:
     return InvalidRequest(f"this is not a valid HTTP/1.1 request: {cause}")
 
 
@@ -35,27 +39,38 @@ class _Parser:
         except httptools.HttpParserUpgrade:
             pass  # an offer, such as of HTTP/2 by Java's client
         except httptools.HttpParserError as error:
-            raise invalid(error) from None
+            raise _invalid(error) from None
         if self._size > _MAX_HEAD_BYTES:
             raise TooLarge(f"the headers are longer than {_MAX_HEAD_BYTES} bytes")
 
 
 class Head(_Parser):
+    """Once it is done it must not change, since requests with the same bytes share it."""
+
     on_body = on_chunk_header = on_message_complete = None
     url, method, version = b"", "GET", "1.1"
-    _tail = b""  # of what was fed, where the blank line may have begun
+    path, raw_path, query = "/", b"/", b""
+    length, chunked, keep_alive = 0, False, True
+    tail = b""  # of what was fed, where the blank line may have begun
 
     def __init__(self) -> None:
         self.lines: Headers = []
         self._parser = httptools.HttpRequestParser(self)
 
-    def feed(self, wire: Wire) -> None:
-        tail = self._tail
-        start = (tail + wire.input if tail else wire.input).find(_END)
-        data = wire.take(start + len(_END) - len(tail) if start >= 0 else len(wire.input))
+    def feed(self, data: bytes) -> None:
         self._feed(data)
         if not self.done:
-            self._tail = (tail + data)[-3:]
+            self.tail = (self.tail + data)[-3:]
+            return
+        self.method = self._parser.get_method().decode()
+        self.version = self._parser.get_http_version()
+        del self._parser  # it refers back to this object, which could then not be freed at once
+        self._read_target()
+        self._read_framing()
+        if len(data) == self._size <= _KNOWN_HEAD_BYTES:
+            if len(known_heads) == _KNOWN_HEADS:
+                known_heads.clear()
+            known_heads[data] = self
 
     def on_url(self, part: bytes) -> None:
         self.url += part
@@ -64,19 +79,43 @@ class Head(_Parser):
         self.lines.append((name.lower(), value.rstrip(b" \t")))
 
     def on_headers_complete(self) -> None:
-        self.method = self._parser.get_method().decode()
-        self.version, self.done = self._parser.get_http_version(), True
-        del self._parser  # it refers back to this object, which could then not be freed at once
+        self.done = True
 
-    def target(self) -> tuple[str, bytes]:
-        """The path, still escaped, and the query."""
+    def _read_target(self) -> None:
         if self.method == "CONNECT":
             raise InvalidRequest("the gateway speaks plain HTTP/1.1")
         try:
             url = httptools.parse_url(self.url)
-            return url.path.decode("ascii"), url.query or b""
+            self.path = unquote(url.path.decode("ascii"))
         except (httptools.HttpParserError, AttributeError, UnicodeError):
-            raise invalid("Invalid URL") from None
+            raise _invalid("Invalid URL") from None
+        self.raw_path, self.query = url.path, url.query or b""
+
+    def _read_framing(self) -> None:
+        """httptools allows more, but a proxy may then see the request end in another place."""
+        if self.version not in ("1.0", "1.1"):
+            raise _invalid("Invalid HTTP version")
+        given = dict(self.lines)
+        self.length = int(given.get(b"content-length", b"").lstrip(b"0") or 0)
+        if b"transfer-encoding" in given:
+            if self.version == "1.0" or b"content-length" in given:
+                raise _invalid("Transfer-Encoding goes with neither HTTP/1.0 nor Content-Length")
+            if self._joined(b"transfer-encoding") != b"chunked":
+                raise _invalid("Transfer-Encoding may only be chunked")
+            self.chunked = True
+        if self.version == "1.0" or b"connection" in given:
+            asked = self._joined(b"connection")
+            offered = self.version == "1.1" or b"keep-alive" in asked
+            self.keep_alive = offered and b"close" not in asked
+
+    def _joined(self, name: bytes) -> bytes:
+        return b",".join([value for found, value in self.lines if found == name]).lower()
+
+
+def take_head(wire: Wire, tail: bytes = b"") -> bytes:
+    """The input up to the next blank line, which may have begun in `tail`."""
+    start = (tail + wire.input if tail else wire.input).find(_END)
+    return wire.take(start + len(_END) - len(tail) if start >= 0 else len(wire.input))
 
 
 class Chunks(_Parser):

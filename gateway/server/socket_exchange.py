@@ -7,14 +7,13 @@ from collections.abc import Awaitable, Callable, Sequence
 from email.utils import formatdate
 from http.client import responses
 from typing import Any
-from urllib.parse import unquote
 
 from starlette.types import Message, Scope
 
 from gateway.errors import GatewayError
 from gateway.frontends.http.exchange import WRITE_BYTES, HttpExchange
 from gateway.frontends.http.headers import Headers
-from gateway.server.parsing import Chunks, Head, invalid
+from gateway.server.parsing import Chunks, Head
 from gateway.server.wire import Wire
 from gateway.tensors.tensor import Buffer
 
@@ -28,36 +27,16 @@ def _first_lines(status: int, second: int) -> bytes:
 
 
 class SocketExchange(HttpExchange):
-    keep_alive = True
     head_sent = in_chunks = answered = False
-    _chunks: Chunks | None = None
 
     def __init__(self, wire: Wire, state: dict[str, Any], head: Head) -> None:
-        HttpExchange.__init__(self, head.lines)
+        HttpExchange.__init__(self, head.lines.copy())  # middleware may change them
         self._wire, self.state, self.peer = wire, state, wire.peer
-        self.method, self.http_version = head.method, head.version
-        self._raw_path, self.query_string = head.target()
-        self.path = unquote(self._raw_path)
-        self._left = int(self.headers.get(b"content-length", b"").lstrip(b"0") or 0)
-        self.can_fill = self._left > 0
-        if head.version != "1.1" or b"transfer-encoding" in self.headers:
-            self._read_framing()
-        if head.version == "1.0" or b"connection" in self.headers:
-            asked = b",".join(self.values(b"connection")).lower()
-            offered = head.version == "1.1" or b"keep-alive" in asked
-            self.keep_alive = offered and b"close" not in asked
-        self.complete = not (self._left or self._chunks)  # all of the body has been taken
-
-    def _read_framing(self) -> None:
-        """httptools allows more, but a proxy may then see the request end in another place."""
-        if self.http_version not in ("1.0", "1.1"):
-            raise invalid("Invalid HTTP version")
-        if codings := self.values(b"transfer-encoding"):
-            if self.http_version == "1.0" or b"content-length" in self.headers:
-                raise invalid("Transfer-Encoding goes with neither HTTP/1.0 nor Content-Length")
-            if b",".join(codings).lower() != b"chunked":
-                raise invalid("Transfer-Encoding may only be chunked")
-            self._chunks = Chunks()
+        self.method, self.http_version, self.keep_alive = head.method, head.version, head.keep_alive
+        self.path, self._raw_path, self.query_string = head.path, head.raw_path, head.query
+        self._left, self.can_fill = head.length, head.length > 0
+        self._chunks = Chunks() if head.chunked else None
+        self.complete = not (head.length or head.chunked)  # all of the body has been taken
 
     @functools.cached_property
     def scope(self) -> Scope:  # type: ignore[override]
@@ -68,7 +47,7 @@ class SocketExchange(HttpExchange):
             "method": self.method,
             "scheme": "https" if self._wire.secure else "http",
             "path": self.path,
-            "raw_path": self._raw_path.encode(),
+            "raw_path": self._raw_path,
             "query_string": self.query_string,
             "headers": self.lines,
             "state": dict(self.state),

@@ -12,6 +12,7 @@ import uvloop
 
 from gateway.config.live import LiveSettings
 from gateway.config.settings import Settings
+from gateway.server import parsing
 from gateway.server.connection import Connection, Site
 from tests.support.tls import tls_contexts
 
@@ -74,6 +75,35 @@ def test_requests_keep_their_bounds_wherever_the_reads_end(step):
         rest = [stream[at : at + step] for at in range(first, len(stream), step)]
         replies = uvloop.run(all_replies(echo, stream[:first], *rest))
         assert bodies(replies) == [DATA, DATA, b"", b"", b"", b""]
+
+
+def test_requests_with_the_same_head_share_nothing_else():
+    async def serve(exchange):
+        seen.append((exchange.request_id, len(exchange.lines), len(exchange.headers)))
+        exchange.scope["headers"].append((b"a", b"b"))
+        exchange.headers.clear()
+        await echo(exchange)
+
+    seen, sent = [], [b"one", b"two", b"six", b"ten"]
+    forms = SIZED, SIZED, CHUNKED, CHUNKED
+    stream = b"".join(form % (b"/", 3, data) for form, data in zip(forms, sent, strict=True))
+    assert bodies(uvloop.run(all_replies(serve, stream + b"GET / HTTP/1.0\r\n\r\n")))[:4] == sent
+    assert len({id for id, *_ in seen}) == 5
+    assert [counts for _, *counts in seen[:4]] == [[1, 1]] * 4
+
+
+def test_only_whole_and_valid_heads_are_remembered():
+    start, end = b"GET / HTTP/1.0\r\n", b"Of: a head\r\n\r\n"
+    assert uvloop.run(all_replies(echo, start, end)).startswith(b"HTTP/1.1 200 ")
+    for bad in [end, b"POST / HTTP/1.0\r\nTransfer-Encoding: chunked\r\n\r\n"] * 2:
+        assert uvloop.run(all_replies(echo, bad)).startswith(b"HTTP/1.1 400 ")
+
+
+def test_the_remembered_heads_are_few_and_short():
+    short = b"".join(b"GET /%d HTTP/1.1\r\n\r\n" % number for number in range(1000))
+    long = b"GET /%b HTTP/1.0\r\n\r\n" % (b"a" * 2000)
+    assert len(bodies(uvloop.run(all_replies(echo, short + long)))) == 1001
+    assert 0 < len(parsing.known_heads) <= 256 and long not in parsing.known_heads
 
 
 def test_a_body_may_come_in_chunks_of_one_byte():

@@ -1,5 +1,7 @@
 """What every HTTP request passes first. It is also an ASGI middleware."""
 
+import functools
+import re
 from collections.abc import Awaitable, Sequence
 
 from starlette.requests import Request
@@ -9,10 +11,15 @@ from gateway.config.live import LiveSettings
 from gateway.errors import GatewayError, WrongMethod
 from gateway.frontends.http.asgi import AsgiExchange
 from gateway.frontends.http.cors import with_cors
-from gateway.frontends.http.exchange import HttpExchange
+from gateway.frontends.http.exchange import ErrorBody, HttpExchange
 from gateway.frontends.http.frontend import HttpFrontend
+from gateway.frontends.http.inference import HttpInference
 from gateway.tenants.keys import ApiKeys
 from gateway.tenants.tenant import NOBODY
+
+_KNOWN_PATHS, _KNOWN_PATH_LENGTH = 512, 256  # so many keep their route, each up to this long
+
+_Found = tuple[type[HttpInference], re.Match[str]]
 
 
 class InferenceRouter:
@@ -35,6 +42,7 @@ class InferenceRouter:
         self._error_formats = [each.errors for each in frontends if each.errors]
         self._without_key = {path for each in frontends for path in each.paths_without_key}
         self._pages = {k: v for each in frontends for k, v in each.pages_without_key.items()}
+        self._recall = functools.lru_cache(_KNOWN_PATHS)(self._find)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
@@ -48,16 +56,20 @@ class InferenceRouter:
 
     def _route(self, exchange: HttpExchange) -> Awaitable[None]:
         path = exchange.path
-        for errors in self._error_formats:
-            if (path + "/").startswith(errors.prefix):
-                exchange.error_format = errors.body
-        for route in self._routes:
-            if match := route.path.fullmatch(path):
-                if exchange.method == "POST":
-                    return route(exchange.state["worker"], exchange, match).serve()
-                error = WrongMethod(f"this route takes POST, not {exchange.method}")
-                return exchange.refuse(error, [(b"allow", b"POST")])
-        return self._pass_on(exchange, path)
+        find = self._recall if len(path) <= _KNOWN_PATH_LENGTH else self._find
+        exchange.error_format, found = find(path)
+        if not found:
+            return self._pass_on(exchange, path)
+        if exchange.method != "POST":
+            error = WrongMethod(f"this route takes POST, not {exchange.method}")
+            return exchange.refuse(error, [(b"allow", b"POST")])
+        route, match = found
+        return route(exchange.state["worker"], exchange, match).serve()
+
+    def _find(self, path: str) -> tuple[ErrorBody | None, _Found | None]:
+        formats = (each.body for each in self._error_formats if f"{path}/".startswith(each.prefix))
+        routes = ((each, match) for each in self._routes if (match := each.path.fullmatch(path)))
+        return next(formats, None), next(routes, None)
 
     async def _pass_on(self, exchange: HttpExchange, path: str) -> None:
         scope, settings = exchange.scope, exchange.settings
