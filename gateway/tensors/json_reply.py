@@ -16,6 +16,7 @@ from gateway.tensors.tensor import BYTES, DTYPES, FLOATS, Array, Parameters, Sha
 
 JSON_BYTES_PER_VALUE = 12
 _VALUES_AT_ONCE = 2**20  # limits how long one call of orjson holds the GIL
+_N = ord("n")  # `in` finds a number far faster than a string of one byte
 
 
 def tensor_json(tensor: Tensor, shape: Shape) -> orjson.Fragment:
@@ -33,12 +34,12 @@ def tensor_json(tensor: Tensor, shape: Shape) -> orjson.Fragment:
         array = tensor.array().view(np.uint8) != 0
     else:
         array = tensor.array()
+    if len(shape) > 1:
+        array = array.reshape(shape)
     floats = tensor.datatype in FLOATS
-    if not shape:
-        return orjson.Fragment(_dump(array, floats)[1:-1])
-    if tensor.count <= _VALUES_AT_ONCE:
-        return orjson.Fragment(_dump(array.reshape(shape), floats))
-    return orjson.Fragment(b"".join(_pieces(array.reshape(shape), floats)))
+    small = tensor.count <= _VALUES_AT_ONCE
+    text = _dump(array, floats) if small else b"".join(_pieces(array, floats))
+    return orjson.Fragment(text if shape else text[1:-1])
 
 
 def json_size(tensor: Tensor) -> int:
@@ -70,10 +71,10 @@ def _pieces(array: Array, floats: bool) -> Iterator[bytes]:
 
 
 def _dump(array: Array, floats: bool) -> bytes:
-    if array.dtype == object or not array.size:
+    if array.dtype.hasobject or not array.size:
         return orjson.dumps(array.tolist())
     text = orjson.dumps(array, option=orjson.OPT_SERIALIZE_NUMPY)
-    if not floats or b"n" not in text:
+    if not floats or _N not in text:
         return text
     # orjson writes null for whatever is not finite.
     require_thread()

@@ -51,7 +51,7 @@ def share(reply: Reply, requests: Sequence[Request], model: Model) -> list[Reply
     for output in reply.outputs:
         name, datatype, item = output.name, output.datatype, output.shape[1:]
         _check_rows(output, bounds[-1], model, classified=bool(requests[0].outputs.get(name)))
-        data, spans = memoryview(output.data()), pairwise(_offsets(output, bounds))
+        data, spans = output.data(), pairwise(_offsets(output, bounds))
         for each, request, (start, end) in zip(replies, requests, spans, strict=True):
             part = bytes(data[start:end])
             each.outputs.append(Tensor(name, datatype, (request.rows, *item), [part]))

@@ -16,14 +16,12 @@ class TensorSpec:
     batched: bool = False
     optional: bool = False
     padded: bool = False  # in one of TensorRT's layouts, which may take more bytes than its shape
+    shape: Shape = field(init=False)
+    label: str = field(init=False)
 
-    @property
-    def shape(self) -> Shape:
-        return (-1, *self.dims) if self.batched else self.dims
-
-    @property
-    def label(self) -> str:
-        return f'input "{self.name}"'
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "shape", (-1, *self.dims) if self.batched else self.dims)
+        object.__setattr__(self, "label", f'input "{self.name}"')
 
     def describe(self) -> dict[str, object]:
         return {"name": self.name, "datatype": self.datatype, "shape": self.shape}
@@ -140,23 +138,25 @@ class Model:
     def check_inputs(self, tensors: list[Tensor]) -> int:
         """Returns the length of the batch axis."""
         given: set[str] = set()
+        rows: dict[str, int] = {}
+        size = 1
         for tensor in tensors:
             if tensor.name in given:
                 raise InvalidRequest(f'input "{tensor.name}" is given twice; keep one')
             given.add(tensor.name)
+            if self.inputs[tensor.name].batched:
+                size = rows[tensor.name] = tensor.shape[0]
         for spec in self.inputs.values():
             if spec.name not in given and not spec.optional:
                 raise InvalidRequest(
                     f"{spec.label} is missing; add it, as {spec.datatype} {list(spec.shape)}"
                 )
-        rows = {t.name: t.shape[0] for t in tensors if self.inputs[t.name].batched}
-        sizes = set(rows.values())
-        if len(sizes) > 1:
+        if len(rows) > 1 and len(set(rows.values())) > 1:
             found = ", ".join(f'"{name}" has {count}' for name, count in rows.items())
             raise InvalidRequest(f"every input needs the same batch size, but {found}")
-        if 0 in sizes:
+        if not size:
             raise InvalidRequest(f'input "{next(iter(rows))}" is an empty batch; send an item')
-        return sizes.pop() if sizes else 1
+        return size
 
 
 def model_key(name: str, version: str) -> str:

@@ -13,7 +13,7 @@ from gateway.tensors.files import Upload
 from gateway.tensors.json_reply import parameters_json, tensor_json
 from gateway.tensors.model import Model, TensorSpec
 from gateway.tensors.named_inputs import decode_inputs, form_json
-from gateway.tensors.tensor import Reply, Request
+from gateway.tensors.tensor import Parameters, Reply, Request
 
 FIELDS = ("model", "inputs", "version", "outputs", "parameters", "timeout_ms", "id")
 
@@ -38,8 +38,9 @@ class InferCodec(Codec):
                 f"goes to /v2/models/{quoted(self.model)[1:-1]}/infer"
             )
         self._inputs = fields.read_object({} if given is None else given, '"inputs"')
-        names = fields.read_list(body.get("outputs"), '"outputs"')
-        self._outputs = [fields.read_text(name, 'a name in "outputs"') for name in names]
+        self._outputs: dict[str, Parameters] = {}
+        for name in fields.read_list(body.get("outputs"), '"outputs"'):
+            self._outputs[fields.read_text(name, 'a name in "outputs"')] = {}
         self._parameters = fields.read_parameters(body.get("parameters"))
         self.read_sequence(self._parameters)
         self._single = False
@@ -50,9 +51,8 @@ class InferCodec(Codec):
         model.check_outputs(self._outputs)
         tensors, self._single = decode_inputs(self._inputs, model, self._max_values)
         rows, self._specs = model.check_inputs(tensors), model.outputs
-        outputs: dict[str, Any] = {name: {} for name in self._outputs}
         self._inputs = {}  # frees the body while the request waits its turn
-        return Request(tensors, outputs, self._parameters, self._id, rows)
+        return Request(tensors, self._outputs, self._parameters, self._id, rows)
 
     def encode(self, reply: Reply) -> Encoded:
         outputs = {}
@@ -61,13 +61,10 @@ class InferCodec(Codec):
             drop_axis = self._single and tensor.shape[:1] == (1,) and has_batch_axis(tensor, spec)
             outputs[tensor.name] = tensor_json(tensor, tensor.shape[drop_axis:])
         body = {"id": self._id, "model": self.model, "version": reply.version, "outputs": outputs}
-        # An ensemble returns sequence_* parameters even for a request that is in no sequence.
-        in_sequence = bool(reply.parameters.get("sequence_id"))
-        parameters = {
-            key: value
-            for key, value in reply.parameters.items()
-            if in_sequence or not key.startswith("sequence_")
-        }
+        parameters = reply.parameters
+        if parameters and not parameters.get("sequence_id"):
+            # An ensemble returns sequence_* parameters even for a request that is in no sequence.
+            parameters = {k: v for k, v in parameters.items() if not k.startswith("sequence_")}
         if parameters:
             body["parameters"] = parameters_json(parameters)
         return Encoded([orjson.dumps(body)])

@@ -110,32 +110,31 @@ class V2Codec(Codec):
         self._inputs, self._binary = [], []  # frees the body while the request waits its turn
         return Request(inputs, self._outputs, self._parameters, self._id or request_id, rows)
 
-    def _is_binary(self, name: str) -> bool:
-        return self._binary_outputs.get(name, self._binary_by_default)
-
     def encode_work(self, reply: Reply) -> int:
-        return sum([json_size(t) for t in reply.outputs if not self._is_binary(t.name)])
+        work = 0
+        for tensor in reply.outputs:
+            if not self._binary_outputs.get(tensor.name, self._binary_by_default):
+                work += json_size(tensor)
+        return work
 
     def encode(self, reply: Reply) -> Encoded:
-        outputs: list[dict[str, Any]] = []
-        binary: list[Buffer] = []
-        any_binary = False
-        for tensor in reply.outputs:
-            outputs.append(
-                {"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.shape}
-            )
-            if self._is_binary(tensor.name):
-                outputs[-1]["parameters"] = {"binary_data_size": tensor.size}
-                binary += tensor.chunks
-                any_binary = True
-            else:
-                outputs[-1]["data"] = tensor_json(tensor, (tensor.count,))
         body: dict[str, Any] = {"id": self._id} if self._id else {}
-        body |= {"model_name": self.model, "model_version": reply.version}
+        body["model_name"], body["model_version"] = self.model, reply.version
         if reply.parameters:
             body["parameters"] = parameters_json(reply.parameters)
-        header = orjson.dumps({**body, "outputs": outputs})
-        if not any_binary:
+        outputs = body["outputs"] = []
+        binary: list[Buffer] = []
+        for tensor in reply.outputs:
+            entry: dict[str, Any]
+            entry = {"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.shape}
+            if self._binary_outputs.get(tensor.name, self._binary_by_default):
+                entry["parameters"] = {"binary_data_size": tensor.size}
+                binary += tensor.chunks or [b""]  # an empty output makes the reply binary too
+            else:
+                entry["data"] = tensor_json(tensor, (tensor.count,))
+            outputs.append(entry)
+        header = orjson.dumps(body)
+        if not binary:
             return Encoded([header])
         json_length = b"inference-header-content-length", b"%d" % len(header)
         return Encoded([header, *binary], [_OCTETS, json_length])
@@ -168,9 +167,10 @@ def _from_json(data: Any, spec: TensorSpec, shape: Shape) -> Tensor:
     if data is None and 0 in shape:  # Go writes an empty slice as null
         data = []
     found, chunks = decode_value(data, spec.datatype, spec.label)
-    if math.prod(found) != math.prod(shape):
+    tensor = Tensor(spec.name, spec.datatype, shape, chunks)
+    if math.prod(found) != tensor.count:
         raise InvalidRequest(
-            f'{spec.label}: the shape {list(shape)} needs {math.prod(shape)} values, but "data" '
+            f'{spec.label}: the shape {list(shape)} needs {tensor.count} values, but "data" '
             f"has {math.prod(found)}"
         )
     if len(found) > 1 and 0 not in found and _long_axes(found) != _long_axes(shape):
@@ -178,7 +178,7 @@ def _from_json(data: Any, spec: TensorSpec, shape: Shape) -> Tensor:
             f'{spec.label}: "data" is nested as {list(found)}, but the shape is {list(shape)}; '
             "nest it the same way, or make it flat"
         )
-    return Tensor(spec.name, spec.datatype, shape, chunks)
+    return tensor
 
 
 def _long_axes(shape: Shape) -> list[int]:
