@@ -5,6 +5,7 @@ model's datatype can say how to read it. Long arrays of numbers come back as Arr
 reason. Everything else becomes Python objects, so its amount is limited.
 """
 
+import codecs
 import json
 import re
 import secrets
@@ -46,8 +47,6 @@ class ArrayText:
 def parse(body: bytes, max_values: int) -> Any:
     if len(body) < min(LONG_ARRAY_BYTES, max_values):
         return loads(body)
-    if not json.detect_encoding(body).startswith("utf-8"):
-        body = _text(body).encode()  # the search below reads bytes
     arrays = _find_long_arrays(body, max_values)
     if not arrays:
         return loads(body)
@@ -81,7 +80,13 @@ _PLAIN = _decoder(_unique)
 
 def loads(text: bytes, decoder: json.JSONDecoder = _PLAIN) -> Any:
     try:
-        return decoder.decode(_text(text))
+        # Windows writes a byte order mark, and C programs send their string's NUL too.
+        return decoder.decode(text.removeprefix(codecs.BOM_UTF8).decode().rstrip("\0"))
+    except UnicodeDecodeError:
+        raise InvalidRequest(
+            "the body is not UTF-8 text; save JSON as UTF-8, or to send a file name the model "
+            "in the query and set Content-Type: application/octet-stream"
+        ) from None
     except json.JSONDecodeError as error:
         before = _PLACEHOLDER.sub("[...]", error.doc[max(error.pos - 200, 0) : error.pos])
         near = before[-20:] + _PLACEHOLDER.sub("[...]", error.doc[error.pos : error.pos + 200])[:20]
@@ -99,16 +104,6 @@ def exact(value: Any) -> Any:
         return Decimal(value.decode()) if type(value) is FloatText else value
     except ArithmeticError:
         raise InvalidRequest(_TOO_LONG) from None
-
-
-def _text(body: bytes) -> str:
-    try:
-        return body.decode(json.detect_encoding(body)).rstrip("\0")  # C programs send the NUL too
-    except UnicodeDecodeError:
-        raise InvalidRequest(
-            "the body is not UTF-8 text; save JSON as UTF-8, or to send a file name the model "
-            "in the query and set Content-Type: application/octet-stream"
-        ) from None
 
 
 def too_deep(what: str) -> InvalidRequest:

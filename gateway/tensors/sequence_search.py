@@ -1,6 +1,5 @@
 """Finds out which sequences a body could be a step of, far more cheaply than by parsing it."""
 
-import json
 import re
 
 from gateway.tensors.tensor import Buffer, cut
@@ -33,8 +32,7 @@ class SequenceSearch:
         start = max(self._searched - 1, 0)
         text = b"".join(cut(self._body[:], start, self._searched + SLICE_BYTES + _OVERLAP))
         first = self._searched - start
-        is_utf8 = self._searched or json.detect_encoding(text).startswith("utf-8")
-        self._unsure = not (is_utf8 and self._read_ids(text, first, first + SLICE_BYTES))
+        self._unsure = not self._read_ids(text, first, first + SLICE_BYTES)
         self._searched += SLICE_BYTES
         self.done = self._unsure or len(text) <= first + SLICE_BYTES
         return len(text)

@@ -8,9 +8,9 @@ from gateway.pipeline.arrival_order import ArrivalOrder
 from gateway.tensors.sequence_search import SLICE_BYTES
 
 
-def body(sequence=None, encoding="utf-8", size=0):
+def body(sequence=None, key="sequence_id", size=0):
     text = json.dumps({"sequence_id": sequence} if sequence else {})
-    return [text.rjust(size).encode(encoding)]
+    return [text.replace("sequence_id", key).rjust(size).encode()]
 
 
 async def goes_ahead(order, position):
@@ -63,7 +63,9 @@ async def test_steps_keep_their_order_however_parsing_ends(seed):
     async def request(number, sequence):
         unparsed = None
         if rng.random() < 0.5:
-            unparsed = order.add("a", body(sequence, rng.choice(["utf-8", "utf-16"])))
+            unparsed = order.add(
+                "a", body(sequence, rng.choice(["sequence_id", "sequence\\u005fid"]))
+            )
             await pause(40)
         position = sequence and order.join("a", sequence, unparsed)
         if unparsed:

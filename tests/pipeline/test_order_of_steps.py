@@ -96,16 +96,13 @@ def test_a_step_does_not_wait_for_large_bodies_that_are_not_of_its_sequence(gate
     assert len(answered) < len(large)
 
 
-@pytest.mark.parametrize(
-    ("key", "encoding"),
-    [("sequence_id", "utf-8"), ("sequence\\u005fid", "utf-8"), ("sequence_id", "utf-16")],
-)
-def test_a_small_step_does_not_overtake_one_that_waits_to_be_parsed(gateway, key, encoding):
+@pytest.mark.parametrize("key", ["sequence_id", "sequence\\u005fid"])
+def test_a_small_step_does_not_overtake_one_that_waits_to_be_parsed(gateway, key):
     ahead = [open_request(gateway.port, slow_to_parse()) for _ in range(2)]  # take both threads
     wait_for(lambda: not any(map(unread, ahead)))
     flags = {"sequence_id": "late", "sequence_start": True}
     body = json.dumps({"model": "steps", "inputs": {"X": [0] * 2_000_000}, "parameters": flags})
-    first = open_request(gateway.port, body.replace("sequence_id", key).encode(encoding))
+    first = open_request(gateway.port, body.replace("sequence_id", key).encode())
     wait_for(lambda: not unread(first), every=0.001)
     assert_in_order([first, *(send(gateway, "steps", "late", step) for step in range(1, STEPS))])
     assert all("error" in answer(each) for each in ahead)

@@ -118,7 +118,7 @@ def test_an_array_inside_a_string_stays_text():
         b"[" * 2000,
         b'{"a":' * 2000,
         b"[" + b'"a",' * 2000,
-        ('["Ģ",' + "[]," * 2000).encode("utf-16"),
+        ('\ufeff["Ģ",' + "[]," * 2000).encode(),
     ],
     ids=len,
 )

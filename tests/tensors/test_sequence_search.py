@@ -1,5 +1,3 @@
-import json
-
 import pytest
 from tritonclient.grpc.service_pb2 import ModelInferRequest
 
@@ -40,11 +38,6 @@ def test_it_rules_out_what_it_can(text, ids):
 def test_any_letter_of_the_key_may_be_escaped(letter, digits):
     key = "sequence_id".replace(letter, f"\\u{ord(letter):{digits}}")
     assert 7 in possible(f'{{"{key}": 7}}'.encode())
-
-
-@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32"])
-def test_other_encodings_rule_out_nothing(encoding):
-    assert possible(json.dumps({"sequence_id": 7}).encode(encoding)) == IDS
 
 
 def test_protobuf_could_be_a_step_only_if_it_has_the_key():

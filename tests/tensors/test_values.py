@@ -120,11 +120,19 @@ def test_a_float_is_refused_just_where_the_cast_would_be_infinite(datatype, sign
 
 
 @pytest.mark.parametrize("count", [1, 1000])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_body_may_begin_with_a_byte_order_mark_and_end_with_a_nul(encoding, count):
     body = (json.dumps({"é": [0.5] * count}, ensure_ascii=False) + "\0").encode(encoding)
     shape, chunks = decode_value(json_body.parse(body, 10_000)["é"], "FP32", "X")
     assert (shape, b"".join(chunks)) == ((count,), np.full(count, 0.5, "f4").tobytes())
+
+
+@pytest.mark.parametrize("count", [1, 1000])
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-32", "latin-1"])
+def test_a_body_in_another_encoding_is_told_to_be_utf_8(encoding, count):
+    body = json.dumps({"é": [0.5] * count}, ensure_ascii=False).encode(encoding)
+    with pytest.raises(InvalidRequest, match="save JSON as UTF-8"):
+        json_body.parse(body, 10_000)
 
 
 @pytest.mark.parametrize("datatype", ["FP16", "BF16"])

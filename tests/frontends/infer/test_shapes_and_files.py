@@ -88,11 +88,10 @@ BODY = b'{"model": "batch",\r\n "inputs": {"TEXT": "x"}}\r\n'
         (BODY, {"Content-Type": "application/x-www-form-urlencoded"}),
         (BODY, {"Content-Type": "text/plain;charset=UTF-8"}),
         (b"\xef\xbb\xbf" + BODY, {}),
-        (BODY.decode().encode("utf-16"), {}),
         (gzip.compress(BODY), {"Content-Encoding": "GZIP"}),
         (zlib.compress(BODY), {"Content-Encoding": "deflate"}),
     ],
-    ids=["form", "text", "bom", "utf-16", "gzip", "deflate"],
+    ids=["form", "text", "bom", "gzip", "deflate"],
 )
 def test_json_as_clients_really_send_it(gateway, content, headers):
     assert outputs(gateway.http.post("/infer", content=content, headers=headers)) == {"TEXT": ["x"]}

@@ -144,9 +144,8 @@ def test_bad_requests_name_their_field(gateway, fields, param, phrase):
 
 def test_a_body_as_windows_saves_it(gateway):
     text = '{\r\n"model": " embed ", "input": "a", "encoding_format": "Float", "user": null}\r\n'
-    for encoding in ("utf-8-sig", "utf-16"):
-        reply = gateway.http.post("/v1/embeddings/?api-version=1", content=text.encode(encoding))
-        assert reply.json()["data"][0]["embedding"] == counts("a")
+    reply = gateway.http.post("/v1/embeddings/?api-version=1", content=text.encode("utf-8-sig"))
+    assert reply.json()["data"][0]["embedding"] == counts("a")
 
 
 @pytest.mark.parametrize("form", ["float", "base64"])
