@@ -67,5 +67,5 @@ def test_numpy_never_searches_flags_that_another_worker_may_be_changing(tmp_path
     """It would write past the end of its result, which is too rare to wait for."""
     is_a_copy, search = [], np.flatnonzero
     monkeypatch.setattr(np, "flatnonzero", lambda a: is_a_copy.append(a.base is None) or search(a))
-    assert acquire(MaxInflight(tmp_path / "cap", 1, Clock()), 2) == [True, False]
+    assert acquire(MaxInflight(tmp_path / "cap", 1), 2) == [True, False]
     assert is_a_copy == [True, True]
