@@ -14,11 +14,10 @@ from gateway.runtime.shared_numbers import Numbers
 from gateway.tensors.model import Timing
 
 _MARGIN = 0.01  # seconds; an answer that comes just too late wastes the model's time
-_SPEED_LASTS = 0.005
 _LONGEST_PAUSE = 3.0  # that a job waits for a probe
 _TAKEN_WITHIN, _LONGEST_DRAIN = 0.01, 0.25  # for a request that must be alone
 # A slow replica is tried again with one request, which may miss its deadline. So that is rare.
-_RETRY_AFTER_REQUESTS, _RETRY_AFTER_SECONDS = 200, 30.0
+_TRIED_AGAIN_AFTER = 200  # requests
 
 
 class Standby(enum.IntEnum):
@@ -54,9 +53,6 @@ class ReplicaCapacity:
     last_granted: float = 0.0
     passed_over: int = 0  # for being slow, since it last got a request
     latency: LatencyEstimate = field(default_factory=LatencyEstimate)
-    usual_weight: float = 1.0  # of recent calls
-    _speed: float = 0.0
-    _speed_at: float = 0.0
     # Sums over the calls that have ended since the last poll, and their means at that poll.
     _calls: int = 0
     _costs: int = 0
@@ -119,14 +115,11 @@ class ReplicaCapacity:
 
     def speed(self, now: float) -> float:
         """The usual seconds for a lone request. 0 if that is not known, or is to be found anew."""
-        if now - self._speed_at > _SPEED_LASTS or not self._speed:
-            self._speed, self._speed_at = self._find_speed(now), now
-        return self._speed
-
-    def _find_speed(self, now: float) -> float:
-        age = self.latency.age(now)
-        due = self.passed_over > _RETRY_AFTER_REQUESTS or age > _RETRY_AFTER_SECONDS
-        if age > 0 and due and not self.inflight:
+        if (
+            self.passed_over > _TRIED_AGAIN_AFTER
+            and self.latency.expired(now)
+            and not self.inflight
+        ):
             return 0.0
         usual = self.estimate(now).usual(self.limit.position(1))
         # Calls that have not come back show a slowdown sooner than those that have.
@@ -158,7 +151,7 @@ class ReplicaCapacity:
             own = max(own, inside)
         position = limit.position(min(load, limit.value - 1) + job.cost)
         running = min(max(limit.model.capacity, job.cost), position)
-        waited = (position - running) * inside + limit.ahead * self.usual_weight
+        waited = (position - running + limit.ahead) * inside
         return (running * own + waited) / (position + limit.ahead)
 
     def take(self, job: Job, now: float) -> bool:
@@ -228,9 +221,6 @@ class ReplicaCapacity:
         if backlog or limit.shows_rate(position):
             self.latency.was_under_load(permit.granted_at, now)
         limit.latest = now - permit.granted_at
-        self.usual_weight += (permit.lead.weight - self.usual_weight) / 32
-        if limit.value < limit.two_batches:
-            limit.recover()
         self._calls += 1
         self._costs += permit.cost
         self._loads += position + permit.beside

@@ -33,7 +33,6 @@ class LatencyEstimate:
 
         # Of the recent calls, in seconds for each position.
         self._usual = self._slow = self._held = 0.0
-        self._most = 0.0  # seconds; a costly call at the front says little of a place far behind
 
     def resume(self, now: float) -> None:
         """A call is sent to an idle replica."""
@@ -76,7 +75,6 @@ class LatencyEstimate:
         count = min(max(concurrency, _FEWEST), _MOST)
         recent = list(islice(self._calls, count))
         answers = sorted([answer / (ahead + position) for answer, _, position in recent])
-        self._most = 2 * max(recent)[0]
         median = answers[(len(answers) - 1) // 2]
         if len(self._calls) > _YOUNG * count:
             # A rare costly request says nothing of the next one, so these are not means.
@@ -90,17 +88,16 @@ class LatencyEstimate:
         """Whether there is enough to refuse a request on."""
         return len(self._calls) >= _MIN_SAMPLES and now <= self._expires
 
-    def age(self, now: float) -> float:
-        """Above 0 once the estimate has expired."""
-        return now - self._expires
+    def expired(self, now: float) -> bool:
+        return now > self._expires
 
     def usual(self, position: int) -> float:
         """The median time to the first response. 0 if nothing has been measured."""
-        return min(self._usual * (self._ahead + position), self._most)
+        return self._usual * (self._ahead + position)
 
     def slow(self, position: int) -> float:
         """A time to the first response that few calls exceed."""
-        return min(self._slow * (self._ahead + position), self._most)
+        return self._slow * (self._ahead + position)
 
     def held(self, position: int) -> float:
         """The mean time for which a call holds its permit."""

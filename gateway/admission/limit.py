@@ -52,7 +52,6 @@ class ConcurrencyLimit:
         self._needed = self.value  # to keep the model busy
         self._ceiling = max(DEFAULT_LIMIT, 4 * self.value)
         self._delay = model.batch_delay + _ROUND_TRIP
-        self.two_batches = 0.0  # this worker's part of them
         self.latest = math.inf  # the seconds that the last call took
         self._matching = False
         self._shortest, self._shortest_at = math.inf, 0.0  # of callers' recent timeouts
@@ -74,11 +73,6 @@ class ConcurrencyLimit:
     def note_timeout(self, timeout: float, now: float) -> None:
         if self._possible < timeout <= 1.1 * self._shortest:  # equal timeouts arrive a little apart
             self._shortest, self._shortest_at = timeout, now
-
-    def recover(self) -> None:
-        """A quick answer shows that Triton's queue has gone, well before its statistics do."""
-        if self.latest < _SHARE_OF_TIMEOUT / 2 * self._shortest:
-            self.value = round(self.two_batches)
 
     def streams_running(self, count: int) -> None:
         """More streams respond at once than the model has instances: it is an engine."""
@@ -134,14 +128,13 @@ class ConcurrencyLimit:
             self._needed = min(self.value + step, self._ceiling)
 
         workers = 1 + self.workers.waiting
-        two_batches = self.two_batches = 2 * self.model.capacity / workers
+        two_batches = 2 * self.model.capacity / workers
         share = min(self.others.allowance, _MOST_BESIDE_OTHERS) / workers
         affordable = self._affordable(timing, ours, now) / workers
         alone = max(self._needed, two_batches)
         self._matching = min(share, affordable) > alone + 0.5
         least = min(self._needed, two_batches)
         self.value = max(round(max(least, min(max(alone, share), affordable))), 1)
-        self.parallel = max(self.model.capacity, self._needed // 4)
 
     def _affordable(self, timing: Timing, ours: float, now: float) -> float:
         """The load of ours at which the shortest recent timeout can still be met."""

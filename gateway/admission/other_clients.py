@@ -45,8 +45,7 @@ class OtherClients:
             return None
         earlier = self.load
         self.load = max(self._seconds / elapsed * cost - ours, 0.0)  # by Little's law
-        self._read_at, self._seconds = now, 0.0
-        self._matched = min(self._matched + _REGAINED_PER_SECOND * elapsed, _MATCHED)
+        self._begin_reading(now)
 
         if self._check_until:
             self._peak = max(self._peak, self.load)
@@ -70,7 +69,13 @@ class OtherClients:
 
     def idle(self, now: float) -> None:
         """The model has ended nothing since the last poll, and we have nothing in it."""
-        self.load, self._read_at, self._seconds = 0.0, now, 0.0
+        self.load = 0.0
+        self._begin_reading(now)
+
+    def _begin_reading(self, now: float) -> None:
+        regained = _REGAINED_PER_SECOND * (now - (self._read_at or now))
+        self._matched = min(self._matched + regained, _MATCHED)
+        self._read_at, self._seconds = now, 0.0
 
 
 def _alike(one: float, other: float) -> bool:

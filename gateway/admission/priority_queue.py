@@ -12,8 +12,7 @@ from gateway.admission.job import Job
 from gateway.admission.priority import Priority
 
 _ARRIVAL = attrgetter("queued_at")
-# How many may pass the oldest job before it gets a turn: at first, and after half of its time.
-_PASSES, _PASSES_WHEN_LATE = 4, 1
+_PASSES = 4  # so many may pass the oldest job before it gets a turn
 _Place = tuple[float, int, Job]  # when it is due, and a number that breaks ties
 
 
@@ -44,7 +43,7 @@ class PriorityQueue:
 
     def __init__(self) -> None:
         self._levels: list[dict[Hashable, _Group]] = [{} for _ in Priority]
-        self._passes = [0.0] * len(Priority)  # since the oldest job last had a turn
+        self._passes = [0] * len(Priority)  # since the oldest job last had a turn
         self._numbers = itertools.count()
         self._length = 0
         self.cost = 0.0  # the work of all jobs
@@ -72,24 +71,14 @@ class PriorityQueue:
         """The job whose turn it is, outside the groups in `skipped`."""
         for level, passes in zip(self._levels, self._passes, strict=True):
             if level and (groups := [group for key, group in level.items() if key not in skipped]):
-                if passes:
+                if passes >= _PASSES:
                     oldest = _oldest(groups)
-                    if passes >= self._passes_allowed(oldest, now):
+                    if not self.newest_first or now - oldest.queued_at >= 2 * self._patience:
                         return oldest
                 if self.newest_first:
                     return max([next(reversed(each.by_arrival)) for each in groups], key=_ARRIVAL)
                 return min([group.by_deadline[0] for group in groups])[2]
         return None
-
-    def most_patient(self, like: Job) -> Job:
-        """The job with the latest deadline in the same group."""
-        return self._levels[like.priority][like.group].by_deadline[-1][2]
-
-    def _passes_allowed(self, oldest: Job, now: float) -> float:
-        waited = now - oldest.queued_at
-        if self.newest_first and waited < 2 * self._patience:
-            return math.inf
-        return _PASSES if waited < oldest.deadline - now else _PASSES_WHEN_LATE
 
     def add(self, job: Job) -> None:
         level, job.group = self._levels[job.priority], _group_of(job)
@@ -103,8 +92,8 @@ class PriorityQueue:
     def count_turn(self, job: Job) -> None:
         """For a job that is getting its permit."""
         oldest = _oldest(list(self._levels[job.priority].values()))
-        passes = self._passes[job.priority] + min(job.weight / oldest.weight, 1.0)
-        self._passes[job.priority] = passes if job.queued_at > oldest.queued_at else 0
+        passes = self._passes[job.priority] + 1
+        self._passes[job.priority] = passes if _age(job) > _age(oldest) else 0
 
     def remove(self, job: Job, hung_up_after: float | None = None) -> None:
         level, key, job.group = self._levels[job.priority], job.group, None
@@ -129,8 +118,7 @@ class PriorityQueue:
             for group in self._levels[job.priority].values():
                 size = len(group.by_deadline)
                 earlier = bisect_left(group.by_deadline, (job.deadline + job.gives_way, math.inf))
-                served = min(earlier + earlier // _PASSES, size)
-                count, cost = count + served, cost + group.cost * served / size
+                count, cost = count + earlier, cost + group.cost * earlier / size
         return count, cost
 
     def last_below(self, priority: Priority) -> Job | None:
@@ -142,7 +130,12 @@ class PriorityQueue:
         return None
 
 
+def _age(job: Job) -> float:
+    """One that gives way counts as having come so much later."""
+    return job.queued_at + max(job.gives_way, 0)
+
+
 def _oldest(groups: list[_Group]) -> Job:
     if len(groups) == 1:
         return next(iter(groups[0].by_arrival))
-    return min([next(iter(group.by_arrival)) for group in groups], key=_ARRIVAL)
+    return min([next(iter(group.by_arrival)) for group in groups], key=_age)

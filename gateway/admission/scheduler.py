@@ -82,14 +82,8 @@ class Scheduler:
 
     def cancel(self, job: Job, now: float) -> None:
         """For a job that may still wait. If its deadline is yet to come, its caller has hung up."""
-        if job.group is not None and now < job.deadline and not job.piece:
-            self.waiting.remove(job, hung_up_after=now - job.queued_at)
-            self._merging.remove(job)
-            if self.waiting.jobs_like(job).newest_first:
-                for capacity in self.replicas.values():
-                    capacity.limit.note_timeout(now - job.queued_at, now)
-        else:
-            self._remove(job)
+        hung_up = now < job.deadline and not job.piece
+        self._remove(job, now - job.queued_at if hung_up else None)
         self._announce(now)
 
     def responded(self, permit: Permit, now: float) -> list[Decision]:
@@ -104,7 +98,7 @@ class Scheduler:
         permit.free_room()
         ran = capacity.release(permit, bool(self.waiting.length), now)
         if not lead.probe:
-            self._sizes.record(permit, ran, now)
+            self._sizes.record(permit, ran)
             self.waiting.correct(permit)
         if lead.merge_key is not None:
             self._merging.call_ended(lead)
@@ -197,15 +191,8 @@ class Scheduler:
             return
         blocked = set[Hashable]()
         while not self._out_of_turn and (job := self.waiting.first(now, blocked)):
-            if but_alone and job.alone:
+            if (but_alone and job.alone) or not self._settle(job, now):
                 blocked.add(job.group)
-            elif not self._settle(job, now):
-                # A slow replica may have room for a job that has more time.
-                other = (
-                    self.waiting.jobs_like(job).most_patient(job) if len(self.replicas) > 1 else job
-                )
-                if other is job or not self._settle(other, now):
-                    blocked.add(job.group)
         if now >= self._review_at:
             self._review_at = now + max(self._tick / 2, _REVIEW_PER_JOB * self.waiting.length)
             for job, error in self._shedding.overdue(self._short_of_room, now):
@@ -271,9 +258,9 @@ class Scheduler:
         self._remove(job)
         self._decisions.append(Refusal(job, error))
 
-    def _remove(self, job: Job) -> None:
+    def _remove(self, job: Job, hung_up_after: float | None = None) -> None:
         if job.group is not None:
-            self.waiting.remove(job)
+            self.waiting.remove(job, hung_up_after)
         elif self._merging.of.get(job) in self._merging.held:
             self._held -= 1
         self._merging.remove(job)

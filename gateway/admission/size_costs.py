@@ -10,29 +10,21 @@ from dataclasses import dataclass, field
 from gateway.admission.job import Job, Permit
 
 _FEWEST, _KEPT = 3, 12  # calls of each class
-_STALE_AFTER, _STALE_LENGTHS = 1.0, 4  # seconds, and times a class's length
 # A request gives way to later ones for so many times its own length, so that cheap ones pass.
-_GIVES_WAY = 3.0
-_TURN_EVERY = 8.0  # a costly class goes first again after so many times its length
-_COSTLY = 2.0  # times the cheapest class
+# It keeps half of its time, so that it is served while the load fits.
+_GIVES_WAY = 10.0
+_TURN_EVERY = 8.0  # a costly request goes first again after so many times its length
+_COSTLY = 1.5  # times the cheapest class
 
 
 @dataclass(slots=True)
 class _SizeClass:
     calls: deque[float] = field(default_factory=lambda: deque(maxlen=_KEPT))
-    measured_at: float = 0.0
-    tried_at: float = 0.0
-    turn_at: float = 0.0
     _seconds: float = 0.0
 
-    def record(self, seconds: float, now: float) -> None:
-        if self.calls and seconds < self.seconds / 2 and self.is_stale(self.measured_at, now):
-            self.calls.clear()
+    def record(self, seconds: float) -> None:
         self.calls.append(max(seconds, 1e-6))
-        self.measured_at, self._seconds = now, 0.0
-
-    def is_stale(self, since: float, now: float) -> bool:
-        return now > since + max(_STALE_AFTER, _STALE_LENGTHS * self.seconds)
+        self._seconds = 0.0
 
     @property
     def seconds(self) -> float:
@@ -45,6 +37,7 @@ class SizeCosts:
     def __init__(self) -> None:
         self._seen: defaultdict[int, _SizeClass] = defaultdict(_SizeClass)
         self._known: dict[int, _SizeClass] = {}  # the first is the unit of weight
+        self._turn_at = 0.0
 
     def weigh(self, job: Job, now: float) -> None:
         """Sets its weight, and when it is due. One of unknown cost is taken to be cheap."""
@@ -55,25 +48,24 @@ class SizeCosts:
         job.weight = cheapest / unit
         if not (own := self._known.get(key := _class_of(job))):
             return
-        if own.is_stale(max(own.measured_at, own.tried_at), now):
-            own.tried_at = now  # or a wrong figure could get all of the class refused for ever
-            return
         job.weight = own.seconds / unit
-        if own.seconds > _COSTLY * cheapest:
-            job.size_class, job.gives_way = key, _GIVES_WAY * own.seconds
-            if now > own.turn_at:
-                own.turn_at, job.gives_way = now + _TURN_EVERY * own.seconds, now - job.deadline
+        if own.seconds <= _COSTLY * cheapest:
+            return
+        job.size_class, timeout = key, job.deadline - now
+        job.gives_way = min(_GIVES_WAY * own.seconds, timeout / 2)
+        if now > self._turn_at and not job.alone:
+            # No estimate refuses it, or a wrong figure could shut its class out for ever.
+            job.gives_way, job.committed = -timeout, True
+            self._turn_at = now + _TURN_EVERY * own.seconds
 
-    def record(self, permit: Permit, seconds: float, now: float) -> None:
+    def record(self, permit: Permit, seconds: float) -> None:
         job = permit.lead
         if permit.answered_after is None or job.alone or not (key := _class_of(job)):
             return
         own = self._seen[key]
-        own.record(seconds, now)
+        own.record(seconds)
         if len(own.calls) == _FEWEST:
             self._known[key] = own
-        if job.gives_way > 0:
-            own.turn_at = max(own.turn_at, now + (_TURN_EVERY - 1) * seconds)
 
 
 def _class_of(job: Job) -> int:

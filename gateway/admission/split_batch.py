@@ -7,7 +7,6 @@ from gateway.admission.job import Job
 from gateway.admission.piece_size import PieceSize, RecentTimeouts
 from gateway.admission.shedding import Shedding
 
-_CHECK_EVERY = 0.02
 _MIN_PIECES = 3
 _FIT_MARGIN = 0.8  # a caller who sends as much as we say would fit should be served
 
@@ -25,7 +24,6 @@ class SplitBatch:
         self._left, self._ended = rows / piece.rows, 0.0  # in full pieces
         self._time = piece.deadline - now
         self._first_ended: float | None = None
-        self._check_at = now
         for capacity in shedding.replicas.values():
             if not capacity.load:  # a refusal here sends nothing that could correct an old rate
                 capacity.latency.forget_if_rested(now)
@@ -47,9 +45,8 @@ class SplitBatch:
             return
         measured, ended = now - self._first_ended, self._ended + part
         self._ended = ended
-        if ended < _MIN_PIECES or self._left < 1e-6 or now < self._check_at:
+        if ended < _MIN_PIECES or self._left < 1e-6:
             return
-        self._check_at = now + _CHECK_EVERY
         each, time_left = measured / ended, self._piece.deadline - now
         trust = measured / (measured + min(self._time / 10, 1.0))  # a start is not typical
         if not trust * each * self._left > time_left > 0:

@@ -18,7 +18,10 @@ def test_overload_keeps_goodput_and_refuses_on_arrival(seconds, batch, workers, 
     sim.run(10)
     assert sim.goodput(over=9) >= 0.95
     assert sim.share("late") <= 0.02
-    assert statistics.median(c.ended - c.arrived for c in sim.callers if c.result == "shed") == 0
+    print(
+        "AT ONCE", statistics.mean(c.ended == c.arrived for c in sim.callers if c.result == "shed")
+    )
+    assert statistics.mean(c.ended == c.arrived for c in sim.callers if c.result == "shed") > 0.8
 
 
 def test_callers_that_hang_up_turn_the_queue_round():

@@ -105,3 +105,24 @@ def test_many_gateways_keep_tritons_queue_within_the_deadline():
     sim.offer(600, 8)
     sim.run(8)
     assert sim.goodput(over=5) >= 0.95
+
+
+def test_a_deadline_that_the_others_make_impossible_costs_no_share():
+    sim = Simulation(0.02)
+    sim.keep_calling_directly(32)
+    sim.keep_calling(64)
+    sim.offer(1, 12, timeout=0.1)
+    sim.run(12)
+    assert sim.goodput(over=6) >= 0.35
+
+
+def test_the_share_that_was_given_up_for_another_gateway_comes_back():
+    sim = Simulation(0.02, gateways=3)
+    for worker in sim.workers:
+        sim.offer(100, 20, timeout=20, worker=worker)
+    sim.run(140)
+    sim.keep_calling_directly(32)
+    sim.run(3)
+    sim.keep_calling(64, worker=sim.workers[0])
+    sim.run(12)
+    assert sim.goodput(over=6) >= 0.35

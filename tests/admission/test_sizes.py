@@ -119,3 +119,11 @@ def settled_size(fixed, per_row, timeouts):
 )
 def test_the_size_of_a_piece(first, fixed, per_row, timeout, rows):
     assert settled_size(fixed, per_row, [first] * 3 + [timeout] * 12) == rows
+
+
+def test_costly_requests_are_served_beside_cheap_ones_that_never_pause():
+    sim = Simulation(0.01)
+    sim.keep_calling(32, timeout=5, size=40)
+    sim.offer(1, 20, timeout=5, work=30, size=1200)
+    sim.run(20)
+    assert sim.share("served") == 1

@@ -182,3 +182,9 @@ def test_with_equal_costs_goodput_is_near_that_of_a_scheduler_that_knows_everyth
     found = ratios([mix.seed for mix in small if mix.seconds <= 0.05 and mix.instances == 1][:8])
     assert statistics.median(value for value, _ in found) >= 0.97
     assert found[0][0] >= 0.8, found[0]
+
+
+def test_a_batch_that_fits_is_not_refused_for_a_burst_of_other_callers():
+    sim = Simulation(0.02)
+    sim.offer(100, 4)
+    assert run_pieces(sim, 1000, 40) == (1000, None)
