@@ -12,7 +12,8 @@ from gateway.admission.job import Job
 from gateway.admission.priority import Priority
 
 _ARRIVAL = attrgetter("queued_at")
-_PASSES = 4  # so many may pass the oldest job before it gets a turn
+# How many may pass the oldest job before it gets a turn: at first, and after half of its time.
+_PASSES, _PASSES_WHEN_LATE = 4, 1
 _Place = tuple[float, int, Job]  # when it is due, and a number that breaks ties
 
 
@@ -71,14 +72,22 @@ class PriorityQueue:
         """The job whose turn it is, outside the groups in `skipped`."""
         for level, passes in zip(self._levels, self._passes, strict=True):
             if level and (groups := [group for key, group in level.items() if key not in skipped]):
-                if passes >= _PASSES:
-                    oldest = _oldest(groups)
-                    if not self.newest_first or now - oldest.queued_at >= 2 * self._patience:
-                        return oldest
+                if passes and passes >= self._passes_allowed(oldest := _oldest(groups), now):
+                    return oldest
                 if self.newest_first:
                     return max([next(reversed(each.by_arrival)) for each in groups], key=_ARRIVAL)
                 return min([group.by_deadline[0] for group in groups])[2]
         return None
+
+    def most_patient(self, like: Job) -> Job:
+        """The job with the latest deadline in the same group."""
+        return self._levels[like.priority][like.group].by_deadline[-1][2]
+
+    def _passes_allowed(self, oldest: Job, now: float) -> float:
+        waited = now - oldest.queued_at
+        if self.newest_first and waited < 2 * self._patience:
+            return math.inf
+        return _PASSES if waited < oldest.deadline - now else _PASSES_WHEN_LATE
 
     def add(self, job: Job) -> None:
         level, job.group = self._levels[job.priority], _group_of(job)

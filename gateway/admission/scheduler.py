@@ -191,8 +191,13 @@ class Scheduler:
             return
         blocked = set[Hashable]()
         while not self._out_of_turn and (job := self.waiting.first(now, blocked)):
-            if (but_alone and job.alone) or not self._settle(job, now):
+            if but_alone and job.alone:
                 blocked.add(job.group)
+            elif not self._settle(job, now):
+                # A slow replica may have room for a job that has more time.
+                other = self.waiting.jobs_like(job).most_patient(job)
+                if other is job or len(self.replicas) < 2 or not self._settle(other, now):
+                    blocked.add(job.group)
         if now >= self._review_at:
             self._review_at = now + max(self._tick / 2, _REVIEW_PER_JOB * self.waiting.length)
             for job, error in self._shedding.overdue(self._short_of_room, now):

@@ -12,14 +12,17 @@ from gateway.admission.job import Job, Permit
 _FEWEST, _KEPT = 3, 12  # calls of each class
 # A request gives way to later ones for so many times its own length, so that cheap ones pass.
 # It keeps half of its time, so that it is served while the load fits.
-_GIVES_WAY = 10.0
-_TURN_EVERY = 8.0  # a costly request goes first again after so many times its length
+_GIVES_WAY = 30.0
+# A costly request goes first again after so many times its length. Now and then it is also run
+# whatever the estimates say, or a wrong figure could shut its class out for ever.
+_TURN_EVERY, _TRIAL_EVERY = 8.0, 32.0
 _COSTLY = 1.5  # times the cheapest class
 
 
 @dataclass(slots=True)
 class _SizeClass:
     calls: deque[float] = field(default_factory=lambda: deque(maxlen=_KEPT))
+    trial_at: float = 0.0
     _seconds: float = 0.0
 
     def record(self, seconds: float) -> None:
@@ -54,9 +57,9 @@ class SizeCosts:
         job.size_class, timeout = key, job.deadline - now
         job.gives_way = min(_GIVES_WAY * own.seconds, timeout / 2)
         if now > self._turn_at and not job.alone:
-            # No estimate refuses it, or a wrong figure could shut its class out for ever.
-            job.gives_way, job.committed = -timeout, True
-            self._turn_at = now + _TURN_EVERY * own.seconds
+            job.gives_way, self._turn_at = -timeout, now + _TURN_EVERY * own.seconds
+            if now > own.trial_at:
+                job.committed, own.trial_at = True, now + _TRIAL_EVERY * own.seconds
 
     def record(self, permit: Permit, seconds: float) -> None:
         job = permit.lead
@@ -64,6 +67,9 @@ class SizeCosts:
             return
         own = self._seen[key]
         own.record(seconds)
+        if job.gives_way < 0:  # if it was quicker than expected, the next may follow sooner
+            self._turn_at = permit.granted_at + _TURN_EVERY * seconds
+            own.trial_at = permit.granted_at + _TRIAL_EVERY * seconds
         if len(own.calls) == _FEWEST:
             self._known[key] = own
 
