@@ -1,5 +1,6 @@
 """Turns Triton's reply into the caller's format. Large replies wait their turn for the CPU."""
 
+from gateway.admission.budget import TINY
 from gateway.admission.replies import DECAY
 from gateway.context import RequestContext
 from gateway.pipeline.codec import Codec, Encoded
@@ -23,7 +24,8 @@ async def encode(
     size = reply.size + work
     if context.forecast:
         context.forecast.learn(size)
-    context.claim.hold_reply(request.size, size)
+    if size > TINY or context.claim.total > TINY:  # or else it is claimed once it is encoded
+        context.claim.hold_reply(request.size, size)
     if codec.decode_work + work >= INLINE_BYTES:
         (_, sent), (_, answered) = context.progress.stages[-2:]
         services.cpu.record_answer(context.target.name, answered - sent)
