@@ -2,6 +2,7 @@
 
 A permit is a lock on one byte of a file, so the kernel frees the permits of a killed worker.
 Workers that wait for a permit say so in the same file. The one with the lowest rank goes first.
+The permits of a killed worker come back after a moment, even if its requests run on.
 """
 
 import fcntl

@@ -12,7 +12,9 @@ from dataclasses import dataclass, field
 from gateway.admission.job import Job
 
 _MAX_CALL_BYTES = 32 * 2**20
-_SHARE_OF_TIME = 0.25  # for which a job may be held, since the call ahead may be stuck
+# The call ahead may be stuck. So a job is held for at most this share of its time, and for a second
+# or the length of one call.
+_SHARE_OF_TIME, _LONGEST_HOLD = 0.25, 1.0
 
 
 @dataclass(eq=False, slots=True)
@@ -25,6 +27,7 @@ class Alike:
     rows: int = 0
     size: int = 0
     calls: int = 0  # that are on their way
+    call_seconds: float = 0.0  # of the last that ended
     batching_until: float = 0.0  # Triton may be holding the last of those back, for more rows
 
     @property
@@ -63,7 +66,8 @@ class Merging:
         """Returns when they are due. `now` takes along only what comes before the next tick."""
         due = now
         if now >= alike.batching_until and not job.alone:
-            due += _SHARE_OF_TIME * min(job.deadline - now, max_wait)
+            share = _SHARE_OF_TIME * min(job.deadline - now, max_wait)
+            due += min(share, max(_LONGEST_HOLD, alike.call_seconds))
         due = self.held[alike] = min(due, self.held.get(alike, math.inf))
         return due
 
@@ -82,9 +86,9 @@ class Merging:
         if now >= alike.batching_until:
             alike.batching_until = now + lead.model.batch_delay
 
-    def call_ended(self, lead: Job) -> None:
+    def call_ended(self, lead: Job, seconds: float) -> None:
         alike = self._by_key[_key_of(lead)]
-        alike.calls -= 1
+        alike.calls, alike.call_seconds = alike.calls - 1, seconds
         self._forget_if_unused(alike)
 
     def _forget_if_unused(self, alike: Alike) -> None:

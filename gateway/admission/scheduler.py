@@ -101,7 +101,7 @@ class Scheduler:
             self._sizes.record(permit, ran)
             self.waiting.correct(permit)
         if lead.merge_key is not None:
-            self._merging.call_ended(lead)
+            self._merging.call_ended(lead, now - permit.granted_at)
         self._let_go_due(now)
         if lead.alone:
             self._dispatch(now, but_alone=True)  # the others get every second turn

@@ -13,10 +13,10 @@ KINDS = pytest.mark.parametrize("loops", [True, False])
 
 @KINDS
 def test_nothing_waits_for_an_idle_instance_and_the_rest_go_together(loops):
-    sim = Simulation(1, batch=8, instances=2, loops=loops)
+    sim = Simulation(0.5, batch=8, instances=2, loops=loops)
     first, second, *rest = [sim.call(60, merge_key="a") for _ in range(6)]
     assert first.permit and second.permit and not any(each.permit for each in rest)
-    sim.run(1.01)
+    sim.run(0.51)
     assert len({each.permit for each in rest}) == 1 and rest[0].permit
 
 
@@ -24,7 +24,7 @@ def test_a_job_waits_for_no_call_that_is_unlike_it_nor_long_for_one_that_is_stuc
     sim = Simulation(100, batch=8)
     sim.call(60, merge_key="a")
     assert sim.call(60, merge_key="b").permit
-    held = sim.call(4, merge_key="a")
+    held = sim.call(60, merge_key="a")
     sim.run(2)
     assert held.permit.granted_at == held.arrived + 1
 
