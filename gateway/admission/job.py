@@ -47,6 +47,9 @@ class Job:
         """New sequences may hold the room while they wait for a step's slot, so that needs none."""
         return self.forecast is not None and self.forecast.needs_room and not self.next_step
 
+    def reserve_room(self, now: float) -> ByteClaim | None:
+        return self.forecast.reserve(self.claim, now) if self.forecast and self.claim else None
+
     @property
     def rank(self) -> float:
         """Its place among the jobs of all workers: by priority, then by half its time.

@@ -131,7 +131,7 @@ class Scheduler:
     def _measure(self, job: Job, now: float, joins: bool = False) -> None:
         """`joins`: it will probably share the call of a job that waits."""
         model, job.queued_at = job.model, now
-        whole = model.max_batch if model.mixes_requests and not model.decoupled else 1
+        whole = max(model.max_batch, 1) if model.mixes_requests and not model.decoupled else 1
         job.cost = 0 if job.probe else whole if job.alone or whole == 1 else job.rows
         self._sizes.weigh(job, now)
         job.work = job.weight * (whole * job.rows / model.max_batch if joins else job.cost)
@@ -153,9 +153,8 @@ class Scheduler:
 
     def _let_go_due(self, now: float) -> None:
         for alike, due in list(self._merging.held.items()):
-            if due <= now or not (
-                alike.calls and self.replicas.all_busy(next(iter(alike.jobs)), now)
-            ):
+            busy = alike.calls and self.replicas.all_busy(next(iter(alike.jobs)), now)
+            if due <= now or not busy:
                 while alike in self._merging.held:
                     self._let_go(alike, now)
 
@@ -232,12 +231,8 @@ class Scheduler:
             job.cost = min(alike.rows, alike.max_rows)
         if not (capacity := place(job, candidates, now, arriving)):
             return False
-        room = (
-            job.forecast.reserve(job.claim, now)
-            if needs_room and job.forecast and job.claim
-            else None
-        )
-        if needs_room and not room:
+        room = None
+        if needs_room and not (room := job.reserve_room(now)):
             capacity.give_back(job)
             self._short_of_room = True
             return False

@@ -104,6 +104,7 @@ class Call:
             self.release()
             return self._hand_out([reply])
         parts = [*[each.request for each in self.attempts], *lead.filling]
+        self.deadline = max([each.deadline for each in self.attempts])
         rows, first = sum([part.rows for part in parts]), parts[0]
         inputs = merged.joined_inputs(parts, rows)
         self.request = Request(inputs, first.outputs, first.parameters, first.id, rows)

@@ -47,9 +47,7 @@ class Router:
         self._metrics = metrics
         self._sequences = SequenceRouter(cluster, admission, dispatcher, state_dir)
         self._same_id = SameId(cluster, dispatcher, state_dir)
-        self._isolations: dict[
-            str, Isolation
-        ] = {}  # by name, for models that have failed a request
+        self._isolations: dict[str, Isolation] = {}  # by name, from a model's first failure
 
     async def send(self, attempt: Attempt) -> tuple[Attempt, Call]:
         """Gives the attempt that was answered, and its call."""
@@ -65,18 +63,16 @@ class Router:
                 if known_bad:  # it may come faster than it can run alone
                     attempt.priority = Priority.LOW
         unfit = self.rerouting.keep_to_the_same_steps(attempt) if attempt.piece else frozenset()
+        sender = self._same_id if model.acts_on_ids else self._dispatcher
         while True:
             counted = isolation if attempt.alone and not known_bad else None
             if counted:
                 counted.under_way += 1
             try:
-                call = await (self._same_id if model.acts_on_ids else self._dispatcher).send(
-                    attempt
-                )
+                call = await sender.send(attempt)
             except GatewayError as error:
-                route = route or Route(
-                    Allowance(True, attempt.merge_key is not None), unfit, attempt.alone
-                )
+                merged = attempt.merge_key is not None
+                route = route or Route(Allowance(True, merged), unfit, attempt.alone)
                 attempt = await self._retry(route, attempt, error)
                 isolation = self._isolations.get(model.name)
             else:

@@ -6,14 +6,21 @@ import httpx
 import pytest
 
 from tests.health import faults
-from tests.support.repository import ModelSource, both, parameters
+from tests.support.repository import ModelSource, both, ensemble, parameters, tensor
 from tests.support.servers import FEW_THREADS, Gateway, Triton, wait_for
 
 pytestmark = pytest.mark.slow
 
 BATCHING = both("TEXT", "BYTES", [1]) + "max_batch_size: 8 dynamic_batching {}\n"
 SOURCES = dict.fromkeys(
-    ("raising", "refusing", "billing"), ModelSource("quoting", BATCHING + parameters(seconds=0.02))
+    ("raising", "refusing", "billing", "step"),
+    ModelSource("quoting", BATCHING + parameters(seconds=0.02)),
+)
+SOURCES["pipeline"] = ensemble(
+    tensor("input", "TEXT", "BYTES", [1])
+    + tensor("output", "OUT", "BYTES", [1])
+    + "max_batch_size: 8",
+    ("step", {"TEXT": "TEXT"}, {"TEXT": "OUT"}),
 )
 SOURCES["broken"] = ModelSource("quoting", BATCHING + parameters(seconds=0.1))
 
@@ -31,7 +38,9 @@ def gateway(triton, tmp_path_factory):
         yield server
 
 
-@pytest.mark.parametrize(("model", "how"), [("raising", "raise"), ("refusing", "INVALID_ARG")])
+@pytest.mark.parametrize(
+    ("model", "how"), [("raising", "raise"), ("refusing", "INVALID_ARG"), ("pipeline", "raise")]
+)
 def test_every_good_request_is_served(gateway, model, how):
     def bad():  # with new input, on a new connection, so that it is never known
         body = {"model": model, "inputs": {"TEXT": f"{how} {len(good)}"}}
@@ -42,7 +51,7 @@ def test_every_good_request_is_served(gateway, model, how):
         faults.callers(1, bad) as failed,
     ):
         wait_for(lambda: gateway.metric("retries_total", model=model, reason="shared_batch") > 30)
-    assert {response.json()["outputs"]["TEXT"][0] for response in good} == {"hi"}
+    assert all([*response.json()["outputs"].values()] == [["hi"]] for response in good)
     assert {response.status_code for response in failed} == {502 if how == "raise" else 400}
 
 

@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from tests.frontends.openai.setting import refused
+from tests.frontends.openai.setting import MODELS, client_of, model_settings, refused
+from tests.support.servers import Gateway, wait_for
 from tests.text.samples import ids_of
 
 
@@ -55,6 +56,23 @@ def test_the_most_texts_run_in_the_models_batches_and_come_back_in_order(client,
     refused(
         client.embeddings.create, 400, "input", "2049", "2048", model="embed", input=[*some, ""]
     )
+
+
+def test_pieces_shrink_beside_a_hurried_caller_and_the_vectors_are_the_same(
+    triton, tmp_path, journal
+):
+    models = {name: {"probe": "off", **own} for name, own in model_settings(tmp_path).items()}
+    models |= {name: {"probe": "off"} for name in MODELS.keys() - models.keys()}
+    some, hurry = texts(50), {"X-Timeout-Ms": "900"}
+    with Gateway(tmp_path, triton, models=models) as gateway, client_of(gateway) as client:
+        for model, expected in ("embed", counts), ("bert", pooled):
+            body = {"model": model, "input": "a"}
+            wait_for(
+                lambda b=body: gateway.http.post("/v1/embeddings", json=b, headers=hurry).is_success
+            )
+            reply = client.embeddings.create(model=model, input=some)
+            assert np.allclose(vectors(reply), [*map(expected, some)], atol=1e-6)
+    assert journal("embed").count("1 {}") > 2
 
 
 def test_dimensions_shortens_and_scales(client):
