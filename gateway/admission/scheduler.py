@@ -118,7 +118,9 @@ class Scheduler:
     def refusal(self, job: Job, now: float) -> GatewayError | None:
         """What would become of such a job if it found no free permit. It is not submitted."""
         self._measure(job, now)
-        return self._shedding.on_arrival(job, self.queued, now)
+        if refusal := self._shedding.on_arrival(job, self.queued, now):
+            self._sizes.count(refused=True)
+        return refusal
 
     def split(self, piece: Job, rows: int, now: float) -> SplitBatch:
         """For a batch of `rows`, whose full pieces are like `piece`. Raises if it is hopeless."""
@@ -249,6 +251,7 @@ class Scheduler:
             self.waiting.jobs_like(lead).count_turn(lead)
         for job in permit.jobs:
             self._remove(job)
+            self._sizes.count(refused=False)
         capacity.grant(permit, shared=shares is not None)
         if shares and not lead.probe:
             shares.charge(permit)
@@ -256,6 +259,7 @@ class Scheduler:
 
     def _refuse(self, job: Job, error: GatewayError) -> None:
         self._remove(job)
+        self._sizes.count(refused=True)
         self._decisions.append(Refusal(job, error))
 
     def _remove(self, job: Job, hung_up_after: float | None = None) -> None:

@@ -10,11 +10,12 @@ from dataclasses import dataclass, field
 from gateway.admission.job import Job, Permit
 
 _FEWEST, _KEPT = 3, 12  # calls of each class
-# A request gives way to later ones for so many times its own length, so that cheap ones pass.
-# It keeps half of its time, so that it is served while the load fits.
-_GIVES_WAY = 30.0
-# A costly request goes first again after so many times its length. Now and then it is also run
-# whatever the estimates say, or a wrong figure could shut its class out for ever.
+# A request gives way to later ones for so many times its own length, so that cheap ones pass. That
+# grows with the share of jobs that are refused, when each costly one displaces many.
+_GIVES_WAY, _MORE_WHEN_REFUSING = 3.0, 200.0
+_REFUSALS_AMONG = 50  # recent jobs
+# The costly classes share one part in so many of an instance's time, for turns at the front.
+# Now and then one runs whatever the estimates say, or a wrong figure could shut its class out.
 _TURN_EVERY, _TRIAL_EVERY = 8.0, 32.0
 _COSTLY = 1.5  # times the cheapest class
 
@@ -22,6 +23,7 @@ _COSTLY = 1.5  # times the cheapest class
 @dataclass(slots=True)
 class _SizeClass:
     calls: deque[float] = field(default_factory=lambda: deque(maxlen=_KEPT))
+    turn_at: float = 0.0
     trial_at: float = 0.0
     _seconds: float = 0.0
 
@@ -40,7 +42,11 @@ class SizeCosts:
     def __init__(self) -> None:
         self._seen: defaultdict[int, _SizeClass] = defaultdict(_SizeClass)
         self._known: dict[int, _SizeClass] = {}  # the first is the unit of weight
-        self._turn_at = 0.0
+        self._refused = 0.0  # of recent jobs
+
+    def count(self, refused: bool) -> None:
+        """For each job that is decided."""
+        self._refused += (refused - self._refused) / _REFUSALS_AMONG
 
     def weigh(self, job: Job, now: float) -> None:
         """Sets its weight, and when it is due. One of unknown cost is taken to be cheap."""
@@ -55,11 +61,16 @@ class SizeCosts:
         if own.seconds <= _COSTLY * cheapest:
             return
         job.size_class, timeout = key, job.deadline - now
-        job.gives_way = min(_GIVES_WAY * own.seconds, timeout / 2)
-        if now > self._turn_at and not job.alone:
-            job.gives_way, self._turn_at = -timeout, now + _TURN_EVERY * own.seconds
+        lengths = _GIVES_WAY + _MORE_WHEN_REFUSING * self._refused
+        job.gives_way = min(lengths * own.seconds, timeout / 2)
+        if now > own.turn_at and not job.alone:
+            job.gives_way, own.turn_at = -timeout, now + self._between_turns(own.seconds)
             if now > own.trial_at:
                 job.committed, own.trial_at = True, now + _TRIAL_EVERY * own.seconds
+
+    def _between_turns(self, seconds: float) -> float:
+        cheapest, *others = sorted([each.seconds for each in self._known.values()])
+        return _TURN_EVERY * seconds * max(sum(each > _COSTLY * cheapest for each in others), 1)
 
     def record(self, permit: Permit, seconds: float) -> None:
         job = permit.lead
@@ -68,7 +79,7 @@ class SizeCosts:
         own = self._seen[key]
         own.record(seconds)
         if job.gives_way < 0:  # if it was quicker than expected, the next may follow sooner
-            self._turn_at = permit.granted_at + _TURN_EVERY * seconds
+            own.turn_at = permit.granted_at + self._between_turns(seconds)
             own.trial_at = permit.granted_at + _TRIAL_EVERY * seconds
         if len(own.calls) == _FEWEST:
             self._known[key] = own

@@ -158,6 +158,8 @@ class Call:
 
     def fail(self, error: Exception) -> None:
         self.permit.free_room()
+        if isinstance(error, GatewayError):  # its frames and this call would keep each other
+            error.__traceback__ = error.__context__ = None
         errors = retry.for_each(error, len(self.attempts))
         for attempt, own in zip(self.attempts, errors, strict=True):
             if not attempt.answer.done():

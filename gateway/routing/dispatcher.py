@@ -78,6 +78,7 @@ class Dispatcher:
             raise
         finally:
             self._call_of.pop(attempt, None)
+            attempt.on_send = None  # it may refer back to the attempt
 
     def _carry_out(self, scheduler: Scheduler, decisions: list[Decision]) -> None:
         for decision in decisions:

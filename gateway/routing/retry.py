@@ -59,8 +59,9 @@ class Outcome(NamedTuple):
     @classmethod
     def of(cls, error: GatewayError, sent: bool = True) -> "Outcome":
         if isinstance(error, MergedCallFailed):
+            # No replicas are compared, since to serve one of its callers elsewhere proves nothing.
             faults, ran = cls.of(error.cause)
-            return cls((*(f for f in faults if f is not Fault.BATCH), Fault.MERGED_CALL), ran)
+            return cls((*(f for f in faults if f is Fault.CONFIG), Fault.MERGED_CALL), ran)
         if isinstance(error, Unusable):
             return cls((Fault.MERGING,), True)
         if isinstance(error, failures.SequenceUnknown | failures.SequenceLost):

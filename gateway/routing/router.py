@@ -71,6 +71,7 @@ class Router:
             try:
                 call = await sender.send(attempt)
             except GatewayError as error:
+                error.__traceback__ = None  # or a cycle would keep the tensors
                 merged = attempt.merge_key is not None
                 route = route or Route(Allowance(True, merged), unfit, attempt.alone)
                 attempt = await self._retry(route, attempt, error)
@@ -128,7 +129,7 @@ class Router:
                 self.policy.spend(retry, outcome, route.left)
                 attempt.may_run_twice, route.last = route.left.runs_again, retry
                 own = retry in (Retry.TO_COMPARE, Retry.ALONE)
-                route.stands = error if own and not isinstance(error, MergedCallFailed) else None
+                route.stands = error if own else None
                 route.was_victim |= retry in (Retry.ALONE, Retry.IN_HALVES)
                 again = retry is Retry.IN_HALVES and failed.alone  # a search counts once
                 if outcome.may_have_run and retry in _REASONS and not again:

@@ -86,7 +86,6 @@ class SameId:
                 await self._follow(earlier, attempt, stops=False)
             return await self._dispatcher.send(attempt)
         finally:
-            attempt.on_send = None
             if running.task and not running.task.done():
                 running.task.add_done_callback(ended)  # a stream, or a call whose caller has left
             else:

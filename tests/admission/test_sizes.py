@@ -123,7 +123,16 @@ def test_the_size_of_a_piece(first, fixed, per_row, timeout, rows):
 
 def test_costly_requests_are_served_beside_cheap_ones_that_never_pause():
     sim = Simulation(0.01)
-    sim.keep_calling(32, timeout=5, size=40)
-    sim.offer(1, 20, timeout=5, work=30, size=1200)
+    sim.keep_calling(16, size=40)
+    sim.keep_calling(4, work=20, size=1200)
     sim.run(20)
     assert sim.share("served") == 1
+    assert max(c.ended - c.arrived for c in sim.callers) < 2
+
+
+def test_each_costly_size_gets_its_turns():
+    sim = Simulation(0.01)
+    for rate, work in (100, 1), (30, 3), (1, 30):
+        sim.offer(rate, 40, timeout=1, work=work, size=100 * work)
+    sim.run(40)
+    assert sim.served(30, [c for c in sim.callers if c.work == 30]) >= 4

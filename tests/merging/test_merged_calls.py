@@ -155,3 +155,12 @@ def test_the_first_reply_shows_whether_the_others_are_small_enough(gateway, trit
         first, *others = [held.send(n, {"UINT8": [1] * values}) for n in range(60, 64)]
     assert outputs(first)["ROWS"] == [1]
     assert [outputs(each)["ROWS"] for each in others] == [[rows]] * 3
+
+
+def test_a_request_with_a_large_reply_is_not_held_for_others(gateway, triton):
+    large = {"UINT8": [1] * 100_000}
+    assert gateway.infer("batching", {"ID": 0, **large}).status_code == 200
+    with holding(gateway, triton, "batching") as held:
+        for number in range(3):
+            held.send(number, large)
+            assert gateway.metric("queued_requests", model="batching") == 0

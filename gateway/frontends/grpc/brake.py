@@ -55,13 +55,13 @@ class Brake:
     def apply(self, most: int | None) -> None:
         """None restores the windows. A limit must be repeated, since the kernel can undo it."""
         if most and (ports := self._connections.ports()) - self._ports:
-            self._ports = ports
             table_size = Path("/proc/self/status").read_bytes().split(b"FDSize:")[1].split()[0]
             for descriptor in range(int(table_size)):
                 with contextlib.suppress(OSError), borrowed(descriptor) as each:
                     if (port := _peer_port(each)) in ports:
                         window = each.getsockopt(socket.IPPROTO_TCP, _WINDOW_CLAMP)
                         self._narrowed.setdefault((descriptor, port), window)
+            self._ports = ports
         for (descriptor, port), window in self._narrowed.items():
             with contextlib.suppress(OSError), borrowed(descriptor) as each:
                 if _peer_port(each) == port:  # the descriptor was not reused

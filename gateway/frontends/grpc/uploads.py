@@ -84,8 +84,9 @@ class Upload:
             raise Overloaded(_NO_ROOM, reason="bytes") from None
 
     def refuse(self) -> None:
-        self._refused = True
-        self._task.cancel()
+        if not self._refused:  # a second cancel would end the call without a status
+            self._refused = True
+            self._task.cancel()
 
 
 class Uploads:

@@ -1,5 +1,6 @@
 """Hands a request to the router, which waits for a turn, calls Triton and may retry."""
 
+import math
 from collections.abc import AsyncGenerator
 
 from gateway.context import RequestContext
@@ -18,8 +19,10 @@ def new_attempt(
 ) -> Attempt:
     settings, target = context.settings, context.target
     may_run_twice, why_not_merged = services.plans.of(model, settings)
+    forecast = None if piece else context.forecast
+    large = forecast and forecast.needs_room and forecast.size < math.inf
     # Triton's trace of a sampled request must be its own.
-    merges = not (why_not_merged or piece or context.caller.sampled)
+    merges = not (why_not_merged or piece or large or context.caller.sampled)
     return Attempt(
         settings,
         model,
@@ -29,7 +32,7 @@ def new_attempt(
         request.rows,
         request.size,
         merge_key(request, target.version) if merges else None,
-        None if piece else context.forecast,
+        forecast,
         context.claim,
         piece=piece,
         request=request,
