@@ -95,9 +95,9 @@ class StreamCall(Call):
         if not self.task.done():
             self._cancel_timer = self.task.get_loop().call_later(max(delay, 0), self.task.cancel)
 
-    async def run(self) -> None:
+    async def _call(self) -> None:
         try:
-            await super().run()
+            await self._read()
         except asyncio.CancelledError:
             if self.permit.answered_after is None and not self._ending:
                 # Without this, callers who hang up early would hide a deadlock from health.
@@ -113,7 +113,7 @@ class StreamCall(Call):
             if self._later.empty():
                 self._later.put_nowait(ending)
 
-    async def _call(self) -> None:
+    async def _read(self) -> None:
         async with contextlib.aclosing(
             self._services.transport.stream(self.replica, self)
         ) as items:

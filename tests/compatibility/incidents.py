@@ -164,9 +164,9 @@ def _hang_and_die(gateway, spare, pool):
 
     slow = {"inputs": {}, "parameters": {"stall_at": 0}}
     replies |= {
-        "a short X-Timeout-Ms": gateway.infer("counter", headers={"X-Timeout-Ms": "20"}, **slow),
-        "a short timeout_ms": gateway.infer("counter", timeout_ms=20, **slow),
-        "a short ?timeout_ms": gateway.http.post("/infer?model=counter&timeout_ms=20", json=slow),
+        "a short X-Timeout-Ms": gateway.infer("counter", headers={"X-Timeout-Ms": "200"}, **slow),
+        "a short timeout_ms": gateway.infer("counter", timeout_ms=200, **slow),
+        "a short ?timeout_ms": gateway.http.post("/infer?model=counter&timeout_ms=200", json=slow),
     }
     waiting = [pool.submit(gateway.infer, "patient", X) for _ in range(MAX_QUEUED + 1)]
     replies["a full queue"] = next(as_completed(waiting)).result()

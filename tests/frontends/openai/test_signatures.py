@@ -34,7 +34,10 @@ async def decoded(model, rerank=False, **text):
     if preparing := codec.prepare(model):
         await preparing
     calls = [codec.decode(model, "id")]
-    calls += [codec.pieces.request(n) for n in range(1, codec.pieces.count if codec.pieces else 0)]
+    if pieces := codec.pieces:
+        calls += [
+            pieces.request(start, pieces.furthest_end(start)) for start in pieces.starts[1:-1]
+        ]
     return codec, [[tensor.shape for tensor in call.inputs] for call in calls]
 
 
