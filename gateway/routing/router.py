@@ -106,7 +106,7 @@ class Router:
         route.second_run = lambda: merged or isolation.take_second_run(monotonic())
         if merged:
             share = error.share if isinstance(error, MergedCallFailed) else float(failed.alone)
-            isolation.charge(share * (now - failed.granted_at), now)
+            isolation.charge(share * (now - failed.queued_at), now)  # its victims wait that long
         try:
             return await self._next_attempt(route, failed, error)
         except GatewayError:
