@@ -1,4 +1,4 @@
-"""The queues on a simulated clock, beside a scheduler that knows every cost in advance."""
+"""The schedulers on a simulated clock, beside a scheduler that knows every cost in advance."""
 
 import statistics
 

@@ -60,7 +60,7 @@ ROWS = {
     "small": Row("16 floats as JSON", "echo", as_json, FEW, 16, {PROXY: 1.3}),
     "latency": Row("16 floats as JSON", "echo", as_json, FEW, 1, {}, added_ms=0.86),
     "embed": Row("The demo's `embed`", "embed", None, 1, 32, {TRITON: 1}, longer=3, merged=True),
-    "merged": Row("16 floats, merged", "batching", as_json, FEW, 128, {TRITON: 0.35}, merged=True),
+    "merged": Row("16 floats, merged", "batching", as_json, FEW, 128, {TRITON: 0.45}, merged=True),
     "merged-16": Row("16 floats, merged", "batching", as_json, FEW, 16, {TRITON: 0.3}, merged=True),
     "merged-1": Row(
         "16 floats, merged", "batching", as_json, FEW, 1, {}, added_ms=0.86, merged=True
