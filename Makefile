@@ -8,7 +8,7 @@ APT = $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive 
 
 .PHONY: run test test-slow lint check-package check-page check-redis check-images check-deploy check-examples
 .PHONY: check-newer-triton
-.PHONY: run-examples fuzz bench bench-grpc bench-overload bench-faults bench-loading bench-openai bench-status soak clean
+.PHONY: run-examples fuzz bench bench-grpc bench-overload bench-faults bench-fleet bench-loading bench-openai bench-status soak clean
 
 run: $(VENV)/.run
 	@exec $(BIN)/triton-gateway demo $(ARGS)
@@ -71,6 +71,9 @@ bench-overload: $(VENV)/.dev
 
 bench-faults: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.faults $(ARGS)
+
+bench-fleet: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.fleet $(ARGS)
 
 bench-loading: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.loading $(ARGS)

@@ -15,6 +15,12 @@ def cpu_seconds(processes):
     return sum(sum(process.cpu_times()[:2]) for process in processes)
 
 
+def run_seconds(process):
+    """From the scheduler's own count: clock ticks are too coarse for an idle process."""
+    threads = Path(f"/proc/{process.pid}/task").glob("*/schedstat")
+    return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
+
+
 def reset_peak(processes):
     """Resets the peak memory to the current resident size, and returns that size."""
     for process in processes:

@@ -1,8 +1,8 @@
 """The ASGI application: `uvicorn --factory gateway.app:create_app`."""
 
-import contextlib
-from collections.abc import AsyncIterator
-from typing import Any
+import asyncio
+import os
+from concurrent.futures import ThreadPoolExecutor
 
 from fastapi import FastAPI
 
@@ -11,9 +11,9 @@ from gateway.config.settings import Settings
 from gateway.config.sources import SettingsSource
 from gateway.errors import SetupError
 from gateway.frontends.application import build_fastapi_app
-from gateway.runtime.published_settings import PublishedSettings
-from gateway.runtime.state_dir import SharedStateDir
-from gateway.server.config_follower import ConfigFollower
+from gateway.runtime.link import AWAY_AFTER, Link
+from gateway.runtime.rendezvous import connect, name_shared_by_workers
+from gateway.runtime.setup import Setup, first_board, settings_on
 from gateway.server.preflight import check_extras
 from gateway.telemetry.logs import configure_logs, log
 
@@ -27,18 +27,10 @@ def create_app() -> FastAPI:
     configure_logs(first.log)
     for warning in warnings:
         log.warning(warning)
-    settings = LiveSettings(first)
-    app = build_fastapi_app(settings)
-    start_worker = app.router.lifespan_context
-
-    @contextlib.asynccontextmanager
-    async def lifespan(app: FastAPI) -> AsyncIterator[Any]:
-        async with start_worker(app) as state:
-            with ConfigFollower(source, settings.current, None):
-                yield state
-
-    app.router.lifespan_context = lifespan
-    return app
+    setup = Setup(source if source.can_change() else None)
+    return build_fastapi_app(
+        LiveSettings(first), lambda: Link(name_shared_by_workers(), first_board(setup, first))
+    )
 
 
 def _load(source: SettingsSource) -> tuple[Settings, list[str]]:
@@ -47,8 +39,23 @@ def _load(source: SettingsSource) -> tuple[Settings, list[str]]:
         check_extras(settings)
     except SetupError:
         # gunicorn stops the whole server if one worker cannot start, so take the others' settings.
-        with contextlib.closing(SharedStateDir()) as state_dir:
-            if in_use := PublishedSettings(state_dir).read():
+        with ThreadPoolExecutor(1) as thread:  # uvicorn calls this inside its event loop
+            if in_use := thread.submit(asyncio.run, _settings_of_other_workers()).result():
                 return in_use, []
         raise
     return settings, warnings
+
+
+async def _settings_of_other_workers() -> Settings | None:
+    if not (connection := connect(name := name_shared_by_workers())):
+        return None
+    with connection:
+        link = Link(name)
+        try:
+            await asyncio.wait_for(link.join(), AWAY_AFTER)
+        except TimeoutError:
+            return None
+        finally:
+            await link.close()
+    os.close(link.table)
+    return settings_on(link.board)

@@ -14,7 +14,8 @@ from gateway.config.sources import SettingsSource
 from gateway.demo import demo_repository
 from gateway.demo.grpc_port import DemoGrpcPort
 from gateway.errors import SetupError
-from gateway.supervisor.local_triton import LocalTriton, check_repository, describe_exit
+from gateway.runtime.exits import describe_exit
+from gateway.supervisor.local_triton import LocalTriton, check_repository
 from gateway.telemetry.log_writer import LogWriter
 from gateway.telemetry.logs import configure_logs, log, unblocked_stderr
 

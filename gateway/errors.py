@@ -23,6 +23,10 @@ class GatewayError(Exception):
         self.retry_after = 1.0
         self.more: dict[str, object] = {}  # further fields of its body
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """For a copy or a pickle. The usual way calls `__init__`, whose arguments vary."""
+        return Exception.__new__, (type(self), self.message), self.__dict__
+
     @property
     def retry_after_seconds(self) -> int | None:
         """For the Retry-After header. None if the status has none."""

@@ -2,10 +2,10 @@
 
 import asyncio
 import contextlib
-import itertools
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 from dataclasses import dataclass
+from functools import partial
 from time import monotonic
 
 from gateway.admission.budget import ByteBudget
@@ -13,42 +13,43 @@ from gateway.admission.controller import AdmissionController
 from gateway.admission.cpu import CpuLoad
 from gateway.admission.replies import ReplyForecasts
 from gateway.config.live import LiveSettings
-from gateway.health.monitor import HealthMonitor
+from gateway.config.reload import without_restart
 from gateway.health.prober import Prober
-from gateway.loading.admin import Admin
-from gateway.loading.catch_up import CatchUp
-from gateway.loading.loader import Loader
+from gateway.health.view import HealthView
+from gateway.loading.activity import Activity
+from gateway.loading.load_requests import LoadRequests
 from gateway.loading.model_names import ModelNames
-from gateway.loading.on_demand import OnDemand
-from gateway.loading.repository import Repository
+from gateway.loading.published import LEDGER, LISTING
 from gateway.loading.resolver import Resolver
-from gateway.loading.upkeep import Upkeep
+from gateway.loading.use import Uses
 from gateway.pipeline.arrival_order import ArrivalOrder
 from gateway.pipeline.services import Services
 from gateway.routing.dispatcher import Dispatcher
 from gateway.routing.plans import Plans
 from gateway.routing.router import Router
 from gateway.routing.sequence_targets import SequenceTargets
-from gateway.runtime.background import BackgroundTasks, until_next_tick
+from gateway.runtime.background import BackgroundTasks, until_next_tick, wait_at_most
+from gateway.runtime.board import Changed
 from gateway.runtime.fifo import FifoQueues
-from gateway.runtime.published_settings import APPLY_EVERY, PublishedSettings
+from gateway.runtime.hub import SYNC
+from gateway.runtime.link import Link
+from gateway.runtime.notes import Notes
+from gateway.runtime.setup import SETTINGS, STARTED, settings_on
 from gateway.runtime.shared_numbers import SharedNumbers
-from gateway.runtime.state_dir import SharedStateDir
-from gateway.telemetry.events import events
 from gateway.telemetry.logs import Throttle, set_log_level, stderr_writer
-from gateway.telemetry.metrics import Metrics
-from gateway.telemetry.metrics_server import metrics_server
+from gateway.telemetry.metrics import Counts, Metrics
+from gateway.telemetry.reports import GAUGES, Reporter
 from gateway.telemetry.tracing import tracing_from_environment
-from gateway.tenants.keys import FOLLOW_EVERY, ApiKeys
+from gateway.tenants.keys import ApiKeys
+from gateway.tenants.keys_file import KEYS
 from gateway.tenants.rate_store import RateStore
 from gateway.tenants.rates import Rates
-from gateway.triton.cluster import Cluster
+from gateway.triton.mirror import MirroredCluster, MirroredReplica
+from gateway.triton.published import Place
 from gateway.triton.shm.registry import ShmRegistry
 from gateway.triton.transport import Transport
 
-_GAUGES_EVERY = 0.1
-_IDLE_GAUGES_EVERY = 5  # ticks
-_SET_TIMERS_EVERY = 0.5
+_TICK, _SLOW_TICK = 0.1, 0.5
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -56,86 +57,88 @@ class Worker(Services):
     """What the pipeline needs, and what the routes outside it need as well."""
 
     shm: ShmRegistry
-    health: HealthMonitor
-    state_dir: SharedStateDir
-    admin: Admin
+    health: HealthView
+    link: Link
+    reporter: Reporter
 
-    async def set_deadline_timers(self) -> None:
+    def report_now(self) -> None:
+        self.health.report()
+        self.reporter.report_now()
+
+    async def tick(self, dispatcher: Dispatcher) -> None:
+        """Slow until a call begins, since to wake costs an idle worker more than all else."""
+        self.health.report()
+        self.reporter.report()
+        self.resolver.uses.renew(dispatcher.left_to_triton)
+        self.budget.transfers.measure(monotonic())
+        busy = dispatcher.at_work.is_set() or dispatcher.has_calls or self.budget.held
+        dispatcher.at_work.clear()
+        due = monotonic() + (pause := until_next_tick(_TICK if busy else _SLOW_TICK))
+        if busy:
+            await asyncio.sleep(pause)
+        elif await wait_at_most(dispatcher.at_work, pause):
+            dispatcher.at_work.set()
+            return
+        self.cpu.record_lag(lag := max(monotonic() - due, 0.0))
+        self.metrics.loop_lag.observe(lag)
+
+    def set_deadline_timers(self) -> None:
         for deadline in list(self.far_deadlines):
             deadline.set_timer()
 
-    def update_gauges(self) -> None:
-        """Runs on a timer and at each scrape, so that no request pays for it."""
+    def gauges(self) -> Counts:
+        """For a scrape."""
         metrics, regions = self.metrics, self.shm.pool.regions
         queued, inflight, limit = Counter[str](), Counter[str](), Counter[str]()
         for scheduler in self.admission.schedulers.values():
+            replicas = scheduler.replicas.values()
             queued[name := scheduler.name] += scheduler.queued
-            for capacity in scheduler.replicas.values():
-                inflight[name] += capacity.jobs
-                limit[name] += capacity.limit.value * (capacity.present and capacity.healthy)
-        self.state_dir.write_worker_report(+queued, "queues")  # `+` leaves out the empty ones
+            inflight[name] += sum([each.jobs for each in replicas])
+            limit[name] += sum([c.limit.value for c in replicas if c.present and not c.fault])
         metrics.queued.set_all(queued)
         metrics.inflight.set_all(inflight)
         metrics.limit.set_all(limit)
-        metrics.health = self.health.gauges()
-        metrics.flush()
-        metrics.log_drops.publish()
         metrics.held_bytes.set(self.budget.held)
         metrics.shm_reserved.set(sum(region.size for region in regions))
         metrics.shm_used.set(sum(region.slots.used for region in regions))
         metrics.tasks.set(len(asyncio.all_tasks()))
+        self.report_now()
+        return metrics.take_gauges()
 
 
 @contextlib.asynccontextmanager
-async def run_worker(
-    settings: LiveSettings, state_name: str | None, keys: ApiKeys, looks_only: bool = False
-) -> AsyncIterator[Worker]:
-    """`looks_only`: it neither loads nor unloads a model of its own accord."""
+async def run_worker(settings: LiveSettings, link: Link, keys: ApiKeys) -> AsyncIterator[Worker]:
     async with contextlib.AsyncExitStack() as stack:
         stack.callback(stderr_writer.drain)  # uvicorn ends by a signal, which skips atexit
-        state_dir = stack.enter_context(contextlib.closing(SharedStateDir(state_name)))
-        stack.enter_context(events.kept_in(state_dir))
-        published = PublishedSettings(state_dir)
-        _apply_reload(settings, published)
-        metrics = stack.enter_context(contextlib.closing(Metrics(state_dir)))
+        stack.push_async_callback(link.close)
+        await link.join()
+        await link.ask(STARTED)
+        board, metrics, notes = link.board, Metrics(), Notes(link)
+        numbers = SharedNumbers(link.table)
         cpu = stack.enter_context(contextlib.closing(CpuLoad()))
         if tracing := tracing_from_environment():
             stack.callback(tracing.close)
-        numbers = stack.enter_context(contextlib.closing(SharedNumbers(state_dir)))
         rates = Rates(numbers, monotonic)
         rate_store = RateStore(settings, rates, metrics.rate_store_down.set)
-        cluster = Cluster(settings)
-        shm = ShmRegistry(settings, cluster, state_dir, metrics)
-        admission = AdmissionController(settings, cluster, state_dir, cpu, numbers)
-        transport = Transport(shm, metrics, cpu.encoding)
-        plans = Plans(state_dir)
+        cluster = MirroredCluster(settings, link)
+        shm = ShmRegistry(settings, cluster, notes, metrics)
+        admission = AdmissionController(settings, cluster, cpu, numbers)
+        transport, plans = Transport(shm, metrics, cpu.encoding), Plans(notes)
         dispatcher = Dispatcher(cluster, admission, transport, cpu.encoding, plans, metrics)
-        router = Router(cluster, admission, dispatcher, state_dir, metrics)
-        prober = Prober(settings, dispatcher, metrics)
-        health = HealthMonitor(settings, state_dir, cluster, admission, dispatcher, shm, prober)
-        repository, catch_up = Repository(cluster), CatchUp(cluster, numbers)
-        loader = Loader(settings, state_dir, numbers, metrics)
-        on_demand = OnDemand(cluster, health, repository, loader)
-        admin = Admin(cluster, health, repository, loader, catch_up)
-        upkeep = Upkeep(settings, state_dir, cluster, dispatcher, repository, loader, catch_up)
-        resolver = Resolver(cluster, admission, health, repository, loader, on_demand)
+        router = Router(cluster, admission, dispatcher, numbers, metrics)
+        health = HealthView(settings, link, cluster, admission, dispatcher, shm)
+        uses = Uses(numbers)
+        activity, on_demand = Activity(numbers, uses), LoadRequests(link, uses)
+        resolver = Resolver(cluster, admission, health, board, uses, on_demand)
         router.rerouting.load_again = resolver.load_again
-        names = ModelNames(settings, state_dir, cluster, repository, loader.ledger)
-        follow_cluster = cluster.on_change
-
-        def on_change() -> None:
-            names.follow()  # first, so that nothing takes up a new model with another's settings
-            follow_cluster()
-
-        cluster.on_change = on_change
-        budget = ByteBudget()
+        names = ModelNames(settings, board, cluster)
         worker = Worker(
             keys=keys,
             rates=rates,
             cluster=cluster,
             resolver=resolver,
-            sequence_targets=SequenceTargets(cluster, state_dir),
-            budget=budget,
+            sequence_targets=SequenceTargets(cluster, numbers),
+            budget=ByteBudget(),
             replies=ReplyForecasts(),
             cpu=cpu,
             admission=admission,
@@ -149,70 +152,57 @@ async def run_worker(
             far_deadlines=set(),
             shm=shm,
             health=health,
-            state_dir=state_dir,
-            admin=admin,
+            link=link,
+            reporter=Reporter(link, metrics),
         )
         background = BackgroundTasks()
-        for part in (
-            cluster,
-            shm,
-            dispatcher,
-            health,
-            on_demand,
-            admin,
-            upkeep,
-            rate_store,
-            background,
-        ):
+        for part in (cluster, shm, dispatcher, on_demand, rate_store, worker.reporter, background):
             stack.push_async_callback(part.close)
+        # The link closes first, or a probe that is cancelled here would be blamed for a crash.
+        stack.push_async_callback(link.close)
+        stack.callback(worker.report_now)
 
-        if port := settings.current.metrics.port:
-            stack.enter_context(metrics_server(metrics, settings.current.host, port))
-        await cluster.start()
-        shm.start()
-        if looks_only:
-            await resolver.loadable(settings.current)
-        else:
-            await upkeep.start()
-            health.control = upkeep
-        names.follow()
-        health.start()
-        background.start(_measure_lag_and_gauges(worker))
-        background.repeat(_SET_TIMERS_EVERY, worker.set_deadline_timers)
-        keys.adopt(settings.current)
-        background.repeat(FOLLOW_EVERY, keys.follow)
-        background.repeat(FOLLOW_EVERY, rate_store.exchange)
+        def follow_settings(changed: Changed) -> None:
+            if changed.has(SETTINGS):
+                settings.current = without_restart(settings.current, settings_on(board))[0]
+                set_log_level(settings.current.log)
+                names.follow()
+                admission.follow_all()
+            keys.follow(settings.current, board[KEYS])
+            dispatcher.on_call = activity.note_call if settings.current.loading.on_demand else None
 
-        async def follow_settings() -> None:
-            reloaded = _apply_reload(settings, published)
+        def follow_names(_: object = None) -> None:
             names.follow()
-            if reloaded:
-                keys.adopt(settings.current)
-                cluster.resolve_now.set()
+            uses.keep_only(cluster.names() | board.get(LISTING).names)
+            activity.keep_only(cluster.replicas.values())
 
-        background.repeat(APPLY_EVERY, follow_settings)
+        def follow_cluster(places: Collection[Place], polled: list[MirroredReplica]) -> None:
+            if places:
+                follow_names()  # first, so that no new model gets another's settings
+                dispatcher.stirred.update(places)
+                dispatcher.at_work.set()  # the next report may make the gateway ready
+            admission.follow(places)
+            for replica in polled:
+                admission.adapt(replica)
+            dispatcher.review_calls()
+
+        cluster.on_change = follow_cluster
+        board.watch("settings", follow_settings, SETTINGS, KEYS)
+        cluster.start()
+        board.watch("model names", follow_names, LEDGER, LISTING)
+        health.start()
+        Prober(settings, link, cluster, dispatcher, metrics)
+        link.handlers.add(SYNC, worker.report_now)
+        link.handlers.add(GAUGES, worker.gauges)
+        await asyncio.gather(*[replica.connected() for replica in cluster.replicas.values()])
+        await shm.start()
+
+        def slow_tick() -> None:
+            worker.set_deadline_timers()
+            dispatcher.review_calls()  # a replica that is frozen gives no polls
+
+        health.report()
+        background.repeat("worker's tick", 0, partial(worker.tick, dispatcher))
+        background.repeat("deadlines", _SLOW_TICK, slow_tick)
+        background.repeat("rate store", _SLOW_TICK, rate_store.exchange)
         yield worker
-
-
-def _apply_reload(settings: LiveSettings, published: PublishedSettings) -> bool:
-    before, settings.current = settings.current, published.updated(settings.current)
-    if settings.current is not before:
-        set_log_level(settings.current.log)
-    return settings.current is not before
-
-
-async def _measure_lag_and_gauges(worker: Worker) -> None:
-    changing = True
-    for tick in itertools.count():
-        due = monotonic() + (pause := until_next_tick(_GAUGES_EVERY))
-        await asyncio.sleep(pause)
-        lag = max(monotonic() - due, 0.0)
-        worker.cpu.record_lag(lag)
-        worker.metrics.loop_lag.observe(lag)
-        worker.budget.transfers.measure(monotonic())
-        was_changing, changing = (
-            changing,
-            bool(worker.budget.held or worker.metrics.timings.pending),
-        )
-        if changing or was_changing or tick % _IDLE_GAUGES_EVERY == 0:
-            worker.update_gauges()

@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import contextlib
 import math
+import re
 import shutil
 import sys
 import tempfile
@@ -22,6 +23,7 @@ from benchmarks.soak.changes import REFUSAL, Operator, shared_settings
 from benchmarks.soak.faults import Faults
 from benchmarks.soak.traffic import MODELS, ON_DEMAND, hang_up, long_inference, on_demand
 from tests.support.servers import FEW_THREADS, Gateway, Triton, free_port
+from tests.support.surroundings import own_tmpdir
 
 WORKERS = 3
 MAX_INFLIGHT = 3
@@ -62,11 +64,16 @@ def check_leaks(read, warm, results):
 
 
 def check_log(gateway, faults, results):
-    deaths = gateway.log().count("; starting another")
-    if deaths != faults.done["kill_worker"]:
-        results.violate("workers", f"{deaths} were replaced, {faults.done['kill_worker']} killed")
+    done = faults.done
+    for who, harmed in (
+        ("a worker", done["kill_worker"]),
+        ("the coordinator", done["kill_coordinator"] + done["freeze_coordinator"]),
+    ):
+        if (deaths := len(re.findall(f"{who} .*; starting another", gateway.log()))) != harmed:
+            results.violate("processes", f"{who} was replaced {deaths} times, for {harmed} faults")
     for line in gateway.log().splitlines():
-        if ('"level": "error"' in line and REFUSAL not in line) or "Traceback" in line:
+        expected = REFUSAL in line or (done["run_out_of_files"] and "Too many open files" in line)
+        if ('"level": "error"' in line and not expected) or "Traceback" in line:
             results.violate("error in the log", line[:3000])
         if '"long" is hung' in line or '"long" is failed' in line:
             results.violate("a slow model was called down", line)
@@ -91,6 +98,7 @@ def start_servers(folder, stack):
     models["merged"]["merge"] = models["embed"]["merge"] = True
     settings = shared_settings(folder / "gateway")
     settings |= {"workers": WORKERS, "models": models, "grpc_port": free_port()}
+    settings |= own_tmpdir(folder) or sys.exit("The soak needs a tmpfs under `unshare`")
     gateway = stack.enter_context(Gateway(folder / "gateway", *tritons, **settings))
     gateway.wait_until(lambda: gateway.metric("workers") == WORKERS)
     return tritons, gateway, settings["grpc_port"]
@@ -133,6 +141,8 @@ def soak(options, folder, results):
             results.violate("permits", f"{permits:.0f} can be used, not {expected}")
         check_log(gateway, faults, results)
         check_merging(gateway, results)
+        if failing := gateway.metric("loop_failing"):
+            results.violate("loops", f"{failing:.0f} still fail")
         operator.check_reloads()
         loads = gateway.metric("model_loads_total")
         print(f"The operator: {dict(operator.done)}. Models were loaded {loads:.0f} times.")

@@ -103,6 +103,7 @@ class Caller:
 
     def _check_target(self, target, began, label):
         faulted = any(self._faults.faulted(began - RECOVERY_SECONDS))
+        faulted = faulted or began < self._faults.uncoordinated_until
         if not (faulted or self._operator.may_serve(target, began)):
             self._results.violate("a target with no weight served", f"{label}: {target}")
 
@@ -115,7 +116,7 @@ class Caller:
             asked = monotonic()
             self._connection.send("GET", "/health/live", {})
             await self._connection.receive(answer)
-        waited = answer.began - asked
+        waited = answer.began - max(asked, self._faults.out_of_files_until)
         if answer.status != 200 or waited > LIVENESS_SECONDS:
             self._results.violate("liveness", f"{label}: {answer.status} after {waited:.1f} s")
 

@@ -38,6 +38,7 @@ class Operator:
         self._settings = yaml.safe_load(self._config.read_text())
         self._in_use_until = dict.fromkeys(TARGETS, math.inf)
         self.done = Counter()
+        self._may_merge = 0  # changes that a fault may have put off until the next
 
     def may_serve(self, target, since):
         return self._in_use_until[target] > since
@@ -47,10 +48,13 @@ class Operator:
         kinds += [self.load, self.unload]
         while True:
             for index in self._rng.permutation(len(kinds)):
-                if monotonic() + (pause := self._rng.uniform(APPLIES_WITHIN, 6)) >= until:
+                if monotonic() + (pause := self._rng.uniform(APPLIES_WITHIN - 1, 5)) >= until:
                     return
                 await asyncio.sleep(pause)
+                began = monotonic()
                 await kinds[index]()
+                await asyncio.sleep(1)
+                self._may_merge += self._faults.uncoordinated_until > began
                 self.done[kinds[index].__name__] += 1
 
     async def change_weights(self):
@@ -93,12 +97,14 @@ class Operator:
             self._results.violate(f"an admin's {action} failed", reply.text)
 
     def check_reloads(self):
-        """Every save and signal must have been counted, once."""
+        """Every save and signal must have been counted, once, unless a fault met it."""
         done = self.done
         bad = done["save_a_bad_file"]
         expected = {"ok": done["change_weights"] + done["sighup"] + bad, "error": bad}
         found = {
             each: self._gateway.metric("config_reloads_total", result=each) for each in expected
         }
-        if found != expected:
+        # A file that cannot be opened is refused, and then applied.
+        slack = self._may_merge + self._faults.done["run_out_of_files"]
+        if any(abs(found[each] - expected[each]) > slack for each in expected):
             self._results.violate("reloads", f"{found} were counted, not {expected}")

@@ -1,4 +1,4 @@
-"""Kills workers, kills and freezes Tritons, and hangs and poisons models, in a seeded order."""
+"""Breaks the gateway's processes, its surroundings, Tritons and models, in a seeded order."""
 
 import asyncio
 import contextlib
@@ -12,6 +12,9 @@ import psutil
 from benchmarks.soak.resources import mapped_regions
 from benchmarks.soak.traffic import PUPPETS
 from tests.support.servers import wait_for
+from tests.support.surroundings import full_tmpdir, no_more_files, wipe_tmpdir
+
+_FILES_RUN_OUT_FOR, _AFTERMATH = 3.0, 2.0
 
 
 class Faults:
@@ -21,6 +24,8 @@ class Faults:
         self.done = Counter()
         self.regions_of_killed = set()
         self.worker_killed_at = self.poisoned_until = -math.inf
+        # Until then a change of the settings may wait; and new connections too.
+        self.uncoordinated_until = self.out_of_files_until = -math.inf
         self._faulted_until = dict.fromkeys(tritons, -math.inf)
         # One worker is never killed, as a kill would wipe out the evidence of a leak.
         self.never_killed = gateway.workers()[0]
@@ -31,7 +36,13 @@ class Faults:
 
     async def run(self, until):
         kinds = [self.kill_worker, self.kill_triton, self.freeze_triton]
-        kinds += [self.hang_model, self.poison_model]
+        kinds += [self.hang_model, self.poison_model, self.kill_coordinator]
+        kinds += [
+            self.freeze_coordinator,
+            self.fill_tmpdir,
+            self.wipe_tmpdir,
+            self.run_out_of_files,
+        ]
         while True:
             for index in self._rng.permutation(len(kinds)):
                 pause, pick = self._rng.uniform(1, 6), int(self._rng.integers(1000))
@@ -63,6 +74,39 @@ class Faults:
 
     def _other_workers(self):
         return [worker for worker in self.gateway.workers() if worker != self.never_killed]
+
+    async def kill_coordinator(self, *_):
+        await self._await_successor(psutil.Process.kill, "killed")
+
+    async def freeze_coordinator(self, *_):
+        await self._await_successor(psutil.Process.suspend, "froze")
+
+    async def _await_successor(self, harm, what):
+        def takeovers():
+            return self.gateway.log().count("has taken over")
+
+        self.uncoordinated_until, before = math.inf, takeovers()
+        harm(self.gateway.coordinator())
+        _say(f"{what} the coordinator")
+        await asyncio.to_thread(wait_for, lambda: takeovers() > before, every=0.25)
+        self.uncoordinated_until = monotonic() + _AFTERMATH
+
+    async def fill_tmpdir(self, _, seconds):
+        _say(f"TMPDIR is full for {seconds:.0f} s")
+        with contextlib.ExitStack() as stack:
+            await asyncio.to_thread(stack.enter_context, full_tmpdir(self.gateway))
+            await asyncio.sleep(seconds)
+
+    async def wipe_tmpdir(self, *_):
+        _say("TMPDIR is emptied")
+        wipe_tmpdir(self.gateway)
+
+    async def run_out_of_files(self, *_):
+        _say(f"files have run out for {_FILES_RUN_OUT_FOR:.0f} s")
+        self.uncoordinated_until = self.out_of_files_until = math.inf
+        with no_more_files(*self.gateway.family()):
+            await asyncio.sleep(_FILES_RUN_OUT_FOR)
+        self.uncoordinated_until = self.out_of_files_until = monotonic() + _AFTERMATH
 
     async def kill_triton(self, pick, seconds):
         with self._fault(pick, f"killed for {seconds:.0f} s") as triton:

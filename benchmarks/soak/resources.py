@@ -39,6 +39,7 @@ def idle_usage(gateway, tritons, faults):
     for name, process in (
         ("master", psutil.Process(gateway.process.pid)),
         ("worker", faults.never_killed),
+        ("coordinator", gateway.coordinator()),
     ):
         memory = process.memory_info()
         found[f"descriptors, {name}"] = process.num_fds()

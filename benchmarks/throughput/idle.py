@@ -2,20 +2,13 @@
 
 import contextlib
 import time
-from pathlib import Path
 
-from benchmarks.measure import print_table
+from benchmarks.measure import print_table, run_seconds
 from benchmarks.servers import other_release, scratch
 from benchmarks.throughput.work import triton_for
 from tests.support.servers import Gateway
 
 SETTLE_SECONDS, SECONDS = 10, 30
-
-
-def _run_seconds(process):
-    """From the scheduler's own count: clock ticks are too coarse for an idle process."""
-    threads = Path(f"/proc/{process.pid}/task").glob("*/schedstat")
-    return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
 
 
 def idle(options):
@@ -29,9 +22,9 @@ def idle(options):
             for index, (name, env) in enumerate(sides.items())
         }
         time.sleep(SETTLE_SECONDS)
-        before = {each: _run_seconds(each) for family in families.values() for each in family}
+        before = {each: run_seconds(each) for family in families.values() for each in family}
         time.sleep(SECONDS)
-        used = {each: (_run_seconds(each) - start) / SECONDS for each, start in before.items()}
+        used = {each: (run_seconds(each) - start) / SECONDS for each, start in before.items()}
     rows = [
         [name, *(f"{total(map(used.get, family)):.2%}" for total in (max, sum))]
         for name, family in families.items()

@@ -57,6 +57,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The gateway at {{ $labels.instance }} has refused its config file."
+      - alert: GatewayLoopFailing
+        expr: max by (namespace, instance, loop) (gateway_loop_failing) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "The loop {{ $labels.loop }} of the gateway at {{ $labels.instance }} keeps failing."
       - alert: GatewayRateLimitStoreDown
         expr: max by (namespace, instance) (gateway_rate_limit_store_down) > 0
         for: 5m

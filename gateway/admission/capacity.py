@@ -25,7 +25,7 @@ class Standby(enum.IntEnum):
 
     NO = 0
     COLD = 1  # its first probe has not ended, so its first inference may be slow
-    PAUSED = 2  # a probe needs it alone; if no other replica is better, callers wait a moment
+    PAUSED = 2  # for a probe; if no other replica is better, callers wait a moment
     EJECTED = 3
 
 
@@ -39,8 +39,10 @@ class ReplicaCapacity:
     engine: EngineLimit | None = None  # for a decoupled model, where tenants are set
     cap: MaxInflight | None = None  # where `max_inflight` is set; all versions share it
     present: bool = True  # the replica is up and has the model
-    healthy: bool = True
-    standby: Standby = Standby.NO  # as health has it
+    fault: str = ""  # what health says is wrong with it
+    advised: Standby = Standby.NO  # by health
+    reservations: int = 0  # of probes that must be alone
+    standby: Standby = Standby.NO  # follows from those two
     load: int = 0  # batch items that count against the limit
     work: float = 0.0  # the same, each by its weight
     sequence_steps: int = 0  # later steps of sequences, which do not count against it
@@ -62,7 +64,15 @@ class ReplicaCapacity:
 
     def serves(self, job: Job) -> bool:
         allowed = job.replicas is None or self.address in job.replicas
-        return self.present and allowed and (self.healthy or job.probe)
+        return self.present and allowed and (not self.fault or job.probe)
+
+    def reserve(self, change: int) -> None:
+        self.reservations += change
+        self.standby = Standby.PAUSED if self.reservations else self.advised
+
+    @property
+    def has_callers(self) -> bool:
+        return bool(self.load or self.sequence_steps)
 
     def standby_at(self, now: float) -> Standby:
         return Standby.EJECTED if now < self.ejection.until else self.standby

@@ -1,7 +1,8 @@
 """Keeps a scheduler for each version of a model, in step with the replicas and their health."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from gateway.admission import refusals
 from gateway.admission.capacity import ReplicaCapacity, Standby
@@ -13,61 +14,56 @@ from gateway.admission.scheduler import Scheduler
 from gateway.admission.split_batch import SplitBatch
 from gateway.config.live import LiveSettings
 from gateway.errors import Unavailable
-from gateway.runtime.shared_numbers import Numbers
-from gateway.runtime.state_dir import SharedStateDir
+from gateway.runtime.shared_numbers import SharedNumbers
 from gateway.tensors.model import Model
-from gateway.triton.cluster import Cluster
+from gateway.triton.mirror import MirroredCluster
+from gateway.triton.published import Place
+from gateway.triton.replica import Replica
 
 _NO_WORKERS = OtherWorkers()
+_IDLE_BELOW = 0.01  # seconds of other clients' work between two polls, such as a probe
 
 Load = tuple[str, str, int, bool]  # a replica, a model key, the items there, and whether more wait
 
 
-@dataclass(frozen=True, slots=True)
-class HealthAdvice:
-    """What health says about where requests may go. Both maps are by replica and model key."""
+class Advice(NamedTuple):
+    """What health says about one model on one replica."""
 
-    unhealthy: dict[tuple[str, str], str] = field(default_factory=dict)  # gives the reason
-    standby: dict[tuple[str, str], Standby] = field(default_factory=dict)
-    stale: bool = False  # nobody is evaluating health, so no probe is worth waiting for
-    on_demand: bool = False  # a new model serves its callers before its first probe
-
-    def standby_of(self, address: str, model: Model) -> Standby:
-        # A batching model that health has yet to see is about to get its first probe.
-        unknown = Standby.PAUSED if model.mixes_requests and not self.on_demand else Standby.COLD
-        return Standby.NO if self.stale else self.standby.get((address, model.key), unknown)
+    standby: Standby = Standby.NO
+    fault: str = ""  # why it gets no requests
 
 
 class AdmissionController:
+    """Its work grows with what changes, and not with the number of replicas and models."""
+
     def __init__(
-        self,
-        settings: LiveSettings,
-        cluster: Cluster,
-        state_dir: SharedStateDir,
-        cpu: CpuLoad,
-        numbers: Numbers,
+        self, settings: LiveSettings, cluster: MirroredCluster, cpu: CpuLoad, numbers: SharedNumbers
     ) -> None:
         self.schedulers: dict[str, Scheduler] = {}  # by model key
         self.on_change: Callable[[Scheduler], None] = lambda _: None  # its jobs need a tick
+        self.advice: Callable[[str, Model], Advice] = lambda address, model: Advice()
+        self.called = defaultdict[str, set[str]](set)  # by replica: the keys since its last poll
         self._settings = settings
         self._cluster = cluster
-        self._state_dir = state_dir
         self._cpu = cpu
         self._numbers = numbers
-        self._health = HealthAdvice()
-        self._faults: dict[str, str] = {}  # by model key
         self._caps: dict[tuple[str, str], MaxInflight] = {}  # by replica and model name
-        self._polls_seen: dict[str, int] = {}  # by replica
-        self._followed: object = None  # the settings at the last `follow_cluster`
-        self._other_workers: dict[tuple[str, str], OtherWorkers] = {}
+        self._leaving: set[Place] = set()  # gone, but with calls that have not ended
+        self._adapted: dict[str, tuple[float, set[str]]] = {}  # by replica: when, and the busy keys
+        self._followed: object = None  # the settings at the last `follow_all`
+        self._other_workers: dict[Place, OtherWorkers] = {}
 
     def scheduler(self, model: Model) -> Scheduler:
         """Raises if no replica has the model."""
         if self._followed is not self._settings.current:
-            self.follow_cluster()  # `max_inflight` may have changed
+            self.follow_all()  # `max_inflight` may have changed
         if (scheduler := self.schedulers.get(model.key)) is None:
             raise self.unavailable(model)
         return scheduler
+
+    def capacity(self, place: Place) -> ReplicaCapacity | None:
+        scheduler = self.schedulers.get(place[1])
+        return scheduler.replicas.get(place[0]) if scheduler else None
 
     def split(self, piece: Job, rows: int, now: float) -> SplitBatch:
         """A model that has no scheduler may yet be loaded again, so it gets an empty one."""
@@ -78,86 +74,103 @@ class AdmissionController:
     def available(self, model: Model) -> dict[str, ReplicaCapacity]:
         """The replicas that take requests for this version of the model, by address."""
         replicas = self.schedulers[model.key].replicas if model.key in self.schedulers else {}
-        return {a: each for a, each in replicas.items() if each.present and each.healthy}
+        return {a: each for a, each in replicas.items() if each.present and not each.fault}
 
     def unavailable(self, model: Model) -> Unavailable:
-        return refusals.unavailable(model.name, self._faults.get(model.key, ""))
+        scheduler = self.schedulers.get(model.key)
+        return refusals.unavailable(model.name, scheduler.replicas.fault if scheduler else "")
 
-    def waiting_for_probes(self) -> list[str]:
-        """The keys of the models whose callers a pause is holding back."""
-        return [key for key, each in self.schedulers.items() if each.waits_for_a_probe()]
-
-    def loads(self) -> list[Load]:
-        """What this worker tells the others."""
+    def loads(self, keys: Iterable[str]) -> list[Load]:
+        """What this worker tells the others about these models."""
         return [
             (address, key, capacity.load, bool(scheduler.waiting.length))
-            for key, scheduler in self.schedulers.items()
+            for key in keys
+            if (scheduler := self.schedulers.get(key))
             for address, capacity in scheduler.replicas.items()
             if capacity.load or scheduler.waiting.length
         ]
 
     def set_other_workers(self, loads: Iterable[Load]) -> None:
         """Without this, a gateway's workers would take each other for Triton's other clients."""
-        found: dict[tuple[str, str], OtherWorkers] = {}
+        found: dict[Place, OtherWorkers] = {}
         for address, key, load, waiting in loads:
             rest = found.get((address, key), _NO_WORKERS)
             found[address, key] = OtherWorkers(rest.load + load, rest.waiting + waiting)
-        for address, key in found.keys() | self._other_workers.keys():
-            if (each := self.schedulers.get(key)) and (capacity := each.replicas.get(address)):
-                capacity.limit.workers = found.get((address, key), _NO_WORKERS)
+        for place in found.keys() | self._other_workers.keys():
+            if capacity := self.capacity(place):
+                capacity.limit.workers = found.get(place, _NO_WORKERS)
         self._other_workers = found
 
-    def set_health(self, advice: HealthAdvice) -> None:
-        if advice != self._health:
-            self._health = advice
-            self._faults = {key: why for (_, key), why in reversed(advice.unhealthy.items())}
-            self.follow_cluster()
+    def follow_all(self) -> None:
+        self._followed = self._settings.current
+        self.follow([(at, key) for key, each in self.schedulers.items() for at in each.replicas])
 
-    def follow_cluster(self) -> None:
-        """Adds and removes schedulers and replicas, and adapts the limits to new statistics."""
-        self._followed, present = self._settings.current, set()
-        for replica in self._cluster.live():
-            new_statistics = self._polls_seen.get(replica.address) != replica.polls
-            for key, model in replica.catalog.by_key.items():
-                if not (scheduler := self.schedulers.get(key)):
-                    scheduler = Scheduler(model, self._numbers, self._cpu.wait)
-                    self.schedulers[key] = scheduler
-                if self._settings.current.tenants:
-                    scheduler.share_among_tenants()
-                present.add(capacity := scheduler.add_replica(replica.address, model))
-                if new_statistics:
-                    shared = scheduler.waiting.shares is not None
-                    capacity.adapt(replica.catalog.timing(model), replica.polled_at, shared)
-        self._polls_seen = {replica.address: replica.polls for replica in self._cluster.live()}
-        for key, scheduler in self.schedulers.items():
-            scheduler.replicas.fault = self._faults.get(key, "")
-            for address, capacity in list(scheduler.replicas.items()):
-                capacity.present = capacity in present
-                capacity.healthy = (address, key) not in self._health.unhealthy
-                capacity.standby = self._health.standby_of(address, capacity.limit.model)
-                if not capacity.present and not capacity.inflight:
-                    del scheduler.replicas[address]
-        self._set_caps()
-        for key, scheduler in list(self.schedulers.items()):
+    def follow(self, places: Iterable[Place]) -> None:
+        """For where a model has come or gone, or its config or its health has changed."""
+        places, self._leaving = [*places, *self._leaving], set()
+        for place in places:
+            self._follow(*place)
+        for key in {key for _, key in places} & self.schedulers.keys():
+            scheduler = self.schedulers[key]
+            scheduler.replicas.capped = any(each.cap for each in scheduler.replicas.values())
             if scheduler.queued:
                 self.on_change(scheduler)
             if not scheduler.replicas:
                 del self.schedulers[key]
+        if places and self._caps:
+            self._close_unused_caps()
+        for address in {*self.called, *self._adapted} - self._cluster.replicas.keys():
+            self.called.pop(address, None)
+            self._adapted.pop(address, None)
 
-    def _set_caps(self) -> None:
-        """Opens, resizes and closes the counts for `max_inflight`."""
-        unused = set(self._caps)
-        for scheduler in self.schedulers.values():
-            size = self._settings.current.for_model(name := scheduler.name).max_inflight
-            scheduler.replicas.capped = bool(size and scheduler.replicas)
-            for address, capacity in scheduler.replicas.items():
-                capacity.cap = None
-                if size:
-                    if (address, name) not in self._caps:
-                        path = self._state_dir.path("cap", address, name)
-                        self._caps[address, name] = MaxInflight(path, size)
-                    capacity.cap = self._caps[address, name]
-                    capacity.cap.size = size
-                    unused.discard((address, name))
-        for key in unused:
+    def adapt(self, replica: Replica) -> None:
+        """After a poll. An idle model needs it only once."""
+        catalog, address = replica.catalog, replica.address
+        polled_at, was_busy = self._adapted.get(address, (0.0, set()))
+        busy = self.called.pop(address, set())
+        if worked := [key for key, each in catalog.timings.items() if each.total > _IDLE_BELOW]:
+            busy.update(worked)
+            busy.update(key for key, model in catalog.by_key.items() if model.steps)
+        for key in busy | was_busy:
+            if (capacity := self.capacity((address, key))) and capacity.present:
+                if key not in was_busy and polled_at:
+                    capacity.limit.others.idle(polled_at)
+                scheduler, timing = self.schedulers[key], catalog.timing(capacity.limit.model)
+                capacity.adapt(timing, catalog.counted_at, scheduler.waiting.shares is not None)
+                if capacity.inflight:
+                    busy.add(key)
+                    self.called[address].add(key)
+                if scheduler.queued:
+                    self.on_change(scheduler)
+        self._adapted[address] = catalog.counted_at, busy
+
+    def _follow(self, address: str, key: str) -> None:
+        replica, settings = self._cluster.replicas.get(address), self._settings.current
+        if model := replica.catalog.by_key.get(key) if replica and replica.up else None:
+            if key not in self.schedulers:
+                self.schedulers[key] = Scheduler(model, self._numbers, self._cpu.wait)
+            if settings.tenants:
+                self.schedulers[key].share_among_tenants()
+            self.schedulers[key].add_replica(address, model)
+        if not (capacity := self.capacity((address, key))):
+            return
+        capacity.present, model = model is not None, capacity.limit.model
+        capacity.advised, capacity.fault = self.advice(address, model)
+        capacity.reserve(0)
+        capacity.cap = None
+        if not (capacity.present or capacity.inflight):
+            del self.schedulers[key].replicas[address]
+            return
+        if not capacity.present:
+            self._leaving.add((address, key))
+        if size := settings.for_model(name := model.name).max_inflight:
+            if (address, name) not in self._caps:
+                self._caps[address, name] = MaxInflight(self._numbers, address, name, size)
+            capacity.cap = self._caps[address, name]
+            capacity.cap.size = size
+
+    def _close_unused_caps(self) -> None:
+        capped = (each.replicas for each in self.schedulers.values() if each.replicas.capped)
+        used = {capacity.cap for replicas in capped for capacity in replicas.values()}
+        for key in [key for key, cap in self._caps.items() if cap not in used]:
             self._caps.pop(key).close()

@@ -1,22 +1,18 @@
 """`max_inflight`: one count of permits, shared by all of a gateway's workers.
 
-A permit is a lock on one byte of a file, so the kernel frees the permits of a killed worker.
-Workers that wait for a permit say so in the same file. The one with the lowest rank goes first.
+A permit is a lock between processes, so the kernel frees the permits of a killed worker.
+Workers that wait for a permit say so in shared numbers. The one with the lowest rank goes first.
 The permits of a killed worker come back after a moment, even if its requests run on.
 """
 
-import fcntl
-import mmap
-import os
 from collections.abc import Hashable
-from pathlib import Path
 
 import numpy as np
 
 from gateway.config.settings import MAX_INFLIGHT
+from gateway.runtime.shared_numbers import MAX_WORKERS, SharedNumbers
 from gateway.tensors.tensor import Array
 
-_MAX_WORKERS = 256
 _WAITER = np.dtype([("seen", "f8"), ("rank", "f8"), ("queued", "i8")])
 _WAITER_EXPIRES = 0.5  # so that a frozen or dead worker does not hold up the others
 _ORPHAN_WAIT = 2.0  # a killed worker's request may still be inside Triton
@@ -24,14 +20,13 @@ _SEARCH_EVERY = 0.1
 
 
 class MaxInflight:
-    def __init__(self, path: Path, size: int) -> None:
-        self.size = size  # may be changed: the file has room for the largest
-        self._fd = os.open(path, os.O_CREAT | os.O_RDWR, 0o600)
-        os.ftruncate(self._fd, _MAX_WORKERS * _WAITER.itemsize + MAX_INFLIGHT)
-        self._map = mmap.mmap(self._fd, 0)
-        self._waiters: Array = np.frombuffer(self._map, _WAITER, _MAX_WORKERS)
-        self._taken = np.frombuffer(self._map, np.bool_, MAX_INFLIGHT, self._waiters.nbytes)
-        self._own_row = next(row for row in range(_MAX_WORKERS) if self._lock(MAX_INFLIGHT + row))
+    def __init__(self, numbers: SharedNumbers, address: str, name: str, size: int) -> None:
+        self.size = size  # may be changed: the block has room for the largest
+        room = (MAX_WORKERS * _WAITER.itemsize + MAX_INFLIGHT) // 8
+        self._block, self._locks = numbers.block_with_locks(room, "max_inflight", address, name)
+        self._waiters: Array = np.frombuffer(self._block, _WAITER, MAX_WORKERS)
+        self._taken = np.frombuffer(self._block, np.bool_, MAX_INFLIGHT, self._waiters.nbytes)
+        self._own_row = numbers.row
         self._held: dict[Hashable, int] = {}  # this worker's permits, by holder
         self._mine: set[int] = set()
         self._orphans: dict[int, float] = {}  # permits of dead workers, and when each was found
@@ -42,7 +37,7 @@ class MaxInflight:
         ahead = int((self._other_waiters(now)["rank"] < rank).sum())
         if self.size - np.count_nonzero(self._taken) > ahead + reserve:
             for permit in np.flatnonzero(~self._taken[: self.size]).tolist():
-                if permit not in self._mine and self._lock(permit):
+                if permit not in self._mine and self._locks.try_lock(permit):
                     self._taken[permit] = True
                     self._held[holder] = permit
                     self._mine.add(permit)
@@ -56,7 +51,7 @@ class MaxInflight:
         if (permit := self._held.pop(holder, None)) is not None:
             self._taken[permit] = False
             self._mine.discard(permit)
-            self._unlock(permit)
+            self._locks.unlock(permit)
 
     def announce(self, rank: float, queued: int, now: float) -> None:
         """Tells the other workers that this one waits. It must be repeated while that lasts."""
@@ -71,11 +66,8 @@ class MaxInflight:
 
     def close(self) -> None:
         self.announce(0, 0, 0)
-        # Closing any copy of a descriptor drops all of this process's locks on the file. So the
-        # map is closed now: the garbage collector might do it after the file is opened again.
-        del self._waiters, self._taken
-        self._map.close()
-        os.close(self._fd)
+        for holder in list(self._held):
+            self.release(holder)
 
     def _other_waiters(self, now: float) -> Array:
         waiting = self._waiters["seen"] > now - _WAITER_EXPIRES
@@ -87,22 +79,12 @@ class MaxInflight:
         self._searched_at = now
         # numpy counts, and then fills. A permit taken in between would overrun its result.
         for permit in np.flatnonzero(self._taken.copy()).tolist():
-            if permit not in self._mine and self._lock(permit):
+            if permit not in self._mine and self._locks.try_lock(permit):
                 if not self._taken[permit]:
                     self._orphans.pop(permit, None)
                 elif now - self._orphans.setdefault(permit, now) >= _ORPHAN_WAIT:
                     self._taken[permit] = False
                     del self._orphans[permit]
-                self._unlock(permit)
+                self._locks.unlock(permit)
             else:
                 self._orphans.pop(permit, None)
-
-    def _lock(self, byte: int) -> bool:
-        try:
-            fcntl.lockf(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
-        except (BlockingIOError, PermissionError):
-            return False
-        return True
-
-    def _unlock(self, byte: int) -> None:
-        fcntl.lockf(self._fd, fcntl.LOCK_UN, 1, byte)

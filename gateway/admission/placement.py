@@ -12,7 +12,6 @@ _SLOW_FACTOR, _SLOW_SECONDS = 2.0, 0.01
 class Replicas(dict[str, ReplicaCapacity]):
     """Those that have one version of a model, by address."""
 
-    fault = ""  # what health says is wrong with the model on any of them
     capped = False  # `max_inflight` is set
 
     def candidates(self, job: Job, now: float) -> list[ReplicaCapacity]:
@@ -26,6 +25,11 @@ class Replicas(dict[str, ReplicaCapacity]):
         """Whether each instance that the job could use has a call of this worker's."""
         candidates = self.candidates(job, now)
         return bool(candidates) and all(c.inflight >= c.limit.model.instances for c in candidates)
+
+    @property
+    def fault(self) -> str:
+        """What health says is wrong with the model on any of them."""
+        return next((each.fault for each in self.values() if each.fault), "")
 
     @property
     def paused(self) -> bool:

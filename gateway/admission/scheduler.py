@@ -34,11 +34,11 @@ class Scheduler:
     def __init__(
         self, model: Model, numbers: Numbers, cpu_wait: Callable[[], float] = lambda: 0.0
     ) -> None:
-        self.name = model.name
+        self.name, self.key = model.name, model.key
         self.replicas = Replicas()
         self.waiting = FairQueue()
         self.wake_at = math.inf
-        self._key, self._numbers = model.key, numbers
+        self._numbers = numbers
         self._merging = Merging()
         self._sizes = SizeCosts()
         self._timeouts = RecentTimeouts()
@@ -64,7 +64,7 @@ class Scheduler:
 
     def share_among_tenants(self) -> None:
         if not self.waiting.shares:
-            self.waiting.share(Shares(self._numbers, self._key))
+            self.waiting.share(Shares(self._numbers, self.key))
 
     def submit(self, job: Job, now: float) -> list[Decision]:
         # A free permit is normally one that no waiting job can use. But one that another worker
@@ -127,8 +127,10 @@ class Scheduler:
         self._measure(piece, now)
         return SplitBatch(self._shedding, self._timeouts, piece, rows, now)
 
-    def waits_for_a_probe(self) -> bool:
-        return bool(self.waiting.length) and self.replicas.paused
+    def reserve(self, capacity: ReplicaCapacity, change: int, now: float) -> list[Decision]:
+        """For a probe that must be alone. From 1 until -1, other jobs go elsewhere or wait."""
+        capacity.reserve(change)
+        return self.tick(now)
 
     def _measure(self, job: Job, now: float, joins: bool = False) -> None:
         """`joins`: it will probably share the call of a job that waits."""

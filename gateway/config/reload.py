@@ -1,6 +1,5 @@
-"""The rules of a reload: when a changed file is read, and what it may change. No I/O."""
+"""The rules of a reload: what it may change. No I/O."""
 
-import math
 from typing import Any
 
 from pydantic import BaseModel
@@ -20,18 +19,6 @@ NEED_A_RESTART = (
     "metrics.port",
     "log.format",
 )
-_SETTLES_IN = 0.5  # seconds; half a YAML file is often valid
-
-
-class Debounce:
-    def __init__(self) -> None:
-        self._seen: object = None
-        self._since = math.inf
-
-    def has_settled(self, seen: object, now: float) -> bool:
-        if seen != self._seen:
-            self._seen, self._since = seen, now
-        return now - self._since >= _SETTLES_IN
 
 
 def refuse_if_keys_go_off(in_use: Settings, new: Settings) -> None:

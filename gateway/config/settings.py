@@ -159,6 +159,7 @@ class Shm(Section):
 class Health(Section):
     required_models: Annotated[Literal["all", "any"] | list[str], NoDecode] = "all"
     probe_interval_ms: Millis = 2_000
+    max_probes_per_second: Annotated[float, Number, Field(gt=0, le=10_000)] | None = None
     hung_after_ms: Millis | None = None
     restart_after_ms: Millis = 15_000
 

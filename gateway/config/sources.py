@@ -54,6 +54,11 @@ class SettingsSource:
             raise SetupError(f"{self.path} is empty; to return to the defaults, restart")
         return self._complete(tree)
 
+    def can_change(self) -> bool:
+        """What comes through a pipe or a descriptor, as in `--config <(...)`, is read only once."""
+        own = re.compile(r"/dev/(stdin|fd/)|/proc/self/")
+        return bool(self.path and not self.path.is_fifo() and not own.match(str(self.path)))
+
     def read(self) -> bytes:
         assert self.path
         try:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from gateway.config.settings import Settings
 from gateway.errors import SetupError
-from gateway.runtime.state_dir import scratch_folder
+from gateway.runtime.scratch import Scratch
 
 _WEIGHTS = "Xenova/all-MiniLM-L6-v2"
 _REVISION = "751bff37182d3f1213fa05d7196b954e230abad9"
@@ -45,18 +45,22 @@ class Demo:
 
 @contextlib.contextmanager
 def demo_repository() -> Iterator[Demo]:
-    with scratch_folder() as scratch:
-        repository = Path(shutil.copytree(Path(__file__).parent / "models", f"{scratch}/models"))
+    try:
+        weights, example = fetch_weights(), json.dumps(_EMBED_EXAMPLE)
+    except ConnectionError as error:
+        print(f"Starting without the `embed` model: {error}", file=sys.stderr)
+        weights, example = [], json.dumps(_AUDIO_EXAMPLE)
+
+    def fill(scratch: Path) -> None:
+        repository = Path(shutil.copytree(Path(__file__).parent / "models", scratch / "models"))
         (repository / "image_summary/1").mkdir()  # Triton requires a version folder, even empty
-        example: object = _EMBED_EXAMPLE
-        try:
-            for file in fetch_weights():
-                (repository / "embed/1" / file.name).symlink_to(file)
-        except ConnectionError as error:
-            print(f"Starting without the `embed` model: {error}", file=sys.stderr)
+        for file in weights:
+            (repository / "embed/1" / file.name).symlink_to(file)
+        if not weights:
             shutil.rmtree(repository / "embed")
-            example = _AUDIO_EXAMPLE
-        yield Demo(str(repository), json.dumps(example))
+
+    with contextlib.closing(Scratch(fill)) as scratch:
+        yield Demo(str(scratch.folder / "models"), example)
 
 
 def fetch_weights() -> list[Path]:

@@ -18,6 +18,10 @@ class DemoGrpcPort:
         self._port: int | None = None
         self._claim: socket.socket | None = None
 
+    def __getstate__(self) -> dict[str, object]:
+        """The coordinator gets the port, and the claim stays here."""
+        return {"_port": self._port, "_claim": None}
+
     def __call__(self, settings: Settings) -> Settings:
         if settings.grpc_port:
             return settings

@@ -20,7 +20,9 @@ from gateway.health import explain
 from gateway.health.probes import ProbeStatus
 from gateway.health.snapshot import ReplicaHealth
 from gateway.health.state import Cause, ModelHealth, State
-from gateway.runtime.state_dir import private_name
+from gateway.runtime.link import Link
+from gateway.runtime.rendezvous import private_name
+from gateway.runtime.setup import Setup, first_board
 from gateway.server.preflight import check_files
 from gateway.supervisor.supervisor import Supervisor
 from gateway.telemetry.logs import log
@@ -60,7 +62,10 @@ def run_doctor(
                     supervisor.supervise("", False)
                     time.sleep(0.05)
                 settings = settings.model_copy(update={"triton": [supervisor.address]})
-            findings += asyncio.run(_examine(settings, repository))
+            settings = settings.model_copy(update={"metrics": MetricsSettings()})
+            link = Link(private_name(), first_board(Setup(looks_only=True), settings))
+            stack.callback(link.end_child, 0)
+            findings += asyncio.run(_examine(settings, link, repository))
     except SetupError as error:
         check = "Triton" if findings else "config"
         findings.append(
@@ -71,9 +76,9 @@ def run_doctor(
     return int(any(finding.result in failing for finding in findings))
 
 
-async def _examine(settings: Settings, repository: str | None) -> list[Finding]:
-    live = LiveSettings(settings.model_copy(update={"metrics": MetricsSettings()}))
-    async with run_worker(live, private_name(), ApiKeys(), looks_only=True) as worker:
+async def _examine(settings: Settings, link: Link, repository: str | None) -> list[Finding]:
+    live = LiveSettings(settings)
+    async with run_worker(live, link, ApiKeys()) as worker:
         findings = [
             Finding(name, Result.FAILED, why, "check the host name")
             for name, why in worker.cluster.unresolved.items()
@@ -86,7 +91,7 @@ async def _examine(settings: Settings, repository: str | None) -> list[Finding]:
         if worker.cluster.live():
             findings += _examine_merging(worker, settings)
             findings += [each async for each in examine_rows(worker, settings, repository)]
-            loadable = await worker.resolver.loadable(settings)
+            loadable = set(await worker.resolver.loadable(settings))
             findings += examine_loading(settings, loadable)
             findings += examine_aliases(settings, worker.cluster, loadable)
             names = worker.cluster.names().union(loadable, settings.aliases)
@@ -104,7 +109,7 @@ async def _wait_for_undecided_models(worker: Worker) -> None:
             health.probes.status == ProbeStatus.UNTRIED
             or health.probes.failures
             or (health.cause == Cause.REFUSES and (health.name, health.version) in passing)
-            or (health.cause == Cause.STEP and not health.answers and bool(passing))
+            or (health.cause == Cause.STEP and not health.evidence.answers and bool(passing))
             for health in models
         )
 
@@ -145,7 +150,7 @@ async def _examine_replica(
             yield Finding(
                 f"model {entry['name']}", Result.FAILED, found, "fix it, and load it again"
             )
-    for name in sorted(replica.statistics.ambiguous):
+    for name in sorted(replica.ambiguous):
         found = "several repositories hold this name, so only their ensembles can call it"
         yield Finding(f"model {name}", Result.NOTE, found, "rename it, if callers need it")
     for finding in await examine_control(replica, settings):

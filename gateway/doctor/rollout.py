@@ -7,7 +7,7 @@ from gateway.doctor.report import Finding, Result
 from gateway.errors import GatewayError, nearest
 from gateway.routing.aliases import by_weight, difference, listed
 from gateway.triton import control
-from gateway.triton.cluster import Cluster
+from gateway.triton.mirror import MirroredCluster
 from gateway.triton.replica import Replica
 
 
@@ -42,7 +42,9 @@ def examine_loading(settings: Settings, loadable: set[str]) -> Iterator[Finding]
         yield Finding("loading", Result.PASSED, found)
 
 
-def examine_aliases(settings: Settings, cluster: Cluster, loadable: set[str]) -> Iterator[Finding]:
+def examine_aliases(
+    settings: Settings, cluster: MirroredCluster, loadable: set[str]
+) -> Iterator[Finding]:
     for name in settings.aliases:
         check, choices = f"alias {name}", by_weight(settings.aliases, name)
         cold = loadable - cluster.names()

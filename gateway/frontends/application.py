@@ -19,6 +19,7 @@ from gateway.frontends.infer.frontend import FRONTEND as INFER
 from gateway.frontends.kserve.frontend import FRONTEND as KSERVE
 from gateway.frontends.openai.frontend import FRONTEND as OPENAI
 from gateway.frontends.status.frontend import FRONTEND as STATUS
+from gateway.runtime.link import Link
 from gateway.tenants.keys import ApiKeys
 from gateway.worker import run_worker
 
@@ -43,23 +44,23 @@ class GatewayApp(FastAPI):
 
 
 def build_router(
-    settings: LiveSettings, state_name: str
+    settings: LiveSettings, link: Link
 ) -> tuple[InferenceRouter, contextlib.AbstractAsyncContextManager[Any]]:
     """For `serve`, with the lifespan. Inference passes through none of FastAPI's layers."""
-    app, middleware = _build(settings, state_name)
+    app, middleware = _build(settings, lambda: link)
     return middleware(app), app.router.lifespan_context(app)
 
 
-def build_fastapi_app(settings: LiveSettings) -> FastAPI:
+def build_fastapi_app(settings: LiveSettings, new_link: Callable[[], Link]) -> FastAPI:
     """For other servers, and for users who add routes or middleware of their own."""
-    app, middleware = _build(settings, None)
+    app, middleware = _build(settings, new_link)
     app.outer_middleware = middleware
     app.openapi()
     return app
 
 
 def _build(
-    settings: LiveSettings, state_name: str | None
+    settings: LiveSettings, new_link: Callable[[], Link]
 ) -> tuple[GatewayApp, Callable[[ASGIApp], InferenceRouter]]:
     keys = ApiKeys()
 
@@ -67,7 +68,7 @@ def _build(
     async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, Any]]:
         # The worker starts only now, because gunicorn may build the app before it forks.
         async with (
-            run_worker(settings, state_name, keys) as worker,
+            run_worker(settings, new_link(), keys) as worker,
             serve_grpc(worker, settings) as grpc_server,
         ):
             yield {"worker": worker, "grpc_server": grpc_server}

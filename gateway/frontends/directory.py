@@ -8,6 +8,8 @@ from gateway.config.settings import Settings
 from gateway.config.tenants import TenantSettings
 from gateway.errors import Forbidden, Unavailable
 from gateway.health import explain
+from gateway.loading.parameters import check_parameters
+from gateway.loading.published import ADMIN_LOAD, ADMIN_UNLOAD
 from gateway.routing.aliases import Choice
 from gateway.tenants.tenant import Tenant
 from gateway.tensors.model import Model, TensorSpec
@@ -165,11 +167,13 @@ class Directory:
     async def load(self, name: str, parameters: dict[str, Any]) -> dict[str, Any]:
         """Loads the model on every replica, and returns what happened on each."""
         self.require_admin()
-        return await self.worker.admin.load(self.settings, self.tenant, name, parameters)
+        check_parameters(parameters)
+        return await self.worker.link.ask(ADMIN_LOAD, self.tenant, name, parameters)
 
     async def unload(self, name: str, parameters: dict[str, Any]) -> dict[str, Any]:
         self.require_admin()
-        return await self.worker.admin.unload(self.settings, self.tenant, name, parameters)
+        check_parameters(parameters, "unload_dependents")
+        return await self.worker.link.ask(ADMIN_UNLOAD, self.tenant, name, parameters)
 
     def require_admin(self) -> None:
         if not self.tenant.admin:

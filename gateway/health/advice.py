@@ -1,54 +1,35 @@
-"""Turns the health snapshot into where requests may go. No I/O."""
+"""Turns a model's health into where requests may go. No I/O."""
 
-from collections import defaultdict
+from collections.abc import Collection
 
 from gateway.admission.capacity import Standby
-from gateway.admission.controller import HealthAdvice
+from gateway.admission.controller import Advice
 from gateway.health import explain
-from gateway.health.snapshot import HealthSnapshot
 from gateway.health.state import ModelHealth
+from gateway.tensors.model import Model
 
-_STALE_AFTER = 4  # seconds without an evaluation, as when the worker that does it has frozen
 _FAILURES, _TRIED_AGAIN_AFTER = 3, 30.0
 
 
 def routing_advice(
-    snapshot: HealthSnapshot,
-    restarting: bool,
-    now: float,
-    quote: bool = True,
-    on_demand: bool = False,
-) -> HealthAdvice:
-    advice = HealthAdvice(stale=0 < snapshot.evaluated_at < now - _STALE_AFTER, on_demand=on_demand)
-    for address, replica in snapshot.replicas.items():
-        for key, health in replica.models.items():
-            advice.standby[address, key] = _standby(health, on_demand)
-            if health.down:
-                advice.unhealthy[address, key] = f"{health.state}: {explain.reason(health, quote)}"
-            elif restarting:
-                advice.unhealthy[address, key] = "unavailable while Triton is restarted"
-    return advice
+    model: Model, health: ModelHealth | None, quote: bool = True, on_demand: bool = False
+) -> Advice:
+    """With `on_demand`, a new model serves its callers before its first probe."""
+    if health and health.down:
+        return Advice(fault=f"{health.state}: {explain.reason(health, quote)}")
+    if health and health.evidence.warm:
+        return Advice()
+    # A batching model that health has yet to see is about to get its first probe.
+    waits = health.evidence.returning if health else model.mixes_requests
+    return Advice(Standby.PAUSED if waits and not on_demand else Standby.COLD)
 
 
-def only_failing(snapshot: HealthSnapshot, now: float) -> set[str]:
-    """The keys of models that have failed several requests, the last of late, and served none.
+def only_fails_until(everywhere: Collection[ModelHealth]) -> float:
+    """0, unless the model has failed several requests, and served none on any replica.
 
-    That is no proof of a fault, since the input may have been bad. So they are tried again.
+    That is no proof of a fault, since the input may have been bad. So it is tried again.
     """
-    found: defaultdict[str, list[ModelHealth]] = defaultdict(list)
-    for replica in snapshot.replicas.values():
-        for key, health in replica.models.items():
-            found[key].append(health)
-    return {
-        key
-        for key, all_replicas in found.items()
-        if not any(each.served for each in all_replicas)
-        and sum(each.failed for each in all_replicas) >= _FAILURES
-        and any(each.error_at > now - _TRIED_AGAIN_AFTER for each in all_replicas)
-    }
-
-
-def _standby(health: ModelHealth, on_demand: bool) -> Standby:
-    if health.paused or (health.returning and not health.warm and not on_demand):
-        return Standby.PAUSED
-    return Standby.NO if health.warm else Standby.COLD
+    found = [each.evidence for each in everywhere]
+    if any(each.served for each in found) or sum(each.failed for each in found) < _FAILURES:
+        return 0.0
+    return max(each.error_at for each in found) + _TRIED_AGAIN_AFTER

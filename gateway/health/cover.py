@@ -33,7 +33,10 @@ class Cover:
                 self.names |= names
                 for health in (h for each in names for h in self._by_name.get(each, ())):
                     if not health.ready:
-                        self._covered |= {model_key(health.name, health.version), *health.steps}
+                        self._covered |= {
+                            model_key(health.name, health.version),
+                            *health.evidence.steps,
+                        }
             elif targets:
                 self.down[name] = targets[0]
 

@@ -70,13 +70,14 @@ _WORDS: dict[str, tuple[str, str]] = {
 def reason(health: ModelHealth, quote: bool = True) -> str:
     """`quote`: with the model's own error, which may hold any tenant's input."""
     error = health.probes.error if quote else WITHHELD
-    return _WORDS[health.cause][0].format(hung_for=health.hung_for, error=error)
+    return _WORDS[health.cause][0].format(hung_for=health.evidence.hung_for, error=error)
 
 
 def request_error(health: ModelHealth, admin: bool, quote: bool) -> str:
     """A request's error can quote its input, unless a probe has met the very same."""
-    general = quote and health.error == health.probes.error
-    return health.error if admin or general or not health.error else f"{WITHHELD}; the log has it"
+    error = health.evidence.error
+    general = quote and error == health.probes.error
+    return error if admin or general or not error else f"{WITHHELD}; the log has it"
 
 
 def fix(health: ModelHealth) -> str:

@@ -68,11 +68,11 @@ class Healing:
                     yield reload.sick
                 reload.cured = not reload.failed and age > _SEEN_WITHIN  # it has been unloaded
             elif health.down:
-                if health.cause != Cause.WRONG_OUTPUT and now >= health.last_deadline:
+                if health.cause != Cause.WRONG_OUTPUT and now >= health.evidence.last_deadline:
                     yield health
             else:
                 passes = health.state == State.HEALTHY and (
-                    health.serves or health.probes.confirmed
+                    health.evidence.serves or health.probes.confirmed
                 )
                 reload.cured = passes or age > _CURED_AFTER
 
@@ -86,8 +86,9 @@ class ReloadOrder(NamedTuple):
 
 def working_steps(sick: ModelHealth, models: dict[str, ModelHealth]) -> set[str]:
     """Those that have completed work while their ensemble hung. Others may be using them."""
-    if not (sick.was_hung and sick.broken_since):
+    evidence = sick.evidence
+    if not (evidence.was_hung and evidence.broken_since):
         return set()
-    stalled_at = sick.broken_since - sick.hung_for / 2
-    steps = [models[key] for key in sick.steps if key in models]
-    return {each.name for each in steps if each.progress_at > stalled_at and not each.down}
+    stalled_at = evidence.broken_since - evidence.hung_for / 2
+    steps = [models[key] for key in evidence.steps if key in models]
+    return {each.name for each in steps if each.evidence.progress_at > stalled_at and not each.down}

@@ -7,6 +7,7 @@ that a caller has used, as in 'zeros {"X":[64]}'. samples.py turns it into tenso
 import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 SUPPLIED = "supplied"  # the sample that the settings give
 _MAX_SHAPES = 3
@@ -30,6 +31,21 @@ class Outcome(enum.Enum):
     CRASHED = enum.auto()  # the model's process died
     LOST = enum.auto()  # Triton died, or never answered
     NOT_RUN = enum.auto()
+    CROWDED = enum.auto()  # it was not sent, as callers' requests did not end in time
+    UNKNOWN = enum.auto()  # its worker has died or frozen
+
+
+class ProbeRequest(NamedTuple):
+    """All that a worker needs to send one."""
+
+    address: str
+    key: str
+    sample: str
+    random_integers: bool
+    force_shm: bool
+    checks_output: bool
+    may_fill_batch: bool  # if it shares a failed batch
+    timeout: float  # only delays a restart of Triton
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +56,7 @@ class ProbeResult:
     transport: str | None = None
 
 
-@dataclass(slots=True)
+@dataclass
 class ProbeRecord:
     """For one version of a model on one replica, since Triton loaded it."""
 

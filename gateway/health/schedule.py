@@ -5,8 +5,9 @@ import math
 from typing import NamedTuple
 
 from gateway.health import samples
+from gateway.health.evidence import MAX_FAILURES
 from gateway.health.probes import ProbeStatus
-from gateway.health.state import MAX_FAILURES, State
+from gateway.health.state import State
 from gateway.health.tracker import ModelTracker
 
 _QUIET = 0.7  # no progress for this long means idle; it exceeds the gap between counter polls
@@ -21,7 +22,8 @@ class Need(enum.IntEnum):
 
     STALLED = enum.auto()  # to learn whether it is hung or only slow
     FIRST = enum.auto()
-    CHECK = enum.auto()  # a probe has failed, or /health/deep asks for one
+    CHECK = enum.auto()  # a probe or a request has failed
+    ASKED = enum.auto()  # by /health/deep
     SEARCH = enum.auto()  # for a sample that passes
     ROUTINE = enum.auto()
 
@@ -35,7 +37,7 @@ class Due(NamedTuple):
 
 def due(tracker: ModelTracker, asked_at: float, likely_kind: str, now: float) -> Due | None:
     """`asked_at` is when /health/deep last asked for a probe."""
-    health, probes = tracker.health, tracker.health.probes
+    health, probes = tracker.health, tracker.evidence.probes
     if tracker.running or tracker.rules.off:
         return None
     # 0 means "never". The monotonic clock starts at boot, so the time 0 may be recent.
@@ -61,7 +63,7 @@ def due(tracker: ModelTracker, asked_at: float, likely_kind: str, now: float) ->
         return None
     elif peers_sample := tracker.peers_sample:
         return Due(Need.CHECK, peers_sample, True)
-    elif health.down or health.stuck:
+    elif health.down or tracker.evidence.stuck:
         need = Need.CHECK
     elif _may_have_recovered(tracker, rest):
         need = _need_for_untried(tracker, rest, now)
@@ -72,31 +74,53 @@ def due(tracker: ModelTracker, asked_at: float, likely_kind: str, now: float) ->
     sample = probes.reaches_model or (probes.refused[-1] if probes.refused else "")
     if tracker.history.tripped and sample not in tracker.history.passed:
         # Another sample cannot harm a model that is broken already, and shows if it recovers.
-        sample = sample if health.sticky_fault and sample != probes.tripped_by else ""
+        sample = sample if tracker.evidence.sticky_fault and sample != probes.tripped_by else ""
     return Due(need, sample, True) if sample else None
 
 
+def next_look(tracker: ModelTracker, asked_at: float, in_line: bool, now: float) -> float:
+    """When its state or its need for a probe may change, unless something happens first."""
+    evidence, probes = tracker.evidence, tracker.evidence.probes
+    searches = bool(probes.refused) and tracker.health.state == State.ABSENT
+    if tracker.seen.waiting_since or evidence.changes_with_time or searches:
+        return now
+    if in_line or tracker.running or tracker.rules.off:
+        return math.inf
+    if tracker.known_sample:
+        is_due = asked_at > probes.began or not probes.ended
+        return now if is_due else probes.ended + _gap(tracker)
+    if probes.status == ProbeStatus.UNTRIED:
+        return now
+    may_pass = probes.status != ProbeStatus.INDIRECT and tracker.history.passed
+    return max(probes.ended + _gap(tracker), now + _QUIET) if may_pass else math.inf
+
+
 def _need_for_known(tracker: ModelTracker, asked_at: float, rest: float, now: float) -> Need | None:
-    health, probes = tracker.health, tracker.health.probes
+    health, probes = tracker.health, tracker.evidence.probes
     if not probes.ended:
         return Need.FIRST
     if _is_stalled(tracker, rest, now):
         return Need.STALLED
     if asked_at > probes.began:
-        return Need.CHECK if rest >= max(_MIN_DEEP_PROBE_GAP, 4 * probes.cost) else None
+        return Need.ASKED if rest >= max(_MIN_DEEP_PROBE_GAP, 4 * probes.cost) else None
     if rest < _gap(tracker):
         return None
-    if health.down or probes.failures or not probes.sample or health.suspect_at > probes.ended:
+    if (
+        health.down
+        or probes.failures
+        or not probes.sample
+        or tracker.evidence.suspect_at > probes.ended
+    ):
         return Need.CHECK
     # While a model completes work, it needs no probe, unless that also checks its outputs.
     return Need.ROUTINE if tracker.rules.supplied or _is_quiet(tracker, now) else None
 
 
 def _need_for_untried(tracker: ModelTracker, rest: float, now: float) -> Need | None:
-    health, probes, seen = tracker.health, tracker.health.probes, tracker.seen
+    health, probes, seen = tracker.health, tracker.evidence.probes, tracker.seen
     if not probes.last_answered and rest < _gap(tracker):
         return None
-    if health.stalled or health.down:
+    if tracker.evidence.stalled or health.down:
         return Need.STALLED
     if probes.status == ProbeStatus.INDIRECT:
         return None
@@ -113,14 +137,18 @@ def _need_for_untried(tracker: ModelTracker, rest: float, now: float) -> Need | 
         return Need.SEARCH if probes.refused else Need.FIRST
     # A sample may crash the model, so a model that is serving gets it on one replica at a time.
     return (
-        None if any(p.running and p.running.may_be_refused for p in tracker.peers) else Need.SEARCH
+        None
+        if any(p.running and p.running.may_be_refused for p in tracker.peers())
+        else Need.SEARCH
     )
 
 
 def _would_delay_callers(tracker: ModelTracker, now: float) -> bool:
     seen = tracker.seen
     in_use = bool(seen.inside) or now - seen.served_at < CALLERS_STAY
-    return now - tracker.health.created < CALLERS_STAY or (tracker.model.mixes_requests and in_use)
+    return now - tracker.evidence.created < CALLERS_STAY or (
+        tracker.model.mixes_requests and in_use
+    )
 
 
 def _may_have_recovered(tracker: ModelTracker, rest: float) -> bool:
@@ -128,22 +156,22 @@ def _may_have_recovered(tracker: ModelTracker, rest: float) -> bool:
 
     The sample is sent ever more rarely, because the model may instead have been changed.
     """
-    probes = tracker.health.probes
+    probes = tracker.evidence.probes
     refusing_for = probes.ended - probes.first_refused_at
     return bool(tracker.history.passed) and rest >= min(refusing_for, _LONGEST_RETRY_GAP)
 
 
 def _is_stalled(tracker: ModelTracker, rest: float, now: float) -> bool:
-    threshold = tracker.health.hung_after(tracker.rules, now)
-    return tracker.health.stalled and rest >= min(threshold / 4, _gap(tracker))
+    threshold = tracker.evidence.hung_after(tracker.rules, now)
+    return tracker.evidence.stalled and rest >= min(threshold / 4, _gap(tracker))
 
 
 def _is_quiet(tracker: ModelTracker, now: float) -> bool:
-    return now - tracker.health.progress_at >= _QUIET
+    return now - tracker.evidence.progress_at >= _QUIET
 
 
 def _gap(tracker: ModelTracker) -> float:
     """The rest between two rounds. Probes take at most a tenth of a slow model's time."""
-    probes, interval = tracker.health.probes, tracker.rules.interval
+    probes, interval = tracker.evidence.probes, tracker.rules.interval
     retrying = 0 < probes.failures < MAX_FAILURES
     return max(interval / 4 if retrying else interval, 10 * probes.cost)

@@ -1,16 +1,19 @@
-"""The health of all replicas and models, which every worker shares, and readiness from it."""
+"""The health of all replicas and models, and readiness from it. No I/O."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Set
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 from gateway.config.rollout import Aliases
 from gateway.health import explain
 from gateway.health.cover import Cover
-from gateway.health.probes import ProbeHistory, ProbeRecord
+from gateway.health.probes import ProbeHistory
+from gateway.health.published import HEALTH, REPLICA_HEALTH, VERDICT
 from gateway.health.state import ModelHealth, State
 from gateway.routing.aliases import by_weight
+from gateway.runtime.board import Board
+from gateway.triton.published import Place
 
 _BEST_FIRST: list[str] = [State.HEALTHY, State.UNVERIFIED, State.HUNG, State.FAILED, State.ABSENT]
 
@@ -34,24 +37,20 @@ class HealthSnapshot:
     not_ready: str = "starting"  # the reason; empty when ready
     replicas: dict[str, ReplicaHealth] = field(default_factory=dict)
     histories: dict[str, ProbeHistory] = field(default_factory=dict)  # by model key
-    evaluated_at: int = 0  # in whole seconds, so that an unchanged snapshot is not read again
 
-    @classmethod
-    def from_json(cls, data: dict[str, Any] | None) -> "HealthSnapshot":
-        if data is None:
-            return cls()
-
-        def model(fields: dict[str, Any]) -> ModelHealth:
-            return ModelHealth(**{**fields, "probes": ProbeRecord(**fields["probes"])})
-
-        replicas = {
-            address: ReplicaHealth(
-                **{**entry, "models": {key: model(each) for key, each in entry["models"].items()}}
-            )
-            for address, entry in data["replicas"].items()
-        }
-        histories = {key: ProbeHistory(**fields) for key, fields in data["histories"].items()}
-        return cls(data["not_ready"], replicas, histories, data["evaluated_at"])
+    def follow(self, board: Board, places: Iterable[Place]) -> None:
+        """Takes in the board's replicas, and its health of these models."""
+        before, self.replicas = self.replicas, {}
+        for address, verdict in board[REPLICA_HEALTH].items():
+            models = before[address].models if address in before else {}
+            self.replicas[address] = ReplicaHealth(*verdict, models)
+        for address, key in places:
+            if replica := self.replicas.get(address):
+                if health := board[HEALTH].get((address, key)):
+                    replica.models[key] = health
+                else:
+                    replica.models.pop(key, None)
+        self.not_ready = board.get(VERDICT).not_ready
 
     def all_models(self) -> Iterable[ModelHealth]:
         return (health for replica in self.replicas.values() for health in replica.models.values())
@@ -89,7 +88,7 @@ class HealthSnapshot:
         cover = Cover(aliases or {}, self.all_models(), may_be_absent if on_demand else ())
         best |= cover.down
         if required == "all":
-            names = [name for name, health in best.items() if not health.late]
+            names = [name for name, health in best.items() if not health.evidence.late]
             steps = {step for each in missing.values() for step in each}
             names += sorted(missing.keys() - steps - cover.names)
         else:
@@ -111,10 +110,10 @@ class HealthSnapshot:
             if not health.ready:
                 return f'model "{name}" is {health.state}: {explain.reason(health)}'
         # A step that is probed only through its ensemble does not count. The ensemble does.
-        serves = any(h.ready and (h.probes.sample or not h.step) for h in best.values())
+        serves = any(h.ready and (h.probes.sample or not h.evidence.step) for h in best.values())
         emptied = may_be_absent and all(h.state == State.ABSENT for h in best.values())
         # An ensemble that is loaded late turns models that have served into steps.
-        arriving = any(h.late and h.steps for h in best.values())
+        arriving = any(h.evidence.late and h.evidence.steps for h in best.values())
         if not (serves or cover.serving or on_demand or emptied or arriving):
             return "no model is healthy" if best else "Triton has no model loaded"
         return ""

@@ -1,45 +1,18 @@
-"""The health of one version of a model on one replica. No I/O; the time is passed in.
+"""The state of one version of a model on one replica. No I/O; the time is passed in.
 
-The state follows from a few facts, in this order:
-
-    failed      one of its processes has died, or a generated probe has tripped a sticky fault
-    hung        work is waiting, and nothing has been answered within the threshold
-    failed      a probe that should pass has failed three times in a row
-    healthy     it passes its probe, or it served callers before it could be probed
-    unverified  it answers, but no probe has passed
-    absent      its first probe has not ended
-
-A probe should pass if the settings supply it, if it has passed here, if it passes on another
-replica, or if it passed before a restart that was meant to cure it. Callers' failures never change
-the state, because their input may be at fault.
-
-A busy model is not hung, because any completion counts as progress. Neither is a slow one: it is
-probed before it is judged, and the threshold grows with its executions and with its silences.
+`evidence.py` turns facts into findings. `advance` alone turns findings into a state, by one table.
+Callers' failures are no finding, because their input may be at fault.
 """
 
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from collections.abc import Container
+from typing import TYPE_CHECKING, NamedTuple
 
-from gateway.health.probes import ProbeRecord, ProbeStatus
-
-if TYPE_CHECKING:  # the master reads snapshots, and should not have to import gRPC
-    from gateway.routing.observations import Observations
-
-HUNG_AFTER = 10.0
-HUNG_AFTER_AT_MOST = 300.0
-MAX_FAILURES = 3
-_SLOW_HALF_LIFE = 300.0
-_SILENCE_REMEMBERED_FOR = 3600.0  # before that half-life begins
-_REJECTION_LASTS = 5.0
-_RECENTLY = 3.0
-_SEARCH_TAKES = 1.0  # a model stays absent for this long while more samples are tried
-_MOST_PROBES_IN_A_ROUND = 8
-# After a process dies, probes must pass for this long. The dead instance takes a second to fail a
-# request, and meanwhile the live instances answer every probe.
-_MIN_PASSING_TIME = 2.0
+if TYPE_CHECKING:
+    from gateway.health.evidence import Evidence
+    from gateway.health.probes import ProbeRecord
 
 
 class State(enum.StrEnum):
@@ -51,106 +24,60 @@ class State(enum.StrEnum):
 
 
 class Cause(enum.StrEnum):
-    """Why a model is in its state. explain.py has the words for each."""
+    """A finding, and then why a model is in its state. explain.py has the words for each."""
 
+    REPLICA_DOWN = enum.auto()
     PROCESS_GONE = enum.auto()
     STICKY_FAULT = enum.auto()
     STALLED = enum.auto()
+    FAILS_UNLIKE_PEERS = enum.auto()
     PROBE_FAILS = enum.auto()
     WRONG_OUTPUT = enum.auto()
-    FAILS_UNLIKE_PEERS = enum.auto()
     PROBE_PASSES = enum.auto()
-    SERVES = enum.auto()
-    REFUSES = enum.auto()
-    PROBE_WITHHELD = enum.auto()
+    FIRST_PROBE = enum.auto()
+    UNDECIDED = enum.auto()  # its first probes have failed, and more follow. Shown as FIRST_PROBE
     PROBE_OFF = enum.auto()
     HAS_EFFECTS = enum.auto()
     UNKNOWN_INTEGERS = enum.auto()
+    PROBE_WITHHELD = enum.auto()
+    REFUSES = enum.auto()
+    SERVES = enum.auto()
     STEP = enum.auto()
     NOT_PROBED_YET = enum.auto()
-    FIRST_PROBE = enum.auto()
-    REPLICA_DOWN = enum.auto()
 
 
-_UNVERIFIED: dict[str, Cause] = {
-    ProbeStatus.REFUSED: Cause.REFUSES,
-    ProbeStatus.WITHHELD: Cause.PROBE_WITHHELD,
-}
+_ANY = frozenset(State)
+
+# A finding, the states that it leads from, and the one that it leads to. The first that fits wins.
+TRANSITIONS: tuple[tuple[Cause, Container[State], State], ...] = (
+    (Cause.REPLICA_DOWN, _ANY, State.ABSENT),
+    (Cause.PROCESS_GONE, _ANY, State.FAILED),
+    (Cause.STICKY_FAULT, _ANY, State.FAILED),
+    (Cause.STALLED, _ANY, State.HUNG),
+    (Cause.FAILS_UNLIKE_PEERS, _ANY, State.FAILED),
+    (Cause.PROBE_FAILS, _ANY, State.FAILED),
+    (Cause.WRONG_OUTPUT, _ANY, State.FAILED),
+    (Cause.PROBE_PASSES, _ANY, State.HEALTHY),
+    (Cause.FIRST_PROBE, _ANY, State.ABSENT),  # a supplied probe must pass first
+    (Cause.UNDECIDED, {State.ABSENT}, State.ABSENT),
+    (Cause.PROBE_OFF, _ANY, State.UNVERIFIED),
+    (Cause.HAS_EFFECTS, _ANY, State.UNVERIFIED),
+    (Cause.UNKNOWN_INTEGERS, _ANY, State.UNVERIFIED),
+    (Cause.PROBE_WITHHELD, _ANY, State.UNVERIFIED),
+    (Cause.REFUSES, _ANY, State.UNVERIFIED),
+    (Cause.SERVES, _ANY, State.HEALTHY),
+    (Cause.STEP, _ANY, State.UNVERIFIED),
+    (Cause.NOT_PROBED_YET, _ANY, State.UNVERIFIED),
+)
 
 
-@dataclass(frozen=True, slots=True)
-class HealthRules:
-    interval: float = 2.0
-    hung_after: float | None = None
-    restart_after: float = 15.0
-    instances: int = 1
-    may_wait_idle: float = 0.0  # how long a request may wait for a sequence slot or a batch to fill
-    supplied: bool = False  # the settings give this model a probe
-    # They give one, but this is not the newest version. It gets that input, and may refuse it.
-    supplied_input: bool = False
-    shares_steps: bool = False  # it is one of several ensembles with a step in common
-    off: Cause | None = None  # why it gets no probe
-    on_demand: bool = False  # callers may be waiting for it when it comes
-    cached: bool = False  # a response may come from Triton's cache, and not from the model
-
-    @property
-    def probes_in_a_round(self) -> int:
-        """One probe for each instance, since instances take requests in turn."""
-        return min(self.instances, _MOST_PROBES_IN_A_ROUND)
-
-    @property
-    def probes_to_clear(self) -> int:
-        return 3 * max(self.instances, 2)
-
-
-@dataclass(slots=True)
-class ModelHealth:
+class ModelHealth(NamedTuple):
     name: str
     version: str
-    created: float
-    state: str = State.ABSENT
-    cause: str = Cause.FIRST_PROBE
+    evidence: Evidence  # a copy, as it was at the last `advance`
+    state: State = State.ABSENT
+    cause: Cause = Cause.FIRST_PROBE
     since: float = 0.0  # when it entered the state
-    probes: ProbeRecord = field(default_factory=ProbeRecord)
-
-    # What follows for readiness, routing and restarts.
-    late: bool = False  # loaded while the gateway was ready
-    step: bool = False  # of some ensemble
-    steps: list[str] = field(default_factory=list)  # the keys of its own, if it is an ensemble
-    warm: bool = False  # it has been probed or used, or will not be probed
-    returning: bool = False  # its replica was down just before
-    paused: bool = False  # a probe needs it alone
-    broken_since: float | None = None  # in a way that a restart of Triton may cure
-    last_deadline: float = 0.0  # the latest deadline of its requests inside Triton
-
-    # What the model's traffic shows, including that of Triton's other clients.
-    progress_at: float = 0.0
-    answers: bool = False  # Triton has completed at least one execution
-    serves: bool = False  # a caller of this gateway has been served
-    suspect_at: float = 0.0  # when a request last failed, which makes a probe due
-    stuck: bool = False  # requests fail while nothing runs, and no probe has said why
-    stalled: bool = False  # it is half way to being hung
-    hung_for: float = 0.0  # the threshold that it passed, until it answers again
-    was_hung: bool = False  # and has not answered since, though nothing may be waiting
-    rejected_since: float | None = None
-    slowest: float = 0.0  # the longest recent execution, in seconds
-    slowest_at: float = 0.0
-    silence: float = 0.0  # the longest that work has waited, since Triton last counted any
-    callers_waited: bool = False  # in that silence, and not only a probe
-    drained_at: float = 0.0  # requests ahead of ours have failed, which is progress of a kind
-    sticky_fault: bool = False
-    sticky_before_reload: bool = False
-    maybe_tripped: bool = False  # since a generated probe, callers get nothing but its error
-    process_gone: bool = False
-    process_gone_at: float = 0.0
-    passing_since: float = 0.0  # when the current run of passes began
-
-    # Callers' requests, for /health/deep.
-    served: int = 0
-    failed: int = 0
-    error: str = ""
-    error_at: float = 0.0
-    ejected: bool = False
 
     @property
     def ready(self) -> bool:
@@ -164,140 +91,20 @@ class ModelHealth:
     def replica_is_down(self) -> bool:
         return self.cause == Cause.REPLICA_DOWN
 
-    def saw_progress(self, now: float, execution: float = 0.0) -> None:
-        self.progress_at, self.answers, self.rejected_since = now, True, None
-        self.saw_an_answer()
-        if execution > self._recent_slowest(now):
-            self.slowest, self.slowest_at = execution, now
+    @property
+    def probes(self) -> ProbeRecord:
+        return self.evidence.probes
 
-    def was_silent(self, seconds: float, at: float, now: float) -> None:
-        """It was only slow, or may have been. Such calls can be rare, so this is kept for long."""
-        if seconds > self._recent_slowest(now) and now < at + _SILENCE_REMEMBERED_FOR:
-            self.slowest, self.slowest_at = seconds, at + _SILENCE_REMEMBERED_FOR
 
-    def saw_an_answer(self) -> None:
-        self.stuck, self.hung_for, self.was_hung = False, 0.0, False
-
-    def saw_failures(self, now: float, unexplained: bool = False) -> None:
-        """Triton counted failed requests, from any client. `unexplained` means that nothing ran."""
-        self.suspect_at = now
-        self.stuck |= unexplained
-        if self.probes.sample:  # otherwise they may be refused probes
-            self.probes.passes = 0
-
-    def update(
-        self, seen: Observations, rules: HealthRules, now: float, statistics_age: float = 0.0
-    ) -> None:
-        """While Triton's statistics are late, progress for other clients cannot be seen."""
-        self._absorb(seen, rules, now)
-        threshold, waited = self.hung_after(rules, now), self._waited(seen, now)
-        self.stalled = waited > threshold / 2
-        if (silence := waited - rules.may_wait_idle - statistics_age) > HUNG_AFTER / 3:
-            self.silence = max(self.silence, silence)
-            self.callers_waited |= bool(seen.inside)
-        # A hung model stays hung until it answers. The waiting work may vanish because it was
-        # cancelled or its worker died, and that is not a recovery. Without a probe, callers are
-        # let in again, since only they can show one.
-        if waited > threshold + statistics_age:
-            self.hung_for, self.was_hung = self.hung_for or threshold, True
-        elif self.probes.status in (ProbeStatus.OFF, ProbeStatus.WITHHELD):
-            self.hung_for = 0.0
-        state, self.cause = self._state(rules, now)
-        if state != self.state or not self.since:
-            self.state, self.since = state, now
-        # A model that has not passed since Triton started is not restarted for an error. So a
-        # restart that cures nothing is not repeated: the model's database may be down.
-        raises = self.cause == Cause.PROBE_FAILS and self.probes.confirmed
-        broken = raises or self.was_hung or self.process_gone
-        broken = broken or self.sticky_fault or self.maybe_tripped
-        self.broken_since = (self.broken_since or now) if broken else None
-
-    def _waited(self, seen: Observations, now: float) -> float:
-        """For how long work has waited with no sign that the model is alive."""
-        waits = [at for at in (seen.waiting_since, self.rejected_since) if at is not None]
-        # Work that is older than the model went to one that has since been unloaded.
-        waited = now - max(min(waits, default=now), self.progress_at, self.created)
-        # A refusal may come from a check in front of an engine that hangs, so it counts only for
-        # as long as any inference may take.
-        failed_at = max(self.probes.refused_at, self.drained_at)
-        return waited if waited > HUNG_AFTER_AT_MOST else min(waited, now - failed_at)
-
-    def _absorb(self, seen: Observations, rules: HealthRules, now: float) -> None:
-        probes = self.probes
-        self.last_deadline, self.ejected = seen.last_deadline, now < seen.ejected_until
-        self.served, self.failed = seen.served, seen.failed
-        if seen.failed_at > self.error_at:
-            self.error, self.error_at = seen.error, seen.failed_at
-        self.serves |= seen.served_at > self.created
-        if not rules.cached:
-            if seen.responded_at > max(self.created, self.progress_at):
-                self.saw_progress(seen.responded_at)
-            # Where callers are served, a failed probe has shared a batch with bad input, or is no
-            # good here. But if they also fail, one of several instances may be broken.
-            in_part = rules.instances > 1 and seen.failed_at > now - _RECENTLY and probes.confirmed
-            served = seen.served_at > probes.error_at
-            if probes.failures and served and not (rules.supplied or in_part):
-                probes.failures, probes.last_ok = 0, True
-                probes.unlike_its_peers |= not probes.sample
-        if seen.failed_at > seen.served_at or rules.cached:
-            self.suspect_at = max(self.suspect_at, seen.failed_at)
-        # A deadlocked model's queue keeps rejecting requests. Count those as waiting work.
-        if seen.rejected_at > max(self.progress_at, self.created, now - _REJECTION_LASTS):
-            self.rejected_since = self.rejected_since or seen.rejected_at
-        elif seen.waiting_since is None:
-            self.rejected_since = None
-        if seen.process_gone_at > max(self.process_gone_at, self.created):
-            self.process_gone, self.process_gone_at, probes.passes = True, seen.process_gone_at, 0
-        if self.process_gone and not probes.passes:
-            self.passing_since = now
-        elif probes.passes >= rules.probes_to_clear:
-            self.process_gone &= probes.began - self.passing_since < _MIN_PASSING_TIME
-
-    def _state(self, rules: HealthRules, now: float) -> tuple[State, Cause]:
-        probes = self.probes
-        if self.process_gone:
-            return State.FAILED, Cause.PROCESS_GONE
-        if self.sticky_fault:
-            return State.FAILED, Cause.STICKY_FAULT
-        if self.hung_for:
-            return State.HUNG, Cause.STALLED
-        if probes.failures >= MAX_FAILURES:
-            if not (probes.confirmed or rules.supplied):
-                return State.FAILED, Cause.FAILS_UNLIKE_PEERS
-            return State.FAILED, Cause.PROBE_FAILS if probes.raises else Cause.WRONG_OUTPUT
-        if probes.sample:
-            return State.HEALTHY, Cause.PROBE_PASSES
-        if rules.supplied or (probes.failures and self.state == State.ABSENT):
-            return State.ABSENT, Cause.FIRST_PROBE
-        if rules.off:
-            return State.UNVERIFIED, rules.off
-        if probes.status in _UNVERIFIED:
-            return State.UNVERIFIED, _UNVERIFIED[probes.status]
-        if probes.refused and probes.status == ProbeStatus.UNTRIED:
-            if now - probes.first_refused_at < _SEARCH_TAKES and self.state == State.ABSENT:
-                return State.ABSENT, Cause.FIRST_PROBE
-            return State.UNVERIFIED, Cause.REFUSES
-        if self.serves:
-            return State.HEALTHY, Cause.SERVES
-        if probes.status == ProbeStatus.INDIRECT:
-            return State.UNVERIFIED, Cause.STEP
-        if self.answers:
-            return State.UNVERIFIED, Cause.NOT_PROBED_YET
-        return State.ABSENT, Cause.FIRST_PROBE
-
-    def hung_after(self, rules: HealthRules, now: float) -> float:
-        slow = max(self._recent_slowest(now), self.probes.quickest)
-        learned = min(max(HUNG_AFTER, 3 * slow), HUNG_AFTER_AT_MOST)
-        return rules.hung_after or learned + rules.may_wait_idle
-
-    def _recent_slowest(self, now: float) -> float:
-        return float(self.slowest * 0.5 ** (max(now - self.slowest_at, 0) / _SLOW_HALF_LIFE))
-
-    def needs_restart(self, rules: HealthRules, now: float) -> bool:
-        """Or a reload. The model may only be slow, so this waits for `last_deadline`."""
-        if self.broken_since is None:
-            return False
-        return now >= max(self.broken_since + rules.restart_after, self.last_deadline)
+def advance(health: ModelHealth, findings: Container[Cause], now: float) -> ModelHealth:
+    """With no finding, the model is absent and waits for its first probe."""
+    state, cause = State.ABSENT, Cause.FIRST_PROBE
+    for finding, sources, target in TRANSITIONS:
+        if finding in findings and health.state in sources:
+            state, cause = target, cause if finding is Cause.UNDECIDED else finding
+            break
+    since = health.since if state is health.state and health.since else now
+    return ModelHealth(health.name, health.version, health.evidence, state, cause, since)
 
 
 def newest_version(found: list[ModelHealth]) -> str:

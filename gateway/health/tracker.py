@@ -1,12 +1,20 @@
 """Follows one version of a model on one replica, from Triton's counters and its probes. No I/O."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from gateway.health import harm, samples
-from gateway.health.probes import SUPPLIED, Outcome, ProbeHistory, ProbeResult, ProbeStatus
-from gateway.health.state import Cause, HealthRules, ModelHealth, State
+from gateway.health.evidence import HUNG_AFTER_AT_MOST, Evidence, HealthRules
+from gateway.health.probes import (
+    SUPPLIED,
+    Outcome,
+    ProbeHistory,
+    ProbeRequest,
+    ProbeResult,
+    ProbeStatus,
+)
+from gateway.health.state import Cause, ModelHealth, State, advance
 from gateway.routing.observations import Observations
 from gateway.tensors.model import Model, Timing
 from gateway.triton.catalog import Catalog, Counters
@@ -16,6 +24,7 @@ _COUNTED_WITHIN = 1.0  # how long after a probe the counters may first show it
 _ACCEPTED_ONLY = 0.1  # a decoupled model that is done with a request this soon has only queued it
 _USUAL_STATISTICS_AGE = 1.5
 _MAX_STATISTICS_AGE = 30.0
+_RELOAD_WAITS_AT_MOST = 60.0  # for callers' deadlines, however long those are
 
 
 class ReplicaView(Protocol):
@@ -41,6 +50,22 @@ class ProbeOrder:
     random_integers: bool = False
     force_shm: bool = False
     routine: bool = False
+    alone: tuple[str, ...] = ()  # the keys of the models that are reserved for it
+    beside_callers: bool = False  # it does not wait for the end of their requests inside
+
+    def request(self) -> ProbeRequest:
+        tracker, probes = self.tracker, self.tracker.evidence.probes
+        unknown = probes.latency is None and not tracker.rules.hung_after  # how long it takes
+        return ProbeRequest(
+            tracker.replica.address,
+            tracker.model.key,
+            self.sample,
+            self.random_integers,
+            self.force_shm,
+            checks_output=tracker.rules.supplied,
+            may_fill_batch=probes.raises or not probes.failures,
+            timeout=HUNG_AFTER_AT_MOST if unknown else 0,
+        )
 
 
 @dataclass(eq=False, slots=True)
@@ -50,25 +75,31 @@ class ModelTracker:
     replica: ReplicaView
     model: Model
     rules: HealthRules
-    health: ModelHealth
+    health: ModelHealth  # `update` alone replaces it
     history: ProbeHistory
     seen: Observations = field(default_factory=Observations)
-    peers: list["ModelTracker"] = field(default_factory=list)  # the same model on other replicas
+    everywhere: list["ModelTracker"] = field(default_factory=list)  # on all replicas
     running: ProbeOrder | None = None
     _round_began: float = 0.0
     _round_left: int = 0
     _round_is_random: bool = False
+    evidence: Evidence = field(init=False)
     kinds: list[str] = field(init=False)
     _epoch: int = field(init=False)
     had_served: bool = field(init=False)  # some client, before the gateway saw it
-    _counters: Mapping[str, Counters] = field(init=False)
+    _counters: dict[str, Counters] = field(init=False)  # its own, and those of its steps
+    _counted_at: float = field(init=False)
     _at_first_refusal: Counters | None = None
     _probes_sent: int = 0
 
     def __post_init__(self) -> None:
-        self.kinds = samples.kinds_for(self.model)
-        self._epoch, self._counters = self.replica.epoch, self.replica.catalog.counters
+        self.evidence, self.kinds = self.health.evidence.copy(), samples.kinds_for(self.model)
+        self._epoch = self.replica.epoch
+        self._take_counters()
         self.had_served = self._counters[self.model.key].requests > 0
+
+    def peers(self) -> Iterator["ModelTracker"]:
+        return (each for each in self.everywhere if each is not self)
 
     def same_triton(self, replica: ReplicaView) -> bool:
         return replica is self.replica and replica.epoch == self._epoch
@@ -88,69 +119,101 @@ class ModelTracker:
     @property
     def known_sample(self) -> str:
         """The one that should pass here, if there is one."""
-        return SUPPLIED if self.rules.supplied else self.health.probes.sample
+        return SUPPLIED if self.rules.supplied else self.evidence.probes.sample
 
     @property
     def peers_sample(self) -> str:
         """One that should pass here, because it passes on another replica or used to pass."""
-        if self.health.probes.unlike_its_peers or self.health.step or self.rules.supplied_input:
+        if self.evidence.probes.unlike_its_peers or self.evidence.step or self.rules.supplied_input:
             return ""
         alike = [
-            peer.health.probes for peer in self.peers if peer.model.inputs == self.model.inputs
+            peer.evidence.probes for peer in self.peers() if peer.model.inputs == self.model.inputs
         ]
         passing = (probes.sample for probes in alike if probes.confirmed)
         return next((sample for sample in passing if sample != SUPPLIED), self.history.broken_on)
 
     def untried_sample(self, likely_kind: str = "") -> str:
-        refused = self.health.probes.refused
+        refused = self.evidence.probes.refused
         if self.rules.supplied_input:
             return "" if SUPPLIED in refused else SUPPLIED
         return next(
             (s for s in self.history.samples(self.kinds, likely_kind) if s not in refused), ""
         )
 
-    def update(self, seen: Observations, ensemble_serves: bool, now: float) -> None:
-        """`ensemble_serves`: an ensemble that has this model as a step is well."""
-        self.seen, health = seen, self.health
+    def update(self, ensemble_serves: bool, deadline: float, may_reload: bool, now: float) -> None:
+        """`ensemble_serves`: an ensemble that has this model as a step is well.
+
+        `deadline` is the latest of the requests that may be waiting for it.
+        """
+        seen, evidence, probes = self.seen, self.evidence, self.evidence.probes
         if not self.known_sample:
             self.history.learn(seen.shapes)
-            if health.probes.failures and not self.peers_sample:
-                health.probes.failures, health.probes.last_ok = 0, True
-        health.probes.status = self._probe_status()
-        if self._counters is not self.replica.catalog.counters:
+            if probes.failures and not self.peers_sample:
+                probes.failures, probes.last_ok = 0, True
+        probes.status = self._probe_status()
+        if self._counted_at != self.replica.catalog.counted_at:
             self._read_counters(now)
-        if health.step:
-            health.serves = ensemble_serves and health.answers
-        age = now - self.replica.polled_at - _USUAL_STATISTICS_AGE
+        if evidence.step:
+            evidence.serves = ensemble_serves and evidence.answers
+        age = min(max(now - self.replica.polled_at - _USUAL_STATISTICS_AGE, 0), _MAX_STATISTICS_AGE)
         harm.note_callers_errors(self)
         # A first probe that hangs gets no more time, since it shows that nothing was cured.
-        if seen.inside or health.probes.ended:
-            health.was_silent(self.history.healed_after, self.history.healed_at, now)
-        health.update(seen, self.rules, now, min(max(age, 0), _MAX_STATISTICS_AGE))
-        if health.cause == Cause.PROBE_FAILS and health.probes.sample in self.history.passed:
-            self.history.broken_on = health.probes.sample
-        health.late &= health.state == State.ABSENT
-        to_be_probed = health.probes.status in (ProbeStatus.UNTRIED, ProbeStatus.ACCEPTED)
-        health.warm |= health.serves or health.down or not to_be_probed
+        if seen.inside or probes.ended:
+            evidence.was_silent(self.history.healed_after, self.history.healed_at, now)
+        health = advance(self.health, evidence.update(seen, self.rules, now, age), now)
+
+        if health.cause == Cause.PROBE_FAILS and probes.sample in self.history.passed:
+            self.history.broken_on = probes.sample
+        evidence.late &= health.state == State.ABSENT
+        to_be_probed = probes.status in (ProbeStatus.UNTRIED, ProbeStatus.ACCEPTED)
+        evidence.warm |= evidence.serves or health.down or not to_be_probed
+        if health.down or evidence.was_hung:
+            # A reload lets the requests inside finish. A first probe may be loading weights.
+            gentle = may_reload and (probes.ended or evidence.serves)
+            patience = _RELOAD_WAITS_AT_MOST if gentle else HUNG_AFTER_AT_MOST
+            latest = (evidence.broken_since or health.since) + patience
+            evidence.last_deadline = min(deadline, latest)
+            if evidence.was_hung and evidence.needs_restart(self.rules, now):
+                self._is_to_be_healed(now)
+        shown = self.health.evidence
+        unchanged = evidence == shown and not evidence.step  # healing reads a step's progress
+        self.health = health if unchanged else health._replace(evidence=evidence.copy())
+
+    def count_quietly(self, now: float) -> bool:
+        """For a model that is well. False if its new counters need a full `update`."""
+        key, evidence = self.model.key, self.evidence
+        settled = evidence.probes.confirmed and evidence.answers and not evidence.step
+        if (
+            not settled
+            or self.replica.catalog.counters[key].failures != self._counters[key].failures
+        ):
+            return False
+        self._read_counters(now)
+        return True
+
+    def _take_counters(self) -> dict[str, Counters]:
+        catalog, keys = self.replica.catalog, (self.model.key, *self.model.steps)
+        self._counters = {key: catalog.counters[key] for key in keys if key in catalog.counters}
+        self._counted_at = catalog.counted_at
+        return self._counters
 
     def _probe_status(self) -> ProbeStatus:
         if self.rules.off:
             return ProbeStatus.OFF
-        if self.health.probes.sample:
+        if self.evidence.probes.sample:
             return ProbeStatus.ACCEPTED
         if self.rules.supplied:
             return ProbeStatus.UNTRIED
         if not self.untried_sample():
-            harmful = self.history.harmful and not self.health.probes.reaches_model
+            harmful = self.history.harmful and not self.evidence.probes.reaches_model
             withheld = harmful or self.history.tripped
             return ProbeStatus.WITHHELD if withheld else ProbeStatus.REFUSED
-        return ProbeStatus.INDIRECT if self.health.step else ProbeStatus.UNTRIED
+        return ProbeStatus.INDIRECT if self.evidence.step else ProbeStatus.UNTRIED
 
     def _read_counters(self, now: float) -> None:
-        health, model, catalog = self.health, self.model, self.replica.catalog
-        earlier, counters = self._counters, catalog.counters
-        self._counters = counters
-        if health.probes.refused and not self._at_first_refusal:
+        evidence, model, catalog = self.evidence, self.model, self.replica.catalog
+        earlier, counters = self._counters, self._take_counters()
+        if evidence.probes.refused and not self._at_first_refusal:
             self._at_first_refusal = counters[model.key]
 
         def executions(key: str) -> int:
@@ -163,63 +226,66 @@ class ModelTracker:
             ran = 0  # the cache has answered for one of its steps
         change, timing = counters[model.key].since(earlier[model.key]), catalog.timing(model)
         if change.failures:
-            health.saw_failures(now, unexplained=not (ran or steps or self._probed(now)))
+            evidence.saw_failures(now, unexplained=not (ran or steps or self._probed(now)))
             self._count_failures(change.failure_ns / change.failures / 1e9, now)
-        if ran or health.progress_at > now - _COUNTED_WITHIN:
+        if ran or evidence.progress_at > now - _COUNTED_WITHIN:
             self._end_silence(bool(timing and timing.queue > _BACKLOG), counted=bool(ran), now=now)
         if ran:
             self._count(ran, timing or Timing(0.0, 0.0), now)
         elif any(step.queue > _BACKLOG for step in steps):
-            health.saw_progress(now)
+            evidence.saw_progress(now)
 
     def _count_failures(self, seconds_inside: float, now: float) -> None:
         """A failed batch is no execution to most backends, and nor is a timeout in a hung model's
         queue. Only the first kind goes on ending requests that came before our oldest.
         """
         since = self.seen.waiting_since
-        if since and self.health.rejected_since is None and seconds_inside > 0.8 * (now - since):
-            self.health.drained_at = now
+        if since and self.evidence.rejected_since is None and seconds_inside > 0.8 * (now - since):
+            self.evidence.drained_at = now
 
     def _end_silence(self, queued: bool, counted: bool, now: float) -> None:
         """A probe that ran for long has hung. One that `queued` was behind someone's slow call."""
-        health = self.health
-        if health.callers_waited or queued:
-            health.was_silent(health.silence, now, now)
-        if health.callers_waited or counted:
-            health.silence, health.callers_waited = 0.0, False
+        evidence = self.evidence
+        if evidence.callers_waited or queued:
+            evidence.was_silent(evidence.silence, now, now)
+        if evidence.callers_waited or counted:
+            evidence.silence, evidence.callers_waited = 0.0, False
 
     def _probed(self, now: float) -> bool:
-        return self.running is not None or now - self.health.probes.ended < _COUNTED_WITHIN
+        return self.running is not None or now - self.evidence.probes.ended < _COUNTED_WITHIN
 
     def _count(self, executions: int, timing: Timing, now: float) -> None:
-        health, probes = self.health, self.health.probes
+        evidence, probes = self.evidence, self.evidence.probes
         own = self.rules.probes_in_a_round + 1 + len(probes.refused)
         only_probes = self._probed(now) and executions <= own
-        health.warm |= not self._probed(now)
+        evidence.warm |= not self._probed(now)
         only_accepted = self.model.decoupled and timing.queue + timing.execution < _ACCEPTED_ONLY
         if only_accepted and (self.seen.inside or only_probes):
             return  # the requests are ours, so their responses will show the progress
-        if only_probes and not probes.sample and probes.refused and health.answers:
+        if only_probes and not probes.sample and probes.refused and evidence.answers:
             return  # they were refusals, which count for less than progress
         # A probe that is usually quick, and was slow, has hung. That must not raise the threshold.
         hung_probe = only_probes and probes.passes > self.rules.probes_in_a_round + 1
-        health.saw_progress(now, 0.0 if hung_probe else timing.execution)
+        evidence.saw_progress(now, 0.0 if hung_probe else timing.execution)
 
     def start_round(self, order: ProbeOrder) -> ProbeOrder:
         """A round has one probe for each instance, or more after a process has died."""
         rules = self.rules
         self._round_began, self.running = order.sent_at, order
         self._round_left, self._round_is_random = rules.probes_in_a_round, order.random_integers
-        if self.health.process_gone:
+        if self.evidence.process_gone:
             self._round_left = rules.probes_to_clear
-        elif not (self.health.probes.confirmed or rules.shares_steps):
+        elif not (self.evidence.probes.confirmed or rules.shares_steps):
             # A model may refuse any input the second time that it sees it.
             self._round_left = max(self._round_left, 2)
         return order
 
     def probe_ended(self, order: ProbeOrder, result: ProbeResult, now: float) -> ProbeOrder | None:
         """Returns the next probe of the round, if there is one."""
-        health, probes, outcome = self.health, self.health.probes, result.outcome
+        evidence, probes, outcome = self.evidence, self.evidence.probes, result.outcome
+        if outcome in (Outcome.CROWDED, Outcome.UNKNOWN):
+            self.running = None
+            return None
         passes_before, self._probes_sent = probes.passes, self._probes_sent + 1
         if outcome is Outcome.SHARED:
             self._no_verdict(order, now)
@@ -234,11 +300,11 @@ class ModelTracker:
         answered = outcome in (Outcome.PASSED, Outcome.WRONG_OUTPUT)
         from_cache = answered and not self._round_is_random and self._cacheable(order.sample)
         if outcome is Outcome.REFUSED or (answered and not from_cache):
-            health.saw_an_answer()
-            health.sticky_fault &= not answered
+            evidence.saw_an_answer()
+            evidence.sticky_fault &= not answered
         if outcome in (Outcome.CRASHED, Outcome.LOST):
             harm.note_loss(order, outcome, now)
-        random = self._round_is_random and health.process_gone
+        random = self._round_is_random and evidence.process_gone
         following = replace(order, sent_at=now, random_integers=random)
         if order.random_integers:
             self.history.random_integers_passed |= outcome is Outcome.PASSED
@@ -249,17 +315,17 @@ class ModelTracker:
                 return self.running
 
         trusted = probes.confirmed or self.rules.supplied or order.sample == self.peers_sample
-        should_pass = trusted and order.sample in (self.known_sample, self.peers_sample)
+        should_pass = trusted and self._should_pass(order.sample)
         if not trusted and outcome is not Outcome.PASSED:
             probes.sample = ""  # to have passed once is not enough
         probes.record(order.sample, result, should_pass, now)
         if alive and not should_pass:
             probes.reaches_model, probes.passes = order.sample, probes.passes + 1
-        if from_cache and health.process_gone:
+        if from_cache and evidence.process_gone:
             probes.passes = 0
 
         self._round_left -= 1
-        repeatable = probes.sample or health.process_gone
+        repeatable = probes.sample or evidence.process_gone
         if self._round_left and repeatable and probes.passes > passes_before:
             self.running = following
             return following
@@ -268,21 +334,24 @@ class ModelTracker:
             if order.sample != SUPPLIED:
                 self.history.record_pass(order.sample)
         self.running, probes.began, probes.ended = None, self._round_began, now
-        health.warm |= bool(self.known_sample)
+        evidence.warm |= bool(self.known_sample)
         return None
+
+    def _should_pass(self, sample: str) -> bool:
+        return sample == self.known_sample or self.peers_sample == sample
 
     def _no_verdict(self, order: ProbeOrder, now: float) -> None:
         """The next probe goes in with this gateway's callers held back."""
-        probes = self.health.probes
+        probes = self.evidence.probes
         if order.sample == self.known_sample and not probes.failures:
             probes.failures, probes.raises = 1, True
-        self.health.answers = self.health.warm = True
+        self.evidence.answers = self.evidence.warm = True
         probes.last_answered = False
         self.running, probes.began, probes.ended = None, self._round_began, now
 
-    def is_to_be_healed(self, now: float) -> None:
+    def _is_to_be_healed(self, now: float) -> None:
         """Its successor gets more time, and not the new sample that it may be hanging on."""
-        self.history.healed_after, self.history.healed_at = self.health.silence, now
+        self.history.healed_after, self.history.healed_at = self.evidence.silence, now
         if self.running:
             harm.note_loss(self.running, Outcome.LOST, now)
 

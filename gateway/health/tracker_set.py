@@ -1,19 +1,21 @@
 """Keeps a tracker for each version of each model on each replica that is up. No I/O."""
 
-from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 
 from gateway.config.live import LiveSettings
 from gateway.config.settings import Probe, Settings
 from gateway.health.batch_group import BatchGroup, batch_groups
+from gateway.health.evidence import Evidence, HealthRules
 from gateway.health.healing import Healing
 from gateway.health.probes import ProbeHistory
 from gateway.health.samples import kinds_for
 from gateway.health.snapshot import HealthSnapshot, ReplicaHealth
-from gateway.health.state import Cause, HealthRules, ModelHealth
+from gateway.health.state import Cause, ModelHealth
 from gateway.health.tracker import ModelTracker, ReplicaView
 from gateway.tensors.model import Model
+from gateway.triton.catalog import Counters
+from gateway.triton.published import Place
 
 _MAX_UNLOADED_HISTORIES = 1024
 
@@ -23,23 +25,75 @@ class ReplicaTrackers:
     trackers: dict[str, ModelTracker] = field(default_factory=dict)  # by model key
     groups: dict[ModelTracker, BatchGroup] = field(default_factory=dict)
     unloaded: dict[str, ModelTracker] = field(default_factory=dict)  # those that had a fault
+    # What they were last fitted to.
+    replica: tuple[ReplicaView, int] | None = None
+    models: object = None
+    counters: dict[str, Counters] = field(default_factory=dict)
 
 
 class TrackerSet:
-    def __init__(self, settings: LiveSettings, snapshot: HealthSnapshot) -> None:
+    def __init__(
+        self,
+        settings: LiveSettings,
+        snapshot: HealthSnapshot,
+        on_gone: Callable[[BatchGroup], None],
+    ) -> None:
         self.by_replica: dict[str, ReplicaTrackers] = {}
+        self.groups: list[BatchGroup] = []
         self._settings = settings
         self._snapshot = snapshot
+        self._on_gone = on_gone
         self._evaluated_with: Settings | None = None  # only to notice a change
 
-    def follow(self, replicas: Iterable[tuple[ReplicaView, Healing]], now: float) -> None:
-        self.by_replica = {r.address: self._follow(r, healing, now) for r, healing in replicas}
+    def follow(self, replicas: Iterable[tuple[ReplicaView, Healing]], now: float) -> set[str]:
+        """Wakes the groups that have new counters. Returns the replicas that have other changes."""
+        before, self.by_replica, regrouped = self.by_replica, {}, set()
+        for replica, healing in replicas:
+            known = before.get(address := replica.address) or ReplicaTrackers()
+            if not self._still_fits(known, replica, now):
+                known = self._follow(known, replica, healing, now)
+                known.replica, known.models = (replica, replica.epoch), replica.catalog.by_key
+                regrouped.add(address)
+            self.by_replica[address], known.counters = known, replica.catalog.counters
         self._evaluated_with = self._settings.current
-        self._link_peers()
+        if regrouped or before.keys() != self.by_replica.keys():
+            self._link()
+        return regrouped
 
-    def _follow(self, replica: ReplicaView, healing: Healing, now: float) -> ReplicaTrackers:
-        known = self.by_replica.get(replica.address, ReplicaTrackers())
+    def group_of(self, tracker: ModelTracker) -> BatchGroup | None:
+        followed = self.by_replica.get(tracker.replica.address)
+        return followed.groups.get(tracker) if followed else None
+
+    def wake(self, place: Place) -> None:
+        if (followed := self.by_replica.get(place[0])) and place[1] in followed.trackers:
+            followed.groups[followed.trackers[place[1]]].due_at = 0.0
+
+    def wake_peers(self, tracker: ModelTracker) -> None:
+        """Those that have found no sample may now have one to try."""
+        for peer in tracker.peers():
+            if peer.evidence.probes.ended and not peer.known_sample:
+                self.wake((peer.replica.address, peer.model.key))
+
+    def _still_fits(self, known: ReplicaTrackers, replica: ReplicaView, now: float) -> bool:
+        catalog, same = replica.catalog, known.replica == (replica, replica.epoch)
+        same = same and known.models is catalog.by_key
+        same = same and self._evaluated_with is self._settings.current
+        if known.counters is catalog.counters:
+            return same
+        before = known.counters.get
+        for key in [key for key, each in catalog.counters.items() if each is not before(key)]:
+            if tracker := known.trackers.get(key):
+                group, same = known.groups[tracker], same and not tracker.reloaded(tracker.model)
+                is_calm = same and group.due_at > now and len(group.members) == 1
+                if not (is_calm and tracker.count_quietly(now)):
+                    group.due_at = 0.0
+        return same
+
+    def _follow(
+        self, known: ReplicaTrackers, replica: ReplicaView, healing: Healing, now: float
+    ) -> ReplicaTrackers:
         last = self._snapshot.replicas.get(replica.address, ReplicaHealth())
+        newest = last.newest()
         trackers = {}
         for key, model in replica.catalog.by_key.items():
             tracker = known.trackers.get(key)
@@ -51,9 +105,9 @@ class TrackerSet:
                 # Its faults are kept, so that it is held to the probe that it used to pass.
                 known.unloaded.pop(key, None)
                 tracker = self._new_tracker(replica, model, now)
-                tracker.health.probes.latency = reload.sick.probes.latency
-                tracker.health.sticky_before_reload = reload.sick.sticky_fault
-                tracker.history.tripped |= reload.sick.maybe_tripped
+                tracker.evidence.probes.latency = reload.sick.probes.latency
+                tracker.evidence.sticky_before_reload = reload.sick.evidence.sticky_fault
+                tracker.history.tripped |= reload.sick.evidence.maybe_tripped
             else:
                 unloaded = known.unloaded.pop(key, None)
                 on_demand = self._settings.current.loading.on_demand  # it comes and goes unchanged
@@ -61,12 +115,11 @@ class TrackerSet:
                     unloaded.history.forget_faults()  # someone has loaded it again, perhaps mended
                 restarted, before = tracker is not None or not last.up, last.models.get(key)
                 tracker = self._new_tracker(replica, model, now, None if restarted else before)
-                tracker.health.returning |= restarted and before is not None
+                tracker.evidence.returning |= restarted and before is not None
             trackers[key] = tracker or self._new_tracker(replica, model, now)
             if key not in last.models or tracker is None:
                 # A reload or a new version is no reason to turn unready.
-                newest = last.newest().get(model.name)
-                trackers[key].health.answers |= bool(newest and newest.ready)
+                trackers[key].evidence.answers |= model.name in newest and newest[model.name].ready
         changed = trackers != known.trackers
         if changed or self._evaluated_with is not self._settings.current:
             known = self._regroup(trackers, known)
@@ -86,14 +139,13 @@ class TrackerSet:
         for members in batch_groups(trackers.values()):
             group = before.groups.get(members[0])
             if not group or set(group.members) != set(members):
-                paused = [g.paused_since for m in members if (g := before.groups.get(m))]
                 group = BatchGroup(members)
-                group.paused_since = next(filter(None, paused), None)
             shared = sum(bool(member.model.steps) for member in members) > 1
             for member in members:
                 followed.groups[member] = group
-                member.health.step = member.model.key in steps
-                member.rules = self._rules(member.replica, member.model, shared)
+                member.evidence.step = member.model.key in steps
+                if (rules := self._rules(member.replica, member.model, shared)) != member.rules:
+                    member.rules, group.due_at = rules, 0.0
         return followed
 
     def _probe_changed(self, model: Model) -> bool:
@@ -111,11 +163,13 @@ class TrackerSet:
         self, replica: ReplicaView, model: Model, now: float, health: ModelHealth | None = None
     ) -> ModelTracker:
         if health is None:
-            health = ModelHealth(model.name, model.version, now, late=not self._snapshot.not_ready)
-            health.answers = self._settings.current.loading.on_demand
+            evidence = Evidence(now, late=not self._snapshot.not_ready, steps=list(model.steps))
+            evidence.answers = self._settings.current.loading.on_demand
             if replica.catalog.counters[model.key].executions:
-                health.warm, health.progress_at = True, now  # other clients may be using it now
-        health.paused, health.steps = False, list(model.steps)
+                evidence.warm, evidence.progress_at = True, now  # other clients may be using it now
+            health = ModelHealth(model.name, model.version, evidence)
+        elif health.ready:  # it is the last coordinator's, whose board does not show progress
+            health = health._replace(evidence=replace(health.evidence, progress_at=now))
         history, inputs = self._snapshot.histories.get(model.key), repr(list(model.inputs.values()))
         if history is None or history.inputs != inputs:
             history = self._snapshot.histories[model.key] = ProbeHistory(inputs=inputs)
@@ -142,16 +196,23 @@ class TrackerSet:
             cached=model.cached,
         )
 
-    def _link_peers(self) -> None:
-        by_key = defaultdict(list)
+    def _link(self) -> None:
+        by_key: dict[str, list[ModelTracker]] = {}
+        groups: dict[BatchGroup, None] = {}
         for followed in self.by_replica.values():
             for key, tracker in followed.trackers.items():
-                by_key[key].append(tracker)
-        for trackers in by_key.values():
-            for tracker in trackers:
-                tracker.peers = [other for other in trackers if other is not tracker]
+                tracker.everywhere = by_key.setdefault(key, [])
+                tracker.everywhere.append(tracker)
+                groups[followed.groups[tracker]] = None
+        for group in self.groups:
+            if group not in groups:
+                self._on_gone(group)
+                for member in group.members:
+                    if not self.group_of(member):
+                        member.everywhere, member.running = [], None  # both are cycles
+        self.groups = list(groups)
         histories = self._snapshot.histories
-        if len(histories) > len(by_key) + _MAX_UNLOADED_HISTORIES:
+        while len(histories) > len(by_key) + _MAX_UNLOADED_HISTORIES:
             del histories[next(key for key in histories if key not in by_key)]
 
 

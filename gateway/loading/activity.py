@@ -5,16 +5,18 @@ calls, probes included, was someone else's.
 """
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from time import monotonic, time
-from weakref import WeakKeyDictionary
+from typing import TYPE_CHECKING
 
 from gateway.loading.use import Uses
-from gateway.routing.call import Call
 from gateway.runtime.shared_numbers import Numbers
 from gateway.triton.catalog import Counters
 from gateway.triton.replica import Replica
+
+if TYPE_CHECKING:  # the coordinator makes no calls, and need not import their code
+    from gateway.routing.call import Call
 
 _COUNTED_WITHIN = 0.25  # Triton counts a request just after it has answered
 _ROWS = 16  # more workers share rows, where a lost count only looks like another client's call
@@ -55,12 +57,17 @@ class Reading:
 
 
 class Activity:
+    """Workers note their calls, and the coordinator reads Triton's counters."""
+
     def __init__(self, numbers: Numbers, uses: Uses) -> None:
         self._numbers = numbers
         self._uses = uses
-        self._last: WeakKeyDictionary[Replica, Reading] = WeakKeyDictionary()
+        self._last: dict[Replica, Reading] = {}
 
-    def note_call(self, call: Call) -> None:
+    def keep_only(self, replicas: Collection[Replica]) -> None:
+        self._last = {each: self._last[each] for each in replicas if each in self._last}
+
+    def note_call(self, call: "Call") -> None:
         """A call to an ensemble is one to each of its steps."""
         names = call.model.names
         calls = [self._own(call.replica, name) for name in names]

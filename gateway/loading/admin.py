@@ -6,21 +6,22 @@ from collections.abc import Awaitable, Iterator, Sequence
 from time import monotonic
 from typing import Any
 
+from gateway.config.live import LiveSettings
 from gateway.config.settings import Settings
-from gateway.errors import Forbidden, GatewayError, InvalidRequest, NotFound, quoted
-from gateway.health.monitor import HealthMonitor
-from gateway.loading.catch_up import CatchUp
+from gateway.errors import GatewayError, NotFound, quoted
+from gateway.health.snapshot import HealthSnapshot
 from gateway.loading.events import Why
-from gateway.loading.loader import Loader, ensembles_over
+from gateway.loading.loader import Loader, ensembles_over, let_workers_see
 from gateway.loading.repository import Repository
+from gateway.loading.use import LOOK_EVERY
 from gateway.routing.aliases import by_weight, listed
 from gateway.runtime.background import BackgroundTasks
-from gateway.runtime.locks import POLL_EVERY
+from gateway.runtime.hub import Hub
 from gateway.tenants.tenant import Tenant
 from gateway.triton import control
-from gateway.triton.cluster import Cluster
 from gateway.triton.control import Stage
-from gateway.triton.replica import Replica
+from gateway.triton.discovery import PolledCluster
+from gateway.triton.poller import PolledReplica
 
 _WAITS_FOR_ROOM = 30.0
 _ANSWERS_WITHIN = 1.0  # as with Triton, an unload's reply does not wait for long requests
@@ -32,34 +33,29 @@ Outcomes = dict[tuple[str, str], str | GatewayError]  # by model and replica
 class Admin:
     def __init__(
         self,
-        cluster: Cluster,
-        health: HealthMonitor,
+        settings: LiveSettings,
+        cluster: PolledCluster,
+        health: HealthSnapshot,
         repository: Repository,
         loader: Loader,
-        catch_up: CatchUp,
+        hub: Hub,
     ) -> None:
+        self._settings = settings
         self._cluster = cluster
         self._health = health
         self._repository = repository
         self._loader = loader
-        self._catch_up = catch_up
+        self._hub = hub
         self._background = BackgroundTasks()
 
-    async def close(self) -> None:
-        await self._background.close()
-
-    async def load(
-        self, settings: Settings, tenant: Tenant, name: str, parameters: dict[str, Any]
-    ) -> dict[str, Any]:
-        _check_parameters(parameters, ())
+    async def load(self, tenant: Tenant, name: str, parameters: dict[str, Any]) -> dict[str, Any]:
+        settings = self._settings.current
         targets = [choice.model for choice in by_weight(settings.aliases, name)]
         names = await self._models(settings, tenant, name, targets)
         return await self._report("load", name, [self._load(each) for each in names])
 
-    async def unload(
-        self, settings: Settings, tenant: Tenant, name: str, parameters: dict[str, Any]
-    ) -> dict[str, Any]:
-        _check_parameters(parameters, ("unload_dependents",))
+    async def unload(self, tenant: Tenant, name: str, parameters: dict[str, Any]) -> dict[str, Any]:
+        settings = self._settings.current
         dependents, patience = bool(parameters.get("unload_dependents")), settings.timeout_ms / 1000
         targets = [choice.model for choice in listed(settings.aliases, name)]
         names = await self._models(settings, tenant, name, targets)
@@ -73,7 +69,7 @@ class Admin:
         self._cluster.any_live()
         if not await self._repository.read() and self._repository.error:
             raise self._repository.error
-        known = self._repository.names | self._cluster.names()
+        known = self._cluster.names() | self._repository.names
         if not tenant.may_use(name) or (name not in known and name not in settings.aliases):
             raise self._cluster.not_found(name, tenant.may_use, known.union(settings.aliases))
         names = [name] if name in known else list(dict.fromkeys(targets))
@@ -127,10 +123,10 @@ class Admin:
                             del entries.wanted[step]
                 elif unloaded:
                     entries.wanted[name] = False
-        await self._catch_up.everyone()
+        await self._hub.sync()
         return outcomes
 
-    async def _load_on(self, replica: Replica, name: str) -> str | GatewayError:
+    async def _load_on(self, replica: PolledReplica, name: str) -> str | GatewayError:
         give_up_at = monotonic() + _WAITS_FOR_ROOM
         try:
             if name not in await control.read_index(replica):
@@ -160,7 +156,7 @@ class Admin:
     async def _drain_and_unload(
         self,
         name: str,
-        replicas: list[Replica],
+        replicas: list[PolledReplica],
         dependents: bool,
         patience: float,
         drained: asyncio.Event,
@@ -176,16 +172,16 @@ class Admin:
             return loader.ledger.current.wanted.get(name) is not False
 
         def has_requests(each: str) -> bool:
-            models = [h for h in self._health.snapshot.all_models() if h.name == each]
+            models = [h for h in self._health.all_models() if h.name == each]
             return loader.uses[each].has_requests and not (models and all(h.down for h in models))
 
         with self._closed([name, *ensembles]):
             give_up_at = monotonic() + patience
-            await asyncio.sleep(POLL_EVERY)  # for a request that came in the same instant
+            await asyncio.sleep(LOOK_EVERY)  # for a request that came in the same instant
             while any(map(has_requests, [name, *ensembles])) and monotonic() < give_up_at:
                 if wanted():
                     return {}
-                await asyncio.sleep(POLL_EVERY)
+                await asyncio.sleep(LOOK_EVERY)
             drained.set()
             async with loader.lock(name):
                 # A load that held the lock may have noted the model as wanted.
@@ -194,10 +190,12 @@ class Admin:
                 done = await asyncio.gather(
                     *(self._unload_on(r, name, dependents) for r in replicas)
                 )
-                await self._catch_up.everyone()
+                await let_workers_see(self._hub, replicas)
         return {(name, r.address): each for r, each in zip(replicas, done, strict=True)}
 
-    async def _unload_on(self, replica: Replica, name: str, dependents: bool) -> str | GatewayError:
+    async def _unload_on(
+        self, replica: PolledReplica, name: str, dependents: bool
+    ) -> str | GatewayError:
         try:
             if (await control.read_index(replica)).get(name, Stage.NOT_LOADED) < Stage.LOADING:
                 return "not_loaded"
@@ -225,26 +223,9 @@ class Admin:
                 use.open()
 
 
-async def _refusal(replica: Replica) -> GatewayError | None:
+async def _refusal(replica: PolledReplica) -> GatewayError | None:
     try:
         await control.require_control(replica)
     except GatewayError as error:
         return error
     return None
-
-
-def refuse_overrides() -> Forbidden:
-    return Forbidden(
-        'the "config" and "file:" overrides would let a key run code on the server; '
-        "put the files in Triton's repository, and load the model without them"
-    )
-
-
-def _check_parameters(parameters: dict[str, Any], switches: tuple[str, ...]) -> None:
-    if any(k.strip().lower().partition(":")[0] in ("config", "file") for k in parameters):
-        raise refuse_overrides()
-    for key, value in parameters.items():
-        if key not in switches:
-            raise InvalidRequest(f"this call takes no parameter {quoted(key)}; leave it out")
-        if not isinstance(value, bool):
-            raise InvalidRequest(f"the parameter {quoted(key)} must be true or false")

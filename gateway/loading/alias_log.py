@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from gateway.config.rollout import Aliases
 from gateway.routing.aliases import by_weight, difference, listed
 from gateway.telemetry.logs import fields, log
-from gateway.triton.cluster import Cluster
+from gateway.triton.discovery import PolledCluster
 
 
 class AliasLog:
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: PolledCluster) -> None:
         self._cluster = cluster
         self._aliases: Aliases = {}
         self._said: set[tuple[str, str]] = set()

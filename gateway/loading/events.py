@@ -43,9 +43,9 @@ def record_event(metrics: Metrics, event: Event) -> None:
     action, model, error = event.action, event.model, event.error
     result = "error" if error else "ok"
     if action == "load":
-        metrics.model_loads(model, result).inc()
+        metrics.model_loads.add(model, result)
     elif not error:
-        metrics.model_unloads(model, event.why).inc()
+        metrics.model_unloads.add(model, event.why.value)
     details = {"error": (error.detail or error.message)[:4000]} if error else {}
     text = f"{'could not be' if error else 'was'} {action}ed {_WORDS[event.why]}"
     detail = details.get("error", "")

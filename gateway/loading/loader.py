@@ -1,14 +1,15 @@
 """Loads or unloads one model on one replica, and keeps the replica within `loading.max_models`.
 
-Any worker may load. It first takes the model's lock, so that a load is made only once. It then
-takes the room lock, under which it reads Triton's index, unloads what must leave, and reserves its
-place in the ledger. The load itself runs outside the room lock, beside other models' loads.
+A load first takes the model's lock, so that it is made only once. It then takes the room lock,
+under which it reads Triton's index, unloads what must leave, and reserves its place in the ledger.
+The load itself runs outside the room lock, beside other models' loads.
 """
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Set
 from time import monotonic
+from weakref import WeakValueDictionary
 
 from gateway.config.live import LiveSettings
 from gateway.errors import GatewayError, NotFound, Overloaded, Unavailable
@@ -19,19 +20,21 @@ from gateway.loading.eviction import Loaded
 from gateway.loading.ledger import Ledger
 from gateway.loading.use import Uses
 from gateway.routing.aliases import by_weight
-from gateway.routing.sequences import open_sequences
+from gateway.routing.sequence_table import open_sequences
+from gateway.runtime.board import Board
 from gateway.runtime.bytecode import compile_models
-from gateway.runtime.locks import FairLock, file_lock
-from gateway.runtime.shared_numbers import Numbers
-from gateway.runtime.state_dir import SharedStateDir
-from gateway.runtime.supervisor_state import SupervisorState
+from gateway.runtime.hub import Hub
+from gateway.runtime.link import SILENT_AFTER
+from gateway.runtime.setup import SUPERVISOR
+from gateway.runtime.shared_numbers import SharedNumbers
 from gateway.telemetry.metrics import Metrics
 from gateway.tensors.model import model_key
 from gateway.triton import control, messages
 from gateway.triton.catalog import Counters
 from gateway.triton.control import Index, Stage
 from gateway.triton.ensemble_files import read_steps
-from gateway.triton.replica import Replica, refresh
+from gateway.triton.poller import PolledReplica
+from gateway.triton.replica import refresh
 
 _ASK_EVERY = 0.03  # while waiting for room
 _ASKING_SHARE = 5  # the pause is this many times as long as a slow index took
@@ -45,20 +48,28 @@ _MAKES_ROOM_LATER = 30.0  # even if that one has to wait for its own load
 
 class Loader:
     def __init__(
-        self, settings: LiveSettings, state_dir: SharedStateDir, numbers: Numbers, metrics: Metrics
+        self, settings: LiveSettings, board: Board, numbers: SharedNumbers, metrics: Metrics
     ) -> None:
-        self.ledger = Ledger(state_dir, numbers)
+        self.ledger = Ledger(board)
         self.uses = Uses(numbers)
         self.activity = Activity(numbers, self.uses)
-        self._sequences = open_sequences(state_dir)
+        self._sequences = open_sequences(numbers)
         self._settings = settings
-        self._state_dir = state_dir
+        self._board = board
         self._metrics = metrics
-        self._room = FairLock(state_dir.path("room"))
+        self._room = asyncio.Lock()
+        self._locks = WeakValueDictionary[str, asyncio.Lock]()
         self._unloading_since: dict[str, dict[str, float]] = {}  # by replica and model
 
-    def lock(self, name: str) -> contextlib.AbstractAsyncContextManager[None]:
-        return file_lock(self._state_dir.path("model", name))
+    def lock(self, name: str) -> asyncio.Lock:
+        return self._locks.setdefault(name, asyncio.Lock())
+
+    def keep_only(self, replicas: dict[str, PolledReplica], names: Set[str]) -> None:
+        """Forgets the replicas and models that have gone."""
+        self.ledger.forget_replicas(but=replicas)
+        self.activity.keep_only(replicas.values())
+        self.uses.keep_only(names)
+        self._unloading_since = {a: u for a, u in self._unloading_since.items() if a in replicas}
 
     @property
     def limit(self) -> int | None:
@@ -66,7 +77,7 @@ class Loader:
         return loading.max_models if loading.on_demand else None
 
     async def load(
-        self, name: str, replicas: list[Replica], why: Why, patient: Callable[[], bool]
+        self, name: str, replicas: list[PolledReplica], why: Why, patient: Callable[[], bool]
     ) -> GatewayError | None:
         """Loads the model on one of the replicas, and returns the error if that fails there.
 
@@ -76,7 +87,7 @@ class Loader:
         with contextlib.ExitStack() as stack:
             replica = None
             while replica is None:
-                async with self._room.hold():
+                async with self._room:
                     if replica := await self._make_room(name, replicas, why, patient):
                         stack.enter_context(self.ledger.reservation(replica.address, name))
             overlap = self._settings.current.loading.max_overlap
@@ -93,10 +104,10 @@ class Loader:
                 raise _never_fits(needed, limit)
         return error
 
-    async def load_now(self, replica: Replica, name: str, why: Why) -> GatewayError | None:
+    async def load_now(self, replica: PolledReplica, name: str, why: Why) -> GatewayError | None:
         """For a model that has its place already."""
         began, error = monotonic(), None
-        if repository := SupervisorState.read(self._state_dir).repository:
+        if repository := self._board.get(SUPERVISOR).repository:
             await asyncio.to_thread(compile_models, repository, name)
         try:
             await control.load(replica, name)
@@ -112,23 +123,24 @@ class Loader:
             entries.record_load(name, replica.address, error.message if error else "", monotonic())
             if not error:
                 entries.steps.pop(name, None)
-                entries.note(replica.address, [name], True, ended)
+                self.ledger.note(replica.address, [name], True, ended)
             if steps := steps_of(replica, name):
                 entries.steps[name] = sorted(steps)
         return error
 
-    async def unload(self, replica: Replica, name: str, why: Why, dependents: bool = False) -> None:
+    async def unload(
+        self, replica: PolledReplica, name: str, why: Why, dependents: bool = False
+    ) -> None:
         began, error = monotonic(), None
         steps = steps_of(replica, name) if dependents else ()
         leaving = [name, *ensembles_over(replica, [name]), *steps]
-        with self.ledger.edit() as entries:  # so that nobody misses them
-            entries.note(replica.address, leaving, False, began)
+        self.ledger.note(replica.address, leaving, False, began)  # so that nobody misses them
         try:
             await control.unload(replica, name, dependents)
         except GatewayError as failure:
             error = failure
-        with self.ledger.edit() as entries:  # a poll may have seen them meanwhile
-            entries.note(replica.address, leaving, False, monotonic())
+        # A poll may have seen them meanwhile.
+        self.ledger.note(replica.address, leaving, False, monotonic())
         event = Event("unload", name, replica.address, why, monotonic() - began, error)
         record_event(self._metrics, event)
         if error:
@@ -136,20 +148,22 @@ class Loader:
         if why is not Why.HEAL:
             self.uses[name].forget_others()
 
-    def has_surplus(self, replica: Replica) -> bool:
+    def has_surplus(self, replica: PolledReplica) -> bool:
         """Judged from the last poll, so that Triton is asked only when there is something to do."""
+        if not (self.limit or self._settings.current.loading.idle_ms):
+            return False
         return bool(self._surplus(replica, dict.fromkeys(replica.catalog.models, Stage.READY), []))
 
-    async def tidy(self, replica: Replica) -> None:
+    async def tidy(self, replica: PolledReplica) -> None:
         """Unloads what is idle, or over the limit."""
-        async with self._room.hold():
-            loading = self.ledger.loading(replica.address)
+        async with self._room:
+            loading = self.ledger.current.being_loaded(replica.address)
             for each, idle in self._surplus(replica, await self._read(replica), loading):
                 await self._evict(replica, each.name, Why.IDLE if idle else Why.ROOM)
         replica.recheck()
 
     def _surplus(
-        self, replica: Replica, index: Index, loading: list[str]
+        self, replica: PolledReplica, index: Index, loading: list[str]
     ) -> list[tuple[Loaded, bool]]:
         idle_ms = self._settings.current.loading.idle_ms
         idle_before = monotonic() - idle_ms / 1000 if idle_ms else 0.0
@@ -158,7 +172,7 @@ class Loader:
 
     async def _learn_steps(self, name: str) -> None:
         """So that an ensemble's first load makes room for them too."""
-        repository = SupervisorState.read(self._state_dir).repository
+        repository = self._board.get(SUPERVISOR).repository
         if self.limit and repository:
             steps = sorted(await asyncio.to_thread(read_steps, repository, name))
             if steps and steps != self.ledger.current.steps.get(name):
@@ -166,8 +180,8 @@ class Loader:
                     entries.steps[name] = steps
 
     async def _make_room(
-        self, name: str, replicas: list[Replica], why: Why, patient: Callable[[], bool]
-    ) -> Replica | None:
+        self, name: str, replicas: list[PolledReplica], why: Why, patient: Callable[[], bool]
+    ) -> PolledReplica | None:
         """None if its turn is over. The loads behind it may fit where it does not."""
         turn_ends = monotonic() + _TURN
         while True:
@@ -175,7 +189,7 @@ class Loader:
             if not (limit := self.limit):
                 return min(replicas, key=self._occupancy)
             # The ledger is read first, so that a load that ends meanwhile is in the index.
-            loading = {each: self.ledger.loading(each.address) for each in replicas}
+            loading = {each: self.ledger.current.being_loaded(each.address) for each in replicas}
             own = self.ledger.current.with_steps([name])
             for replica, index in await self._read_all(replicas):
                 loaded = self._loaded(replica, index, _MAKES_ROOM_LATER)
@@ -203,7 +217,7 @@ class Loader:
                 return None
             await asyncio.sleep(max(_ASK_EVERY, _ASKING_SHARE * (monotonic() - began)))
 
-    async def _read(self, replica: Replica) -> Index:
+    async def _read(self, replica: PolledReplica) -> Index:
         """Also brings each model's last use up to date."""
         index, began = await control.read_index(replica), monotonic()
         with contextlib.suppress(Unavailable, NotFound):  # the last poll will have to do
@@ -212,7 +226,7 @@ class Loader:
             self.activity.read(replica, counters, began)
         return index
 
-    async def _read_all(self, replicas: list[Replica]) -> list[tuple[Replica, Index]]:
+    async def _read_all(self, replicas: list[PolledReplica]) -> list[tuple[PolledReplica, Index]]:
         """Of those that answer. Raises if none does."""
         found = await asyncio.gather(*map(self._read, replicas), return_exceptions=True)
         if all(isinstance(each, BaseException) for each in found):
@@ -221,14 +235,14 @@ class Loader:
             (r, each) for r, each in zip(replicas, found, strict=True) if isinstance(each, dict)
         ]
 
-    def _occupancy(self, replica: Replica) -> int:
-        return len(replica.catalog.models) + len(self.ledger.loading(replica.address))
+    def _occupancy(self, replica: PolledReplica) -> int:
+        return len(replica.catalog.models) + len(self.ledger.current.being_loaded(replica.address))
 
     def _coming(self, index: Index, loading: Iterable[str]) -> set[str]:
         by_others = [name for name, stage in index.items() if stage is Stage.LOADING]
         return self.ledger.current.with_steps([*loading, *by_others])
 
-    def _loaded(self, replica: Replica, index: Index, later: float) -> list[Loaded]:
+    def _loaded(self, replica: PolledReplica, index: Index, later: float) -> list[Loaded]:
         """Others' use counts as if it had been `later` by so many seconds."""
         found, steps, now = [], self.ledger.current.steps, monotonic()
         names = [name for name, stage in index.items() if stage is Stage.READY]
@@ -253,16 +267,16 @@ class Loader:
         targets = (each.model for alias in aliases for each in by_weight(settings.aliases, alias))
         return settings.for_model(name).keep_loaded or name in targets
 
-    async def _evict(self, replica: Replica, name: str, why: Why) -> None:
+    async def _evict(self, replica: PolledReplica, name: str, why: Why) -> None:
         if self.ledger.current.wanted.get(name):
             with self.ledger.edit() as entries:
                 entries.wanted.pop(name, None)
         await self.unload(replica, name, why)
 
-    async def _wait_for_unloads(self, replica: Replica, name: str, overlap: int) -> bool:
+    async def _wait_for_unloads(self, replica: PolledReplica, name: str, overlap: int) -> bool:
         """A model keeps its memory until its unload ends. Returns whether some still do."""
         while limit := self.limit:
-            began, loading = monotonic(), self.ledger.loading(replica.address)
+            began, loading = monotonic(), self.ledger.current.being_loaded(replica.address)
             index = await control.read_index(replica)
             last = self._unloading_since.get(replica.address, {})
             since = self._unloading_since[replica.address] = {
@@ -277,12 +291,18 @@ class Loader:
         return False
 
 
-def steps_of(replica: Replica, name: str) -> set[str]:
+async def let_workers_see(hub: Hub, replicas: list[PolledReplica]) -> None:
+    """Returns once every worker knows what these replicas have loaded now."""
+    await refresh(replicas, SILENT_AFTER)
+    await hub.sync()
+
+
+def steps_of(replica: PolledReplica, name: str) -> set[str]:
     versions = replica.catalog.models.get(name, {}).values()
     return {step for model in versions for step in model.names} - {name}
 
 
-def ensembles_over(replica: Replica, names: Collection[str]) -> list[str]:
+def ensembles_over(replica: PolledReplica, names: Collection[str]) -> list[str]:
     """The loaded ensembles that need one of these models. Triton unloads them with it."""
     return [each for each in replica.catalog.models if steps_of(replica, each).intersection(names)]
 

@@ -9,68 +9,62 @@ from weakref import WeakKeyDictionary
 from gateway.config.live import LiveSettings
 from gateway.loading.loader import Loader, steps_of
 from gateway.routing.aliases import by_weight
-from gateway.runtime.state_dir import SharedStateDir
-from gateway.runtime.supervisor_state import SupervisorState
+from gateway.runtime.board import Board
+from gateway.runtime.setup import SUPERVISOR
 from gateway.triton import messages
-from gateway.triton.cluster import Cluster
-from gateway.triton.replica import Replica
+from gateway.triton.discovery import PolledCluster
+from gateway.triton.poller import PolledReplica
 
 
 class MissingModels:
     def __init__(
-        self, settings: LiveSettings, state_dir: SharedStateDir, cluster: Cluster, loader: Loader
+        self, settings: LiveSettings, board: Board, cluster: PolledCluster, loader: Loader
     ) -> None:
         self._settings = settings
-        self._state_dir = state_dir
+        self._board = board
         self._cluster = cluster
         self._loader = loader
-        self._epochs: WeakKeyDictionary[Replica, int] = WeakKeyDictionary()
+        self._epochs: WeakKeyDictionary[PolledReplica, int] = WeakKeyDictionary()
 
-    def on(self, replica: Replica) -> set[str]:
+    def on(self, replica: PolledReplica) -> set[str]:
         """Those that the gateway is to load again."""
         return set(filter(self._is_ours, self._left(replica)))
 
     def everywhere(self) -> set[str]:
-        """Those that no replica has, and that can come back. Only health's evaluator calls this.
+        """Those that no replica has, and that can come back.
 
         It first notes what is loaded, so that no model counts as ready before it can be missed.
         """
         ledger, live = self._loader.ledger, self._cluster.live()
-        if not (ledger.current.wanted or ledger.current.held or self._owns_loading()):
+        if not (ledger.current.wanted or ledger.held or self._owns_loading()):
             return set()
-        if gone := ledger.current.held.keys() - self._cluster.replicas.keys():
-            with ledger.edit() as entries:
-                entries.held = {at: held for at, held in entries.held.items() if at not in gone}
         for replica in live:
             self._follow(replica)
         names = {name for replica in live for name in self.on(replica)}
         return {n for n in names if not (self._cluster.holders(n) or self._has_no_files(n))}
 
-    def _follow(self, replica: Replica) -> None:
+    def _follow(self, replica: PolledReplica) -> None:
         ledger, address, at = self._loader.ledger, replica.address, replica.polled_at
         restarted = self._epochs.setdefault(replica, replica.epoch) != replica.epoch
         self._epochs[replica] = replica.epoch
-        held = ledger.current.held.get(address, {})
-        known = {name for name, (loaded, as_of) in held.items() if loaded or as_of >= at}
-        came = replica.catalog.models.keys() - known
+        held = ledger.held.get(address, {})
+        noted = ((name, held.get(name, (False, 0.0))) for name in replica.catalog.models)
+        came = [name for name, (loaded, as_of) in noted if not loaded and as_of < at]
         went = [name for name in self._left(replica) if restarted or not self._is_ours(name)]
-        if came or went:
+        ledger.note(address, came, True, at)
+        ledger.note(address, went, False, at)
+        if steps := {name: sorted(each) for name in came if (each := steps_of(replica, name))}:
             with ledger.edit() as entries:
-                entries.note(address, came, True, at)
-                entries.note(address, went, False, at)
-                entries.steps |= {n: sorted(s) for n in came if (s := steps_of(replica, n))}
+                entries.steps |= steps
 
-    def _left(self, replica: Replica) -> list[str]:
-        held = self._loader.ledger.current.held.get(replica.address, {})
-        return [
-            name
-            for name, (loaded, as_of) in held.items()
-            if loaded and as_of < replica.polled_at and name not in replica.catalog.models
-        ]
+    def _left(self, replica: PolledReplica) -> list[str]:
+        held = self._loader.ledger.held.get(replica.address, {})
+        gone = held.keys() - replica.catalog.models.keys()
+        return [name for name in gone if held[name][0] and held[name][1] < replica.polled_at]
 
     def _owns_loading(self) -> bool:
         on_demand = self._settings.current.loading.on_demand
-        return on_demand or SupervisorState.read(self._state_dir).model_control
+        return on_demand or self._board.get(SUPERVISOR).model_control
 
     def _is_ours(self, name: str) -> bool:
         settings, entries = self._settings.current, self._loader.ledger.current

@@ -7,13 +7,14 @@ from collections.abc import Callable, Container, Iterable
 from gateway.admission.controller import AdmissionController
 from gateway.config.settings import Settings
 from gateway.errors import DeadlineExceeded, NotFound, Unavailable, quoted
-from gateway.health.monitor import HealthMonitor
-from gateway.loading.loader import Loader
-from gateway.loading.on_demand import OnDemand
-from gateway.loading.repository import Repository
+from gateway.health.view import NO_COORDINATOR, HealthView
+from gateway.loading.load_requests import LoadRequests
+from gateway.loading.published import LEDGER, LISTING, MISSED
+from gateway.loading.use import Uses
 from gateway.routing.aliases import Choice, by_weight
+from gateway.runtime.board import Board
 from gateway.tensors.model import Model
-from gateway.triton.cluster import Cluster
+from gateway.triton.mirror import MirroredCluster
 
 _LOAD_IS_LATE_AFTER_MS = 10_000  # unless hung_after_ms is set
 
@@ -30,17 +31,16 @@ class Fitness(enum.IntEnum):
 class Resolver:
     def __init__(
         self,
-        cluster: Cluster,
+        cluster: MirroredCluster,
         admission: AdmissionController,
-        health: HealthMonitor,
-        repository: Repository,
-        loader: Loader,
-        on_demand: OnDemand,
+        health: HealthView,
+        board: Board,
+        uses: Uses,
+        on_demand: LoadRequests,
     ) -> None:
         self.on_demand = on_demand
-        self.uses = loader.uses
-        self.ledger = loader.ledger
-        self._repository = repository
+        self.uses = uses
+        self._board = board
         self._cluster = cluster
         self._admission = admission
         self._health = health
@@ -49,25 +49,25 @@ class Resolver:
         model = self._cluster.known(*choice)
         return None if model and self.uses[model.name].closed else model
 
-    async def loadable(self, settings: Settings) -> set[str]:
+    async def loadable(self, settings: Settings) -> frozenset[str]:
         """The models that a request could cause to be loaded, and those that are."""
         if not settings.loading.on_demand:
-            return set()
-        await self._repository.refresh()
-        return self._repository.names
+            return frozenset()
+        await self.on_demand.list_models()
+        return self._board.get(LISTING).names
 
     def is_cold(self, settings: Settings, choice: Choice) -> bool:
         """Whether a request would cause a load, by the last index."""
         name, version = choice
-        if not (settings.loading.on_demand and name in self._repository.names):
+        if not (settings.loading.on_demand and name in self._board.get(LISTING).names):
             return False
         may_exist = not version or (version.isascii() and version.isdigit())
         return may_exist and not self.known(Choice(name))
 
     async def needs_load(self, settings: Settings, choice: Choice) -> bool:
         if settings.loading.on_demand and not self.known(choice):
-            if choice.model not in self._repository.names:
-                await self._repository.refresh()
+            if choice.model not in self._board.get(LISTING).names:
+                await self.on_demand.list_models()
             return self.is_cold(settings, choice)
         return False
 
@@ -83,7 +83,7 @@ class Resolver:
             return Fitness.UNPROVEN if late else Fitness.SERVES
         if not self._admission.available(model):
             return Fitness.DOWN
-        if model.key in self._health.only_failing:
+        if self._health.only_fails(model.key):
             return Fitness.UNPROVEN
         proven = settings.loading.on_demand or model.key in self._health.proven
         return Fitness.SERVES if proven else Fitness.UNPROVEN
@@ -118,7 +118,7 @@ class Resolver:
         cluster, is_alias = self._cluster, name in settings.aliases
         others = [
             *settings.aliases,
-            *(self._repository.names if settings.loading.on_demand else ()),
+            *(self._board.get(LISTING).names if settings.loading.on_demand else ()),
         ]
         if not may_use(name):
             cluster.any_live()
@@ -126,20 +126,18 @@ class Resolver:
         try:
             model = await cluster.find(*choice, may_use, others)
         except NotFound as error:
-            coming = choice.model in self.ledger.loading() or self._is_missed(choice.model)
-            if coming and not cluster.holders(choice.model):
+            coming = self._board.get(MISSED).union(self._board.get(LEDGER).being_loaded())
+            if choice.model in coming and not cluster.holders(choice.model):
                 raise Unavailable(f'model "{choice.model}" is being loaded; retry') from None
-            if settings.loading.on_demand and (unlisted := self._repository.error):
-                raise Unavailable(f"no model can be loaded: {unlisted.message}") from None
+            if settings.loading.on_demand and (unlisted := self._board.get(LISTING).error):
+                raise Unavailable(f"no model can be loaded: {unlisted}") from None
+            if not self._health.has_coordinator:  # it may have been loaded meanwhile
+                raise Unavailable(f"{NO_COORDINATOR}; retry") from None
             error.message += f" (a target of the alias {quoted(name)})" * is_alias
             raise
         if self.uses[model.name].closed:
             raise NotFound(f"Request for unknown model: '{model.name}' is being unloaded")
         return model
-
-    def _is_missed(self, name: str) -> bool:
-        control = self._health.control
-        return bool(control and control.is_missed(name))
 
     async def load_to_describe(self, settings: Settings, name: str) -> None:
         """Triton gives the metadata and the config only of a model that is loaded."""

@@ -9,21 +9,26 @@ from time import monotonic
 from gateway.config.live import LiveSettings
 from gateway.errors import GatewayError
 from gateway.loading.alias_log import AliasLog
-from gateway.loading.catch_up import CatchUp
 from gateway.loading.events import Why
-from gateway.loading.loader import UNLOAD_IS_STUCK_AFTER, Loader, ensembles_over, steps_of
+from gateway.loading.loader import (
+    UNLOAD_IS_STUCK_AFTER,
+    Loader,
+    ensembles_over,
+    let_workers_see,
+    steps_of,
+)
 from gateway.loading.missing import MissingModels
+from gateway.loading.published import MISSED, may_be_absent
 from gateway.loading.repository import Repository
-from gateway.routing.dispatcher import Dispatcher
 from gateway.runtime.background import BackgroundTasks
-from gateway.runtime.state_dir import SharedStateDir
-from gateway.runtime.supervisor_state import SupervisorState
+from gateway.runtime.hub import Hub
+from gateway.runtime.setup import SUPERVISOR
+from gateway.runtime.supervised import Supervised
 from gateway.triton import control
-from gateway.triton.cluster import Cluster
 from gateway.triton.control import Stage
-from gateway.triton.replica import Replica
+from gateway.triton.discovery import PolledCluster
+from gateway.triton.poller import PolledReplica
 
-_TICK = 0.1
 _REVIEW_EVERY = 0.5
 _INDEX_MAX_AGE = 10.0
 _RESTORE_EVERY = 2.0  # while a model is missing
@@ -32,57 +37,45 @@ _JUST_USED = 5.0
 
 
 class Upkeep:
-    """Runs in every worker. One of them, which holds a lock, restores and tidies."""
-
     def __init__(
         self,
         settings: LiveSettings,
-        state_dir: SharedStateDir,
-        cluster: Cluster,
-        dispatcher: Dispatcher,
+        cluster: PolledCluster,
         repository: Repository,
         loader: Loader,
-        catch_up: CatchUp,
+        hub: Hub,
     ) -> None:
+        self.may_be_absent = frozenset[str]()
+        # The models that left by themselves and are being brought back, each with its steps.
+        self.missing: dict[str, list[str]] = {}
         self._settings = settings
-        self._state_dir = state_dir
+        self._board = hub.board
         self._cluster = cluster
-        self._dispatcher = dispatcher
         self._repository = repository
         self._loader = loader
-        self._catch_up = catch_up
+        self._hub = hub
         self._listed_for: object = None
-        self._seen: dict[Replica, tuple[int, set[str]]] = {}  # each one's epoch and models
-        self._filled: tuple[Replica, int] | None = None  # the last Triton that started empty
-        self._missing = MissingModels(settings, state_dir, cluster, loader)
+        self._seen: dict[PolledReplica, tuple[int, set[str]]] = {}  # each one's epoch and models
+        self._filled: tuple[PolledReplica, int] | None = None  # the last Triton that started empty
+        self._missing = MissingModels(settings, hub.board, cluster, loader)
         self._alias_log = AliasLog(cluster)
         self._jobs: set[Hashable] = set()
+        self._supervised = Supervised("loading")
         self._background = BackgroundTasks()
 
     async def start(self) -> None:
-        await self._follow_use()
         await self._list_models()
-        self._background.repeat(_TICK, self._catch_up.follow)
-        self._background.repeat(_TICK, self._renew_claims)
-        self._background.repeat(_TICK, self._follow_use)
-        self._background.repeat(_REVIEW_EVERY, self._list_models)
-        self._background.repeat(_REVIEW_EVERY, self._review)
+        self._background.repeat("model list", _REVIEW_EVERY, self._list_models)
+        self._background.repeat("loading", _REVIEW_EVERY, self._review)
 
-    async def close(self) -> None:
-        await self._background.close()
-
-    def may_be_absent(self) -> set[str]:
-        unloaded = {name for name, want in self._loader.ledger.current.wanted.items() if not want}
-        on_demand = self._settings.current.loading.on_demand
-        return unloaded | self._repository.names if on_demand else unloaded
-
-    def missing(self) -> dict[str, list[str]]:
-        """The models that left by themselves and are being brought back, each with its steps."""
+    def follow_models(self) -> None:
+        """Call it before health judges a change of the models."""
         names, entries = self._missing.everywhere(), self._loader.ledger.current
-        return {name: entries.steps.get(name, []) for name in names}
-
-    def is_missed(self, name: str) -> bool:
-        return any(name in self._missing.on(replica) for replica in self._cluster.live())
+        self.missing = {name: entries.steps.get(name, []) for name in names}
+        self.may_be_absent = may_be_absent(self._board, self._settings.current.loading.on_demand)
+        self._board.set(
+            MISSED, frozenset[str]().union(*map(self._missing.on, self._cluster.live()))
+        )
 
     def rests(self, name: str) -> bool:
         """Whether routine probes leave it alone, so that it can be seen to be idle.
@@ -113,20 +106,12 @@ class Upkeep:
                         await loader.unload(replica, each, Why.HEAL)
                 except GatewayError:
                     return False
-                await self._catch_up.everyone()  # so that each gives up its calls to the old one
+                # So that each gives up its calls to the old one.
+                await let_workers_see(self._hub, [replica])
                 # Triton brings the other ensembles back with their steps.
                 error = await loader.load_now(replica, name, Why.HEAL)
-                await self._catch_up.everyone()
+                await self._hub.sync()
         return not error
-
-    async def _renew_claims(self) -> None:
-        self._loader.uses.renew(self._dispatcher.left_to_triton)
-
-    async def _follow_use(self) -> None:
-        activity, on_demand = self._loader.activity, self._settings.current.loading.on_demand
-        self._dispatcher.on_call = activity.note_call if on_demand else None
-        for replica in self._cluster.live() if on_demand else ():
-            activity.read(replica, replica.catalog.counters, replica.polled_at)
 
     async def _list_models(self) -> None:
         settings = self._settings.current
@@ -136,12 +121,12 @@ class Upkeep:
                 self._listed_for = now
                 await self._repository.read()
 
-    async def _review(self) -> None:
+    def _review(self) -> None:
         settings, loader = self._settings.current, self._loader
-        if not self._state_dir.try_lock("upkeep"):
-            return
+        self.follow_models()
+        loader.keep_only(self._cluster.replicas, self._cluster.names() | self._repository.names)
         self._alias_log.review(settings.aliases)
-        started_empty = SupervisorState.read(self._state_dir).started_empty
+        started_empty = self._board.get(SUPERVISOR).started_empty
         before, self._seen = self._seen, {}
         for replica in self._cluster.live():
             epoch, known = before.get(replica, (0, set()))
@@ -157,6 +142,7 @@ class Upkeep:
             for name in self._missing.on(replica):
                 self._start((replica, name), partial(self._bring_back, replica, name))
             if settings.loading.on_demand:
+                loader.activity.read(replica, replica.catalog.counters, replica.polled_at)
                 for use in [loader.uses[name] for name in loaded - known]:
                     if use.used_at < monotonic() - _JUST_USED:
                         use.touch()  # someone else has loaded it, and it is not idle yet
@@ -165,26 +151,26 @@ class Upkeep:
 
     def _start(self, key: Hashable, job: Callable[[], Coroutine[None, None, None]]) -> None:
         async def run() -> None:
-            try:
-                await job()
-            except control.ControlOff:  # this and other errors of a load or unload are logged
-                await asyncio.sleep(_REST_AFTER_ERROR)
-            except GatewayError:
-                await asyncio.sleep(_RESTORE_EVERY)
-            finally:
-                self._jobs.discard(key)
+            with self._supervised:
+                try:
+                    await job()
+                except control.ControlOff:  # this and other errors of a load or unload are logged
+                    await asyncio.sleep(_REST_AFTER_ERROR)
+                except GatewayError:
+                    await asyncio.sleep(_RESTORE_EVERY)
+            self._jobs.discard(key)
 
         if key not in self._jobs:
             self._jobs.add(key)
             self._background.start(run())
 
-    async def _want_all(self, replica: Replica) -> None:
+    async def _want_all(self, replica: PolledReplica) -> None:
         epoch, index = replica.epoch, await control.read_index(replica)
         with self._loader.ledger.edit() as entries:
             entries.wanted = dict.fromkeys(index, True) | entries.wanted
         self._filled = replica, epoch
 
-    async def _bring_back(self, replica: Replica, name: str) -> None:
+    async def _bring_back(self, replica: PolledReplica, name: str) -> None:
         loader, give_up_at = self._loader, monotonic() + UNLOAD_IS_STUCK_AFTER
         if loader.ledger.current.backoff(name, replica.address, monotonic()):
             return
@@ -197,13 +183,12 @@ class Upkeep:
             began, stage = monotonic(), (await control.read_index(replica)).get(name)
             backoff = loader.ledger.current.backoff(name, replica.address, began)
             if stage in (None, Stage.READY):  # its files have been removed, or it is back
-                with loader.ledger.edit() as entries:
-                    entries.note(replica.address, [name], False, began)
+                loader.ledger.note(replica.address, [name], False, began)
             elif stage is not Stage.LOADING and not backoff and name in self._missing.on(replica):
                 await loader.load(name, [replica], Why.HEAL, lambda: False)
         await asyncio.sleep(_RESTORE_EVERY)
 
-    async def _restore(self, replica: Replica, name: str, returned: bool) -> None:
+    async def _restore(self, replica: PolledReplica, name: str, returned: bool) -> None:
         """A load on Triton's own port is left alone, until the replica restarts."""
         loader = self._loader
         async with loader.lock(name):

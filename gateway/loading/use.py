@@ -1,12 +1,13 @@
 """When each model was last used, and whether it has requests, over all of a gateway's workers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from time import monotonic
 
 from gateway.runtime.shared_numbers import MAX_WORKERS, Numbers
 
 # A claim is the time until which it holds, so that those of a worker that dies end by themselves.
 _CLAIM_LASTS = 3.0
+LOOK_EVERY = 0.01  # for whoever waits until a model is open, or has no requests
 _USED_AT, _OTHERS_AT, _CLOSED_UNTIL, _WORKERS = range(4)
 
 
@@ -78,7 +79,7 @@ class ModelUse:
 
 
 class Uses(dict[str, ModelUse]):
-    """By name. Ask only for names that Triton lists, as each takes room for good."""
+    """By name. Ask only for names that Triton lists."""
 
     def __init__(self, numbers: Numbers) -> None:
         self._numbers = numbers
@@ -86,6 +87,11 @@ class Uses(dict[str, ModelUse]):
 
     def __missing__(self, name: str) -> ModelUse:
         return self.setdefault(name, ModelUse(self._numbers, name, self._busy))
+
+    def keep_only(self, names: Set[str]) -> None:
+        for name in self.keys() - names:
+            if not (self[name].requests or self[name].closed):
+                del self[name]
 
     def renew(self, left_to_triton: Callable[[str], int]) -> None:
         for use in self._busy:

@@ -18,7 +18,7 @@ from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.tracing import Tracing
 from gateway.tenants.keys import ApiKeys
 from gateway.tenants.rates import Rates
-from gateway.triton.cluster import Cluster
+from gateway.triton.mirror import MirroredCluster
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -27,7 +27,7 @@ class Services:
 
     keys: ApiKeys
     rates: Rates
-    cluster: Cluster
+    cluster: MirroredCluster
     resolver: Resolver
     sequence_targets: SequenceTargets
     budget: ByteBudget

@@ -138,7 +138,7 @@ class Call:
 
     def _hand_out(self, replies: Sequence[Reply | None]) -> None:
         if self.lead.merge_key is not None:
-            self._services.metrics.merged_calls.pending[self.model.name].append(len(self.attempts))
+            self._services.metrics.merged_calls.observe(len(self.attempts), self.model.name)
         for attempt, reply in zip(self.attempts, replies, strict=False):  # filling has no attempt
             attempt.progress.answered = True
             if reply and reply.version:
@@ -177,7 +177,7 @@ class Call:
         """Stands in for a gRPC deadline, which would cost 4% of a small request."""
         if self.permit.granted_at < limit:
             self.fail(NeverAnswered(f'model "{self.model.name}" never answered'))
-            self.task.cancel()
+            self.replica.cancel(self.task)
 
     def cancel_if_left_behind(self, now: float) -> None:
         """A hung model answers nothing even once it is unloaded. Its successor needs the permit."""
@@ -187,6 +187,6 @@ class Call:
             return
         if self.permit.answered_after is None and (self.probe or not self.callers()):
             self.fail(Unavailable(f'model "{self.model.name}" was unloaded; retry'))
-            self.task.cancel()
+            self.replica.cancel(self.task)
         elif self.permit.answered_after is None:
             self.release()  # its caller waits on, since it may only be slow

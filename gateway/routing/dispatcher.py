@@ -1,13 +1,15 @@
 """Carries out the schedulers' decisions, and keeps track of this worker's calls to Triton."""
 
 import asyncio
+import contextlib
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from time import monotonic
 from typing import cast
 
+from gateway.admission.capacity import ReplicaCapacity
 from gateway.admission.controller import AdmissionController
 from gateway.admission.job import Decision, Permit, Refusal
 from gateway.admission.scheduler import Scheduler
@@ -20,7 +22,8 @@ from gateway.runtime.background import cancel_all
 from gateway.runtime.executor import CpuExecutor
 from gateway.telemetry.metrics import Metrics
 from gateway.triton import failures
-from gateway.triton.cluster import Cluster
+from gateway.triton.mirror import MirroredCluster
+from gateway.triton.published import Place
 from gateway.triton.transport import Transport
 
 _GIVE_UP_AFTER = 600.0  # seconds past the longest deadline that a caller can have
@@ -31,7 +34,7 @@ _NO_TIMER = math.inf, None
 class Dispatcher:
     def __init__(
         self,
-        cluster: Cluster,
+        cluster: MirroredCluster,
         admission: AdmissionController,
         transport: Transport,
         executor: CpuExecutor,
@@ -39,9 +42,11 @@ class Dispatcher:
         metrics: Metrics,
     ) -> None:
         self.on_call: Callable[[Call], None] | None = None  # is told of each call to Triton
+        self.stirred: set[Place] = set()  # where the observations may have changed
+        self.at_work = asyncio.Event()  # is set with each call for a caller
         self._cluster = cluster
         self._admission = admission
-        self._usage = metrics.usage
+        self._metrics = metrics
         self._services = CallServices(
             transport, executor, plans, metrics, self._responded, self._release
         )
@@ -50,10 +55,8 @@ class Dispatcher:
         # Kept here, since a cycle through the attempt would keep its tensors in memory.
         self._call_of: dict[Attempt, Call] = {}
         self._timers: dict[Scheduler, tuple[float, asyncio.Handle | None]] = {}
-        self._observations: defaultdict[tuple[str, str], Observations] = defaultdict(Observations)
-        self._used = False
+        self._observations = defaultdict[Place, Observations](Observations)
         admission.on_change = self._tick
-        cluster.on_change = self._follow_cluster
         cluster.in_use = lambda replica: any(c.replica is replica for c in self._calls)
 
     async def close(self) -> None:
@@ -79,6 +82,22 @@ class Dispatcher:
         finally:
             self._call_of.pop(attempt, None)
             attempt.on_send = None  # it may refer back to the attempt
+
+    @contextlib.contextmanager
+    def reservation(self, address: str, keys: Iterable[str]) -> Iterator[list[ReplicaCapacity]]:
+        """Keeps callers away from these models on one replica. Their calls there go on."""
+        capacities = [(key, self._admission.capacity((address, key))) for key in keys]
+        reserved = [(self._admission.schedulers[key], each) for key, each in capacities if each]
+
+        def reserve(change: int) -> None:
+            for scheduler, capacity in reserved:
+                self._carry_out(scheduler, scheduler.reserve(capacity, change, monotonic()))
+
+        reserve(1)
+        try:
+            yield [capacity for _, capacity in reserved]
+        finally:
+            reserve(-1)
 
     def _carry_out(self, scheduler: Scheduler, decisions: list[Decision]) -> None:
         for decision in decisions:
@@ -112,7 +131,10 @@ class Dispatcher:
             return self._carry_out(scheduler, [*left, *scheduler.release(permit, monotonic())])
         seen = self._observations[permit.address, model.key]
         call = (StreamCall if model.decoupled else Call)(self._services, permit, replica, seen)
-        self._calls[call], self._used = scheduler, True
+        self._calls[call] = scheduler
+        self._admission.called[permit.address].add(model.key)
+        if not call.probe:
+            self.at_work.set()
         for attempt in attempts:
             self._call_of[attempt] = call
         call.task = self._loop.create_task(self._run(call))
@@ -123,10 +145,11 @@ class Dispatcher:
             await call.run()
         finally:
             del self._calls[call]
-            self._used, permit = True, call.permit
+            permit = call.permit
+            self.stirred.add((permit.address, call.model.key))
             if not call.probe:
                 answered = permit.answered_after is not None
-                self._usage.add_call(
+                self._metrics.add_call(
                     call.model.name, permit.rows_by_tenant(), permit.seconds, answered
                 )
 
@@ -138,8 +161,8 @@ class Dispatcher:
         scheduler = self._calls[call]
         self._carry_out(scheduler, scheduler.release(call.permit, monotonic()))
 
-    def _follow_cluster(self) -> None:
-        self._admission.follow_cluster()
+    def review_calls(self) -> None:
+        """After a poll, or a change of the replicas."""
         now = monotonic()
         for call in list(self._calls):
             call.cancel_if_sent_before(now - call.settings.max_timeout_ms / 1000 - _GIVE_UP_AFTER)
@@ -161,25 +184,34 @@ class Dispatcher:
         )
 
     @property
-    def unchanged(self) -> bool:
-        """Whether `observations` would give what it gave last time."""
-        return not self._used
+    def has_calls(self) -> bool:
+        return bool(self._calls)
 
-    def observations(self) -> dict[tuple[str, str], Observations]:
-        """What finished and running calls show, by replica and model key."""
-        found, self._used = {}, bool(self._calls)
-        for (address, key), past in list(self._observations.items()):
-            scheduler = self._admission.schedulers.get(key)
-            if capacity := scheduler and scheduler.replicas.get(address):
+    def busy_models(self) -> set[str]:
+        """The keys of those that have calls, or may have jobs that wait."""
+        return {each.key for each in (*self._calls.values(), *self._timers)}
+
+    def take_observations(self, everything: bool) -> dict[Place, Observations | None]:
+        """What finished and running calls show, where that may have changed since the last time."""
+        running = {(call.permit.address, call.model.key) for call in self._calls}
+        places = self.stirred.union(running, self._observations if everything else ())
+        self.stirred = set()
+        found: dict[Place, Observations | None] = {}
+        for place in places:
+            past = found[place] = self._observations.get(place)
+            if not (capacity := self._admission.capacity(place)):
+                found[place] = None
+                self._observations.pop(place, None)
+            elif past:
                 past.ejected_until = capacity.ejection.until
-                found[address, key] = past
-            else:
-                del self._observations[address, key]
         inside = [call for call in self._calls if not call.permit.released_at]
-        for place in {(call.permit.address, call.model.key) for call in inside}:
-            found[place] = dataclasses.replace(found.get(place) or Observations())
+        copies = {
+            place: dataclasses.replace(found[place] or Observations())
+            for place in {(call.permit.address, call.model.key) for call in inside}
+        }
+        found |= copies
         for call in inside:
-            seen = found[call.permit.address, call.model.key]
+            seen = copies[call.permit.address, call.model.key]
             seen.inside += not call.probe
             seen.last_deadline = max(seen.last_deadline, call.deadline)
             if since := call.waiting_since:

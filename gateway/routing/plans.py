@@ -1,11 +1,12 @@
 """What a model's config and the settings allow for its requests, worked out once."""
 
+from functools import partial
 from time import monotonic
 from typing import NamedTuple
 
 from gateway.config.settings import Settings
 from gateway.routing.merge_rules import why_not_merged
-from gateway.runtime.state_dir import SharedStateDir
+from gateway.runtime.notes import Notes
 from gateway.telemetry.logs import fields, log
 from gateway.tensors.model import Model
 
@@ -19,8 +20,8 @@ class Plan(NamedTuple):
 
 
 class Plans:
-    def __init__(self, state_dir: SharedStateDir) -> None:
-        self._state_dir = state_dir
+    def __init__(self, notes: Notes) -> None:
+        self._notes = notes
         self._known: dict[str, tuple[Plan, Model, Settings, float]] = {}  # by model key
 
     def of(self, model: Model, settings: Settings) -> Plan:
@@ -28,7 +29,7 @@ class Plans:
         if known and known[1] is model and known[2] is settings and now < known[3]:
             return known[0]
         why = why_not_merged(model, settings)
-        if not why and self._state_dir.has_happened(_STOPPED, model.key):
+        if not why and (_STOPPED, model.key) in self._notes:
             why = f"{_STOPPED}; see the log"
         plan = Plan(settings.allows_retry(model.names), why)
         self._known[model.key] = plan, model, settings, now + _LASTS
@@ -36,6 +37,10 @@ class Plans:
 
     def stop_merging(self, model: Model, why: str) -> None:
         self._known.pop(model.key, None)
-        if self._state_dir.first_time(_STOPPED, model.key):
-            details = fields(model=model.name, version=model.version)
-            log.warning('model "%s" is no longer merged: %s', model.name, why, extra=details)
+        text, details = (
+            'model "%s" is no longer merged: %s',
+            fields(model=model.name, version=model.version),
+        )
+        self._notes.add(
+            (_STOPPED, model.key), partial(log.warning, text, model.name, why, extra=details)
+        )

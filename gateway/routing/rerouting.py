@@ -12,7 +12,7 @@ from gateway.routing.attempt import Attempt
 from gateway.routing.retry import Allowance, MergedCallFailed, Outcome, Retry
 from gateway.tensors import merged
 from gateway.triton import failures
-from gateway.triton.cluster import Cluster
+from gateway.triton.mirror import MirroredCluster
 
 _MAX_FILLED_BYTES = 4 * 2**20
 
@@ -43,7 +43,7 @@ def alone(attempt: Attempt) -> Attempt:
 
 
 class Rerouting:
-    def __init__(self, cluster: Cluster, admission: AdmissionController) -> None:
+    def __init__(self, cluster: MirroredCluster, admission: AdmissionController) -> None:
         # Takes a model's name, and whether Triton said that it is gone. True if it may be back.
         self.load_again: Callable[[Settings, str, bool], Awaitable[bool]] | None = None
         self._cluster = cluster

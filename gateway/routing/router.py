@@ -14,13 +14,13 @@ from gateway.routing.rerouting import Rerouting, Route, alone
 from gateway.routing.retry import Allowance, MergedCallFailed, Outcome, Retry, RetryPolicy
 from gateway.routing.same_id import SameId
 from gateway.routing.sequences import SequenceRouter
-from gateway.runtime.state_dir import SharedStateDir
+from gateway.runtime.shared_numbers import SharedNumbers
 from gateway.telemetry.events import events
 from gateway.telemetry.logs import fields, log
 from gateway.telemetry.metrics import Metrics
 from gateway.tensors.model import Model
 from gateway.triton import failures
-from gateway.triton.cluster import Cluster
+from gateway.triton.mirror import MirroredCluster
 
 _REASONS = {
     Retry.TO_COMPARE: "model_error",
@@ -34,10 +34,10 @@ _REASONS = {
 class Router:
     def __init__(
         self,
-        cluster: Cluster,
+        cluster: MirroredCluster,
         admission: AdmissionController,
         dispatcher: Dispatcher,
-        state_dir: SharedStateDir,
+        numbers: SharedNumbers,
         metrics: Metrics,
     ) -> None:
         self.policy = RetryPolicy()
@@ -45,8 +45,8 @@ class Router:
         self._admission = admission
         self._dispatcher = dispatcher
         self._metrics = metrics
-        self._sequences = SequenceRouter(cluster, admission, dispatcher, state_dir)
-        self._same_id = SameId(cluster, dispatcher, state_dir)
+        self._sequences = SequenceRouter(cluster, admission, dispatcher, numbers)
+        self._same_id = SameId(cluster, dispatcher, numbers)
         self._isolations: dict[str, Isolation] = {}  # by name, from a model's first failure
 
     async def send(self, attempt: Attempt) -> tuple[Attempt, Call]:
@@ -133,7 +133,7 @@ class Router:
                 route.was_victim |= retry in (Retry.ALONE, Retry.IN_HALVES)
                 again = retry is Retry.IN_HALVES and failed.alone  # a search counts once
                 if outcome.may_have_run and retry in _REASONS and not again:
-                    self._metrics.retries(failed.model.name, _REASONS[retry]).inc()
+                    self._metrics.retries.add(failed.model.name, _REASONS[retry])
                 return attempt
         raise error
 
@@ -164,7 +164,8 @@ class Router:
     def _report_ejection(
         self, model: Model, address: str, seconds: float, error: GatewayError
     ) -> None:
-        self._metrics.ejections(model.name).inc()
+        self._metrics.ejections.add(model.name)
+        self._dispatcher.stirred.add((address, model.key))
         where = {"model": model.name, "version": model.version, "replica": address}
         text = f"is ejected for {seconds:.0f} s, as it fails what another replica serves"
         why = failures.public_message(error.detail)

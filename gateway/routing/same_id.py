@@ -14,9 +14,9 @@ from gateway.routing.attempt import Attempt
 from gateway.routing.call import Call
 from gateway.routing.dispatcher import Dispatcher
 from gateway.routing.sequence_table import ENDED, Seen, SequenceTable, digest
-from gateway.runtime.state_dir import SharedStateDir
+from gateway.runtime.shared_numbers import SharedNumbers
 from gateway.tensors.model import Model
-from gateway.triton.cluster import Cluster
+from gateway.triton.mirror import MirroredCluster
 
 _ARRIVES_WITHIN = 0.1  # Triton does not say when it has received a request
 
@@ -32,13 +32,15 @@ class _Running:
 
 
 class SameId:
-    def __init__(self, cluster: Cluster, dispatcher: Dispatcher, state_dir: SharedStateDir) -> None:
+    def __init__(
+        self, cluster: MirroredCluster, dispatcher: Dispatcher, numbers: SharedNumbers
+    ) -> None:
         self._cluster = cluster
         self._dispatcher = dispatcher
         # The oldest first. Each is listed for its own connection, and under None for any.
         self._running: dict[tuple[Key, object], dict[_Running, None]] = {}
         self._stopping = WeakValueDictionary[tuple[Key, object], asyncio.Lock]()
-        self._table = SequenceTable(state_dir.path("ids"))  # for a stop that meets another worker
+        self._table = SequenceTable(numbers, "ids")  # for a stop that meets another worker
 
     async def send(self, attempt: Attempt) -> Call:
         key, peer = (attempt.asked[0], attempt.request.id), attempt.caller.peer

@@ -5,14 +5,14 @@ from itertools import chain
 
 from gateway.routing.aliases import Choice
 from gateway.routing.sequence_table import ENDED, Seen, SequenceTable, digest
-from gateway.runtime.state_dir import SharedStateDir
-from gateway.triton.cluster import Cluster
+from gateway.runtime.shared_numbers import SharedNumbers
+from gateway.triton.mirror import MirroredCluster
 
 
 class SequenceTargets:
-    def __init__(self, cluster: Cluster, state_dir: SharedStateDir) -> None:
+    def __init__(self, cluster: MirroredCluster, numbers: SharedNumbers) -> None:
         self._cluster = cluster
-        self._table = SequenceTable(state_dir.path("sequence-targets"))
+        self._table = SequenceTable(numbers, "sequence-targets")
 
     def record(
         self, name: str, sequence: Hashable, target: Choice | None, until: float, as_of: float

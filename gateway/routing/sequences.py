@@ -13,31 +13,26 @@ from gateway.errors import InvalidRequest, ModelError
 from gateway.routing.attempt import Attempt
 from gateway.routing.call import Call
 from gateway.routing.dispatcher import Dispatcher
-from gateway.routing.sequence_table import ENDED, Seen, SequenceTable, digest, ranked
-from gateway.runtime.state_dir import SharedStateDir
+from gateway.routing.sequence_table import ENDED, Seen, digest, open_sequences, ranked
+from gateway.runtime.shared_numbers import SharedNumbers
 from gateway.tensors.model import Model
 from gateway.tensors.tensor import Request
 from gateway.triton import failures
-from gateway.triton.cluster import Cluster
-
-
-def open_sequences(state_dir: SharedStateDir) -> SequenceTable:
-    """The replica of each sequence, by the key of its model and its id in Triton."""
-    return SequenceTable(state_dir.path("sequences"))
+from gateway.triton.mirror import MirroredCluster
 
 
 class SequenceRouter:
     def __init__(
         self,
-        cluster: Cluster,
+        cluster: MirroredCluster,
         admission: AdmissionController,
         dispatcher: Dispatcher,
-        state_dir: SharedStateDir,
+        numbers: SharedNumbers,
     ) -> None:
         self._cluster = cluster
         self._admission = admission
         self._dispatcher = dispatcher
-        self._table = open_sequences(state_dir)
+        self._table = open_sequences(numbers)
 
     async def send(self, step: Attempt) -> Call:
         """Sends a step once the one before it has been answered."""

@@ -93,7 +93,8 @@ class StreamCall(Call):
         if self._cancel_timer:
             self._cancel_timer.cancel()
         if not self.task.done():
-            self._cancel_timer = self.task.get_loop().call_later(max(delay, 0), self.task.cancel)
+            loop = self.task.get_loop()
+            self._cancel_timer = loop.call_later(max(delay, 0), self.replica.cancel, self.task)
 
     async def _call(self) -> None:
         try:

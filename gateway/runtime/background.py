@@ -1,13 +1,17 @@
 """Tasks that outlive the request that began them."""
 
 import asyncio
-import logging
 import math
 from collections.abc import Awaitable, Callable, Collection, Coroutine
 from time import monotonic
 from typing import Any, TypeVar
 
+from gateway.runtime.supervised import Supervised
+
 T = TypeVar("T")
+
+_PAUSE_AFTER_FAILURE = 0.5
+_TIMER_SLACK = 0.002  # uvloop's timers may be early
 
 
 def until_next_tick(period: float) -> float:
@@ -17,6 +21,16 @@ def until_next_tick(period: float) -> float:
     """
     now = monotonic()
     return math.ceil(now / period + 0.25) * period - now
+
+
+async def wait_at_most(event: asyncio.Event, seconds: float) -> bool:
+    """Returns whether the event came in time, and clears it."""
+    due = monotonic() + seconds
+    timer = asyncio.get_running_loop().call_later(seconds, event.set)
+    await event.wait()
+    timer.cancel()
+    event.clear()
+    return monotonic() < due - _TIMER_SLACK
 
 
 class BackgroundTasks:
@@ -30,30 +44,34 @@ class BackgroundTasks:
         return task
 
     def repeat(
-        self, period: float, step: Callable[[], Awaitable[None]], wake: asyncio.Event | None = None
+        self,
+        name: str,
+        period: float,
+        step: Callable[[], Awaitable[None] | None],
+        wake: asyncio.Event | None = None,
     ) -> None:
-        """Runs `step` every `period` seconds, or sooner when `wake` is set.
-
-        An exception is logged and the loop goes on, so that one failure cannot end health checks.
-        """
+        """Runs `step` every `period` seconds, or sooner when `wake` is set, even if it fails."""
 
         async def loop() -> None:
+            supervised = Supervised(name)
             while True:
                 if wake:
                     wake.clear()
-                try:
-                    await step()
-                except Exception:
-                    logging.getLogger("gateway").exception("a background step failed")
-                    await asyncio.sleep(1)
-                if wake is None:
-                    await asyncio.sleep(until_next_tick(period))
-                    continue
-                timer = asyncio.get_running_loop().call_later(until_next_tick(period), wake.set)
-                await wake.wait()
-                timer.cancel()
+                with supervised:
+                    if running := step():
+                        await running
+                if supervised.in_a_row:
+                    await asyncio.sleep(_PAUSE_AFTER_FAILURE)
+                elif wake is None:
+                    await asyncio.sleep(period and until_next_tick(period))
+                else:
+                    await wait_at_most(wake, until_next_tick(period))
 
         self.start(loop())
+
+    def cancel(self) -> None:
+        for task in self._tasks:
+            task.cancel()
 
     async def close(self) -> None:
         await cancel_all(self._tasks)

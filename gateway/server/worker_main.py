@@ -16,6 +16,7 @@ from gateway.config.live import LiveSettings
 from gateway.config.settings import Settings
 from gateway.frontends.application import build_router
 from gateway.runtime.background import BackgroundTasks
+from gateway.runtime.link import Link
 from gateway.server.acceptor import Acceptor
 from gateway.server.connection import Connection, Site
 from gateway.telemetry.logs import configure_logs, log
@@ -30,19 +31,19 @@ class Server:
         self._stop = asyncio.Event()
         self._orphaned = False
 
-    async def run(self, state_name: str, own: socket.socket, *others: socket.socket) -> None:
+    async def run(self, name: str, own: socket.socket, *others: socket.socket) -> None:
         loop, background = asyncio.get_running_loop(), BackgroundTasks()
         for number in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(number, self._stop.set)
+        loop.add_reader(sys.stdin, self._on_master_exit)
         tls = _tls_context(self._settings.current)
-        router, lifespan = build_router(self._settings, state_name)
+        router, lifespan = build_router(self._settings, Link(name))
         async with lifespan as state:
             self._site = site = Site(router.serve, state, self._settings)
             acceptor = Acceptor(own, others, lambda: Connection(site), tls)
-            background.repeat(_TIMEOUTS_EVERY, self._enforce_timeouts)
+            background.repeat("connection timeouts", _TIMEOUTS_EVERY, self._enforce_timeouts)
             gc.freeze()  # objects made at start-up live for ever, so the collector can skip them
             gc.set_threshold(10_000)  # the requests in flight alone would exceed the default of 700
-            loop.add_reader(sys.stdin, self._on_master_exit)
             await self._stop.wait()
 
             shutdown = self._settings.current.shutdown
@@ -60,7 +61,7 @@ class Server:
             await acceptor.wait_closed()
             await background.close()
 
-    async def _enforce_timeouts(self) -> None:
+    def _enforce_timeouts(self) -> None:
         now = monotonic()
         for connection in list(self._site.connections):
             connection.enforce_timeouts(now)
@@ -104,7 +105,7 @@ def main() -> None:
     sys.set_int_max_str_digits(640)
     sockets = [socket.socket(fileno=fd) for fd in arguments["sockets"]]
     try:
-        uvloop.run(Server(LiveSettings(settings)).run(arguments["state_name"], *sockets))
+        uvloop.run(Server(LiveSettings(settings)).run(arguments["coordinator"], *sockets))
     except Exception:
         log.exception("the worker failed")
         sys.exit(1)

@@ -3,23 +3,22 @@
 import contextlib
 import errno
 import json
+import math
 import os
 import socket
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from time import monotonic
 
 from gateway.config.live import LiveSettings
 from gateway.errors import SetupError
 from gateway.runtime.addresses import listen_address
-from gateway.runtime.state_dir import SharedStateDir
+from gateway.runtime.exits import describe_exit
 from gateway.server.log_relay import LogRelay
-from gateway.supervisor.local_triton import describe_exit
 from gateway.telemetry.events import events
 from gateway.telemetry.logs import chosen_format, fields, log, stderr_has_reader
 
-_HEARTBEAT_TIMEOUT = 60.0  # a worker whose event loop is blocked for this long is replaced
 _START_TIMEOUT = 300.0  # long, because many workers on few cores start slowly
 _RESTART_GAP = 1.0
 # By default, glibc returns each large buffer to the kernel, so the next one page-faults again.
@@ -51,7 +50,7 @@ def listen(host: str, port: int, count: int, setting: str = "--port") -> list[so
 
 
 class WorkerProcess:
-    """One worker, which is restarted if it exits or hangs.
+    """One worker, which is restarted if it exits. The coordinator kills one that hangs.
 
     The master keeps the worker's socket open across restarts. Every worker inherits every socket.
     """
@@ -61,53 +60,51 @@ class WorkerProcess:
         listener: socket.socket,
         all_listeners: Sequence[socket.socket],
         settings: LiveSettings,
-        state_dir: SharedStateDir,
+        coordinator: str,
     ) -> None:
         self._listener = listener
         others = [other.fileno() for other in all_listeners if other is not listener]
         self._sockets = [listener.fileno(), *others]
         self._settings = settings
-        self._state_dir = state_dir
-        self._has_reported = False
+        self._coordinator = coordinator
+        self._has_served = False  # it, or one that it has replaced
         self._start()
 
     def _start(self) -> None:
-        self._started_at, self._overdue_ticks = monotonic(), 0
+        self._started_at, self._start_by = monotonic(), _START_TIMEOUT
         self._relay = LogRelay() if stderr_has_reader() else None
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "gateway.server.worker_main"],
-            stdin=subprocess.PIPE,  # stays open: EOF tells the worker that the master has died
-            stderr=self._relay.worker_end if self._relay else None,
-            pass_fds=self._sockets,
-            env={**_ALLOCATOR, **_QUIET_GRPC, **os.environ},
-            start_new_session=True,
-            bufsize=0,
-        )
-        if self._relay:
-            os.close(self._relay.worker_end)
+        try:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "gateway.server.worker_main"],
+                stdin=subprocess.PIPE,  # stays open: EOF tells the worker that the master has died
+                stderr=self._relay.worker_end if self._relay else None,
+                pass_fds=self._sockets,
+                env={**_ALLOCATOR, **_QUIET_GRPC, **os.environ},
+                start_new_session=True,
+                bufsize=0,
+            )
+        finally:
+            if self._relay:
+                os.close(self._relay.worker_end)
         arguments = {
             "settings": self._settings.current.model_dump(),
             "log_format": chosen_format(self._settings.current.log),
-            "state_name": self._state_dir.folder.name,
+            "coordinator": self._coordinator,
             "sockets": self._sockets,
         }
         assert self.process.stdin
         with contextlib.suppress(BrokenPipeError):
             self.process.stdin.write(json.dumps(arguments, default=str).encode() + b"\n")
 
-    def supervise(self, alive_at: float | None) -> None:
-        """`alive_at` is the heartbeat in the worker's last report, or None if it has sent none."""
-        self._has_reported |= alive_at is not None
-        code = self.process.poll()
-        if code is None:
-            overdue_at = (
-                alive_at + _HEARTBEAT_TIMEOUT if alive_at else self._started_at + _START_TIMEOUT
-            )
-            # Wait some more ticks before the kill, in case the whole machine was suspended.
-            self._overdue_ticks = self._overdue_ticks + 1 if monotonic() > overdue_at else 0
-            if self._overdue_ticks > 40:
+    def supervise(self, serving: Container[int], tick: float) -> None:
+        """Time is counted in ticks, since the whole machine may be suspended."""
+        if self.process.pid in serving:
+            self._has_served, self._start_by = True, math.inf
+        if (code := self.process.poll()) is None:
+            self._start_by -= tick
+            if self._start_by < 0:
                 self.process.kill()
-        elif code >= 0 and not self._has_reported:
+        elif code >= 0 and not self._has_served:
             self._reap()
             raise SetupError(f"a worker {describe_exit(code)} as it started; see the log above")
         elif monotonic() - self._started_at > _RESTART_GAP:

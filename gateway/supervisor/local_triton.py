@@ -8,18 +8,19 @@ import signal
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from gateway.errors import SetupError
 from gateway.runtime.bytecode import compile_models
-from gateway.runtime.state_dir import scratch_folder
+from gateway.runtime.scratch import Scratch
 from gateway.supervisor import host
 from gateway.triton.shm import files
 
 # Kills Triton's process group and removes its files once the script's stdin closes. The kernel
 # closes that pipe even if this process is killed.
 _CLEANUP_SCRIPT = 'read _; kill -9 "-$1"; sleep 0.2; rm -rf "$2" "$3" "$4"*'
+_SCRATCH = "<scratch>"
 
 
 def check_repository(repository: str) -> None:
@@ -34,8 +35,9 @@ class LocalTriton:
         check_repository(repository)
         compile_models(repository)
         with contextlib.ExitStack() as undo:
-            scratch = str(undo.enter_context(scratch_folder()))
-            command, environment = _find_triton(Path(scratch))
+            command, environment, fill = _find_triton()
+            scratch = str(undo.enter_context(contextlib.closing(Scratch(fill))).folder)
+            command = [word.replace(_SCRATCH, scratch) for word in command]
             files.remove_orphans()
             owner = files.OwnedFile()
             undo.callback(owner.remove_with_companions)
@@ -77,18 +79,11 @@ class LocalTriton:
         self._undo.close()
 
 
-def describe_exit(code: int) -> str:
-    if code >= 0:
-        return f"exited with code {code}"
-    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
-    hint = ", most likely because memory ran out" if name == "SIGKILL" else ""
-    return f"was killed by {name}{hint}"
-
-
-def _find_triton(scratch: Path) -> tuple[list[str], dict[str, str]]:
+def _find_triton() -> tuple[list[str], dict[str, str], Callable[[Path], None]]:
+    """Its command, its environment, and what puts its backends into the scratch folder."""
     environment = dict(os.environ)
     if installed := shutil.which("tritonserver"):
-        return [installed], environment
+        return [installed], environment, lambda _: None
     if problem := host.why_unsupported_here():
         raise SetupError(problem)
     package = importlib.util.find_spec("pytriton")
@@ -98,16 +93,18 @@ def _find_triton(scratch: Path) -> tuple[list[str], dict[str, str]]:
             "(`pip install '.[local]'` in a clone)"
         )
     server = Path(package.origin).parent / "tritonserver"
-    backend = shutil.copytree(server / "backends/python", scratch / "python")
-    stubs = server / "python_backend_stubs" / sysconfig.get_python_version()
-    Path(shutil.copy(stubs / "triton_python_backend_stub", backend)).chmod(0o755)
+
+    def fill(scratch: Path) -> None:
+        backend = shutil.copytree(server / "backends/python", scratch / "python")
+        stubs = server / "python_backend_stubs" / sysconfig.get_python_version()
+        Path(shutil.copy(stubs / "triton_python_backend_stub", backend)).chmod(0o755)
 
     def prepend(name: str, *folders: object) -> None:
         environment[name] = ":".join(str(f) for f in (*folders, environment.get(name)) if f)
 
     prepend("LD_LIBRARY_PATH", server.parents[1] / "nvidia_pytriton.libs", host.libpython_folder())
     prepend("PATH", Path(sys.executable).parent)  # Python models run the first python3 on PATH
-    return [str(server / "bin/tritonserver"), f"--backend-directory={scratch}"], environment
+    return [str(server / "bin/tritonserver"), f"--backend-directory={_SCRATCH}"], environment, fill
 
 
 def _client_shm_flag(binary: str, environment: dict[str, str], given: Sequence[str]) -> list[str]:

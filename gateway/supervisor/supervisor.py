@@ -10,8 +10,9 @@ from time import monotonic
 from gateway.config.live import LiveSettings
 from gateway.config.settings import Settings
 from gateway.errors import SetupError
-from gateway.runtime.supervisor_state import SupervisorState
-from gateway.supervisor.local_triton import LocalTriton, describe_exit
+from gateway.runtime.exits import describe_exit
+from gateway.runtime.setup import SupervisorState
+from gateway.supervisor.local_triton import LocalTriton
 from gateway.supervisor.triton_log import TritonLog
 from gateway.telemetry.events import events
 from gateway.telemetry.logs import fields, log
@@ -121,7 +122,7 @@ class Supervisor:
         except (SetupError, OSError) as error:
             log.error("cannot start Triton: %s", error)
             self._restarts("Triton could not be started", str(error))
-            self._start_at = monotonic() + _MAX_BACKOFF
+            self._back_off()
 
     def _await_start(self, now: float) -> None:
         with socket.socket() as sock:
@@ -138,6 +139,9 @@ class Supervisor:
         self.stop(grace=0)
         if monotonic() - self._started_at > _STABLE_AFTER:
             self._backoff = 0.5
+        self._back_off()
+
+    def _back_off(self) -> None:
         self._start_at = monotonic() + self._backoff
         self._backoff = min(2 * self._backoff, _MAX_BACKOFF)
 

@@ -1,19 +1,14 @@
-"""The status page's recent events, in a bounded log that all of a gateway's processes share."""
+"""The status page's recent events. Any process or thread adds them, and the board has the last."""
 
-import contextlib
-import os
 import time
-from collections.abc import Iterator
-from pathlib import Path
+from collections import deque
 from typing import Literal, NamedTuple
 
-import orjson
-
-from gateway.runtime.state_dir import SharedStateDir
+from gateway.runtime.board import Table
 
 Kind = Literal["health", "ejection", "restart", "load", "reload"]
 
-_MAX_FILE_BYTES = 256 * 1024  # there are two files, with about 2,000 events in each
+MAX_EVENTS = 4000
 _MAX_DETAIL = 500
 
 
@@ -28,22 +23,15 @@ class Event(NamedTuple):
     replica: str
 
 
-class EventLog:
-    """Each event is one appended line, so writers need no lock. A full file replaces the older."""
+EVENTS = Table[int, Event]("events")  # numbered in the order of their arrival
 
+
+class PendingEvents:
     def __init__(self) -> None:
-        self._folder: Path | None = None
-        self._parsed: dict[bytes, Event] = {}
-        self._stamp: object = None
+        self._events = deque[Event](maxlen=MAX_EVENTS)
 
-    @contextlib.contextmanager
-    def kept_in(self, state_dir: SharedStateDir) -> Iterator[None]:
-        """Outside this block, events are dropped."""
-        self._folder = state_dir.folder
-        try:
-            yield
-        finally:
-            self._folder = None
+    def __bool__(self) -> bool:
+        return bool(self._events)
 
     def add(
         self,
@@ -56,43 +44,13 @@ class EventLog:
         version: str = "",
         replica: str = "",
     ) -> None:
-        if not (folder := self._folder):
-            return
         detail = detail[:_MAX_DETAIL].encode(errors="replace").decode()
-        line = orjson.dumps([time.time(), kind, text, detail, warning, model, version, replica])
-        path = folder / "events"
-        # A full disk must not stop the restart or the reload that is being reported.
-        with contextlib.suppress(OSError), open(path, "ab", buffering=0) as file:
-            file.write(b"\n" + line)
-            # The file at this path is a new one if another process has just moved ours.
-            if file.tell() > _MAX_FILE_BYTES and path.stat().st_size > _MAX_FILE_BYTES:
-                path.replace(folder / "events-before")
+        self._events.append(
+            Event(time.time(), kind, text, detail, warning, model, version, replica)
+        )
 
-    def read(self) -> list[Event]:
-        """The oldest first."""
-        paths = [self._folder / name for name in ("events-before", "events") if self._folder]
-        if (stamp := [_stamp(path) for path in paths]) != self._stamp:
-            known, self._parsed, self._stamp = self._parsed, {}, stamp
-            for path in paths:
-                with contextlib.suppress(FileNotFoundError):
-                    for line in path.read_bytes().split(b"\n"):
-                        if event := known.get(line) or _parse(line):
-                            self._parsed[line] = event
-        return list(self._parsed.values())
+    def take(self) -> list[Event]:
+        return [self._events.popleft() for _ in range(len(self._events))]
 
 
-def _stamp(path: Path) -> object:
-    with contextlib.suppress(FileNotFoundError):
-        found = os.stat(path)
-        return found.st_ino, found.st_size, found.st_mtime_ns
-    return None
-
-
-def _parse(line: bytes) -> Event | None:
-    try:
-        return Event(*orjson.loads(line))
-    except orjson.JSONDecodeError:  # it is empty, or half written
-        return None
-
-
-events = EventLog()
+events = PendingEvents()

@@ -6,10 +6,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from gateway.config.followed_file import Content, read_content
 from gateway.config.settings import Settings
 from gateway.errors import SetupError
+from gateway.runtime.board import Table
 
 _COMMENT = re.compile(r"(?:^|\s)#.*")
+
+Source = tuple[str, str, Path]  # the name of the setting, the tenant and the file
 
 
 def digest_of(key: bytes) -> bytes:
@@ -25,13 +29,21 @@ class KeysFile:
     errors: list[str] = field(default_factory=list)
 
 
+KEYS = Table[Source, KeysFile]("keys")
+
+
 def read_keys_file(setting: str, tenant: str, path: Path) -> KeysFile:
+    return parse_keys_file((setting, tenant, path), read_content(path))
+
+
+def parse_keys_file(source: Source, content: Content) -> KeysFile:
+    setting, tenant, path = source
     found, name = KeysFile(tenant, path), f"{setting} {path}"
-    try:
-        lines = path.read_text("utf-8").splitlines()
-    except OSError as error:
-        found.errors.append(f"cannot read {name}: {error.strerror}")
+    if content.error:
+        found.errors.append(f"cannot read {name}: {content.error}")
         return found
+    try:
+        lines = content.data.decode().splitlines()
     except UnicodeDecodeError:
         found.errors.append(f"{name} is not UTF-8; save it so")
         return found

@@ -1,21 +1,12 @@
-"""One replica's models and their counters. Each poll updates them, so requests need not ask."""
+"""One replica's models and their counters, as its last poll found them. No I/O."""
 
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
-from time import monotonic
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-from gateway.tensors.model import Model, Timing, model_key
-from gateway.triton.model_config import describe_all
-
-_CONFIG_MAX_AGE = 1.0  # seconds; a model that is in use has its config read again after this
-# Each poll also reads this many of the oldest configs, so its cost does not grow with idle models.
-_REREADS_PER_POLL = 2
-_IDLE_CONFIG_MAX_AGE = 4.0
+from gateway.tensors.model import Model, Timing
 
 
-@dataclass(frozen=True, slots=True)
-class Counters:
+class Counters(NamedTuple):
     """Triton's statistics for one version of a model, over all clients."""
 
     executions: int = 0
@@ -41,7 +32,7 @@ class Counters:
     def since(self, earlier: "Counters") -> "Counters":
         if self.restarted_since(earlier):
             return self
-        return Counters(*[getattr(self, each) - getattr(earlier, each) for each in self.__slots__])
+        return Counters(*[now - before for now, before in zip(self, earlier, strict=True)])
 
     def restarted_since(self, earlier: "Counters") -> bool:
         """A model that is loaded afresh counts from zero."""
@@ -56,61 +47,37 @@ class Counters:
 
 
 class Catalog:
-    """Holds only what Triton lists, so no caller can make it grow."""
+    """Holds only what Triton lists, so no caller can make it grow.
 
-    def __init__(self, read_config: Callable[[str, str], Awaitable[Any | None]]) -> None:
+    Its dictionaries are replaced when they change, and never changed in place.
+    """
+
+    def __init__(self) -> None:
         self.models: dict[str, dict[str, Model]] = {}  # by name and version; "" is the latest
         self.by_key: dict[str, Model] = {}  # every version
         self.counters: dict[str, Counters] = {}  # by key
-        self.timings: dict[str, Timing] = {}  # by key, between the last two updates
+        self.timings: dict[str, Timing] = {}  # by key, between the last two polls
         self.counted_at = 0.0  # when Triton was asked for those counters
-        self.used: set[str] = set()
-        self._read_config = read_config
-        self._configs: dict[tuple[str, str], tuple[float, Any]] = {}
-        self._changed: set[str] = set()  # names whose configs the next update must read
 
-    def forget_configs(self) -> None:
-        self._configs = {}
+    def change_models(self, changes: Mapping[str, Model | None]) -> None:
+        """By key. None removes one."""
+        self.by_key = {key: model for key, model in {**self.by_key, **changes}.items() if model}
+        self.models = {}
+        for model in sorted(self.by_key.values(), key=lambda each: int(each.version)):
+            versions = self.models.setdefault(model.name, {})
+            versions[model.version] = versions[""] = model
 
-    async def has_changed(self, name: str) -> bool:
-        """Asks Triton. If so, the next update reads the configs of all the model's versions."""
-        newest = self.models.get(name, {}).get("")
-        known = newest and self._configs.get((name, newest.version))
-        if not known or await self._read_config(name, "") == known[1]:
-            return False
-        self._changed.add(name)
-        return True
-
-    async def update(self, model_stats: Any) -> None:
-        counters = {model_key(each.name, each.version): Counters.of(each) for each in model_stats}
-        reloaded = {n for n, c in counters.items() if c.restarted_since(self.counters.get(n, c))}
-
-        listed = [(stats.name, stats.version) for stats in model_stats]
-        configs = {key: self._configs[key] for key in listed if key in self._configs}
-        now = monotonic()
-        by_age = sorted(configs, key=lambda key: configs[key][0])
-        stale = [key for key in by_age if now - configs[key][0] > _CONFIG_MAX_AGE]
-        due = {k for k in stale[:_REREADS_PER_POLL] if now - configs[k][0] > _IDLE_CONFIG_MAX_AGE}
-        due |= {key for key in stale if key[0] in self.used}
-        due |= {key for key in configs if model_key(*key) in reloaded or key[0] in self._changed}
-        self._changed = set()
-        self.used -= {name for name, _ in due}
-        changed = False
-        for key in listed:
-            if (key in due or key not in configs) and (config := await self._read_config(*key)):
-                changed |= key not in configs or configs[key][1] != config
-                configs[key] = now, config
-        if changed or configs.keys() != self._configs.keys() or not configs:
-            self.models = describe_all({key: config for key, (_, config) in configs.items()})
-            self.by_key = {m.key: m for versions in self.models.values() for m in versions.values()}
-        self._configs = configs
-
-        self.timings = {
-            name: timing
-            for name, earlier in self.counters.items()
-            if name in counters and (timing := counters[name].timing_since(earlier))
-        }
-        self.counters = counters
+    def change_counters(self, changes: Mapping[str, Counters | None], at: float) -> None:
+        before, self.counted_at, self.timings = self.counters, at, {}
+        if changes:
+            self.counters = before.copy()
+        for key, counters in changes.items():
+            if counters is None:
+                self.counters.pop(key, None)
+                continue
+            self.counters[key] = counters
+            if key in before and (timing := counters.timing_since(before[key])):
+                self.timings[key] = timing
 
     def timing(self, model: Model) -> Timing | None:
         """An ensemble has no queue of its own, and runs at the pace of its slowest step."""

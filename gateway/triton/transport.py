@@ -93,7 +93,7 @@ class Transport:
             finished = False
             response = await self._call(replica, call, message)
             finished = True
-            self._metrics.shm_requests(call.model.name).inc()
+            self._metrics.shm_requests.add(call.model.name)
             if not call.probe:
                 self._metrics.through_shm.add(call.model.name)
             read = functools.partial(wire.from_message, response, layout, slot)
@@ -113,7 +113,7 @@ class Transport:
             )
             if small and any(int(small["room"]) == room for _, room in layout.outputs.values()):
                 self._planner(call.model).outgrown(layout)
-                self._metrics.retries(call.model.name, "output_size").inc()
+                self._metrics.retries.add(call.model.name, "output_size")
                 return None
             raise
         finally:

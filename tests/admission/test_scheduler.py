@@ -6,6 +6,7 @@ from gateway.admission.capacity import ReplicaCapacity, Standby
 from gateway.admission.max_inflight import MaxInflight
 from gateway.admission.priority import Priority
 from tests.admission.simulation import Simulation
+from tests.support.shared import new_numbers
 
 
 @pytest.mark.parametrize(
@@ -18,9 +19,6 @@ def test_overload_keeps_goodput_and_refuses_on_arrival(seconds, batch, workers, 
     sim.run(10)
     assert sim.goodput(over=9) >= 0.95
     assert sim.share("late") <= 0.02
-    print(
-        "AT ONCE", statistics.mean(c.ended == c.arrived for c in sim.callers if c.result == "shed")
-    )
     assert statistics.mean(c.ended == c.arrived for c in sim.callers if c.result == "shed") > 0.8
 
 
@@ -183,18 +181,19 @@ def two_replicas():
     return sim, sim.workers[0]
 
 
-def cap(worker, address, path, size):
-    worker.replicas[address].cap, worker.replicas.capped = MaxInflight(path, size), True
+def cap(worker, address, size):
+    worker.replicas[address].cap, worker.replicas.capped = (
+        MaxInflight(new_numbers(), address, "m", size),
+        True,
+    )
 
 
 @pytest.mark.parametrize("capped", [False, True])
 @pytest.mark.parametrize("priority", [Priority.NORMAL, Priority.URGENT])
-def test_a_release_costs_no_more_for_a_long_wait_on_another_replica(
-    priority, capped, tmp_path, monkeypatch
-):
+def test_a_release_costs_no_more_for_a_long_wait_on_another_replica(priority, capped, monkeypatch):
     sim, worker = two_replicas()
     if capped:
-        cap(worker, "b", tmp_path / "cap", 2)
+        cap(worker, "b", 2)
     for _ in range(1000):
         sim.call(200, priority=priority, replicas=frozenset("a"))
     running, _, behind = (sim.call(200) for _ in range(3))
@@ -253,18 +252,18 @@ def test_a_replica_on_standby_is_used_only_while_no_other_is_better():
     assert picked() == {"b"}
 
 
-def test_a_probe_passes_the_limit_but_not_max_inflight(tmp_path):
+def test_a_probe_passes_the_limit_but_not_max_inflight():
     sim = Simulation(10)
-    cap(sim.workers[0], "a", tmp_path / "cap", 3)
+    cap(sim.workers[0], "a", 3)
     assert len(fill(sim)) == 2
     assert len(fill(sim, probe=True)) == 1
 
 
 def test_callers_wait_out_a_probe_but_not_for_long_nor_past_their_deadline():
     sim = Simulation(0.01, max_queue_ms=100)
-    sim.workers[0].replicas["a"].standby = Standby.PAUSED
+    sim.workers[0].scheduler.reserve(sim.workers[0].replicas["a"], 1, sim.now)
     hurried, patient, probe = sim.call(0.5), sim.call(60), sim.call(60, probe=True)
-    assert probe.permit and sim.workers[0].scheduler.waits_for_a_probe()
+    assert probe.permit and sim.workers[0].scheduler.queued
     sim.run(5)
     assert "is being probed" in hurried.error.message and hurried.ended > hurried.arrived + 0.4
     assert patient.result == "served" and patient.ended == pytest.approx(
@@ -277,6 +276,6 @@ def test_those_who_wait_are_told_at_once_when_the_model_fails(merge_key):
     sim = Simulation(10, batch=4, loops=True)
     callers = [sim.call(200, merge_key=merge_key) for _ in range(11)]
     worker = sim.workers[0]
-    worker.replicas["a"].healthy, worker.replicas.fault = False, "hung"
+    worker.replicas["a"].fault = "hung"
     worker.tick()
     assert {c.error.message for c in callers if not c.permit} == {'model "m" is hung; retry later'}

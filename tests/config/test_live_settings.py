@@ -35,7 +35,7 @@ def running(triton, tmp_path_factory):
 def gateway(running, triton):
     yield running
     triton.control("puppet").clear("hang")
-    running.replace_settings({"Authorization": "Bearer secret"})
+    running.replace_settings()
     wait_for_state(running, "puppet", "healthy")
     wait_for(lambda: running.status("ready") == 200 and not running.metric("inflight_requests"))
 
@@ -56,9 +56,15 @@ def test_a_request_keeps_the_settings_that_it_arrived_under(gateway):
     assert_error(gateway.infer("puppet", X, parameters=SLOW), 504, "deadline_exceeded")
 
 
-def test_keys_cors_and_request_logs(gateway):
+def test_keys_cors_and_request_logs(triton, tmp_path):
+    with Instrumented(tmp_path, triton) as gateway:
+        check_keys_cors_and_request_logs(gateway)
+
+
+def check_keys_cors_and_request_logs(gateway):
     (keys := gateway.folder / "keys").write_text("secret")
     gateway.replace_settings(
+        {"Authorization": "Bearer secret"},
         auth={"api_keys_file": str(keys)},
         cors={"origins": ["https://app.test"]},
         log={"every_request": True},

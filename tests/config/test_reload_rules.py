@@ -4,15 +4,9 @@ from pathlib import Path
 import pytest
 
 from gateway.config.explain import walk_settings
-from gateway.config.reload import NEED_A_RESTART, Debounce, refuse_if_keys_go_off, without_restart
+from gateway.config.reload import NEED_A_RESTART, refuse_if_keys_go_off, without_restart
 from gateway.config.settings import Settings
 from gateway.errors import SetupError
-
-
-def test_a_file_settles_half_a_second_after_its_last_change():
-    debounce = Debounce()
-    seen = [("half", 0), ("half", 0.4), ("whole", 0.45), ("whole", 0.9), ("whole", 0.96)]
-    assert [debounce.has_settled(*each) for each in seen] == [False] * 4 + [True]
 
 
 def test_what_needs_a_restart_keeps_its_value_and_is_named():

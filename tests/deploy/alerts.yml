@@ -167,6 +167,19 @@ tests:
             exp_annotations: {summary: The gateway at g has refused its config file.}
       - {alertname: GatewayConfigRefused, eval_time: 14m}
 
+  - name: a background loop fails for five minutes
+    interval: 1m
+    input_series:
+      - {series: 'gateway_loop_failing{instance="g", loop="poll"}', values: 1x5 stale}
+    alert_rule_test:
+      - {alertname: GatewayLoopFailing, eval_time: 1m}
+      - alertname: GatewayLoopFailing
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: g, loop: poll}
+            exp_annotations: {summary: The loop poll of the gateway at g keeps failing.}
+      - {alertname: GatewayLoopFailing, eval_time: 7m}
+
   - name: the store of rates stays away
     interval: 1m
     input_series:

@@ -12,7 +12,7 @@ class Note(BaseModel):
 
 
 def test_the_openapi_document_has_our_routes_beside_those_that_a_user_adds():
-    app = build_fastapi_app(LiveSettings(Settings()))
+    app = build_fastapi_app(LiveSettings(Settings()), None)
     app.openapi()
 
     @app.post("/notes")
@@ -25,13 +25,13 @@ def test_the_openapi_document_has_our_routes_beside_those_that_a_user_adds():
 
 
 def test_a_users_edits_to_the_document_last():
-    app = build_fastapi_app(LiveSettings(Settings()))
+    app = build_fastapi_app(LiveSettings(Settings()), None)
     del app.openapi()["paths"]["/infer"]
     assert "/infer" not in app.openapi()["paths"]
 
 
 async def test_a_users_handler_answers_a_crash_once_with_our_headers():
-    app, handled = build_fastapi_app(LiveSettings(Settings(cors={"origins": ["*"]}))), []
+    app, handled = build_fastapi_app(LiveSettings(Settings(cors={"origins": ["*"]})), None), []
     app.add_exception_handler(Exception, lambda *_: handled.append(1) or Response(status_code=599))
     app.add_api_route("/bug", lambda: 1 / 0)
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import random
 from pathlib import Path
 
@@ -14,11 +15,11 @@ from gateway.config.sources import load_settings
 from gateway.config.text import TextOfModel
 from gateway.errors import InvalidRequest, SetupError
 from gateway.server.preflight import check_files
-from gateway.tenants.keys import ApiKeys
 from gateway.tenants.keys_file import read_keys_file
 from gateway.text import assets
 from gateway.triton.ensemble_files import read_steps
 from tests.support.damage import ROUNDS, SPLINTERS, damage, splice, swap_a_value
+from tests.support.shared import keys_of
 from tests.text.samples import TEMPLATE, write_tokenizer
 
 SECRET = "s3cr3t-s3cr3t"
@@ -83,7 +84,7 @@ def start_with(path=None):
     """What a gateway does with its settings, up to handing them to a worker."""
     settings, _ = load_settings(None, path)
     check_files(settings)
-    ApiKeys().adopt(settings)
+    keys_of(pickle.loads(pickle.dumps(settings)))
     Settings.model_validate(json.loads(json.dumps(settings.model_dump(), default=str)))
 
 

@@ -5,15 +5,15 @@ import heapq
 import itertools
 import random
 from collections import Counter, deque
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from gateway.admission.capacity import Standby
-from gateway.admission.controller import HealthAdvice
 from gateway.admission.ejection import Ejection
 from gateway.config.live import LiveSettings
 from gateway.config.settings import Settings
 from gateway.health.advice import routing_advice
-from gateway.health.evaluator import HealthEvaluator, Reports
+from gateway.health.batch_group import LONGEST_PAUSE
+from gateway.health.evaluator import Circumstances, HealthEvaluator
 from gateway.health.probes import Outcome, ProbeResult, split_sample
 from gateway.health.snapshot import HealthSnapshot
 from gateway.routing.observations import Observations
@@ -50,8 +50,9 @@ class Replica:
     epoch: int = 1
     polled_at: float = 0.0
     frozen_since: None = None
-    catalog: Catalog = field(default_factory=lambda: Catalog(None))
+    catalog: Catalog = field(default_factory=Catalog)
 
+    reserved: bool = False
     hung: bool = False
     poisoned: bool = False
     warm_up: float = 0.0  # what its next execution takes besides
@@ -76,14 +77,13 @@ class Simulation:
         self.evaluator = HealthEvaluator(LiveSettings(Settings(**settings)), HealthSnapshot())
         self.outcomes, self.samples_sent = Counter(), []
         self.ever_down, self.ever_ejected, self.restarts_due = set(), set(), set()
-        self._advice, self._paused = HealthAdvice(), []
+        self._health, self._paused, self.pauses = {}, [], 0
         self._events, self._order = [], itertools.count()
         for replica in self.replicas:
-            replica.catalog.models = {"m": {"": self.model, "1": self.model}}
-            replica.catalog.by_key = {self.model.key: self.model}
+            replica.catalog.change_models({self.model.key: self.model})
             replica.ejection = Ejection()
         self._poll()
-        self._tick(Reports())
+        self._tick({})
 
     def at(self, when, action, *arguments):
         heapq.heappush(self._events, (when, next(self._order), action, arguments))
@@ -117,7 +117,7 @@ class Simulation:
         best = self._best(but)
         if not best:
             return self._end(call, "unavailable")
-        standby = self._advice.standby_of(best[0].address, self.model)
+        standby = self._standby(best[0])
         if standby is Standby.PAUSED and self.now - call.arrived < 3:
             return self._paused.append((call, but))
         self._send(min(best, key=lambda each: (len(each.calls()), self.rng.random())), call)
@@ -126,12 +126,18 @@ class Simulation:
         def standby(replica):
             if self.now < replica.ejection.until:
                 return Standby.EJECTED
-            return self._advice.standby_of(replica.address, self.model)
+            return self._standby(replica)
 
-        unhealthy = {address for address, _ in self._advice.unhealthy}
+        unhealthy = {each.address for each in self.replicas if self._advice(each).fault}
         able = [r for r in self.replicas if r.up and r is not but and r.address not in unhealthy]
         able = (but and [each for each in able if not each.ejection.failing]) or able
         return [each for each in able if standby(each) == min(map(standby, able))]
+
+    def _advice(self, replica):
+        return routing_advice(self.model, self._health.get(replica.address))
+
+    def _standby(self, replica):
+        return Standby.PAUSED if replica.reserved else self._advice(replica).standby
 
     def _end(self, call, outcome):
         self.outcomes["bad input" if call.bad else outcome] += 1
@@ -171,7 +177,7 @@ class Simulation:
         replica.batches = [running for running in replica.batches if running is not batch]
         old, size = replica.counters, len(batch)
         if blame:
-            replica.counters = replace(old, failures=old.failures + size)
+            replica.counters = old._replace(failures=old.failures + size)
         else:
             queued = sum(began - call.sent_at for call in batch)
             replica.counters = Counters(
@@ -199,7 +205,7 @@ class Simulation:
                 self._probe_ended(call, ProbeResult(Outcome.LOST, error="lost"))
         self.run(away)
         replica.counters, replica.seen = Counters(), Observations()
-        replica.catalog.counters = {self.model.key: replica.counters}
+        replica.catalog.change_counters({self.model.key: replica.counters}, self.now)
         replica.hung, replica.poisoned = False, replica.poisoned and not cured
         replica.up, replica.epoch, replica.warm_up = True, replica.epoch + 1, warm_up
         replica.ejection = Ejection()
@@ -226,39 +232,63 @@ class Simulation:
 
     def _poll(self):
         for replica in [each for each in self.replicas if each.up]:
-            catalog, key = replica.catalog, self.model.key
-            timing = replica.counters.timing_since(catalog.counters.get(key, replica.counters))
-            catalog.timings = {key: timing} if timing else {}
-            catalog.counters, replica.polled_at = {key: replica.counters}, self.now
+            catalog, key, replica.polled_at = replica.catalog, self.model.key, self.now
+            changed = replica.counters != catalog.counters.get(key)
+            catalog.change_counters({key: replica.counters} if changed else {}, self.now)
         self.at(self.now + POLL, self._poll)
 
-    def _tick(self, reports):
-        self._advice = routing_advice(self.evaluator.snapshot, False, self.now)
-        paused, self._paused = self._paused, []
-        for call, but in paused:
-            self.call(call, but)
+    def _tick(self, observations):
+        shown = self.evaluator.snapshot.replicas.items()
+        self._health = {address: each.models.get(self.model.key) for address, each in shown}
+        self._resume_callers()
         self.at(self.now + TICK, self._tick, self._report())
-        self._send_probes(self.evaluator.step(self.replicas, reports, self.now))
+        for place, seen in observations.items():
+            self.evaluator.observe(place, seen)
+        self._send_probes(self.evaluator.step(self.replicas, Circumstances(), self.now))
         for index, replica in enumerate(self.replicas):
             if self.health(index).down:
                 self.ever_down.add(replica.address)
             if self.evaluator.snapshot.replicas[replica.address].needs_restart:
                 self.restarts_due.add((replica.address, replica.epoch))
 
+    def _resume_callers(self):
+        paused, self._paused = self._paused, []
+        for call, but in paused:
+            self.call(call, but)
+
     def _report(self):
-        reports = Reports(waiting_callers={self.model.key} if self._paused else set())
+        observations = {}
         for replica in self.replicas:
-            seen = reports.observations[replica.address, self.model.key] = copy.copy(replica.seen)
+            seen = observations[replica.address, self.model.key] = copy.copy(replica.seen)
             ours = [call for call in replica.calls() if not call.direct]
             seen.inside = sum(not call.order for call in ours)
             seen.waiting_since = min((call.sent_at for call in ours), default=None)
             seen.ejected_until = replica.ejection.until
-        return reports
+        return observations
 
     def _send_probes(self, orders):
         for order in orders:
+            if order.alone:
+                order.tracker.replica.reserved, self.pauses = order, self.pauses + 1
+                self.at(self.now + 2 * LONGEST_PAUSE, self._release, order)
+            self._send_probe(Call(0.01, order=order))
+
+    def _send_probe(self, call):
+        order, replica = call.order, call.order.tracker.replica
+        callers = [each for each in replica.calls() if not (each.order or each.direct)]
+        if not (order.alone and callers) or order.beside_callers:
             self.samples_sent.append(order.sample)
-            self._send(order.tracker.replica, Call(0.01, order=order))
+            self._send(replica, call)
+        elif self.now > order.sent_at + LONGEST_PAUSE:
+            self._probe_ended(call, ProbeResult(Outcome.CROWDED))
+        else:
+            self.at(self.now + 0.005, self._send_probe, call)
+
+    def _release(self, order):
+        if order.tracker.replica.reserved is order:
+            order.tracker.replica.reserved = False
+            self._resume_callers()
 
     def _probe_ended(self, call, result):
+        self._release(call.order)
         self._send_probes(self.evaluator.probe_ended(call.order, result, self.now))

@@ -2,7 +2,6 @@
 
 import os
 import signal
-from pathlib import Path
 
 import httpx
 import pytest
@@ -35,21 +34,8 @@ def gateway(triton, tmp_path_factory):
     """Tests that break a model for good leave its readiness alone."""
     health = {**faults.QUICK, "required_models": ["plain", "engine"]}
     with Gateway(tmp_path_factory.mktemp("gateway"), triton, workers=2, health=health) as server:
-        wait_for(lambda: len(server.workers()) == 2 and all(map(has_reported, server.workers())))
+        wait_for(lambda: server.metric("workers") == 2)
         yield server
-
-
-def open_files(worker):
-    return {Path(file.path).name: file.fd for file in worker.open_files()}
-
-
-def has_reported(worker):
-    return f"worker-{worker.pid}" in open_files(worker)
-
-
-def is_evaluator(worker):
-    fd = open_files(worker).get("health-evaluator")
-    return fd is not None and "FLOCK" in Path(f"/proc/{worker.pid}/fdinfo/{fd}").read_text()
 
 
 def fresh_answers(gateway, check):
@@ -86,14 +72,12 @@ def test_a_hang_is_found_under_traffic_that_gives_up_early(gateway, triton, mode
     wait_for(lambda: fresh_answers(gateway, "ready") == {200})
 
 
-def test_another_worker_carries_on_when_the_evaluator_is_killed(gateway, triton):
+def test_a_new_coordinator_carries_on_where_the_last_was_killed(gateway, triton):
     before = len(logged_states(gateway, "plain"))
     triton.control("plain").set("hang")
     wait_for(lambda: fresh_answers(gateway, "ready") == {503})
-    (first,) = filter(is_evaluator, gateway.workers())
-    first.kill()
-    wait_for(lambda: first not in gateway.workers() and any(map(is_evaluator, gateway.workers())))
-    wait_for(lambda: sum(map(has_reported, gateway.workers())) == 2)
+    gateway.coordinator().kill()
+    wait_for(lambda: faults.messages(gateway, "taken over") and gateway.metric("workers") == 2)
     assert wait_for(lambda: fresh_answers(gateway, "ready")) == {503}
 
     triton.control("plain").clear("hang")

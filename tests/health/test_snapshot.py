@@ -1,7 +1,6 @@
-import orjson
 import pytest
 
-from gateway.health.probes import ProbeHistory
+from gateway.health.evidence import Evidence
 from gateway.health.snapshot import HealthSnapshot, ReplicaHealth
 from gateway.health.state import Cause, ModelHealth
 
@@ -14,7 +13,7 @@ def replica(up=True, late=(), **states):
     for given, state in states.items():
         name, _, version = given.partition("_")
         cause = Cause.FIRST_PROBE if up else Cause.REPLICA_DOWN
-        health = ModelHealth(name, version or "1", 1.0, state, cause, late=name in late)
+        health = ModelHealth(name, version or "1", Evidence(1, late=name in late), state, cause)
         models[f"{name}/{health.version}"] = health
     return ReplicaHealth(up, models=models)
 
@@ -44,14 +43,3 @@ def replica(up=True, late=(), **states):
 def test_readiness(replicas, required, why):
     snapshot = HealthSnapshot(replicas={f"triton-{i}": each for i, each in enumerate(replicas)})
     assert snapshot.why_not_ready(required) == why
-
-
-def test_a_snapshot_reaches_other_workers_whole():
-    snapshot = HealthSnapshot(
-        "why", {"triton": replica(a="hung", b="healthy")}, {"a/1": ProbeHistory(["x"])}, 7
-    )
-    snapshot.replicas["triton"].needs_restart = "a is hung"
-    received = HealthSnapshot.from_json(orjson.loads(orjson.dumps(snapshot)))
-    assert received == snapshot
-    assert received.needs_restart() == "a is hung"
-    assert received.best("a").down and received.best("b").ready

@@ -4,8 +4,9 @@ import itertools
 
 import pytest
 
+from gateway.health.evidence import Evidence, HealthRules
 from gateway.health.probes import Outcome, ProbeHistory, ProbeRecord, ProbeResult
-from gateway.health.state import HealthRules, ModelHealth
+from gateway.health.state import ModelHealth, advance
 from gateway.routing.observations import Observations
 from tests.health.simulation import Call, Simulation
 
@@ -17,6 +18,10 @@ def started(*arguments, **options):
     sim.run(3)
     assert sim.ready()
     return sim
+
+
+def judged(evidence, seen, rules, now, **more):
+    return advance(ModelHealth("m", "1", evidence), evidence.update(seen, rules, now, **more), now)
 
 
 def hang(sim):
@@ -31,11 +36,11 @@ class TestHangs:
 
     def test_a_queue_that_only_rejects_is_one_and_a_single_rejection_is_none(self):
         def state_after(rejecting_for):
-            health, seen = ModelHealth("m", "1", 1000, answers=True), Observations()
+            health, seen = Evidence(1000, answers=True), Observations()
             for now in range(1001, 1013):
                 seen.rejected_at = min(now, 1001 + rejecting_for)
-                health.update(seen, HealthRules(), now)
-            return health.state
+                state = judged(health, seen, HealthRules(), now).state
+            return state
 
         assert (state_after(0), state_after(20)) == ("unverified", "hung")
 
@@ -71,7 +76,7 @@ class TestHangs:
         assert sim.run(400, until=lambda: sim.ever_down) == pytest.approx(300, abs=1)
 
     def test_the_threshold_grows_with_slow_inferences_up_to_a_cap_and_decays(self):
-        health, rules = ModelHealth("m", "1", 0), HealthRules()
+        health, rules = Evidence(0), HealthRules()
         health.saw_progress(0, execution=30)
         assert [health.hung_after(rules, now) for now in (0, 300, 3000)] == [90, 45, 10]
         health.saw_progress(0, execution=1000)
@@ -79,21 +84,19 @@ class TestHangs:
         assert health.hung_after(HealthRules(hung_after=2), 0) == 2
 
     def test_a_model_that_is_always_slow_is_never_forgotten_to_be(self):
-        health = ModelHealth("m", "1", 0)
+        health = Evidence(0)
         health.probes.took(30)
         assert health.hung_after(HealthRules(), 10_000) == 90
 
     def test_late_statistics_put_the_decision_off(self):
-        health, seen = ModelHealth("m", "1", 1000, answers=True), Observations(waiting_since=1000)
-        health.update(seen, HealthRules(), 1014, statistics_age=5)
-        assert health.ready
-        health.update(seen, HealthRules(), 1016, statistics_age=5)
-        assert health.state == "hung"
+        health, seen = Evidence(1000, answers=True), Observations(waiting_since=1000)
+        assert judged(health, seen, HealthRules(), 1014, statistics_age=5).ready
+        assert judged(health, seen, HealthRules(), 1016, statistics_age=5).state == "hung"
 
 
 class TestRestarts:
     def test_one_waits_for_its_threshold_and_for_callers_deadlines(self):
-        health, rules = ModelHealth("m", "1", 0, broken_since=100), HealthRules()
+        health, rules = Evidence(0, broken_since=100), HealthRules()
         assert [health.needs_restart(rules, now) for now in (114, 116)] == [False, True]
         health.last_deadline = 150
         assert [health.needs_restart(rules, now) for now in (149, 151)] == [False, True]
@@ -121,11 +124,11 @@ class TestRestarts:
         assert sim.health().cause == "probe_passes"
 
     def test_a_wrong_output_gets_none(self):
-        health = ModelHealth("m", "1", 0)
+        health = Evidence(0)
         for outcome in Outcome.PASSED, *[Outcome.WRONG_OUTPUT] * 3:
             health.probes.record("supplied", ProbeResult(outcome), True, 1)
-        health.update(Observations(), HealthRules(supplied=True), 2)
-        assert health.state == "failed" and not health.needs_restart(HealthRules(), 1000)
+        assert judged(health, Observations(), HealthRules(supplied=True), 2).state == "failed"
+        assert not health.needs_restart(HealthRules(), 1000)
 
     def test_a_sample_that_hung_its_model_is_not_sent_again(self):
         sim = Simulation()
@@ -157,15 +160,14 @@ class TestRestarts:
 
 class TestFailures:
     def test_it_takes_three_failed_probes_in_a_row(self):
-        health = ModelHealth("m", "1", 0)
+        health = Evidence(0)
 
         def after(*rounds):
             for outcome in rounds:
                 health.probes.record("zeros", ProbeResult(outcome), True, 1)
                 if outcome is Outcome.PASSED:
                     health.probes.round_passed()
-            health.update(Observations(), HealthRules(), 2)
-            return health.state
+            return judged(health, Observations(), HealthRules(), 2).state
 
         passed, refused = Outcome.PASSED, Outcome.REFUSED
         assert after(passed, refused, refused, passed, refused, refused) == "healthy"
@@ -228,20 +230,22 @@ class TestSchedule:
 
     def test_a_probe_that_is_known_to_pass_pauses_nobody(self):
         sim = started(batch=8)
-        assert sim.run(20, until=lambda: sim.health().paused) is None
+        pauses = sim.pauses
+        assert sim.run(20, until=lambda: sim.pauses != pauses) is None
         assert len(sim.samples_sent) > 5
 
     def test_the_only_replica_is_not_paused_for_a_search_while_callers_are_in_a_hurry(self):
         sim = started(batch=8, accepts="callers' shapes")
         sim.replicas[0].seen.hurried_at = sim.now + 20
         sim.offer(20, 40)
-        assert sim.run(40, until=lambda: sim.health().paused) == pytest.approx(25, abs=0.5)
+        pauses = sim.pauses
+        assert sim.run(40, until=lambda: sim.pauses != pauses) == pytest.approx(25, abs=0.5)
 
     def test_pauses_that_callers_outlast_become_rare(self):
         sim = started(instances=64, batch=8, accepts="callers' shapes")
         sim.offer(5, 300, takes=5)
         ticks = []
-        sim.run(300, until=lambda: ticks.append(sim.health().paused))
+        sim.run(300, until=lambda: ticks.append(bool(sim.replicas[0].reserved)))
         assert 0 < sum(ticks) < 0.05 * len(ticks)
 
     def test_the_first_probe_is_sent_on_a_machine_that_has_just_booted(self):

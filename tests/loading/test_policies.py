@@ -1,20 +1,17 @@
 """The rules of loading and healing, with no Triton."""
 
-import asyncio
-import contextlib
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.config.settings import Settings
+from gateway.health.evidence import Evidence
 from gateway.health.healing import Healing
 from gateway.health.state import Cause, ModelHealth
 from gateway.loading.eviction import Loaded, can_ever_fit, make_room, surplus
-from gateway.loading.ledger import Entries, Ledger
-from gateway.runtime.locks import FairLock
-from gateway.runtime.shared_numbers import LocalNumbers
-from gateway.runtime.state_dir import SharedStateDir, private_name
+from gateway.loading.ledger import Ledger
+from gateway.loading.published import Entries
+from gateway.runtime.board import Board
 from gateway.supervisor.supervisor import control_flags
 
 EXPLICIT = "--model-control-mode=explicit"
@@ -70,31 +67,28 @@ def test_the_backoff_doubles_to_a_minute_and_ends_with_a_success():
     assert not entries.failures
 
 
-def test_workers_share_the_ledger_and_forget_a_dead_workers_load():
-    with contextlib.closing(SharedStateDir(private_name())) as state_dir:
-        blocks = {}
-        one, other = (Ledger(state_dir, LocalNumbers(row, blocks)) for row in (0, 1))
-        with one.reservation("a", "m"), other.reservation("b", "n"):
-            with one.edit() as entries:
-                entries.loading.append(("a", "orphan", 2**22 + 1))
-            assert (other.loading("a"), one.loading()) == (["m"], ["m", "n"])
-        assert not one.loading()
+def test_a_load_that_died_with_its_coordinator_leaves_its_model_missed():
+    first = Ledger(board := Board())
+    with first.reservation("a", "m"), first.reservation("b", "n"):
+        first.note("a", ["m"], False, as_of=5)
+        assert (first.current.being_loaded("a"), first.current.being_loaded()) == (["m"], [*"mn"])
+        second = Ledger(board.copy())
+    assert not first.current.loading and not second.current.loading
+    assert first.held["a"]["m"] == (False, 5) and second.held["a"]["m"] == (True, 0)
 
 
-async def test_workers_take_turns_at_a_fair_lock(tmp_path):
-    order, locks = [], {name: FairLock(tmp_path / "lock") for name in "ab"}
-
-    async def hold(name):
-        async with locks[name].hold():
-            order.append(name)
-            await asyncio.sleep(0.03)
-
-    await asyncio.gather(*map(hold, "aaaaaab"))
-    assert "b" in order[:3]
+def test_the_ledger_forgets_replicas_that_have_left():
+    ledger = Ledger(Board())
+    for address in "ab":
+        ledger.note(address, ["m"], True, as_of=1)
+        with ledger.edit() as entries:
+            entries.record_load(address, address, "no weights", 1)
+    ledger.forget_replicas(but="b")
+    assert [*ledger.held] == [*ledger.current.failures] == ["b"]
 
 
 def model(state, **more):
-    return {"m/1": ModelHealth("m", "1", 0, state, Cause.STALLED, **more)}
+    return {"m/1": ModelHealth("m", "1", Evidence(0, **more), state, Cause.STALLED)}
 
 
 def reloaded(healing, now, succeeded=True):

@@ -65,11 +65,11 @@ def test_what_auto_and_true_merge(config, auto, true):
 
 
 def test_a_worker_stops_merging_once_another_has():
-    state_dir = MagicMock(**{"has_happened.return_value": False})
-    plans = Plans(state_dir)
+    notes = MagicMock(**{"__contains__.return_value": False})
+    plans = Plans(notes)
     onnx, settings = model(ONNX), Settings()
     assert not plans.of(onnx, settings).why_not_merged
-    state_dir.has_happened.return_value = True
+    notes.__contains__.return_value = True
     wait_for(lambda: plans.of(onnx, settings).why_not_merged)
 
 

@@ -6,6 +6,7 @@ from gateway.config.settings import Settings
 from gateway.config.sources import load_settings
 from gateway.errors import SetupError
 from gateway.health.cover import Cover
+from gateway.health.evidence import Evidence
 from gateway.health.snapshot import HealthSnapshot, ReplicaHealth
 from gateway.health.state import ModelHealth
 from gateway.routing.aliases import Choice, by_weight, ranked
@@ -103,7 +104,7 @@ def test_a_bad_alias_is_refused(load, text, phrase):
 
 def snapshot_of(**states):
     """Each keyword is a model's name and version, such as m1."""
-    found = [ModelHealth(key[:-1], key[-1], 0, state) for key, state in states.items()]
+    found = [ModelHealth(key[:-1], key[-1], Evidence(0), state) for key, state in states.items()]
     replica = ReplicaHealth(True, models={f"{each.name}/{each.version}": each for each in found})
     return HealthSnapshot(replicas={"a": replica})
 
@@ -140,6 +141,6 @@ def test_a_target_that_could_be_loaded_counts_as_healthy():
 def test_the_steps_of_a_bad_canary_are_covered_too():
     snapshot = snapshot_of(old1="healthy", new1="hung", step1="hung", other1="hung")
     models = snapshot.replicas["a"].models
-    models["new/1"].steps = ["step/1"]
+    models["new/1"].evidence.steps = ["step/1"]
     cover = Cover(parsed(x=["old", "new"]), models.values())
     assert {key for key, health in models.items() if cover.covers(health)} == {"new/1", "step/1"}

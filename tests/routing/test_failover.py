@@ -49,6 +49,8 @@ def shared_gateway(pair, tmp_path_factory):
 def gateway(shared_gateway, tritons):
     for model in ("m", "once"):
         wait_for_state(shared_gateway, model, "healthy", replicas=2)
+    # A replica gets callers only once its first round of probes has ended.
+    wait_for(lambda: shared_gateway.status("deep") == 200)
     return shared_gateway
 
 

@@ -1,21 +1,18 @@
 """A gateway under uvicorn whose settings a test can replace, and that notes what runs where."""
 
+import itertools
 import struct
 import sys
 import threading
 
-from fastapi import Request
+import yaml
 
-from gateway.config.live import LiveSettings
-from gateway.config.settings import Settings
-from gateway.config.sources import load_settings
-from gateway.frontends.application import build_fastapi_app
-from gateway.telemetry.logs import configure_logs
+from gateway import app
 from gateway.tensors import tensor
-from gateway.triton.cluster import Cluster
-from tests.support.servers import Gateway
+from tests.support.servers import Gateway, wait_for
 
-_counts = {"bytes_elements_on_the_loop": 0, "replica_walks_in_a_thread": 0}
+_counts = {"bytes_elements_on_the_loop": 0}
+_edits = itertools.count()
 
 
 class Instrumented(Gateway):
@@ -26,46 +23,32 @@ class Instrumented(Gateway):
 
     def replace_settings(self, headers=None, **changes):
         """The settings become those that it started with, plus `changes`."""
-        self.http.post("/test/settings", json=changes, headers=headers).raise_for_status()
+
+        def reloads():
+            text = self.http.get("/metrics", headers=headers).raise_for_status().text
+            return next(line for line in text.splitlines() if 'reloads_total{result="ok"}' in line)
+
+        before, settings = reloads(), {"port": self.port, **self._first_settings, **changes}
+        (self.folder / "gateway.yaml").write_text(f"# {next(_edits)}\n{yaml.safe_dump(settings)}")
+        wait_for(lambda: reloads() != before)
 
     def count(self, name):
         return self.http.get("/test/counts").json()[name]
 
 
-def _on_the_loop():
-    return threading.current_thread() is threading.main_thread()
-
-
 class _LengthPrefix(struct.Struct):
     def unpack_from(self, *arguments):
-        _counts["bytes_elements_on_the_loop"] += _on_the_loop()
+        on_the_loop = threading.current_thread() is threading.main_thread()
+        _counts["bytes_elements_on_the_loop"] += on_the_loop
         return super().unpack_from(*arguments)
 
 
-class _Replicas:
-    """Stands in for the attribute `Cluster.replicas`."""
-
-    def __get__(self, cluster, _):
-        _counts["replica_walks_in_a_thread"] += not _on_the_loop()
-        return vars(cluster)["replicas"]
-
-    def __set__(self, cluster, replicas):
-        vars(cluster)["replicas"] = replicas
-
-
 def create_app():
-    tensor._LENGTH, Cluster.replicas = _LengthPrefix(tensor._LENGTH.format), _Replicas()
-    first, _ = load_settings()
-    configure_logs(first.log)
-    settings = LiveSettings(first)
-    app = build_fastapi_app(settings)
+    tensor._LENGTH = _LengthPrefix(tensor._LENGTH.format)
+    application = app.create_app()
 
-    @app.post("/test/settings")
-    async def replace(request: Request):
-        settings.current = Settings.model_validate(first.model_dump() | await request.json())
-
-    @app.get("/test/counts")
+    @application.get("/test/counts")
     async def counts():
         return _counts
 
-    return app
+    return application

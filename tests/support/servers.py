@@ -214,6 +214,12 @@ class Gateway(Server):
     def log_lines(self):
         return [json.loads(line) for line in self.log().splitlines() if line.startswith("{")]
 
+    def coordinator(self):
+        """None while there is none."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            running = (p for p in self.family() if is_running(p))
+            return next((p for p in running if "gateway.coordinator" in p.cmdline()), None)
+
     def workers(self):
         children = psutil.Process(self.process.pid).children()
         return [

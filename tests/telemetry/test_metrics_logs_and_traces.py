@@ -1,6 +1,5 @@
 import json
 import re
-import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -9,23 +8,19 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from prometheus_client.parser import text_string_to_metric_families
 
+from gateway.coordinator.scrape import Collector
+from gateway.coordinator.totals import COUNTS
+from gateway.health.published import HEALTH, REPLICA_HEALTH, ReplicaVerdict
+from gateway.health.state import ModelHealth
+from gateway.runtime.board import Board
+from gateway.telemetry.metrics import Counter, Gauge, Histogram, Metrics
+from gateway.telemetry.reports import FAILING_LOOPS
 from tests.support import repository as models
 from tests.support.metrics import documented_metrics
 from tests.support.servers import Gateway, Triton, free_port, wait_for
 
 FRESH = {"Connection": "close"}  # so that requests spread over the workers
 TRACE, PARENT = "ab" * 16, "cd" * 8
-# A gateway in which every labelled metric has a series from the start.
-WITH_EVERY_SERIES = """
-import sys, uvicorn
-from gateway.telemetry.metrics import LabelledMetric
-create = LabelledMetric.__init__
-def create_with_a_series(self, metric):
-    create(self, metric)
-    self(*metric._labelnames)
-LabelledMetric.__init__ = create_with_a_series
-uvicorn.run("gateway.app:create_app", factory=True, port=int(sys.argv[1]))
-"""
 
 
 @pytest.fixture(scope="module")
@@ -43,11 +38,18 @@ def gateway(triton, tmp_path_factory):
         yield server
 
 
-def test_the_table_in_the_docs_is_what_a_gateway_exports(triton, tmp_path):
-    gateway = Gateway(tmp_path, triton)
-    gateway.command = [sys.executable, "-c", WITH_EVERY_SERIES, str(gateway.port)]
-    with gateway:
-        text = gateway.http.get("/metrics").text
+def test_the_table_in_the_docs_is_what_a_gateway_exports():
+    metrics, board = Metrics(), Board()
+    for each in (*metrics.all(Counter), *metrics.all(Histogram)):
+        amounts = (0,) * (len(each.bounds) + 2) if isinstance(each, Histogram) else (0,)
+        board.put(COUNTS, (each.name, each.labels), amounts)
+    gauges = {(each.name, each.labels): (0,) for each in metrics.all(Gauge)}
+    board.put(HEALTH, ("a:1", "m/1"), ModelHealth(odd := 'a "b"\\\n', "1", None))
+    board.put(REPLICA_HEALTH, "a:1", ReplicaVerdict(True, "", "", 0))
+    board.set(FAILING_LOOPS, {"poll": None})
+    text = Collector(metrics, board, [gauges]).text().decode()
+    samples = [each for family in text_string_to_metric_families(text) for each in family.samples]
+    assert samples[-1].labels["model"] == odd
     names = re.findall(r"^# TYPE (\S+)", text, re.MULTILINE)  # the parser drops `_total`
     exported = {
         name: (family.type, {label for s in family.samples for label in s.labels} - {"le"})
@@ -66,16 +68,11 @@ def test_a_misspelt_metric_or_label_is_not_read_as_zero(gateway):
             gateway.metric("retries_total", **{label: "puppet"})
 
 
-def count_files(gateway):
-    paths = {file.path for worker in gateway.workers() for file in worker.open_files()}
-    return {path for path in paths if "/metrics/" in path and "/gauge_" not in path}
-
-
 def test_counts_are_summed_over_workers_and_outlive_one(gateway):
     for _ in range(20):
         assert gateway.infer("puppet", {"X": [1]}, FRESH).status_code == 200
     wait_for(lambda: gateway.metric("stage_duration_seconds_count", stage="triton") == 20)
-    before, files = {worker.pid for worker in gateway.workers()}, count_files(gateway)
+    before = {worker.pid for worker in gateway.workers()}
     gateway.workers()[0].kill()
     wait_for(lambda: len({worker.pid for worker in gateway.workers()} - before) == 1)
     wait_for(lambda: gateway.metric("workers") == 2)
@@ -85,8 +82,6 @@ def test_counts_are_summed_over_workers_and_outlive_one(gateway):
     assert gateway.metric("stage_duration_seconds_count", model="puppet", stage="triton") == 20
     assert gateway.metric("model_health", model="puppet", state="healthy") == 1
     assert gateway.metric("build_info") == 1
-    assert len(files) == 4
-    wait_for(lambda: count_files(gateway) == files)  # or each death would slow all later scrapes
     assert gateway.metric("probe_duration_seconds_count") > 0
 
 

@@ -3,7 +3,6 @@ import socket
 import httpx
 import pytest
 
-from tests.support.instrumented import Instrumented
 from tests.support.servers import Gateway, free_port, wait_for
 
 pytestmark = pytest.mark.slow
@@ -20,14 +19,3 @@ def test_it_listens_on_an_ipv6_host_however_that_is_written(triton, tmp_path, ho
     gateway.http.base_url = f"http://[::1]:{gateway.port}"
     with gateway:
         wait_for(lambda: "gateway_ready 1.0" in httpx.get(f"http://[::1]:{port}/metrics").text)
-
-
-@pytest.mark.parametrize("own_port", [False, True])
-def test_a_scrapes_thread_never_touches_the_replicas(triton, tmp_path, own_port):
-    """The event loop adds and removes them as DNS changes, which would break that thread's walk."""
-    port = free_port() if own_port else None
-    with Instrumented(tmp_path, triton, metrics={"port": port}) as gateway:
-        url = f"http://127.0.0.1:{port or gateway.port}/metrics"
-        wait_for(lambda: "gateway_ready 1.0" in httpx.get(url).text)
-        assert f'gateway_replica_up{{replica="{triton.address}"}} 1.0' in httpx.get(url).text
-        assert gateway.count("replica_walks_in_a_thread") == 0

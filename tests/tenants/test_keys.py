@@ -1,21 +1,18 @@
-import asyncio
-
 import pytest
 
 from gateway.config.settings import Auth, Settings
-from gateway.tenants.keys import ApiKeys
 from gateway.tenants.tenant import NOBODY
+from tests.support.shared import keys_of
 
 
 @pytest.fixture
 def allows(tmp_path):
-    path, keys = tmp_path / "keys.txt", ApiKeys()
+    path = tmp_path / "keys.txt"
     settings = Settings(auth=Auth(api_keys_file=path))
 
     def check(content, header):
         path.unlink(missing_ok=True) if content is None else path.write_bytes(content)
-        asyncio.run(keys.follow())
-        return keys.identify(settings, header) is not NOBODY
+        return keys_of(settings).identify(settings, header) is not NOBODY
 
     return check
 

@@ -109,7 +109,7 @@ def test_the_table_has_every_route():
     def is_listed(pattern):
         return any(pattern.fullmatch(path.partition("?")[0]) for _, path, _, _ in ROUTES)
 
-    app = build_fastapi_app(LiveSettings(Settings()))
+    app = build_fastapi_app(LiveSettings(Settings()), None)
     routes = [*app.routes, *(route for each in FRONTENDS for route in each.router.routes)]
     routes += [route for each in FRONTENDS for route in each.fallback_routes]
     patterns = [route.path_regex for route in routes if hasattr(route, "path_regex")]

@@ -1,6 +1,5 @@
 """Keys files, rates and parameters, with no server."""
 
-import asyncio
 import contextlib
 
 import pytest
@@ -9,12 +8,12 @@ from gateway.config.settings import Settings
 from gateway.config.tenants import TenantSettings
 from gateway.errors import RateLimited, SetupError
 from gateway.runtime.shared_numbers import LocalNumbers
-from gateway.tenants.keys import ApiKeys
 from gateway.tenants.keys_file import check_keys_files
 from gateway.tenants.parameters import lower_priority, private_sequence_id
 from gateway.tenants.rates import Rates
 from gateway.tenants.tenant import Tenant
 from gateway.tensors.model import Model
+from tests.support.shared import keys_of
 
 
 def settings_with(folder, **texts):
@@ -36,10 +35,10 @@ def test_a_key_in_two_files_is_an_error_that_names_both_and_not_the_key(tmp_path
 
 
 def test_a_key_that_is_later_copied_to_another_tenant_admits_nobody(tmp_path):
-    settings, keys = settings_with(tmp_path, a="one\ntwo", b="three"), ApiKeys()
-    assert keys.identify(settings, b"Bearer one").name == "a"
+    settings = settings_with(tmp_path, a="one\ntwo", b="three")
+    assert keys_of(settings).identify(settings, b"Bearer one").name == "a"
     (tmp_path / "b").write_text("three\none")
-    asyncio.run(keys.follow())
+    keys = keys_of(settings)
     found = [keys.identify(settings, b"Bearer " + key).name for key in (b"one", b"two", b"three")]
     assert found == ["", "a", "b"]
 

@@ -56,7 +56,7 @@ class Download:
         if self._dropped:
             return
         self._dropped, call, context = True, self._call, self._context
-        call.shared.worker.metrics.dropped_replies(context.target.name if context else "").inc()
+        call.shared.worker.metrics.dropped_replies.add(context.target.name if context else "")
         if context and self._size > SMALL:
             call.shared.unread.give_up(context, self._size, call.connection, call.handler)
         self._on_drop()

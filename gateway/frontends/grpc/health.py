@@ -31,12 +31,12 @@ class Health:
         return bytes(service_pb2.ServerLiveResponse(live=True).SerializeToString())
 
     async def server_ready(self, _: object, rpc: Any) -> bytes:
-        ready = not self._shared.worker.health.why_not_ready()
+        ready = not await self._shared.worker.health.why_not_ready_now()
         return bytes(service_pb2.ServerReadyResponse(ready=ready).SerializeToString())
 
     async def check(self, _: object, rpc: Any) -> bytes:
         call = Call(self._shared, rpc)
-        state = self._state(service := await self._read_service(call))
+        state = await self._state(service := await self._read_service(call))
         if state == _Response.SERVICE_UNKNOWN:
             message = f'there is no service {quoted(service)}; ask for "" or "{LIVENESS}"'
             await status.abort(rpc, NotFound(message), call.request_id)
@@ -46,7 +46,7 @@ class Health:
         call = Call(self._shared, rpc)
         service, said = await self._read_service(call), None
         while True:
-            if (state := self._state(service)) != said:
+            if (state := await self._state(service)) != said:
                 await rpc.write(_Response(status=state).SerializeToString())
                 said = state
             # Only the end of the call stops a read that has lost its turn.
@@ -54,10 +54,10 @@ class Health:
                 return
             await asyncio.sleep(_WATCH_EVERY)
 
-    def _state(self, service: str) -> Any:
+    async def _state(self, service: str) -> Any:
         if service not in ("", SERVICE, LIVENESS):
             return _Response.SERVICE_UNKNOWN
-        problem = service != LIVENESS and self._shared.worker.health.why_not_ready()
+        problem = service != LIVENESS and await self._shared.worker.health.why_not_ready_now()
         return _Response.NOT_SERVING if problem else _Response.SERVING
 
     async def _read_service(self, call: Call) -> str:

@@ -79,7 +79,7 @@ class GrpcServer:
     async def start(self) -> None:
         self._credentials = _credentials(self._first)
         await self._follow_size_limit()
-        self._background.repeat(_FOLLOW_SETTINGS_EVERY, self._follow_size_limit)
+        self._background.repeat("gRPC size limit", _FOLLOW_SETTINGS_EVERY, self._follow_size_limit)
 
     async def _follow_size_limit(self) -> None:
         """gRPC fixes its limit when a server is made. So a higher one needs a new server."""

@@ -85,7 +85,7 @@ class HttpInference(Downstream):
             return exchange.written - before - exchange.unread()
 
         def drop() -> None:
-            self.services.metrics.dropped_replies(self.context.target.name).inc()
+            self.services.metrics.dropped_replies.add(self.context.target.name)
             if not exchange.abort():
                 limit.reschedule(0)  # the server closes a connection whose reply is unfinished
 

@@ -11,7 +11,7 @@ from gateway.frontends.http.body import read_small_body
 from gateway.frontends.http.caller import directory_of
 from gateway.frontends.http.openapi import TEXT, parameter
 from gateway.frontends.kserve import typos
-from gateway.loading.admin import refuse_overrides
+from gateway.loading.parameters import refuse_overrides
 from gateway.tensors import fields, json_body
 from gateway.triton.wire import as_json
 

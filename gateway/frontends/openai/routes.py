@@ -46,7 +46,7 @@ class _TextRoute(HttpInference, Generic[C]):
         for kind, count in ("prompt", codec.prompt_tokens), ("completion", codec.completion_tokens):
             if count:
                 labels = context.tenant.name, context.target.name, kind
-                self.services.metrics.tenant_tokens(*labels).inc(count)
+                self.services.metrics.tenant_tokens.add(*labels, amount=count)
 
 
 class Embeddings(_TextRoute[EmbeddingsCodec]):

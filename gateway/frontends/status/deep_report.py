@@ -1,6 +1,7 @@
 """The body of /health/deep."""
 
 from collections.abc import Callable
+from time import monotonic
 
 from gateway.health import explain
 from gateway.health.snapshot import HealthSnapshot, ReplicaHealth
@@ -41,7 +42,10 @@ def describe_replica(
 def _describe(health: ModelHealth, tenant: Tenant) -> dict[str, object]:
     probes, quote = health.probes, tenant.sees_errors
     of_request = explain.request_error(health, tenant.admin, quote)
-    errors = [(probes.error_at, probes.error, "probe"), (health.error_at, of_request, "request")]
+    errors = [
+        (probes.error_at, probes.error, "probe"),
+        (health.evidence.error_at, of_request, "request"),
+    ]
     at, error, source = max((each for each in errors if each[1]), default=(0.0, None, None))
     return {
         "version": health.version,
@@ -51,9 +55,11 @@ def _describe(health: ModelHealth, tenant: Tenant) -> dict[str, object]:
         "reason": explain.reason(health, quote),
         "fix": explain.fix(health) or None,
         "summary": explain.summary(health, quote),
-        "ejected": health.ejected,
-        "requests_served": health.served,
-        "requests_failed": health.failed,
+        "ejected": health.evidence.ejected,
+        "requests_served": health.evidence.served,
+        "requests_failed": health.evidence.failed,
+        "probed_at": explain.wall_time(probes.ended) if probes.ended else None,
+        "probe_age_ms": round((monotonic() - probes.ended) * 1000) if probes.ended else None,
         "latency_ms": None if probes.latency is None else round(probes.latency * 1000, 2),
         "transport": probes.transport,
         "last_error": error if quote or not error else explain.WITHHELD,

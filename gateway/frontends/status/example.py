@@ -16,7 +16,7 @@ from gateway.health import samples
 from gateway.health.probes import SUPPLIED
 from gateway.health.state import State
 from gateway.health.supplied import SuppliedProbe
-from gateway.runtime.supervisor_state import SupervisorState
+from gateway.runtime.setup import SUPERVISOR
 from gateway.tensors.files import takes_file
 from gateway.tensors.json_reply import parameters_json, tensor_json
 from gateway.tensors.model import Model, TensorSpec
@@ -44,7 +44,7 @@ async def describe(directory: Directory, name: str) -> dict[str, Any]:
     trusted = directory.for_reports().tenant.sees_errors
     supplied = probe if trusted and passed == SUPPLIED and isinstance(probe, Probe) else None
     sample = passed if passed and passed != SUPPLIED else _likely_sample(model)
-    repository = SupervisorState.read(directory.worker.state_dir).repository if trusted else None
+    repository = directory.worker.link.board.get(SUPERVISOR).repository if trusted else None
     if as_files := _for_files(model):
         sample, supplied = "zeros", None
     rest = replace(model, inputs={n: s for n, s in model.inputs.items() if n not in as_files})

@@ -1,6 +1,5 @@
 """The health routes and /metrics."""
 
-import asyncio
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -12,6 +11,7 @@ from gateway.frontends.http.caller import directory_of
 from gateway.frontends.http.headers import stated_timeout
 from gateway.frontends.status.deep_report import describe_problem, describe_replica
 from gateway.frontends.status.problems import problem_for
+from gateway.telemetry.reports import SCRAPE
 from gateway.triton.restrictions import Protocol
 from gateway.worker import Worker
 
@@ -49,7 +49,7 @@ async def live(request: Request) -> Response:
 @router.get("/v2/health/ready")
 async def ready(request: Request) -> Response:
     """200 if every required model answers on some replica, and the gateway is not draining."""
-    problem = _as_told(request, request.state.worker.health.why_not_ready())
+    problem = _as_told(request, await request.state.worker.health.why_not_ready_now())
     return _answer(request, problem, {"ready": not problem})
 
 
@@ -67,7 +67,8 @@ async def deep(request: Request, model: str = "") -> Response:
     directory = directory_of(request)
     tenant, allows = directory.for_reports().tenant, directory.access.allows
     monitor, quote = worker.health, tenant.sees_errors
-    if not (request.state.trusted and allows(Protocol.HEALTH) and allows(Protocol.INFERENCE)):
+    may_probe = request.state.trusted and allows(Protocol.HEALTH) and allows(Protocol.INFERENCE)
+    if not (may_probe and monitor.has_coordinator):
         return _answer(request, _as_told(request, monitor.why_not_ready()))
     if model and not (tenant.may_use(model) and model in monitor.snapshot.names()):
         if await directory.cold(model):  # a probe loads nothing
@@ -108,6 +109,6 @@ async def metrics(request: Request) -> Response:
         )
     if settings.metrics.port:
         raise NotFound("/metrics has been moved to a port of its own (metrics.port)")
-    worker.update_gauges()
-    text = await asyncio.to_thread(worker.metrics.render)
+    worker.report_now()
+    text = await worker.link.ask(SCRAPE)
     return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)

@@ -7,6 +7,7 @@ from gateway.frontends.directory import Directory
 from gateway.frontends.status.figures import IDLE, NO_TRAFFIC, Grouped
 from gateway.health import explain
 from gateway.health.state import ModelHealth, State, newest_version
+from gateway.loading.published import LEDGER
 from gateway.routing.aliases import Choice
 from gateway.telemetry.recent import Count, Traffic
 from gateway.triton.restrictions import Protocol
@@ -23,7 +24,7 @@ Placed = list[tuple[str, ModelHealth]]  # each with its replica's address
 
 class ModelReport:
     def __init__(
-        self, directory: Directory, traffic: Traffic, queued: Counter[str], loadable: set[str]
+        self, directory: Directory, traffic: Traffic, queued: Counter[str], loadable: frozenset[str]
     ) -> None:
         """`loadable` are the models that a request could cause to be loaded."""
         self._worker, self._settings = directory.worker, directory.settings
@@ -33,12 +34,12 @@ class ModelReport:
         for address, replica in self._worker.health.snapshot.replicas.items():
             for health in replica.models.values():
                 self._placed[health.name].append((address, health))
-        ledger = self._worker.resolver.ledger
-        wanted = {name for name, is_wanted in ledger.current.wanted.items() if is_wanted}
+        ledger = self._worker.link.board.get(LEDGER)
+        wanted = {name for name, is_wanted in ledger.wanted.items() if is_wanted}
         self._not_loaded = {
             **dict.fromkeys(loadable, UNLOADED),
-            **dict.fromkeys(ledger.current.failures.keys() & (loadable | wanted), State.FAILED),
-            **dict.fromkeys(ledger.loading(), LOADING),
+            **dict.fromkeys(ledger.failures.keys() & (loadable | wanted), State.FAILED),
+            **dict.fromkeys(ledger.being_loaded(), LOADING),
         }
 
     def models(self) -> list[dict[str, Any]]:
@@ -88,14 +89,18 @@ class ModelReport:
         found = {
             "replica": address,
             "state": health.state,
-            "ejected": health.ejected,
+            "ejected": health.evidence.ejected,
             "since": explain.wall_time(health.since),
             "reason": explain.reason(health, self._tenant.sees_errors),
             "fix": explain.fix(health) or None,
         }
         if self._tenant.sees_errors:  # these are of all tenants' requests
             error = explain.request_error(health, self._tenant.admin, quote=True) or None
-            found |= {"served": health.served, "failed": health.failed, "last_error": error}
+            found |= {
+                "served": health.evidence.served,
+                "failed": health.evidence.failed,
+                "last_error": error,
+            }
         return found
 
     def state_of_target(self, choice: Choice) -> str:
@@ -127,7 +132,7 @@ def sick_first(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 def _state(placed: Placed) -> str:
     """That of the newest version on its best replica, or `degraded` if another is sick."""
-    if len(placed) == 1 and not placed[0][1].ejected:
+    if len(placed) == 1 and not placed[0][1].evidence.ejected:
         return placed[0][1].state
     newest = newest_version([health for _, health in placed])
     states = [health.state for _, health in placed if health.version == newest]
@@ -135,5 +140,7 @@ def _state(placed: Placed) -> str:
     if not ready:
         return min(states, key=WORST_FIRST.index, default=State.ABSENT)
     return (
-        DEGRADED if any(h.down or h.ejected or h.replica_is_down for _, h in placed) else ready[0]
+        DEGRADED
+        if any(h.down or h.evidence.ejected or h.replica_is_down for _, h in placed)
+        else ready[0]
     )

@@ -1,13 +1,17 @@
 """Says why the gateway is unwell, in words that one tenant may read."""
 
 from gateway.health import explain
-from gateway.health.monitor import HealthMonitor
+from gateway.health.view import NO_COORDINATOR, HealthView
 from gateway.tenants.tenant import Tenant
 
 
-def problem_for(tenant: Tenant, monitor: HealthMonitor, problem: str) -> str:
+def problem_for(tenant: Tenant, monitor: HealthView, problem: str) -> str:
     """`problem` may name any model and quote its error. So most tenants get it told anew."""
-    if not problem or monitor.draining or (tenant.sees_errors and tenant.has_all_models):
+    if (
+        problem in ("", NO_COORDINATOR)
+        or monitor.draining
+        or (tenant.sees_errors and tenant.has_all_models)
+    ):
         return problem
     snapshot = monitor.snapshot
     if not any(replica.up for replica in snapshot.replicas.values()):

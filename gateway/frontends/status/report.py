@@ -1,6 +1,7 @@
 """The body of GET /status, as one tenant may see it."""
 
 import asyncio
+import contextlib
 import functools
 import gzip
 from collections import Counter
@@ -13,6 +14,7 @@ import orjson
 
 from gateway.config.settings import Settings
 from gateway.config.tenants import DEFAULT_TENANT, TenantSettings
+from gateway.errors import Unavailable
 from gateway.frontends.directory import Directory
 from gateway.frontends.status.alias_report import AliasReport
 from gateway.frontends.status.event_report import describe_events
@@ -20,15 +22,18 @@ from gateway.frontends.status.figures import NO_TRAFFIC, Grouped
 from gateway.frontends.status.model_report import ModelReport, sick_first
 from gateway.frontends.status.summary import summarize
 from gateway.health import explain
-from gateway.runtime.published_settings import PublishedSettings
-from gateway.telemetry.events import events
-from gateway.telemetry.recent import MINUTE, STEP, Count, Traffic
+from gateway.health.worker_news import QUEUED
+from gateway.loading.published import LISTING
+from gateway.runtime.setup import RELOADS, WORKERS
+from gateway.telemetry.events import EVENTS
+from gateway.telemetry.recent import MINUTE, STEP, Count, Traffic, unknown_traffic
+from gateway.telemetry.reports import TRAFFIC
 
 _VERSION = version("triton-gateway")
 # A body is used again for this many times the CPU time that it took, and for a second at most.
 # So a hundred open pages cost a worker little more than one.
 _REUSE_FACTOR, _REUSE_AT_MOST = 100, 1.0
-_LIST_EVERY = 5.0
+_LIST_EVERY, _WAITS_AT_MOST = 5.0, 1.0
 
 
 @dataclass
@@ -45,30 +50,33 @@ class Body:
 class Reports:
     def __init__(self) -> None:
         self._bodies: dict[tuple[str, ...], Body] = {}  # by tenant, and what is closed to it
-        self._listing: asyncio.Task[set[str]] | None = None
+        self._turn = asyncio.Lock()
+        self._listing: asyncio.Task[None] | None = None
         self._listed_at = 0.0
-        self._loadable: set[str] = set()
 
-    async def _list_loadable(self, directory: Directory) -> set[str]:
+    async def _list_loadable(self, directory: Directory) -> frozenset[str]:
         """Triton may be slow to list its repository. So only the first report waits for that."""
-        if not directory.settings.loading.on_demand:
-            return set()
-        is_first = self._listing is None
-        if not self._listing or (
-            self._listing.done() and monotonic() > self._listed_at + _LIST_EVERY
-        ):
-            self._listed_at = monotonic()
-            self._listing = asyncio.create_task(
-                directory.worker.resolver.loadable(directory.settings)
-            )
-        if is_first:
-            await asyncio.wait([self._listing], timeout=1)
-        if self._listing.done():
-            self._loadable = self._listing.result()
-        return self._loadable
+        worker, settings = directory.worker, directory.settings
+        if not settings.loading.on_demand:
+            return frozenset()
+
+        async def list_models() -> None:
+            with contextlib.suppress(Unavailable):
+                await worker.resolver.loadable(settings)
+
+        last = self._listing
+        if not last or (last.done() and monotonic() > self._listed_at + _LIST_EVERY):
+            self._listed_at, self._listing = monotonic(), asyncio.create_task(list_models())
+            if not last:
+                await asyncio.wait([self._listing], timeout=_WAITS_AT_MOST)
+        return worker.link.board.get(LISTING).names
 
     async def body(self, directory: Directory) -> Body:
         loadable = await self._list_loadable(directory)
+        async with self._turn:
+            return await self._body(directory, loadable)
+
+    async def _body(self, directory: Directory, loadable: frozenset[str]) -> Body:
         now, viewer = monotonic(), (directory.tenant.name, *directory.access.closed)
         self._bodies = {
             key: body
@@ -76,28 +84,37 @@ class Reports:
             if now < body.expires and body.settings is directory.settings
         }
         if viewer not in self._bodies:
-            began = thread_time()
-            plain = orjson.dumps(_report(directory, loadable), option=orjson.OPT_SERIALIZE_NUMPY)
+            traffic, began = await _traffic(directory), thread_time()
+            plain = orjson.dumps(
+                _report(directory, traffic, loadable), option=orjson.OPT_SERIALIZE_NUMPY
+            )
             lasts = min(_REUSE_FACTOR * (thread_time() - began), _REUSE_AT_MOST)
-            self._bodies[viewer] = Body(plain, directory.settings, now + lasts)
+            self._bodies[viewer] = Body(plain, directory.settings, monotonic() + lasts)
         return self._bodies[viewer]
 
 
-def _report(directory: Directory, loadable: set[str]) -> dict[str, Any]:
+async def _traffic(directory: Directory) -> Traffic:
     worker, tenant = directory.worker, directory.tenant
-    traffic = worker.metrics.recent.read(None if tenant.sees_errors else tenant.name)
-    queues, queued = worker.state_dir.worker_reports("queues"), Counter[str]()
-    for of_worker in queues.values():
-        queued.update(of_worker)
+    if worker.link.connected:
+        worker.report_now()
+        with contextlib.suppress(TimeoutError, Unavailable):
+            async with asyncio.timeout(_WAITS_AT_MOST):
+                return await worker.link.ask(TRAFFIC, None if tenant.sees_errors else tenant.name)
+    return unknown_traffic()
+
+
+def _report(directory: Directory, traffic: Traffic, loadable: frozenset[str]) -> dict[str, Any]:
+    worker, tenant, board = directory.worker, directory.tenant, directory.worker.link.board
+    queued = sum(map(Counter, board[QUEUED].values()), Counter[str]())
     report = ModelReport(directory, traffic, queued, loadable)
     models, aliases = report.models(), AliasReport(directory, traffic, report).aliases()
-    refused = PublishedSettings(worker.state_dir).reloads().problem
+    refused = board.get(RELOADS).problem
     everything = Grouped(traffic, lambda _: True).figures(history=True)
     return {
         **summarize(directory, models, aliases, refused),
         "time": explain.wall_time(monotonic()),
         "gateway_version": _VERSION,
-        "workers": len(queues),
+        "workers": len(board.get(WORKERS)),
         "tenant": tenant.name if directory.settings.tenants else None,
         "own_traffic_only": not tenant.sees_errors,
         "complete": traffic.complete,
@@ -110,7 +127,7 @@ def _report(directory: Directory, loadable: set[str]) -> dict[str, Any]:
         "models": sick_first(models),
         "aliases": sick_first(aliases),
         "tenants": _tenants(directory, traffic),
-        "events": describe_events(events.read(), tenant),
+        "events": describe_events(sorted(board[EVENTS].values()), tenant),
     }
 
 

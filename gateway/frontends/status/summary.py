@@ -10,8 +10,11 @@ from gateway.frontends.status.model_report import DEGRADED, LOADING, SERVING, UN
 from gateway.frontends.status.problems import problem_for
 from gateway.health import explain
 from gateway.health.state import ModelHealth, State
-from gateway.runtime.supervisor_state import SupervisorState
+from gateway.loading.published import LEDGER, may_be_absent
+from gateway.runtime.setup import SUPERVISOR
+from gateway.runtime.supervised import failing_loops
 from gateway.telemetry.recent import LAST_SECONDS, STEP
+from gateway.telemetry.reports import FAILING_LOOPS
 
 _ADMIN_ONLY = "an admin sees why"
 # A model that passes its probes is still not working if this many of its requests go wrong.
@@ -40,8 +43,8 @@ def summarize(
     monitor, tenant = directory.worker.health, directory.tenant
     not_ready = monitor.why_not_ready()
     problems = [*_of_replicas(directory), *_of_models(directory), *_of_missing(directory, aliases)]
-    problems += [*_of_loads(directory, models), *_of_traffic(models)]
-    if monitor.draining or (not_ready and not problems):
+    problems += [*_of_loads(directory, models), *_of_traffic(models), *_of_loops(directory)]
+    if monitor.draining or not monitor.has_coordinator or (not_ready and not problems):
         problems.insert(0, _unready(directory, not_ready, models))
 
     serves = any(each["state"] in SERVING for each in (*models, *aliases))
@@ -74,7 +77,7 @@ def _counted(states: list[str]) -> str:
 
 def _of_replicas(directory: Directory) -> Iterator[Problem]:
     fix = "start Triton, or check that the gateway was given its gRPC port"
-    if SupervisorState.read(directory.worker.state_dir).repository:
+    if directory.worker.link.board.get(SUPERVISOR).repository:
         fix = "wait, as the gateway starts it; if this lasts, read the events and the log"
     for address, replica in directory.worker.health.snapshot.replicas.items():
         if not replica.up:
@@ -88,7 +91,7 @@ def _of_models(directory: Directory) -> Iterator[Problem]:
         (address, health)
         for address, replica in replicas.items()
         for health in replica.models.values()
-        if (health.down or health.ejected) and replica.up and tenant.may_use(health.name)
+        if (health.down or health.evidence.ejected) and replica.up and tenant.may_use(health.name)
     ]
     newest = {address: replicas[address].newest() for address in {each[0] for each in sick}}
     for address, health in sorted(sick, key=lambda each: (not each[1].down, each[1].since)):
@@ -101,7 +104,7 @@ def _of_model(label: str, address: str, health: ModelHealth, quote: bool) -> Pro
         what, since = f"{label} {explain.predicate(health)} on {address}", health.since
         reason, fix = explain.reason(health, quote), explain.fix(health)
     else:
-        what, since = f"{label} is ejected on {address}", health.error_at
+        what, since = f"{label} is ejected on {address}", health.evidence.error_at
         reason, fix = "it fails requests that another replica serves", "read this replica's log"
     when = explain.wall_time(since)
     return Problem(what, reason, fix, when, health.name, health.version, address)
@@ -113,10 +116,8 @@ def _of_missing(directory: Directory, aliases: list[dict[str, Any]]) -> Iterator
         return
     required = settings.health.required_models
     if isinstance(required, list):
-        control = directory.worker.health.control
-        excused = snapshot.names().union(
-            settings.aliases, control.may_be_absent() if control else ()
-        )
+        absent = may_be_absent(directory.worker.link.board, settings.loading.on_demand)
+        excused = snapshot.names().union(settings.aliases, absent)
         for name in sorted(set(required) - excused):
             if directory.tenant.may_use(name):
                 fix = "load it, or take it out of health.required_models"
@@ -132,7 +133,7 @@ def _of_missing(directory: Directory, aliases: list[dict[str, Any]]) -> Iterator
 
 
 def _of_loads(directory: Directory, models: list[dict[str, Any]]) -> Iterator[Problem]:
-    failures = directory.worker.resolver.ledger.current.failures
+    failures = directory.worker.link.board.get(LEDGER).failures
     for name in (each["name"] for each in models if not each["versions"]):
         for address, (backoff, ends_at, reason) in failures.get(name, {}).items():
             yield Problem(
@@ -143,6 +144,16 @@ def _of_loads(directory: Directory, models: list[dict[str, Any]]) -> Iterator[Pr
                 name,
                 replica=address,
             )
+
+
+def _of_loops(directory: Directory) -> Iterator[Problem]:
+    for name, failure in (directory.worker.link.board.get(FAILING_LOOPS) | failing_loops()).items():
+        yield Problem(
+            f'the gateway\'s background loop "{name}" keeps failing',
+            failure.error if directory.tenant.sees_errors else _ADMIN_ONLY,
+            "read the log; it goes on by itself once the cause has gone",
+            explain.wall_time(failure.since),
+        )
 
 
 def _label(target: dict[str, Any]) -> str:
@@ -173,6 +184,9 @@ def _unready(directory: Directory, not_ready: str, models: list[dict[str, Any]])
     monitor, tenant = directory.worker.health, directory.tenant
     if monitor.draining:
         return Problem("the gateway is shutting down", "it was told to stop", "use another gateway")
+    if not monitor.has_coordinator:
+        what = "health, settings and keys no longer follow their changes"
+        return Problem(what, not_ready, "read the log; if this lasts, restart the gateway")
     reason = problem_for(tenant, monitor, not_ready)
     if any(each["state"] == State.ABSENT for each in models) or not monitor.snapshot.replicas:
         fix = "wait; if this lasts, look for errors in Triton's log"

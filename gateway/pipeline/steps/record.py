@@ -50,25 +50,26 @@ def start_span(services: Services, context: RequestContext, route: str) -> None:
 def record(services: Services, context: RequestContext, error: GatewayError | None) -> None:
     metrics, model, now = services.metrics, context.target.name, monotonic()
     status, code = (error.status, error.code) if error else (200, "ok")
-    metrics.requests(model, code).inc()
     tenant, version = context.tenant.name, _version(context)
     name, named_version = context.target.asked[0] or model, context.target.asked[1]
     alias = name if name in context.settings.aliases and not named_version else ""
     if model:
         metrics.ended[tenant, alias, model, version, code].append(now - context.progress.arrived)
-    elif tenant:
-        metrics.usage.requests[tenant, "", code] += 1
+    else:
+        metrics.requests.add("", code)
+    if tenant and not model:
+        metrics.tenant_requests.add(tenant, "", code)
         # It was never resolved. If its replicas are down, the page should still show it as failing.
         known = name if isinstance(error, Unavailable) and name in services.cluster.names() else ""
         metrics.recent.add_requests(
             Series(tenant, alias, known, ""), code, [now - context.progress.arrived]
         )
     if isinstance(error, Overloaded):
-        metrics.shed(model, error.reason).inc()
+        metrics.shed.add(model, error.reason)
     elif (
         context.progress.sent or code == "deadline_exceeded"
     ):  # quick refusals would hide slow answers
-        metrics.timings.pending[model, version].append(context.progress.seconds)
+        metrics.stages[model, version].append(context.progress.seconds)
     kind = "shared" if error and error.shared else code  # only the log has the text of those
     skipped = 0 if context.settings.log.every_request else services.log_throttle.admit(kind, now)
     if skipped is not None:

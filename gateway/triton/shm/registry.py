@@ -5,18 +5,19 @@ import contextlib
 import time
 import weakref
 from dataclasses import dataclass, field
+from functools import partial
 from time import monotonic
 
 import grpc
 
 from gateway.config.live import LiveSettings
 from gateway.runtime.background import BackgroundTasks
-from gateway.runtime.state_dir import SharedStateDir
+from gateway.runtime.notes import Notes
 from gateway.telemetry.logs import fields, log
 from gateway.telemetry.metrics import Metrics
 from gateway.triton import messages
-from gateway.triton.cluster import Cluster
 from gateway.triton.failures import NotSent
+from gateway.triton.mirror import MirroredCluster
 from gateway.triton.replica import Replica
 from gateway.triton.shm import files
 from gateway.triton.shm.pool import FALLBACK_MESSAGES, CannotShare, Pool, Slot
@@ -54,12 +55,12 @@ class _Registrations:
 
 class ShmRegistry:
     def __init__(
-        self, settings: LiveSettings, cluster: Cluster, state_dir: SharedStateDir, metrics: Metrics
+        self, settings: LiveSettings, cluster: MirroredCluster, notes: Notes, metrics: Metrics
     ) -> None:
         self._settings = settings
         self.pool = Pool(settings)
         self._cluster = cluster
-        self._state_dir = state_dir
+        self._notes = notes
         self._metrics = metrics
         self._registrations: weakref.WeakKeyDictionary[Replica, _Registrations] = (
             weakref.WeakKeyDictionary()
@@ -67,11 +68,12 @@ class ShmRegistry:
         self._background = BackgroundTasks()
         # Export each counter at 0, or Prometheus's rate() would miss its first increase.
         for reason in FALLBACK_MESSAGES:
-            metrics.shm_fallbacks(reason)
+            metrics.shm_fallbacks.add(reason, amount=0)
 
-    def start(self) -> None:
-        self._background.repeat(_SWEEP_EVERY, self._sweep, self.pool.shrank)
-        self._background.repeat(0.5, self._check_required)
+    async def start(self) -> None:
+        await self._check_required()  # or a new worker would make a ready gateway unready
+        self._background.repeat("shared memory", _SWEEP_EVERY, self._sweep, self.pool.shrank)
+        self._background.repeat("shared memory", 0.5, self._check_required)
 
     async def close(self) -> None:
         await self._background.close()
@@ -85,10 +87,11 @@ class ShmRegistry:
         except NotSent:  # Triton is slow to register the region, but may still serve inference
             return None
         except CannotShare as refusal:
-            self._metrics.shm_fallbacks(refusal.reason).inc()
-            if self._state_dir.first_time("shm", refusal.reason):
-                details = fields(reason=refusal.reason, replica=replica.address, error=refusal.said)
-                log.warning("not using shared memory for large tensors: %s", refusal, extra=details)
+            self._metrics.shm_fallbacks.add(refusal.reason)
+            details = fields(reason=refusal.reason, replica=replica.address, error=refusal.said)
+            text = "not using shared memory for large tensors: %s"
+            warn = partial(log.warning, text, str(refusal), extra=details)
+            self._notes.add(("shm", refusal.reason), warn)
             return None
 
     def forget(self, replica: Replica, region: Region) -> None:
@@ -163,11 +166,10 @@ class ShmRegistry:
         for replica in self._cluster.live() if self._required() else ():
             registrations = self._registrations_at(replica)
             if registrations.problem:
-                registrations.problem = await self.check(replica)
-                if registrations.problem and self._state_dir.first_time(
-                    "required", registrations.problem
-                ):
-                    log.error("not ready, as shm.mode is required: %s", registrations.problem)
+                if problem := await self.check(replica):
+                    say = partial(log.error, "not ready, as shm.mode is required: %s", problem)
+                    self._notes.add(("shm required", problem), say)
+                registrations.problem = problem
 
     async def _sweep(self) -> None:
         """A region whose file is gone has no owner, so any worker may unregister it from Triton."""

@@ -72,6 +72,8 @@ metrics:
   gateway_log_lines_dropped_total: [counter, []]
 # These need a fault. The tests that bring it about can read only the metrics that the docs list.
 metrics of faults:
+  gateway_loop_failures_total: [counter, [loop]]
+  gateway_loop_failing: [gauge, [loop]]
   gateway_dropped_replies_total: [counter, [model]]
   gateway_ejections_total: [counter, [model]]
 label_values:

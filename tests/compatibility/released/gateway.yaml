@@ -29,6 +29,7 @@ models:
 health:
   required_models: [detector, My-Model.v2]
   probe_interval_ms: 4000
+  max_probes_per_second: 50
   hung_after_ms: 20000
   restart_after_ms: 35000
 limits:

@@ -31,6 +31,7 @@ settings:
   models.NAME.probe.tolerance: [0.00001, 0.01, "0.01"]
   health.required_models: [all, [detector, My-Model.v2], "detector,My-Model.v2"]
   health.probe_interval_ms: [2000, 4000, "4000"]
+  health.max_probes_per_second: [null, 50, "50"]
   health.hung_after_ms: [null, 20000, "20000"]
   health.restart_after_ms: [15000, 35000, "35000"]
   limits.max_body_bytes: [134217728, 67108864, 64MiB]

@@ -1,9 +1,6 @@
-import contextlib
-
 from gateway.config.tenants import TenantSettings
 from gateway.frontends.status.event_report import describe_events
-from gateway.runtime.state_dir import SharedStateDir, private_name
-from gateway.telemetry.events import Event, EventLog
+from gateway.telemetry.events import MAX_EVENTS, Event, PendingEvents
 from gateway.tenants.tenant import Tenant
 
 ADMIN = Tenant("ops", TenantSettings(admin=True))
@@ -17,21 +14,13 @@ def messages(events, tenant=ADMIN):
     return [each["message"] for each in describe_events(events, tenant)]
 
 
-def test_the_log_is_shared_and_bounded_and_keeps_the_newest():
-    first, second = EventLog(), EventLog()
-    with (
-        contextlib.closing(SharedStateDir(private_name())) as state_dir,
-        first.kept_in(state_dir),
-        second.kept_in(state_dir),
-    ):
-        for n in range(3000):
-            (first, second)[n % 2].add("health", str(n), "\n\udcff" + "x" * 5000)
-        with open(state_dir.folder / "events", "ab") as file:
-            file.write(b'\n[1, "half writ')
-        second.add("reload", "3000")
-        kept = [int(each.text) for each in first.read()]
-        assert len(kept) > 400 and kept == list(range(kept[0], 3001))
-        assert sum(path.stat().st_size for path in state_dir.folder.glob("events*")) < 520 * 1024
+def test_events_that_wait_are_bounded_and_the_newest_are_kept():
+    pending = PendingEvents()
+    for n in range(MAX_EVENTS + 5):
+        pending.add("health", str(n), "\n\udcff" + "x" * 5000)
+    kept = pending.take()
+    assert [int(each.text) for each in kept] == list(range(5, MAX_EVENTS + 5)) and not pending
+    assert len(kept[0].detail.encode()) == 500
 
 
 def test_many_models_at_once_are_one_line_so_the_restart_stays_in_view():

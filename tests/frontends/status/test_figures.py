@@ -1,29 +1,27 @@
-"""The shared table of recent traffic, and the figures from it, on a clock that the test moves."""
+"""The table of recent traffic, and the figures from it, on a clock that the test moves."""
 
-import contextlib
-import fcntl
-import os
 import random
 
 import numpy as np
 import pytest
 
 from gateway.frontends.status.figures import Grouped
-from gateway.runtime.state_dir import SharedStateDir, private_name
 from gateway.telemetry import recent
-from gateway.telemetry.recent import RecentTraffic, Series
+from gateway.telemetry.recent import RecentTraffic, Series, TrafficCounts
 
 A, B = Series("ann", "", "a", "1"), Series("bob", "", "a", "2")
 
 
+class Worker(TrafficCounts):
+    def __init__(self, table):
+        super().__init__()
+        self.flush, self.read = lambda: table.add(self.take()), table.read
+
+
 class Workers:
-    def __init__(self, stack):
-        self.now, name = 1000.5, private_name()
-        self.folders = [stack.enter_context(contextlib.closing(SharedStateDir(name))) for _ in "12"]
-        self.first, self.second = (
-            stack.enter_context(contextlib.closing(RecentTraffic(each, lambda: self.now)))
-            for each in self.folders
-        )
+    def __init__(self):
+        self.now, table = 1000.5, RecentTraffic(lambda: self.now)
+        self.first, self.second = Worker(table), Worker(table)
 
     def figures(self, tenant=None):
         grouped = Grouped(self.second.read(tenant), lambda series: series.model)
@@ -32,8 +30,7 @@ class Workers:
 
 @pytest.fixture
 def workers():
-    with contextlib.ExitStack() as stack:
-        yield Workers(stack)
+    return Workers()
 
 
 def send(worker, series, durations, code="ok"):
@@ -85,16 +82,6 @@ def test_percentiles_are_within_nine_percent_and_leave_out_quick_refusals(worker
     wanted = np.percentile(durations, [50, 99]) * 1000
     assert [found["p50_ms"], found["p99_ms"]] == pytest.approx(wanted, rel=0.09)
     assert found["mean_ms"] == pytest.approx(durations.mean() * 1000, rel=0.01)
-
-
-def test_a_worker_does_not_wait_for_the_lock_and_loses_nothing(workers):
-    frozen = os.open(workers.folders[0].path("recent"), os.O_RDWR)
-    fcntl.flock(frozen, fcntl.LOCK_EX)
-    send(workers.first, A, [0.01])
-    assert workers.figures() == {}
-    os.close(frozen)
-    send(workers.first, A, [0.01])
-    assert workers.figures()["a"]["requests"] == 2
 
 
 def test_a_full_table_says_so_and_its_idle_rows_are_used_again(workers):

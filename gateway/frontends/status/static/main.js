@@ -89,7 +89,7 @@ function showReport(found) {
     counted(report.workers, "worker"),
     !report.ready && "its readiness check fails",
     report.tenant && `tenant ${report.tenant}${report.own_traffic_only ? ", own requests only" : ""}`,
-    !report.complete && "too many tenants and models to count all requests",
+    !report.complete && "some requests are not counted",
     `updated ${clock(receivedAt)}`,
   ];
   say(report.state, report.summary, facts.filter(Boolean).join(" · "));
