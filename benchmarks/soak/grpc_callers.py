@@ -95,6 +95,7 @@ class GrpcCaller:
         metadata += [("x-timeout-ms", str(deadline_ms))]
         timeout = deadline_ms / 1000 * (11 if streams else 1) + LATE_SECONDS
         options = {"metadata": metadata, "timeout": timeout}
+        connected = channel.get_state() is grpc.ChannelConnectivity.READY
         try:
             stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
             return "ok" if await kind(stub, self._rng, options) else violate("wrong answer", label)
@@ -106,6 +107,8 @@ class GrpcCaller:
                 killed = self._faults.worker_killed_at > began - LATE_SECONDS
                 if killed and error.code() is not grpc.StatusCode.DEADLINE_EXCEEDED:
                     return "worker killed"
+                if not connected and began < self._faults.out_of_files_until:
+                    return "not accepted"
                 return violate("no answer", f"{label}: {error.code().name} {message}")
         if code in allowed_errors(streams, deadline_ms, self._faults, began):
             return code
