@@ -55,7 +55,7 @@ class Settling:
 
 class FollowedFile:
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self.path = path
         self._settling = Settling()
         self._settled: tuple[object, Content] = None, Content()
 
@@ -64,7 +64,7 @@ class FollowedFile:
         stamp, written_at = self._stamp()
         if stamp and stamp == self._settled[0]:
             return self._settled[1]
-        content = read_content(self._path)
+        content = read_content(self.path)
         if not self._settling.has_settled(content, written_at, time.monotonic()):
             return None
         self._settled = None if content.error else stamp, content
@@ -73,7 +73,7 @@ class FollowedFile:
     def _stamp(self) -> tuple[object, int]:
         """The first changes when the file does. It is None if that cannot be told."""
         try:
-            found = os.stat(self._path)
+            found = os.stat(self.path)
         except OSError:
             return None, 0
         stamp = found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns

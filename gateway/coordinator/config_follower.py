@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from time import monotonic
 
-from gateway.config.followed_file import Content, FollowedFile
+from gateway.config.followed_file import Content, FollowedFile, read_content
 from gateway.config.reload import differences, refuse_if_keys_go_off, without_restart
 from gateway.config.settings import Settings
 from gateway.config.sources import SettingsSource
@@ -30,8 +30,8 @@ class ConfigFollower:
         self._warned = source.first_warnings
         self._retry_at = 0.0 if hub.board.get(RELOADS).problem else math.inf
 
-    async def look(self) -> None:
-        if not (content := self._file.look()):
+    async def look(self, at_once: bool = False) -> None:
+        if not (content := read_content(self._file.path) if at_once else self._file.look()):
             return
         board, began = self._hub.board, monotonic()
         reloads, digest = board.get(RELOADS), _digest(content)

@@ -11,7 +11,7 @@ from gateway.coordinator.keys_follower import KeysFollower
 from gateway.coordinator.metrics_server import serve_metrics
 from gateway.coordinator.scrape import Scraper
 from gateway.coordinator.totals import Totals
-from gateway.coordinator.watchdog import watch_workers
+from gateway.coordinator.watchdog import Watchdog
 from gateway.health.keeper import HealthKeeper
 from gateway.loading.admin import Admin
 from gateway.loading.loader import Loader
@@ -21,11 +21,18 @@ from gateway.loading.published import ADMIN_LOAD, ADMIN_UNLOAD, LIST_MODELS, LOA
 from gateway.loading.repository import Repository
 from gateway.loading.upkeep import Upkeep
 from gateway.runtime.background import BackgroundTasks
-from gateway.runtime.board import Value
 from gateway.runtime.hub import Hub
 from gateway.runtime.link import HEARTBEAT
 from gateway.runtime.notes import ADD_NOTE, Note, add_note
-from gateway.runtime.setup import REREAD, SET_SUPERVISOR, SETUP, STARTED, SUPERVISOR, settings_on
+from gateway.runtime.setup import (
+    GENERATION,
+    REREAD,
+    SET_SUPERVISOR,
+    SETUP,
+    STARTED,
+    SUPERVISOR,
+    settings_on,
+)
 from gateway.runtime.shared_numbers import SharedNumbers
 from gateway.telemetry.events import events
 from gateway.telemetry.logs import log, set_log_level
@@ -34,7 +41,6 @@ from gateway.telemetry.reports import SCRAPE
 from gateway.triton.discovery import PolledCluster
 
 _FILES_EVERY = 0.25
-_GENERATION = Value("generation", 0)
 
 
 class Coordinator:
@@ -49,6 +55,7 @@ class Coordinator:
         self._upkeep = Upkeep(settings, cluster, repository, loader, hub)
         self._names = ModelNames(settings, board, cluster)
         self._keys = KeysFollower(board)
+        self._watchdog = Watchdog(hub, settings)
         self._totals = Totals(hub, metrics)
         self._scraper = Scraper(hub, self._totals, metrics)
         source = self._setup.source
@@ -71,20 +78,22 @@ class Coordinator:
 
     async def start(self) -> None:
         settings, background = self._settings.current, self._background
-        if generation := self._board.get(_GENERATION):
+        if generation := self._board.get(GENERATION):
             log.warning("a new coordinator has taken over")
             events.add("restart", "the coordinator died or froze, and was replaced", warning=True)
             self._totals.recent.gap_at = monotonic()
-        self._board.set(_GENERATION, generation + 1)
+        self._board.set(GENERATION, generation + 1)
         if port := settings.metrics.port:
             serve_metrics(self._scraper.scrape, settings.host, port)
         self._keys.adopt(settings)
+        if self._config and not (generation or self._setup.has_master):
+            await self._config.look(at_once=True)  # under --preload the settings may be old
         self._hub.open()
         background.repeat("keys files", _FILES_EVERY, self._keys.look)
         if self._config:
             background.repeat("config file", _FILES_EVERY, self._config.look)
         background.repeat("metrics", HEARTBEAT, self._totals.add_own)
-        background.repeat("watchdog", HEARTBEAT, partial(watch_workers, self._hub, self._settings))
+        background.repeat("watchdog", HEARTBEAT, self._watchdog.look)
         await self._cluster.start()
         if not self._setup.looks_only:
             await self._upkeep.start()

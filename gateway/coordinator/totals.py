@@ -1,7 +1,9 @@
 """Adds up the counts, traffic, events and failing loops that the gateway's processes report."""
 
+import asyncio
 import itertools
 import operator
+from collections.abc import Awaitable
 from functools import partial
 from time import monotonic
 
@@ -15,6 +17,7 @@ from gateway.telemetry.reports import FAILING_LOOPS, REPORT, TRAFFIC, Report, ta
 
 # On the board, because Prometheus would take a counter that falls for one that has begun again.
 COUNTS = Table[tuple[str, Labels], tuple[float, ...]]("counts")
+_REPORTS_COME_WITHIN = 0.02
 
 
 class Totals:
@@ -24,7 +27,7 @@ class Totals:
         self._failing: dict[Member | None, dict[str, Failure]] = {}
         self._numbers = itertools.count(max(hub.board[EVENTS], default=0) + 1)
         hub.handlers.add(TRAFFIC, self._traffic)
-        hub.on_join.append(lambda who, handlers: handlers.add(REPORT, partial(self._add, who)))
+        hub.on_join.append(lambda who, handlers: handlers.add(REPORT, partial(self._take, who)))
 
     def add_own(self) -> None:
         self._add(None, take_report(self._metrics))
@@ -32,6 +35,12 @@ class Totals:
     async def _traffic(self, tenant: str | None) -> Traffic:
         self.add_own()
         return self.recent.read(tenant)
+
+    def _take(self, member: Member, report: Report) -> Awaitable[None] | None:
+        """Until it is answered, a worker keeps its report for the next coordinator."""
+        self._add(member, report)
+        # A coroutine is answered after the board has gone out, here once for all workers' reports.
+        return asyncio.sleep(_REPORTS_COME_WITHIN) if report.traffic or report.events else None
 
     def _add(self, member: Member | None, report: Report) -> None:
         board, totals = self._board, self._board[COUNTS]

@@ -74,6 +74,8 @@ class HealthKeeper:
 
     def _take_news(self, worker: Member, news: WorkerNews) -> None:
         before = self._news.get(worker)
+        if worker.silent:  # it has just resumed, and has yet to read its answers
+            _forget_waits(news)
         seen = before.observations if before else {}
         seen |= news.observations
         self._news[worker], worker.serves = news._replace(observations=seen), True
@@ -97,8 +99,7 @@ class HealthKeeper:
             return
         if worker not in self._hub.members:
             del self._news[worker]
-        for each in filter(None, news.observations.values()):
-            each.waiting_since = None
+        _forget_waits(news)
         self._merge(news.observations)
         self._hub.board.put(LOADS, worker.pid, None)
         self._hub.board.put(QUEUED, worker.pid, None)
@@ -192,3 +193,8 @@ class HealthKeeper:
             for place, health in self._hub.board[HEALTH].items()
             if name in ("", health.name) or is_meant(health.evidence.steps)
         ]
+
+
+def _forget_waits(news: WorkerNews) -> None:
+    for each in filter(None, news.observations.values()):
+        each.waiting_since = None

@@ -15,7 +15,7 @@ from gateway.runtime.messages import PeerLost
 
 class ProbeSender:
     def __init__(self, hub: Hub) -> None:
-        self._hub = hub
+        self._hub, self._turn = hub, 0
         self._last_number = os.getpid() << 32  # a worker may still hold the last coordinator's
 
     async def send(self, order: ProbeOrder) -> ProbeResult:
@@ -27,11 +27,21 @@ class ProbeSender:
             with self._reservation(workers if order.alone else []) as number:
                 if order.alone and not await _all_reserve(workers, number, order):
                     return ProbeResult(Outcome.CROWDED)
-                return await workers[0].peer.ask(PROBE, order.request())
+                return await self._ask_one_of(workers, order)
         except PeerLost:
             return ProbeResult(Outcome.UNKNOWN)
         except GatewayError as error:  # otherwise the model would never be probed again
             return ProbeResult(Outcome.NOT_RUN, error=error.message)
+
+    async def _ask_one_of(self, workers: list[Member], order: ProbeOrder) -> ProbeResult:
+        """Always the same, so that the others can sleep, until it fails to send one."""
+        for _ in workers[:2]:
+            turn = self._turn
+            result = await workers[turn % len(workers)].peer.ask(PROBE, order.request())
+            if result.outcome is not Outcome.NOT_RUN:
+                break
+            self._turn = max(self._turn, turn + 1)
+        return result
 
     @contextlib.contextmanager
     def _reservation(self, workers: list[Member]) -> Iterator[int]:

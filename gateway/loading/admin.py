@@ -215,10 +215,14 @@ class Admin:
                 await asyncio.sleep(0.5)
 
         keeper = self._background.start(keep_closed())
+        with self._loader.ledger.edit() as entries:
+            entries.unloading |= {names[0]}
         try:
             yield
         finally:
             keeper.cancel()
+            with self._loader.ledger.edit() as entries:
+                entries.unloading -= {names[0]}
             for use in uses:
                 use.open()
 

@@ -20,12 +20,15 @@ class Entries:
     wanted: dict[str, bool] = field(default_factory=dict)  # whether each is to be loaded
     steps: dict[str, list[str]] = field(default_factory=dict)  # of each ensemble that was loaded
     loading: list[tuple[str, str]] = field(default_factory=list)  # replica and model, oldest first
+    unloading: frozenset[str] = frozenset()  # an admin's unloads that wait for requests
     # By model and replica: the backoff, when it ends, and the reason.
     failures: dict[str, dict[str, tuple[float, float, str]]] = field(default_factory=dict)
 
     def copy(self) -> "Entries":
         failures = {name: each.copy() for name, each in self.failures.items()}
-        return Entries(self.wanted.copy(), self.steps.copy(), self.loading.copy(), failures)
+        return Entries(
+            self.wanted.copy(), self.steps.copy(), self.loading.copy(), self.unloading, failures
+        )
 
     def being_loaded(self, address: str = "") -> list[str]:
         """On this replica, or on any."""

@@ -55,7 +55,10 @@ class Upkeep:
         self._loader = loader
         self._hub = hub
         self._listed_for: object = None
-        self._seen: dict[PolledReplica, tuple[int, set[str]]] = {}  # each one's epoch and models
+        # Each replica's epoch and models. To a new coordinator, the last one's have not restarted.
+        self._seen = {each: (each.epoch, set(each.catalog.models)) for each in cluster.live()}
+        with loader.ledger.edit() as entries:  # and it ends the unloads that were under way
+            self._unfinished, entries.unloading = entries.unloading, frozenset()
         self._filled: tuple[PolledReplica, int] | None = None  # the last Triton that started empty
         self._missing = MissingModels(settings, hub.board, cluster, loader)
         self._alias_log = AliasLog(cluster)
@@ -128,6 +131,7 @@ class Upkeep:
         self._alias_log.review(settings.aliases)
         started_empty = self._board.get(SUPERVISOR).started_empty
         before, self._seen = self._seen, {}
+        unfinished, self._unfinished = self._unfinished, frozenset()
         for replica in self._cluster.live():
             epoch, known = before.get(replica, (0, set()))
             loaded = set(replica.catalog.models)
@@ -136,9 +140,9 @@ class Upkeep:
             if started_empty and self._filled != (replica, replica.epoch):
                 self._start("fill", partial(self._want_all, replica))
             for name, wanted in loader.ledger.current.wanted.items():
-                if wanted != (name in loaded) and (wanted or returned):
-                    key = replica, name, returned
-                    self._start(key, partial(self._restore, replica, name, returned))
+                due = returned or name in unfinished
+                if wanted != (name in loaded) and (wanted or due):
+                    self._start((replica, name, due), partial(self._restore, replica, name, due))
             for name in self._missing.on(replica):
                 self._start((replica, name), partial(self._bring_back, replica, name))
             if settings.loading.on_demand:

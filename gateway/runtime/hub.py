@@ -11,9 +11,18 @@ from dataclasses import dataclass, field
 from gateway.runtime import rendezvous
 from gateway.runtime.background import BackgroundTasks
 from gateway.runtime.board import Board, Rows
-from gateway.runtime.link import CATCH_UP, CHANGES, HEARTBEAT, HELLO, PING, SILENT_AFTER, WELCOME
+from gateway.runtime.link import (
+    CATCH_UP,
+    CHANGES,
+    HEARTBEAT,
+    HELLO,
+    NEWCOMER_WAITS,
+    PING,
+    SILENT_AFTER,
+    WELCOME,
+)
 from gateway.runtime.messages import Handlers, Method, Peer, PeerLost, framed
-from gateway.runtime.setup import WORKERS
+from gateway.runtime.setup import GENERATION, SETTINGS, SETUP, WORKERS
 
 # A worker answers this once it has applied all that came before, and reported all that it has.
 SYNC = Method[[], None]("sync")
@@ -56,6 +65,7 @@ class Hub:
         self._loop = asyncio.get_running_loop()
         self._background = BackgroundTasks()
         self.handlers.add(CATCH_UP, self.publish)
+        listener.listen(socket.SOMAXCONN)  # again, so that those who connect learn this pid
         listener.setblocking(False)
         self._background.start(self._accept_all())
 
@@ -113,14 +123,23 @@ class Hub:
         if not self._connections:  # whoever started this process has gone
             self.deserted.set()
 
+    async def _offer_board(self, rows: Rows) -> None:
+        """A new worker's knows nothing of what has happened since the start, so it comes last."""
+        (offered := Board()).replace(rows)
+        if self.has_board.is_set() or not offered.get(SETTINGS):
+            return
+        if not (offered.get(GENERATION) or offered.get(SETUP).has_master):
+            await asyncio.sleep(NEWCOMER_WAITS)
+        if not self.has_board.is_set():
+            self.board.replace(rows)
+            self.has_board.set()
+
     async def _serve(self, connection: socket.socket) -> None:
         member, handlers = Member(), Handlers()
         peer = member.peer = Peer(handlers, self.publish)
 
         async def hello(pid: int, rows: Rows) -> None:
-            if any(rows.values()) and not self.has_board.is_set():
-                self.board.replace(rows)
-                self.has_board.set()
+            await self._offer_board(rows)
             await self._open.wait()
             handlers.update(self.handlers)
             handlers.add(PING, lambda: peer.tell(CHANGES, {}))

@@ -17,6 +17,7 @@ from gateway.runtime.background import BackgroundTasks
 from gateway.runtime.board import Board, Rows
 from gateway.runtime.exits import describe_exit
 from gateway.runtime.messages import Handlers, Method, Peer, PeerLost
+from gateway.runtime.setup import SETUP
 from gateway.runtime.shared_numbers import new_table
 
 P = ParamSpec("P")
@@ -32,6 +33,7 @@ HEARTBEAT = 0.5
 SILENT_AFTER = 2.0
 AWAY_AFTER = 10.0  # the gateway turns unready
 _STUCK_AFTER, _START_TIMEOUT = 30.0, 300.0  # many workers on few cores start slowly
+NEWCOMER_WAITS = 0.3  # under gunicorn, for older workers, whose state must not be lost
 _RETRY_EVERY, _RESTART_GAP = 0.05, 1.0
 
 log = logging.getLogger("gateway")
@@ -49,7 +51,8 @@ class Link:
         self._peer: Peer | None = None
         self._pid = 0
         self._child: subprocess.Popen[bytes] | None = None
-        self._started_at = -_RESTART_GAP
+        self._in_master = self.board.get(SETUP).has_master
+        self._started_at = monotonic() - _RESTART_GAP + (0 if self._in_master else NEWCOMER_WAITS)
         self._lost = asyncio.Event()
         self._background = BackgroundTasks()
         self.handlers.add(CHANGES, self.board.apply)
@@ -63,6 +66,8 @@ class Link:
     async def close(self) -> None:
         """The coordinator exits when its last process has left."""
         await self._background.close()
+        if self._may_start and self._pid and rendezvous.is_stopped(self._pid):
+            self._kill()  # or it would stay for ever
         if peer := self._peer:
             peer.close()
             await peer.closed
@@ -100,12 +105,14 @@ class Link:
         while not self._peer:
             self._reap()
             if connection := rendezvous.connect(self._name):
+                self._pid = self._child.pid if self._child else rendezvous.pid_behind(connection)
                 with contextlib.suppress(ConnectionError):
                     await self._greet(connection)
             elif self._may_start and not self._child:
                 await asyncio.sleep(self._started_at + _RESTART_GAP - monotonic())
                 self._start()
             if not self._peer:
+                self._pid = 0
                 await asyncio.sleep(_RETRY_EVERY)
 
     def _start(self) -> None:
@@ -114,13 +121,15 @@ class Link:
         with listener:
             self.table = self.table if self.table >= 0 else new_table()
             handed = listener.fileno(), self.table
+            # Another server may have found the gateway's code where the interpreter would not.
+            path = {} if self._in_master else {"PYTHONPATH": os.pathsep.join(sys.path)}
             self._started_at = monotonic()
             self._child = subprocess.Popen(
                 [sys.executable, "-P", "-m", "gateway.coordinator", *map(str, handed)],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=handed,
-                env={"GRPC_VERBOSITY": "NONE", **os.environ},
+                env={"GRPC_VERBOSITY": "NONE", **os.environ, **path},
                 start_new_session=True,
             )
 
@@ -191,12 +200,13 @@ class Link:
                 peer.give_up()
         if self.away and not was_away and self.connections:
             log.error("the coordinator has not answered for %.0f s", self.silence)
-        pid = self._pid or (self._child.pid if self._child else 0)
-        if pid and self._may_start and self.silence >= SILENT_AFTER:
-            stuck = self.silence >= _STUCK_AFTER if peer else self._starts_for_too_long()
-            if stuck or rendezvous.is_stopped(pid):
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)  # so there are never two
+        if self._pid and self._may_start and self.silence >= SILENT_AFTER:
+            starting_for = min(self.silence, monotonic() - self._started_at) if self._child else 0
+            stuck = self.silence >= _STUCK_AFTER if peer else starting_for > _START_TIMEOUT
+            if stuck or rendezvous.is_stopped(self._pid):
+                self._kill()
 
-    def _starts_for_too_long(self) -> bool:
-        return min(self.silence, monotonic() - self._started_at) > _START_TIMEOUT
+    def _kill(self) -> None:
+        """So there are never two."""
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(self._pid, signal.SIGKILL)

@@ -71,11 +71,16 @@ def listen(name: str) -> socket.socket | None:
 
 
 def is_ours(connection: socket.socket) -> bool:
+    return not ABSTRACT or bool(pid_behind(connection))
+
+
+def pid_behind(connection: socket.socket) -> int:
+    """0 if that is not known, or the process is another user's or another container's."""
     if not ABSTRACT:
-        return True
+        return 0
     found = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     pid, uid, _ = _CREDENTIALS.unpack(found)
-    return bool(uid == os.geteuid() and pid)  # 0 for a process of another container
+    return int(pid) if uid == os.geteuid() else 0
 
 
 def is_stopped(pid: int) -> bool:

@@ -41,6 +41,7 @@ class SupervisorState:
 
 
 SETUP = Value("setup", Setup())
+GENERATION = Value("generation", 0)  # how many coordinators there have been
 SETTINGS = Value[Revision | None]("settings", None)
 RELOADS = Value("reloads", Reloads())
 SUPERVISOR = Value("supervisor", SupervisorState())

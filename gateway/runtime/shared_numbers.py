@@ -12,7 +12,6 @@ import mmap
 import os
 import tempfile
 import weakref
-from array import array
 from collections.abc import Hashable, Iterator, MutableSequence
 from typing import Any, Protocol
 
@@ -35,18 +34,6 @@ class Numbers(Protocol):
 
     def block(self, size: int, *name: Hashable) -> MutableSequence[float]:
         """The same numbers for the same name, in every worker. They begin as zeros."""
-
-
-class LocalNumbers:
-    """For one process. Several of these that are given the same `blocks` act as workers."""
-
-    def __init__(self, row: int = 0, blocks: dict[Hashable, Any] | None = None) -> None:
-        self.row = row
-        self._blocks = {} if blocks is None else blocks
-
-    def block(self, size: int, *name: Hashable) -> MutableSequence[float]:
-        block: MutableSequence[float] = self._blocks.setdefault(name, array("d", bytes(8 * size)))
-        return block
 
 
 class Locks:
@@ -120,10 +107,6 @@ class SharedNumbers:
             return view, Locks(self._fd, _NUMBERS_AT + 8 * start)
         # The table is full. That has been reported, and these numbers are this process's own.
         return memoryview(bytearray(8 * size)).cast("d"), Locks(self._fd, (1 + self._seat) << 40)
-
-    @property
-    def bytes_used(self) -> int:
-        return 8 * int(self._counts["numbers"])
 
     def _find(self, key: np.uint64, size: int) -> int:
         seats, blocks, numbers = self._counts.item()

@@ -110,9 +110,9 @@ class WorkerProcess:
         elif monotonic() - self._started_at > _RESTART_GAP:
             self._reap()
             details = fields(worker=self.process.pid)
+            self._start()
             log.warning("a worker %s; starting another", describe_exit(code), extra=details)
             events.add("restart", f"a worker {describe_exit(code)}, and is restarted", warning=True)
-            self._start()
 
     def ask_to_stop(self) -> None:
         self._listener.close()

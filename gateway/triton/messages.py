@@ -99,6 +99,8 @@ UNREADABLE_MODEL = re.compile("failed to poll from model repository")
 NO_MODEL = re.compile(f"{UNREADABLE_MODEL.pattern}|at least one version must be available")
 OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemory|MemoryError|bad_alloc|allocate", re.I)
 
+# gRPC's own words for a server whose kernel accepts a connection, and which then says nothing.
+NO_HANDSHAKE = re.compile(r"timed out before receiving SETTINGS frame")
 # gRPC's own words for a connection that broke.
 BROKEN_CONNECTION = re.compile(
     r"Socket closed|Connection (reset|refused|timed out)|Broken pipe|(recv|send)msg|GOAWAY"

@@ -200,7 +200,10 @@ class PolledReplica(Replica):
 
     def _poll_failed(self, error: Any, began: float) -> None:
         text = error.details() or error.code().name
-        if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED and self.channels.next_ready():
+        # A new coordinator cannot even connect to a Triton that has frozen before its time.
+        connected = self.channels.next_ready() or self.up or self.frozen_since
+        silent = error.code() is grpc.StatusCode.DEADLINE_EXCEEDED
+        if connected and (silent or messages.NO_HANDSHAKE.search(text)):
             if monotonic() - self.answered_at < PING_TIMEOUT:
                 return  # only the statistics have timed out
             self.frozen_since = self.frozen_since or began

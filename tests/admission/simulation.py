@@ -13,9 +13,9 @@ from gateway.admission.priority import Priority
 from gateway.admission.scheduler import Scheduler
 from gateway.config.settings import Settings
 from gateway.errors import GatewayError
-from gateway.runtime.shared_numbers import LocalNumbers
 from gateway.tensors.model import Model
 from gateway.triton.catalog import Counters
+from tests.support.shared import LocalNumbers
 
 POLL, REPORT = 0.5, 0.1  # how often a worker reads Triton's statistics, and its fellows' loads
 TRANSIT = 0.0005  # each way

@@ -9,10 +9,10 @@ class Whole(Site):
 
     def __init__(self, folder, *tritons, server="serve", **settings):
         super().__init__(folder, *tritons, tenants={"leaver": {}}, **settings)
-        if server == "gunicorn":
+        if server.startswith("gunicorn"):
             self.command = [sys.executable, "-m", "gunicorn", "-k", "uvicorn_worker.UvicornWorker"]
             self.command += ["-w2", "-b", f"127.0.0.1:{self.port}", "--no-control-socket"]
-            self.command += ["gateway.app:create_app()"]
+            self.command += [*server.split()[1:], "gateway.app:create_app()"]
 
     def start(self, ready=True):
         super().start(ready)

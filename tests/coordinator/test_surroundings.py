@@ -13,7 +13,7 @@ from tests.health import faults
 from tests.health.faults import callers, failures, wait_for_more
 from tests.loading.rig import X, bearer
 from tests.support.repository import puppet
-from tests.support.servers import free_port, is_running, wait_for
+from tests.support.servers import Triton, free_port, is_running, wait_for
 from tests.support.surroundings import full_tmpdir, no_more_files, own_tmpdir, wipe_tmpdir
 
 pytestmark = pytest.mark.slow
@@ -88,6 +88,17 @@ def test_what_changes_while_files_have_run_out_applies_afterwards(triton, tmp_pa
         wait_for(lambda: not (failing() or gateway.metric("config_refused")))
         assert gateway.metric("loop_failures_total") >= 3 and all(map(is_running, family))
         assert "Traceback" not in gateway.log()
+
+
+def test_a_worker_with_no_files_left_does_not_keep_a_returning_triton_unprobed(tmp_path):
+    triton = Triton(tmp_path / "triton", {"puppet": puppet()})
+    with triton, Whole(tmp_path, triton) as gateway:
+        for count, worker in enumerate(gateway.workers(), 2):
+            with no_more_files(worker):
+                triton.stop()
+                triton.start()
+                wait_for(lambda n=count: len(faults.messages(gateway, "is healthy")) == n)
+            wait_for(lambda: gateway.status("ready") == 200)
 
 
 def test_files_that_are_rewritten_in_place_apply_once_they_have_settled(triton, tmp_path):

@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -11,12 +12,12 @@ import psutil
 import pytest
 
 from tests.coordinator.rig import Whole
-from tests.health.faults import callers, failures, wait_for_more
+from tests.health.faults import callers, failures, supervised, wait_for_more
 from tests.loading.rig import CONTROL, X, bearer, held
 from tests.support import repository as models
 from tests.support.client import assert_error
 from tests.support.grpc_calls import Port, floats
-from tests.support.servers import Triton, is_running, wait_for
+from tests.support.servers import Gateway, Triton, is_running, wait_for
 from tests.support.surroundings import stopped
 
 pytestmark = pytest.mark.slow
@@ -45,6 +46,7 @@ def test_callers_notice_no_takeover_and_nothing_is_forgotten(triton, tmp_path, s
             for count, how in enumerate((signal.SIGKILL, signal.SIGSTOP), 1):
                 wait_for_more(replies, 10)
                 counted = gateway.metric("requests_total")
+                wait_for_more(replies, 10)
                 (first := gateway.coordinator()).send_signal(how)
                 gateway.wait_for_takeovers(count)
                 assert not is_running(first) and gateway.metric("requests_total") >= counted
@@ -102,6 +104,75 @@ def test_a_stopped_worker_keeps_neither_grpc_callers_nor_loads(triton, tmp_path,
             wait_for(lambda: all(served() for _ in range(12)))
             assert gateway.statuses(model="other") == {200}
         assert "is hung" not in gateway.log()
+
+
+def test_a_new_workers_old_settings_never_replace_those_in_use(triton, tmp_path):
+    with Whole(tmp_path, triton, server="gunicorn --preload") as gateway:
+        gateway.remove_leaver()
+        (tmp_path / "gateway.yaml").write_text("not: [valid")
+        for count in range(1, 4):
+            for process in (gateway.workers()[0], gateway.coordinator()):
+                process.kill()
+            gateway.wait_for_takeovers(count)
+            assert gateway.statuses("leaver") == {401}
+
+
+def test_preloaded_workers_that_all_start_anew_read_the_file_first(triton, tmp_path):
+    with Whole(tmp_path, triton, server="gunicorn --preload") as gateway:
+        gateway.remove_leaver()
+        for process in (gateway.coordinator(), *gateway.workers()):
+            process.kill()
+        assert wait_for(lambda: gateway.statuses("leaver")) == {401}
+
+
+def test_gunicorn_can_replace_its_workers_while_the_coordinator_is_stopped(triton, tmp_path):
+    with Whole(tmp_path, triton, server="gunicorn") as gateway:
+        workers = gateway.workers()
+        with stopped(first := gateway.coordinator()):
+            gateway.process.send_signal(signal.SIGHUP)
+            wait_for(lambda: not any(map(is_running, [first, *workers])))
+        wait_for(lambda: gateway.statuses() == {200})
+
+
+def test_a_worker_that_is_stopped_through_a_takeover_is_still_replaced(triton, tmp_path):
+    with Whole(tmp_path, triton) as gateway, stopped(victim := gateway.workers()[0]):
+        gateway.coordinator().kill()
+        wait_for(lambda: not is_running(victim), 30)
+
+
+def test_a_triton_that_is_frozen_through_a_takeover_is_still_restarted(tmp_path):
+    health = {"restart_after_ms": 8000}
+    with supervised(tmp_path, {"m": models.puppet()}, health=health) as gateway:
+        server = next(each for each in gateway.family() if each.name() == "tritonserver")
+        with stopped(server):
+            wait_for(lambda: gateway.status("ready") == 503)
+            gateway.coordinator().kill()
+            wait_for(lambda: "restarting Triton: Triton is frozen" in gateway.log())
+        wait_for(lambda: gateway.status("ready") == 200)
+
+
+def test_a_takeover_leaves_alone_what_was_loaded_on_tritons_own_port(triton, tmp_path):
+    with Whole(tmp_path, triton) as gateway:
+        gateway.control("load", "slow").raise_for_status()
+        gateway.control("unload", "slow").raise_for_status()
+        triton.request("POST", "/v2/repository/models/slow/load").raise_for_status()
+        wait_for(lambda: gateway.statuses(model="slow") == {200})
+        gateway.coordinator().kill()
+        gateway.wait_for_takeovers(1)
+        probes = gateway.metric("probe_duration_seconds_count", model="slow")
+        wait_for(lambda: gateway.metric("probe_duration_seconds_count", model="slow") > probes + 1)
+        assert len(gateway.events("unload", model="slow")) == 1
+
+
+def test_a_worker_that_resumes_does_not_make_its_model_look_hung(triton, tmp_path):
+    health = {"hung_after_ms": 3000}
+    with Gateway(tmp_path, triton, health=health) as gateway, ThreadPoolExecutor() as pool:
+        slow = pool.submit(gateway.infer, "puppet", X, parameters={"sleep_ms": 600}, id="paused")
+        wait_for(lambda: "paused" in triton.control("puppet").lines())
+        with stopped(gateway.workers()[0]):
+            time.sleep(5)  # nothing can be asked of a stopped worker
+        assert slow.result().status_code == 200 and gateway.status("deep") == 200
+    assert "is hung" not in gateway.log()
 
 
 def test_once_one_worker_says_ready_all_do(triton, tmp_path):

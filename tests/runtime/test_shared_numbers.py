@@ -12,7 +12,7 @@ def test_names_that_come_and_go_take_no_more_room_and_begin_as_zeros():
         block = numbers.block(644, "model time", replica)
         assert not any(block)
         block[5] = 1
-    assert numbers.bytes_used == 3 * 644 * 8 and kept[0] == 7
+    assert numbers._counts["numbers"] == 3 * 644 and kept[0] == 7
 
 
 def test_a_block_that_another_process_holds_is_not_given_away():

@@ -7,13 +7,12 @@ import pytest
 from gateway.config.settings import Settings
 from gateway.config.tenants import TenantSettings
 from gateway.errors import RateLimited, SetupError
-from gateway.runtime.shared_numbers import LocalNumbers
 from gateway.tenants.keys_file import check_keys_files
 from gateway.tenants.parameters import lower_priority, private_sequence_id
 from gateway.tenants.rates import Rates
 from gateway.tenants.tenant import Tenant
 from gateway.tensors.model import Model
-from tests.support.shared import keys_of
+from tests.support.shared import LocalNumbers, keys_of
 
 
 def settings_with(folder, **texts):
