@@ -28,9 +28,10 @@ _OPTIONS = (
     ("grpc.keepalive_timeout_ms", 20_000),
     ("grpc.keepalive_permit_without_calls", 0),
     ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 400),
 )
+_BACKOFF_MS = 100  # at most, and longer where several channels are trying
 _RECONNECT_TIMEOUT = 0.25
+_LAST_CALLS_END_WITHIN = 600.0  # on a connection that a stopping Triton has kept open for them
 _CONNECTING = (grpc.ChannelConnectivity.IDLE, grpc.ChannelConnectivity.CONNECTING)
 _ROTATE_AFTER_BYTES = 64 * 1024
 _CALL_BYTES = 1024  # each call counts as this many bytes on top of its tensors
@@ -55,16 +56,29 @@ class Channels:
     """Create this after the fork, on the event loop that will use it."""
 
     def __init__(self, address: str, name: str, count: int, tls: TritonTls) -> None:
+        options = *_OPTIONS, ("grpc.max_reconnect_backoff_ms", _BACKOFF_MS * min(count, 4))
+
         def connect() -> Any:
             if not tls.in_use:
-                return grpc.aio.insecure_channel(address, _OPTIONS)
+                return grpc.aio.insecure_channel(address, options)
             # The address is an IP, but the certificate names the host that resolved to it.
             server_name = ("grpc.ssl_target_name_override", tls.server_name or name)
-            return grpc.aio.secure_channel(address, credentials(tls), (*_OPTIONS, server_name))
+            return grpc.aio.secure_channel(address, credentials(tls), (*options, server_name))
 
-        connections = [connect() for _ in range(count)]
-        self._channels = deque(Channel(c, GRPCInferenceServiceStub(c)) for c in connections)
+        self._connect = connect
+        self._channels = deque(self._new_channel() for _ in range(count))
         self._bytes_since_rotation = 0
+
+    def _new_channel(self) -> Channel:
+        return Channel(connection := self._connect(), GRPCInferenceServiceStub(connection))
+
+    async def skip_backoff(self) -> None:
+        """For when Triton is known to be back. gRPC can do that only with a new channel."""
+        waiting = self._channels[0]
+        if waiting.connection.get_state() is grpc.ChannelConnectivity.TRANSIENT_FAILURE:
+            self._channels[0] = self._new_channel()
+            self._channels[0].connection.get_state(try_to_connect=True)
+            await waiting.connection.close(grace=_LAST_CALLS_END_WITHIN)
 
     def take(self, size: int) -> Channel | None:
         """Round-robin by bytes, not by call, so that consecutive small calls share system calls."""

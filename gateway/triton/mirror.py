@@ -87,6 +87,8 @@ class MirroredReplica(Replica):
         if restarted or not state.up:
             self.up, self.problem = False, state.problem or "not connected yet"
         if state.up and not self.up and not self._come_up():
+            if restarted:
+                self._background.start(self.channels.skip_backoff())
             self._connect(after=_LOOK_EVERY)
 
     async def connected(self) -> None:
