@@ -51,6 +51,7 @@ class ReplicaCapacity:
     streams: int = 0  # those in flight that have begun to respond
     closed_until: float = 0.0  # so that nothing joins the batch of a request that must be alone
     alone_inside: int = 0
+    long_inside: int = 0
     draining: bool = False  # such a request waits for an instance, so no other is let in
     last_granted: float = 0.0
     passed_over: int = 0  # for being slow, since it last got a request
@@ -99,6 +100,8 @@ class ReplicaCapacity:
             return not self.draining
         if self.draining:
             return False
+        if job.long and self.long_inside >= self.limit.model.instances:
+            return False  # inside Triton it would only make the cheap jobs wait twice as long
         if self.load < self.limit.value:
             return True
         self.limit.was_reached = True
@@ -265,6 +268,7 @@ class ReplicaCapacity:
         self.inflight += sign
         self.jobs += sign * len(permit.jobs)
         self.alone_inside += sign * permit.lead.alone
+        self.long_inside += sign * permit.lead.long
         if permit.lead.next_step:
             self.sequence_steps += sign
         else:

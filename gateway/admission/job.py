@@ -39,6 +39,7 @@ class Job:
     weight: float = field(default=1.0, init=False)  # of each item; see size_costs.py
     work: float = field(default=1.0, init=False)  # the weighted items that it adds to the queue
     size_class: int = field(default=0, init=False)  # 0 for all that are cheap
+    long: bool = field(default=False, init=False)  # many cheap jobs would fit into its time
     gives_way: float = field(default=0.0, init=False)  # seconds; for the order alone
     group: Hashable = field(default=None, init=False)  # set while it is in the queue
 

@@ -17,7 +17,8 @@ _REFUSALS_AMONG = 50  # recent jobs
 # The costly classes share one part in so many of an instance's time, for turns at the front.
 # Now and then one runs whatever the estimates say, or a wrong figure could shut its class out.
 _TURN_EVERY, _TRIAL_EVERY = 8.0, 32.0
-_COSTLY = 1.5  # times the cheapest class
+_COSTLY, _LONG = 1.5, 10.0  # times the cheapest class
+_ROUND_TRIP = 0.005  # between two long calls the model may stand idle for so long
 
 
 @dataclass(slots=True)
@@ -61,6 +62,7 @@ class SizeCosts:
         if own.seconds <= _COSTLY * cheapest:
             return
         job.size_class, timeout = key, job.deadline - now
+        job.long = own.seconds > _LONG * max(cheapest, _ROUND_TRIP) and not job.model.mixes_requests
         lengths = _GIVES_WAY + _MORE_WHEN_REFUSING * self._refused
         job.gives_way = min(lengths * own.seconds, timeout / 2)
         if now > own.turn_at and not job.alone:

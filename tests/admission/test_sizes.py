@@ -22,7 +22,7 @@ def short_and_long(short_rate, timeout=1, **more):
 @pytest.mark.parametrize("settings", [{}, {"tenants": {"a": {"keys_file": "a"}}}])
 def test_short_requests_are_served_and_long_ones_get_the_rest(settings):
     sim, short, long = short_and_long(40, **settings)
-    assert sim.share("served", short) >= 0.9
+    assert sim.share("served", short) >= 0.95
     assert sim.share("late", short + long) < 0.02
     assert 0.01 * sim.served(12, short) + 0.3 * sim.served(12, long) >= 0.85 * 12
 
