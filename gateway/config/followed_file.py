@@ -41,7 +41,7 @@ class Settling:
             if whole.data and whole.data.startswith(content.data) and now < last + _REWRITES_WITHIN
         }
         may_be_part = bool(self._seen)
-        if may_be_part and written_at != self._written_at:
+        if (may_be_part or not content.data) and written_at != self._written_at:
             since = now
         self._seen[content], self._written_at = (since, now), written_at
         if self._unsettled_since is None:

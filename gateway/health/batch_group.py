@@ -6,9 +6,10 @@ worker's scheduler reserves the models for it. That holds callers up, so it is d
 
 from collections.abc import Callable, Collection, Iterable
 
+from gateway.health.probe_order import ProbeOrder
 from gateway.health.probes import Outcome, split_sample
 from gateway.health.schedule import CALLERS_STAY, Due, Need, due
-from gateway.health.tracker import ModelTracker, ProbeOrder
+from gateway.health.tracker import ModelTracker
 
 LONGEST_PAUSE = 1.5  # while there are callers
 _FIRST_REST, _LONGEST_REST = 2.0, 60.0  # between two pauses that callers have had to wait out

@@ -24,12 +24,13 @@ from gateway.health.batch_group import BatchGroup
 from gateway.health.evidence import Evidence
 from gateway.health.healing import ReloadOrder
 from gateway.health.probe_lines import ProbeLines, routine_budget
+from gateway.health.probe_order import ProbeOrder
 from gateway.health.probes import ProbeResult
 from gateway.health.restarts import Restarts
 from gateway.health.schedule import Need
 from gateway.health.snapshot import HealthSnapshot, ReplicaHealth
 from gateway.health.state import Cause, ModelHealth, advance
-from gateway.health.tracker import ModelTracker, ProbeOrder, ReplicaView
+from gateway.health.tracker import ModelTracker, ReplicaView
 from gateway.health.tracker_set import TrackerSet
 from gateway.routing.observations import Observations
 from gateway.triton.published import Place

@@ -9,7 +9,8 @@ from gateway.health.probes import SUPPLIED, Outcome, ProbeResult
 from gateway.triton.messages import STICKY_FAULT
 
 if TYPE_CHECKING:
-    from gateway.health.tracker import ModelTracker, ProbeOrder
+    from gateway.health.probe_order import ProbeOrder
+    from gateway.health.tracker import ModelTracker
 
 _CRASHES_WITHIN = 2.5  # a Triton that dies this soon after a probe was sent has died of it
 

@@ -12,11 +12,11 @@ from gateway.config.live import LiveSettings
 from gateway.health.changes import publish
 from gateway.health.evaluator import Circumstances, HealthEvaluator
 from gateway.health.healing import ReloadOrder
+from gateway.health.probe_order import ProbeOrder
 from gateway.health.probe_sender import ProbeSender
 from gateway.health.published import HEALTH, HISTORIES, PROBE_NOW
 from gateway.health.snapshot import HealthSnapshot
 from gateway.health.state import State
-from gateway.health.tracker import ProbeOrder
 from gateway.health.worker_news import LOADS, NEWS, QUEUED, WorkerNews
 from gateway.routing.observations import Observations
 from gateway.runtime.background import BackgroundTasks, until_next_tick

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from gateway.config.settings import Health
 from gateway.health.batch_group import BatchGroup
+from gateway.health.probe_order import ProbeOrder
 from gateway.health.schedule import Need
-from gateway.health.tracker import ProbeOrder
 
 # First probes, and those for /health/deep: so many are on their way. A slow one stops counting.
 _AT_ONCE, _COUNTS_FOR = 16, 0.25

@@ -6,9 +6,9 @@ import os
 from collections.abc import Iterator
 
 from gateway.errors import GatewayError
+from gateway.health.probe_order import ProbeOrder
 from gateway.health.probes import Outcome, ProbeResult
 from gateway.health.published import PROBE, RELEASE, RESERVE
-from gateway.health.tracker import ProbeOrder
 from gateway.runtime.hub import Hub, Member
 from gateway.runtime.messages import PeerLost
 

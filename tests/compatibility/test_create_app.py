@@ -1,4 +1,4 @@
-"""Each use has a process of its own, since metrics are global to one."""
+"""`create_app` under other servers, and with a user's own routes."""
 
 import sys
 

@@ -37,6 +37,10 @@ def test_a_file_that_is_rewritten_all_the_time_counts_and_its_gaps_do_not(text, 
     assert {data for _, data in found} == {text} and found[0][0] < 3
 
 
+def test_to_find_it_empty_during_several_rewrites_is_not_to_find_that_it_stays_empty():
+    assert not settled([(b"", look) for look in range(20)])
+
+
 def test_a_file_that_never_stops_changing_counts_every_five_seconds():
     found = settled([(b"# %d\n" % look + WHOLE, look) for look in range(60)])
     assert [at for at, _ in found] == pytest.approx([5, 10.2], abs=0.3)
