@@ -98,7 +98,7 @@ $(VENV)/.run: pyproject.toml constraints.txt
 	@touch $@
 
 $(VENV)/.examples: $(VENV)/.run
-	@$(PIP) --editable '.[text,examples]'
+	@$(PIP) --editable '.[text]'
 	@touch $@
 
 # transformers and cohere need an older `tokenizers` than the gateway, so they are kept apart.
@@ -108,5 +108,5 @@ $(CLIENTS)/.installed: tests/examples/requirements.txt
 	@touch $@
 
 $(VENV)/.dev: $(VENV)/.run
-	$(PIP) --editable '.[local,otel,redis,text,examples,dev]'
+	$(PIP) --editable '.[local,otel,redis,text,dev]'
 	@touch $@

@@ -3,10 +3,11 @@ models:
   minilm:
     task: embeddings
     tokenizer: sentence-transformers/all-MiniLM-L6-v2
-    pooling: mean
+    truncate: end
   reranker:
     task: rerank
     tokenizer: cross-encoder/ms-marco-MiniLM-L6-v2
+    truncate: end
   writer:
     task: chat
     tokenizer: HuggingFaceTB/SmolLM2-135M-Instruct

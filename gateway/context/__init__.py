@@ -23,7 +23,7 @@ class RequestContext:
     priority = Priority.NORMAL  # as far as the tenant may have what the caller asked for
     # steps/record.py
     span: Any = None
-    traceparent = ""  # for Triton
+    trace_headers: tuple[tuple[str, str], ...] = ()  # for Triton
     # steps/order.py
     position: Position | None = None  # among the steps that must stay in order
     # steps/restrict.py

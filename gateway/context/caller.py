@@ -11,7 +11,7 @@ class Caller:
     request_id: str
     peer: Hashable = None  # the same for all requests of one connection
     authorization: bytes = b""
-    traceparent: str = ""
+    trace_headers: tuple[tuple[str, str], ...] = ()  # traceparent, and then any tracestate
     priority: Priority = Priority.NORMAL
     routing_key: bytes = b""  # keeps a caller on one target of an alias
     may_split: bool = False  # its rows are separate items
@@ -19,4 +19,4 @@ class Caller:
     @property
     def sampled(self) -> bool:
         """Whether it asks for a trace."""
-        return bool(self.traceparent and int(self.traceparent[-1], 16) & 1)
+        return bool(self.trace_headers and int(self.trace_headers[0][1][-1], 16) & 1)

@@ -15,6 +15,7 @@ from gateway.doctor.probe_text import probe_to_paste
 from gateway.doctor.report import Finding, Result, print_findings
 from gateway.doctor.rollout import examine_aliases, examine_control, examine_loading
 from gateway.doctor.rows import examine_rows
+from gateway.doctor.text import examine_text
 from gateway.errors import GatewayError, SetupError, nearest
 from gateway.health import explain
 from gateway.health.probes import ProbeStatus
@@ -54,6 +55,7 @@ def run_doctor(
             Finding("config", Result.NOTE, text, "rename or unset it") for text in warnings
         ]
         findings += [Finding("config", Result.NOTE, text, "edit that file") for text in about_files]
+        findings += examine_text(settings)
         with contextlib.ExitStack() as stack:
             if repository is not None:
                 supervisor = Supervisor(repository, extra, LiveSettings(settings))

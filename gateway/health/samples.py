@@ -28,13 +28,13 @@ from gateway.tensors.tensor import (
     pack_elements,
     raw,
 )
+from gateway.text.engines import ONE_TOKEN
 
 MAX_VALUES = 32 * MIB
 _RANDOM_BITS = 20  # enough that a response cache is unlikely to have seen the input
 
 # The inputs that tell a text generator how much to write. A probe asks for one token.
-_TOKEN_COUNTS = ("max_tokens", "max_new_tokens", "max_output_len", "request_output_len")
-_VLLM_PARAMETERS = "sampling_parameters"
+_ONE_TOKEN = ONE_TOKEN | {"max_new_tokens": 1, "max_output_len": 1, "request_output_len": 1}
 # On a GPU, an integer that is out of range breaks CUDA for the whole process. These are valid.
 _KNOWN_INTEGERS = {
     **dict.fromkeys(("input_ids", "token_type_ids", "segment_ids"), 0),
@@ -192,7 +192,7 @@ def _fill(
 
 def _one_token(spec: TensorSpec, count: int) -> Buffer:
     if spec.datatype == BYTES:
-        return pack_elements([b'{"max_tokens": 1}'] * count)
+        return pack_elements([str(_ONE_TOKEN[spec.name.lower()]).encode()] * count)
     return raw(np.ones(count, DTYPES[spec.datatype]))
 
 
@@ -202,9 +202,7 @@ def _may_take_a_file(spec: TensorSpec) -> bool:
 
 
 def _asks_for_one_token(spec: TensorSpec) -> bool:
-    if spec.datatype == BYTES:
-        return spec.name.lower() == _VLLM_PARAMETERS
-    return spec.name.lower() in _TOKEN_COUNTS
+    return isinstance(_ONE_TOKEN.get(spec.name.lower()), str if spec.datatype == BYTES else int)
 
 
 def sequence_of_one(model: Model) -> dict[str, Any]:

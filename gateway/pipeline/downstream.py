@@ -10,7 +10,7 @@ from gateway.tensors.tensor import Buffer
 
 
 class Downstream(ABC):
-    """The pipeline calls these methods in this order. All but the last two may raise our errors."""
+    """The pipeline calls these methods in this order. All but the last three may raise errors."""
 
     route: str  # names the request's span
     body_may_set_deadline = False
@@ -61,6 +61,10 @@ class Downstream(ABC):
     def present(self, error: GatewayError) -> GatewayError:
         """The error as this protocol reports it, and so as it is recorded."""
         return error
+
+    @abstractmethod
+    def span_attributes(self, error: GatewayError | None) -> dict[str, object]:
+        """Those of OpenTelemetry's conventions for this protocol, once the request has ended."""
 
     @abstractmethod
     async def finish(self, reply: Encoded | None, error: GatewayError | None) -> None:

@@ -21,7 +21,13 @@ from gateway.pipeline.steps.encode import encode, encode_streamed
 from gateway.pipeline.steps.forward import forward_headers
 from gateway.pipeline.steps.order import join_sequence, leave_position, parse_in_order
 from gateway.pipeline.steps.recheck import another_model, changed_too_late
-from gateway.pipeline.steps.record import as_gateway_error, record, start_span
+from gateway.pipeline.steps.record import (
+    as_gateway_error,
+    end_span,
+    record,
+    record_first_token,
+    start_span,
+)
 from gateway.pipeline.steps.resolve import resolve, resolve_body
 from gateway.pipeline.steps.restrict import (
     refuse_over_rate,
@@ -57,7 +63,9 @@ async def serve(services: Services, context: RequestContext, downstream: Downstr
     leave_position(context)
     context.target.release()
     try:
-        record(services, context, error)  # metrics, the log line and the span
+        record(services, context, error)  # metrics and the log line
+        if context.span:
+            end_span(services, context, downstream, error)
         context.claim.release(keep=reply.size if reply else 0)  # only the reply is in memory
         await downstream.finish(reply, error)
     finally:
@@ -147,9 +155,15 @@ async def _infer_each(
     services: Services, context: RequestContext, model: Model, codec: Codec, request: Request
 ) -> AsyncGenerator[Encoded, None]:
     if not model.decoupled:
-        yield await _infer(services, context, model, codec, request)
+        whole = await _infer(services, context, model, codec, request)
+        record_first_token(services, context, model)
+        yield whole
         return
     expect_reply(services, context, model, codec, request)
     async with aclosing(send_streaming(services, context, model, request)) as replies:
+        first = True
         async for reply in replies:
+            if first:
+                record_first_token(services, context, model)
+            first = False
             yield await encode_streamed(services, context, codec, reply)

@@ -27,7 +27,7 @@ class Attempt(Job):
     may_run_twice: bool = False
     may_load: bool = False  # its model, if that has just been unloaded
     asked: tuple[str, str] = ("", "")  # the name and the version that the caller gave
-    traceparent: str = ""
+    trace_headers: tuple[tuple[str, str], ...] = ()
     position: Position | None = None  # in its sequence
     filling: Sequence[Request] = ()  # rows that follow its own, and belong to nobody
     force_shm: bool = False  # use shared memory however small the tensors are

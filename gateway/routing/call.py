@@ -79,8 +79,8 @@ class Call:
             first.on_send(self.permit)
         if self.request.id != first.caller.request_id:
             metadata.append(("x-request-id", first.caller.request_id))
-        if first.traceparent and len(self.attempts) == 1:
-            metadata.append(("traceparent", first.traceparent))
+        if len(self.attempts) == 1:
+            metadata += first.trace_headers
         return metadata
 
     async def run(self) -> None:

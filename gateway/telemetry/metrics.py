@@ -96,6 +96,8 @@ class Metrics:
         self._version_durations = Histogram("version_duration_seconds", text, "model", "version")
         text = "Time in a stage."
         self._stage_durations = Histogram("stage_duration_seconds", text, "model", "stage")
+        text = "From arrival to a text generator's first response."
+        self.first_token = Histogram("first_token_seconds", text, "model")
         text = "Requests in each successful call to a model that is merged."
         self.merged_calls = Histogram("merged_call_requests", text, "model", bounds=_SIZES)
         by = "tenant", "model"

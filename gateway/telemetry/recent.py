@@ -48,6 +48,7 @@ _COUNTED_AS = {
     **dict.fromkeys(["ok", "cancelled"]),
     **dict.fromkeys(["overloaded", "rate_limited"], Count.REFUSALS),
     **dict.fromkeys(["invalid_request", "not_found", "too_large", "slow_body"], Count.INVALID),
+    "context_length_exceeded": Count.INVALID,
     **dict.fromkeys(["unauthorized", "forbidden"], Count.INVALID),
 }
 _TIMED = ("ok", "deadline_exceeded")  # quick failures would hide slow answers

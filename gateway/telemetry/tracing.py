@@ -6,6 +6,8 @@ from typing import Any
 
 from gateway.telemetry.logs import log
 
+Metadata = tuple[tuple[str, str], ...]
+
 
 class Tracing:
     def __init__(self) -> None:
@@ -25,50 +27,38 @@ class Tracing:
         self._propagator = TraceContextTextMapPropagator()
 
     def start_span(
-        self, route: str, request_id: str, traceparent: str, arrived: float
-    ) -> tuple[Any, str]:
-        """The request's span, and the `traceparent` that puts Triton's spans under it.
+        self, route: str, trace_headers: Metadata, arrived: float
+    ) -> tuple[Any, Metadata]:
+        """The request's span, and the headers that put Triton's spans under it.
 
         `route` is an HTTP path, or gRPC's SERVICE/METHOD.
         """
         from opentelemetry import trace
 
-        carrier = {"traceparent": traceparent}
-        if route.startswith("/"):
-            name, named = f"POST {route}", {"http.request.method": "POST", "http.route": route}
-        else:
-            service, _, method = route.partition("/")
-            name, named = (
-                route,
-                {"rpc.system": "grpc", "rpc.service": service, "rpc.method": method},
-            )
         span = self._tracer.start_span(
-            name,
-            self._propagator.extract(carrier),
+            f"POST {route}" if route.startswith("/") else route,
+            self._propagator.extract(dict(trace_headers)),
             trace.SpanKind.SERVER,
-            {**named, "gateway.request_id": request_id},
             start_time=_wall_ns(arrived),
         )
+        carrier: dict[str, str] = {}
         self._propagator.inject(carrier, trace.set_span_in_context(span))
-        return span, carrier["traceparent"]
+        return span, tuple(carrier.items())
 
     def end_span(
-        self, span: Any, stages: list[tuple[str, float]], model: str, status: int, code: str
+        self, span: Any, stages: list[tuple[str, float]], attributes: dict[str, object]
     ) -> None:
         """Adds a child span for each stage, and ends `span`. `stages` holds their start times."""
         from opentelemetry import trace
 
-        if span.is_recording():
-            ends = [*(start for _, start in stages[1:]), time.monotonic()]
-            parent = trace.set_span_in_context(span)
-            for (stage, start), end in zip(stages, ends, strict=True):
-                child = self._tracer.start_span(stage, parent, start_time=_wall_ns(start))
-                child.end(_wall_ns(end))
-            if "http.route" in span.attributes:
-                span.set_attribute("http.response.status_code", status)
-            span.set_attributes({"gateway.model": model, "gateway.code": code})
-            if status >= 500:
-                span.set_status(trace.StatusCode.ERROR)
+        ends = [*(start for _, start in stages[1:]), time.monotonic()]
+        parent = trace.set_span_in_context(span)
+        for (stage, start), end in zip(stages, ends, strict=True):
+            child = self._tracer.start_span(stage, parent, start_time=_wall_ns(start))
+            child.end(_wall_ns(end))
+        span.set_attributes(attributes)
+        if "error.type" in attributes:
+            span.set_status(trace.StatusCode.ERROR)
         span.end()
 
     def close(self) -> None:

@@ -75,6 +75,7 @@ class Model:
     nested: bool = False  # an ensemble that has another as a step
     stateless_outputs: frozenset[str] = frozenset()  # of an ensemble: no stateful step feeds them
     warmup: dict[str, WarmupInput] = field(default_factory=dict)
+    parameters: dict[str, str] = field(default_factory=dict, repr=False)  # may hold secrets
     key: str = field(init=False)  # Triton runs each version by itself, so most state is kept by key
     acts_on_ids: bool = field(init=False)  # a later request may stop or steer one with its id
     names: list[str] = field(init=False)  # its own, and those of its steps

@@ -1,31 +1,40 @@
-"""Loads the tokenizer and the chat template that a model's settings name."""
+"""Loads the files that a model's settings name: its tokenizer, its recipe and its templates."""
 
 import asyncio
+import dataclasses
 import functools
 import importlib
-from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from gateway.config.settings import Settings
 from gateway.config.text import TextOfModel
 from gateway.errors import SetupError, Unavailable
-from gateway.text import files
+from gateway.text import files, template_files, tokenizer_config
+from gateway.text.recipe import Recipe, read_recipe
+from gateway.text.template_files import DEFAULT, FOR_TOOLS
 
 if TYPE_CHECKING:
     from gateway.text.template import ChatTemplate
     from gateway.text.tokenizer import Tokenizer
 
-_EXTRA = ("gateway.text.tokenizer", "gateway.text.template", "huggingface_hub")
+_EXTRA = ("gateway.text.tokenizer", "gateway.text.template", "huggingface_hub", "safetensors")
 
 
 @dataclass(frozen=True, slots=True)
 class Assets:
     tokenizer: "Tokenizer | None" = None
+    recipe: Recipe = field(default_factory=Recipe)
     template: "ChatTemplate | None" = None
-    limit: int | None = None  # the most tokens that the model reads
+    tools_template: "ChatTemplate | None" = None
+    # The model tokenizes a prompt, and adds this token to its start. None if that is not known.
+    added_bos: str | None = ""
+    # The most tokens that it reads. An engine may stretch the positions, so only an encoder is
+    # held to those.
+    limit: int | None = None
+    encoder_limit: int | None = None
 
 
 NO_ASSETS = Assets()
@@ -41,35 +50,112 @@ def check_text_settings(settings: Settings, in_use: Settings | None = None) -> l
                 raise SetupError(f"models.{name}.{needs_it} needs models.{name}.tokenizer; set it")
         assets = load(name, text, refresh=text.tokenizer not in fetched)
         fetched.add(text.tokenizer)
-        if text.task == "chat" and not assets.template:
-            warnings.append(
-                f'model "{name}" has no chat template, so it serves only /v1/completions; '
-                f"set models.{name}.chat_template, or a tokenizer that has one"
-            )
+        if warning := _warning(name, text, assets):
+            warnings.append(warning)
     return warnings
+
+
+def _warning(name: str, text: TextOfModel, assets: Assets) -> str | None:
+    if not (template := assets.tools_template):
+        if text.task != "chat" and not text.tools:
+            return None
+        return (
+            f'model "{name}" has no chat template, so it serves only /v1/completions; '
+            f"set models.{name}.chat_template, or a tokenizer that has one"
+        )
+    if text.tools not in (None, "ignore") and "tools" not in template.program.variables:
+        return (
+            f'the chat template of model "{name}" does not read `tools`, so requests with tools '
+            f"are refused; name one that does in models.{name}.chat_template"
+        )
+    if assets.added_bos is None and "bos_token" in template.program.variables:
+        return (
+            f'the chat template of model "{name}" writes bos_token, which the engine may add '
+            f"again; set models.{name}.tokenizer, which tells"
+        )
+    return None
 
 
 def load(model: str, text: TextOfModel, refresh: bool = False) -> Assets:
     if not (text.tokenizer or text.chat_template):
         return NO_ASSETS
-    setting = "tokenizer" if text.tokenizer else "chat_template"
     _require_extra(model, text)
-    from gateway.text.template import ChatTemplate
-
+    setting = "tokenizer"
     try:
-        tokenizer = source = None
+        assets, sources = NO_ASSETS, {}
         if text.tokenizer:
-            folder = files.find_folder(text.tokenizer, refresh)
-            tokenizer = _tokenizer(folder, _change_times(folder.glob("*.json")))
-            source = files.template_in_folder(folder)
+            assets = _with_tokenizer(files.find_folder(text.tokenizer, refresh), text)
+            sources = template_files.templates_in_folder(assets.recipe.folder)
         if text.chat_template:
-            setting, source = "chat_template", files.template_in_file(text.chat_template)
-        tokens = tokenizer.special_tokens if tokenizer else {}
-        template = ChatTemplate(source, tokens) if source else None
+            setting = "chat_template"
+            sources = template_files.templates_in_file(text.chat_template)
+        return _with_templates(assets, sources, text) if DEFAULT in sources else assets
     except SetupError as error:
         raise SetupError(f"models.{model}.{setting}: {error}") from None
-    limit = text.max_input_tokens or (tokenizer.limit if tokenizer else None)
-    return Assets(tokenizer, template, limit)
+
+
+def _with_tokenizer(folder: Path, text: TextOfModel) -> Assets:
+    tokenizer, own = _read_folder(folder, text.task == "chat", files.change_times(folder))
+    stated = text.max_input_tokens or own.limit
+    limit = stated or tokenizer.limit or tokenizer.usual_cut
+    lowest = min(filter(None, (tokenizer.limit, own.positions)), default=limit)
+    return Assets(
+        tokenizer,
+        own.with_settings(text),
+        added_bos=tokenizer.added_bos,
+        limit=limit,
+        encoder_limit=stated or lowest,
+    )
+
+
+@functools.lru_cache(maxsize=32)
+def _read_folder(
+    folder: Path, for_chat: bool, change_times: frozenset[int]
+) -> tuple["Tokenizer", Recipe]:
+    """Models that name one folder share this, and so do settings that were reloaded."""
+    from gateway.text.tokenizer import Tokenizer
+
+    recipe = Recipe(folder) if for_chat else read_recipe(folder)
+    return Tokenizer(recipe.folder, recipe.tokenizer_options, recipe.lower_case), recipe
+
+
+def _with_templates(assets: Assets, sources: dict[str, str], text: TextOfModel) -> Assets:
+    from gateway.text.template import SPECIAL_TOKENS, ChatTemplate
+
+    config = template_files.config_of_file(text.chat_template) if text.chat_template else {}
+    tokens, reserved = (
+        tokenizer_config.special_tokens(config),
+        tokenizer_config.reserved_tokens(config),
+    )
+    added, bos = None, assets.added_bos
+    if tokenizer := assets.tokenizer:
+        tokens, added = tokens | tokenizer.special_tokens, tokenizer.added_tokens
+        reserved |= tokenizer.reserved_tokens
+    elif text.chat_template and "bos_token" in tokens:
+        bos = _added_bos(text.chat_template, config, tokens["bos_token"])
+    made = {name: ChatTemplate(source, tokens, reserved, added) for name, source in sources.items()}
+    for program in () if tokenizer else [each.program for each in made.values()]:
+        # A config with `"bos_token": null` says that there is none.
+        wanted = (program.variables & SPECIAL_TOKENS) - program.optional_variables
+        if missing := sorted(wanted - config.keys() - tokens.keys()):
+            raise SetupError(
+                f"the template uses {' and '.join(missing)}, which no file gives; set the "
+                "model's tokenizer too, or name its tokenizer_config.json here"
+            )
+    usual = made[DEFAULT]
+    return dataclasses.replace(
+        assets, template=usual, tools_template=made.get(FOR_TOOLS, usual), added_bos=bos
+    )
+
+
+def _added_bos(template: Path, config: dict[str, Any], token: str) -> str | None:
+    """For a model whose settings name no tokenizer."""
+    if (template.parent / "tokenizer.json").exists():
+        tokenizer, _ = _read_folder(template.parent, True, files.change_times(template.parent))
+        if tokenizer.special_tokens.get("bos_token") == token:
+            return tokenizer.added_bos
+    adds_it = config.get("add_bos_token")
+    return None if adds_it is None else token * bool(adds_it)
 
 
 def check_text_extra(settings: Settings) -> None:
@@ -87,18 +173,6 @@ def _require_extra(model: str, text: TextOfModel) -> None:
         raise SetupError(
             f"{setting} needs the `text` extra: `pip install '.[text]'` in a clone"
         ) from None
-
-
-def _change_times(paths: Iterable[Path]) -> frozenset[int]:
-    return frozenset(path.stat().st_ctime_ns for path in paths if path.exists())
-
-
-@functools.lru_cache(maxsize=32)
-def _tokenizer(folder: Path, change_times: frozenset[int]) -> "Tokenizer":
-    """Models that name one tokenizer share it, and so do settings that were reloaded."""
-    from gateway.text.tokenizer import Tokenizer
-
-    return Tokenizer(folder)
 
 
 class AssetCache:

@@ -9,14 +9,13 @@ from typing import Any
 
 from gateway.errors import SetupError
 
-_FILES = [
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "sentence_bert_config.json",
-    "chat_template.jinja",
-    "chat_template.json",
+_SMALL_FILES = [
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "config.json"),
+    *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/tool_use.jinja"),
 ]
+# A module has a folder such as 2_Dense. The weights of the first, the transformer, are Triton's.
+_FILES = [*_SMALL_FILES, *(f"[0-9]_*/{name}" for name in _SMALL_FILES), "[1-9]_*/model.safetensors"]
 
 
 def find_folder(name: str, refresh: bool) -> Path:
@@ -35,7 +34,7 @@ def find_folder(name: str, refresh: bool) -> Path:
     if not refresh:
         with contextlib.suppress(OSError, ValueError):
             folder = Path(hub.snapshot_download(name, allow_patterns=_FILES, local_files_only=True))
-            if (folder / "tokenizer.json").exists():
+            if any(folder.rglob("tokenizer.json")):
                 return folder
     try:
         return Path(hub.snapshot_download(name, allow_patterns=_FILES))
@@ -56,60 +55,40 @@ def read_text(path: Path) -> str:
         raise SetupError(f"{path} is not UTF-8 text; save it so") from None
 
 
-def read_object(path: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
+def read_json(path: Path) -> Any:
     try:
-        found = json.loads(read_text(path)) if path.exists() else {}
-    except ValueError as error:
+        return json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
         raise SetupError(f"{path} is not valid JSON: {error}") from None
+
+
+def read_object(path: Path, required: bool = False) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    found = read_json(path) if required or path.exists() else {}
     if not isinstance(found, dict):
         raise SetupError(f"{path} must hold a JSON object")
     return found
 
 
-def special_tokens(folder: Path) -> dict[str, str]:
-    """Such as `bos_token`, by the names under which a chat template uses them."""
-    given = read_object(folder / "special_tokens_map.json")
-    given |= {k: v for k, v in read_object(folder / "tokenizer_config.json").items() if v}
-    tokens = {
-        name: token.get("content") if isinstance(token, dict) else token
-        for name, token in given.items()
-        if name.endswith("_token")
-    }
-    return {name: token for name, token in tokens.items() if isinstance(token, str)}
+def tokenizer_config(folder: Path) -> dict[str, Any]:
+    """With the special tokens that only the older file names."""
+    config = read_object(folder / "tokenizer_config.json")
+    older = read_object(folder / "special_tokens_map.json")
+    return config | {name: token for name, token in older.items() if not config.get(name)}
 
 
-def stated_limit(folder: Path) -> int | None:
-    """The most tokens that the model reads. sentence-transformers' own limit comes first."""
-    for file, key in (
-        ("sentence_bert_config.json", "max_seq_length"),
-        ("tokenizer_config.json", "model_max_length"),
-    ):
-        limit = read_object(folder / file).get(key)
-        if type(limit) is int and 0 < limit < 2**31:  # transformers writes 1e30 for no limit
-            return limit
-    return None
+def change_times(folder: Path) -> frozenset[int]:
+    paths = [path for pattern in _FILES for path in folder.glob(pattern)]
+    return frozenset(path.stat().st_ctime_ns for path in paths if path.exists())
 
 
-def template_in_folder(folder: Path) -> str | None:
-    if (file := folder / "chat_template.jinja").exists():
-        return read_text(file)
-    return _template_in_json(folder / "tokenizer_config.json") or _template_in_json(
-        folder / "chat_template.json"
+def token_count(value: object) -> int | None:
+    """None unless it is one. transformers writes 1e30 for no limit."""
+    return value if type(value) is int and 0 < value < 2**31 else None
+
+
+def cannot_honour(file: Path, what: str) -> SetupError:
+    return SetupError(
+        f"{file} has {what}, which changes the result, and which the gateway cannot apply; build "
+        "that step into the model, and name a folder that holds only the tokenizer's files"
     )
-
-
-def template_in_file(path: Path) -> str:
-    text = read_text(path)
-    template = _template_in_json(path) if path.suffix.lower() == ".json" else text
-    if not (template and template.strip()):
-        raise SetupError(f"{path} holds no chat template")
-    return template
-
-
-def _template_in_json(path: Path) -> str | None:
-    found = read_object(path).get("chat_template")
-    if isinstance(found, list):  # several, by name
-        named = [each for each in found if isinstance(each, dict) and each.get("name") == "default"]
-        found = named[0].get("template") if named else None
-    return found if isinstance(found, str) else None

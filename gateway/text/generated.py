@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Sequence
+from os.path import commonprefix
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
@@ -57,3 +58,37 @@ def _open_end(text: str, stop: str) -> int:
     while at >= 0 and not stop.startswith(text[at:]):
         at = text.find(stop[0], at + 1)
     return len(text) if at < 0 else at
+
+
+class GrowingText:
+    """For a model whose every response holds the whole text so far. It gives what is new.
+
+    The model may yet rewrite the end of its text: an unfinished character, the space before a
+    punctuation mark, or the start of a stop string. So that end is held back.
+    """
+
+    def __init__(self, stops: Sequence[str], at_the_end: bool) -> None:
+        """`at_the_end` gives only the last text, which is right whatever was rewritten."""
+        self._stops, self._at_the_end = stops, at_the_end
+        self.latest = b""
+        self._given = ""
+
+    def add(self, whole: bytes) -> bytes:
+        self.latest = whole or self.latest  # a last response may hold only the finish reason
+        if self._at_the_end:
+            return b""
+        text = self.latest.decode(errors="replace").rstrip("\ufffd")
+        ends = [_open_end(text, stop) for stop in self._stops]
+        return self._new(text[: min([len(text.rstrip(" '")), *ends])])
+
+    def end(self) -> bytes:
+        return self._new(self.latest.decode(errors="replace"))
+
+    def _new(self, text: str) -> bytes:
+        if self._given.startswith(text):
+            return b""
+        # What a caller has been sent cannot be taken back.
+        same, self._given = self._given, text
+        if not text.startswith(same):
+            same = commonprefix([same, text])  # noqa: RUF071 (these are not paths)
+        return text[len(same) :].encode()

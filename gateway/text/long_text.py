@@ -1,6 +1,5 @@
 """Holds a long text as UTF-8. In a str, one emoji makes every character take four bytes."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 _WIDEST = 4  # bytes of one character
@@ -36,8 +35,7 @@ def tail(text: Text, characters: int) -> str:
     return text[max(len(text) - characters, 0) :]
 
 
-def join_lines(texts: Sequence[Text]) -> Text:
-    if not any(isinstance(text, LongText) for text in texts):
-        return "\n".join(map(str, texts))
-    data = b"\n".join([text.encode() for text in texts])
-    return LongText(data, sum(map(len, texts)) + len(texts) - 1)
+def prefixed(prefix: str, text: Text) -> Text:
+    if prefix and isinstance(text, LongText):
+        return LongText(prefix.encode() + text.data, len(prefix) + len(text))
+    return prefix + text if isinstance(text, str) else text

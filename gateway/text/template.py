@@ -1,112 +1,173 @@
-"""Chat templates, run in jinja2's sandbox. Importing this module needs the extra `text`."""
+"""Makes a prompt of a chat, with a model's template. Importing this needs the extra `text`."""
 
-import json
-import time
-from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+import contextlib
+import functools
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
 
-import jinja2
-from jinja2.exceptions import SecurityError
-from jinja2.ext import Extension
-from jinja2.nodes import Call, EnvironmentAttribute, ExprStmt, For, Node
-from jinja2.parser import Parser
-from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from gateway.errors import InvalidRequest
+from gateway.tensors.offload import stop_if_abandoned
+from gateway.text.chat import Chat, Message
+from gateway.text.escape import Escaper
+from gateway.text.long_text import tail
+from gateway.text.sandbox import GLOBALS, Program
 
-from gateway.errors import InvalidRequest, SetupError, quoted
-from gateway.tensors.offload import Abandoned, stop_if_abandoned
+SPECIAL_TOKENS = {f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")}
 
-_MAX_REPEATED = 2**20
-_MAX_POWER_BITS = 4096
+# What marks a turn need not be a special token, or a token at all, as with Llama 2's [INST].
+_MARKUP = re.compile(r"<<?/?[^\s<>]{1,40}>>?|\[/?[A-Z_]{2,30}\]")
+_BARS = ("<|", "<\uff5c")
+# These mark no turn, and templates look for them in a message.
+_REASONING = {"<think>", "</think>", "<thinking>", "</thinking>"}
+_IN_AN_ANSWER = {"<tool_call>", "</tool_call>"}
 
-
-class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's text for training, and changes nothing here."""
-
-    tags = {"generation"}  # noqa: RUF012 (jinja2 declares it so)
-
-    def parse(self, parser: Parser) -> list[Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+Form = Callable[[list[str]], Any]
 
 
-class _Sandbox(ImmutableSandboxedEnvironment):
-    """jinja2's sandbox keeps a template from Python's objects, but not from using up the CPU."""
-
-    intercepted_binops = frozenset({"*", "**"})
-    stop_if_abandoned = staticmethod(stop_if_abandoned)
-
-    def stoppable(self, source: str, names: dict[str, str]) -> jinja2.Template:
-        """A loop may neither call nor write anything, so each of its rounds gets a check."""
-        tree = self.parse(source)
-        for loop in list(tree.find_all(For)):
-            check = Call(EnvironmentAttribute("stop_if_abandoned"), [], [], None, None)
-            loop.body.insert(0, ExprStmt(check).set_lineno(loop.lineno).set_environment(self))
-        return self.from_string(tree, names)
-
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        stop_if_abandoned()
-        return super().call(context, function, *args, **kwargs)
-
-    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        for items, times in ((left, right), (right, left)):
-            repeats = isinstance(items, Sequence) and isinstance(times, int)
-            if repeats and len(items) * times > _MAX_REPEATED:
-                raise SecurityError("it repeats a value too often")
-        whole = isinstance(left, int) and isinstance(right, int)
-        if whole and operator == "**" and left.bit_length() * right > _MAX_POWER_BITS:
-            raise SecurityError("it makes too large a number")
-        return super().call_binop(context, operator, left, right)
+def _as_parts(texts: list[str]) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text} for text in texts]
 
 
-def _raise_exception(message: object) -> NoReturn:
-    raise InvalidRequest(
-        f"the model's chat template refuses these messages: {quoted(str(message), 300)}"
-    )
-
-
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """jinja2's own filter escapes for HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-# Templates are written for the options and functions that transformers gives them.
-_SANDBOX = _Sandbox(
-    trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
-)
-_SANDBOX.filters["tojson"] = _to_json
-_SANDBOX.globals.update(raise_exception=_raise_exception, strftime_now=time.strftime)
+# The forms in which templates read a message's content: a string, parts, and the first part alone.
+_FORMS: tuple[Form, ...] = "\n".join, _as_parts, lambda texts: _as_parts(["\n".join(texts)])
+_MARKS = ["first-7f3a9c", "second-7f3a9c"]
+_CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": _MARKS[0], "arguments": {}}}
+# Conversations in which to try each role. A template may insist on a system message, or refuse it.
+_TRIALS = {
+    "user": [["user"], ["system", "user"]],
+    "system": [["system", "user"]],
+    "assistant": [["user", "assistant", "user"], ["system", "user", "assistant", "user"]],
+    "tool": [["user", "assistant", "tool"], ["system", "user", "assistant", "tool"]],
+}
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
-        try:
-            self._template = _SANDBOX.stoppable(source, dict(special_tokens))
-        except jinja2.TemplateSyntaxError as error:
-            raise SetupError(
-                f"line {error.lineno} of the chat template is not valid Jinja: {error.message}"
-            ) from None
-        except (SyntaxError, RecursionError):  # from the Python that it is compiled to
-            raise SetupError(
-                "the chat template is nested too deeply, or has a `break` outside a loop"
-            ) from None
+    def __init__(
+        self,
+        source: str,
+        special_tokens: Mapping[str, str],
+        reserved: Collection[str] = (),
+        added: Collection[str] | None = None,
+    ) -> None:
+        """`reserved` and `added` are a tokenizer's special tokens, and all its added ones."""
+        self.program = program = Program(source, special_tokens)
+        self.own_names = {"messages", "tools", "add_generation_prompt", *GLOBALS}
+        self.own_names |= {*SPECIAL_TOKENS, *special_tokens}
+        markup = set(_MARKUP.findall(program.literals))
+        if added is None:  # no tokenizer tells, so the usual shape of a token must
+            markup.update(_BARS)
+        markup.update(t for t in added or () if t.startswith(_BARS) or t in program.literals)
+        markup = {token for token in markup if not token.isalnum()} - _REASONING
+        reserved = {*reserved, *special_tokens.values()}
+        self._escaper = Escaper(markup | reserved)
+        self._answer_escaper = Escaper(markup - _IN_AN_ANSWER | reserved)
 
-    def render(self, messages: list[dict[str, str]], limit: int) -> str | None:
+    def render(self, chat: Chat, limit: int) -> str | None:
         """The prompt for the assistant's next message. None if it is over `limit` characters."""
-        parts, size = [], 0
-        try:
-            for part in self._template.generate(
-                messages=messages, add_generation_prompt=True, tools=None, documents=None
-            ):
-                stop_if_abandoned()
-                parts.append(part)
-                if (size := size + len(part)) > limit:
-                    return None
-            return "".join(parts).encode().decode()  # half a surrogate pair cannot be sent
-        except (InvalidRequest, Abandoned):
-            raise
-        except Exception as error:  # a template can raise anything
-            raise InvalidRequest(
-                f"the model's chat template failed on these messages: {quoted(str(error), 300)}; "
-                "change them, or ask the gateway's operator to check the template"
-            ) from None
+        if self._is_far_over(chat, limit):
+            return None
+        messages, names = self._arguments(chat)
+        prompt = _joined(self.program.run(messages, names), limit)
+        last = chat.messages[-1]
+        if prompt is not None and any(last.parts):
+            other = messages[-1] | {"content": self._forms[last.role](_MARKS[:1])}
+            if other != messages[-1] and self._gives([*messages[:-1], other], names, prompt):
+                raise InvalidRequest(
+                    f'the model\'s chat template leaves out the last message, of role "{last.role}"'
+                    "; end with a user's message, or ask the gateway's operator to check the "
+                    "template"
+                )
+        return prompt
+
+    def _is_far_over(self, chat: Chat, limit: int) -> bool:
+        """Tries the end of each text, since a template copies what it gets several times.
+
+        The messages' length does not tell: it may drop some, or the reasoning at their start.
+        """
+        size = sum(len(part) for message in chat.messages for part in message.parts)
+        with contextlib.suppress(InvalidRequest):  # it may accept the whole messages
+            if size > 2 * limit:
+                shortened = self._arguments(chat, 2 * limit / size)
+                return _joined(self.program.run(*shortened), limit) is None
+        return False
+
+    def _arguments(self, chat: Chat, share: float = 1) -> tuple[list[Any], dict[str, Any]]:
+        """With the last `share` of each text."""
+        last = len(chat.messages) - 1
+        messages = [self._message(each, share, n < last) for n, each in enumerate(chat.messages)]
+        return messages, self._escaper.value(chat.variables | {"tools": chat.tools})
+
+    def _message(self, message: Message, share: float, followed: bool) -> dict[str, Any]:
+        stop_if_abandoned()
+        escaper = self._answer_escaper if message.role == "assistant" else self._escaper
+        texts = [
+            escaper.text(tail(part, int(len(part) * share)), followed or n < len(message.parts))
+            for n, part in enumerate(message.parts, 1)
+        ]
+        is_call = "tool_calls" in message.more and not any(texts)
+        content = self._content_of_a_call if is_call else self._forms[message.role](texts or [""])
+        return {"role": message.role, "content": content, **self._escaper.value(message.more)}
+
+    def _gives(self, messages: list[Any], names: dict[str, Any], prompt: str) -> bool:
+        position = 0
+        with contextlib.suppress(InvalidRequest):
+            for piece in self.program.run(messages, names):
+                if not prompt.startswith(piece, position):
+                    return False
+                position += len(piece)
+            return position == len(prompt)
+        return False
+
+    # These run the template, so they wait for a request, whose deadline can stop it.
+
+    @functools.cached_property
+    def _forms(self) -> dict[str, Form]:
+        """For each role, the first form whose text reaches the prompt."""
+        forms: dict[str, Form] = {}
+        for role, trials in _TRIALS.items():
+            shown = (
+                form
+                for form in _FORMS
+                for roles in trials
+                if self._shows(_trial(roles, role, dict.fromkeys(roles, form) | forms), _MARKS)
+            )
+            forms[role] = next(shown, forms.get("user", _FORMS[0]))
+        return forms
+
+    @functools.cached_property
+    def _content_of_a_call(self) -> Any:
+        """Some templates fail on None, and others see a call only there."""
+        empty, user = self._forms["assistant"]([""]), _trial(["user"], "", self._forms)
+        for content in (empty, None):
+            call = {"role": "assistant", "content": content, "tool_calls": [_CALL]}
+            if self._shows([*user, call], _MARKS[:1]):
+                return content
+        return empty
+
+    def _shows(self, messages: list[Any], marks: list[str]) -> bool:
+        with contextlib.suppress(InvalidRequest):
+            prompt = (_joined(self.program.run(messages, {}), 2**20) or "").lower()
+            prints_the_list = "'type': 'text'" in prompt
+            return all(mark in prompt for mark in marks) and not prints_the_list
+        return False
+
+
+def _trial(roles: list[str], marked: str, forms: Mapping[str, Form]) -> list[Any]:
+    messages = [
+        {"role": role, "content": forms[role](_MARKS if role == marked else ["a"])}
+        for role in roles
+    ]
+    if roles[-1] == "tool":
+        messages[-2]["tool_calls"] = [_CALL | {"function": {"name": "f", "arguments": {}}}]
+        messages[-1]["tool_call_id"] = _CALL["id"]
+    return messages
+
+
+def _joined(pieces: Iterator[str], limit: int) -> str | None:
+    kept, size = [], 0
+    for piece in pieces:
+        kept.append(piece)
+        if (size := size + len(piece)) > limit:
+            return None
+    return "".join(kept)

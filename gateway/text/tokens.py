@@ -20,13 +20,13 @@ Side = Literal["left", "right"]
 class Layout:
     """The template of a post-processor, as in tokenizer.json."""
 
-    def __init__(self, pieces: list[dict[str, Any]]) -> None:
+    def __init__(self, pieces: list[dict[str, Any]], typed: bool) -> None:
         # Each is the index of a text, or the ids of special tokens.
         self.pieces: list[int | Array] = [
             "AB".index(each["seq"]) if "seq" in each else np.array(each["ids"], np.int32)
             for each in pieces
         ]
-        self.type_ids = [each.get("type_id", 0) for each in pieces]
+        self.type_ids = [each.get("type_id", 0) * typed for each in pieces]
         self.added = sum(len(each.get("ids", ())) for each in pieces)
 
     def fill(self, *texts: Array, cut_to: int | None = None, side: Side = "right") -> "Tokens":

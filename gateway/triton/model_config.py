@@ -59,6 +59,7 @@ def _describe(config: Any, version: str, others: dict[tuple[str, str], tuple[Any
         may_use_gpu=any(group.kind != group.KIND_CPU for group in groups),
         python=config.backend == "python" or config.runtime.endswith(".py"),
         queue_refuses=any(map(_refuses, policies)),
+        parameters={name: value.string_value for name, value in config.parameters.items()},
         warmup={
             name: WarmupInput(tuple(entry.dims), entry.random_data, entry.input_data_file)
             for sample in config.model_warmup[:1]
@@ -93,6 +94,7 @@ def _describe(config: Any, version: str, others: dict[tuple[str, str], tuple[Any
         # A probe with a string id would crash Triton: see Model.check_nested_sequence.
         string_sequence_ids=not nested and any(step.string_sequence_ids for step in steps),
         short_sequence_ids=any(step.short_sequence_ids for step in steps),
+        parameters={name: value for step in steps for name, value in step.parameters.items()},
         hidden_steps=any(step.hidden_steps for step in steps),
         nested=nested,
         stateless_outputs=frozenset(model.outputs) - _fed_by_state(config, steps),

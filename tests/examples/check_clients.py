@@ -101,8 +101,10 @@ def test_the_most_texts_come_back_in_order(client, encoder):
 
 def test_a_long_text_is_refused_or_cut_as_the_reference_cuts_it(client, encoder):
     with pytest.raises(openai.BadRequestError, match=r"input\[1\] has 602 tokens.* is 256 tokens"):
-        client.embeddings.create(model="minilm", input=["a", TOO_LONG])
-    reply = client.embeddings.create(model="minilm", input=TOO_LONG, extra_body={"truncate": True})
+        client.embeddings.create(
+            model="minilm", input=["a", TOO_LONG], extra_body={"truncate": False}
+        )
+    reply = client.embeddings.create(model="minilm", input=TOO_LONG)
     assert_agrees([reply.data[0].embedding], encoder.encode([TOO_LONG]))
 
 
@@ -128,8 +130,8 @@ def test_cohere_gets_the_cross_encoders_scores(url, scores, kind):
     assert [result.index for result in results] == np.argsort(-expected)[:4].tolist()
     found = [result.relevance_score for result in results]
     assert np.allclose(found, np.sort(expected)[::-1][:4], atol=0.01)
-    with pytest.raises(cohere.BadRequestError, match=r"documents\[0\] has 610 tokens"):
-        client.rerank(model="reranker", query=QUERY, documents=[TOO_LONG])
+    [cut] = client.rerank(model="reranker", query=QUERY, documents=[TOO_LONG]).results
+    assert cut.relevance_score == pytest.approx(scores[-1], abs=0.01)
     with pytest.raises(cohere.NotFoundError):
         client.rerank(model="absent", query=QUERY, documents=TEXTS)
 

@@ -17,6 +17,7 @@ from gateway.errors import InvalidRequest, SetupError
 from gateway.server.preflight import check_files
 from gateway.tenants.keys_file import read_keys_file
 from gateway.text import assets
+from gateway.text.chat import Chat, Message
 from gateway.triton.ensemble_files import read_steps
 from tests.support.damage import ROUNDS, SPLINTERS, damage, splice, swap_a_value
 from tests.support.shared import keys_of
@@ -140,7 +141,7 @@ def test_damaged_files_of_a_tokenizer(folder, name):
         file.write_bytes(content)
         loaded = assets.load("m", TextOfModel(tokenizer=str(file.parent)))
         try:
-            loaded.template and loaded.template.render([{"role": "user", "content": "a"}], 100)
+            loaded.template and loaded.template.render(Chat([Message("user", ["a"])]), 100)
         except InvalidRequest as error:
             error.body("id")
 

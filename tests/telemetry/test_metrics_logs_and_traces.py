@@ -26,7 +26,7 @@ TRACE, PARENT = "ab" * 16, "cd" * 8
 @pytest.fixture(scope="module")
 def triton(tmp_path_factory):
     sources = {"puppet": models.puppet(), "parameters": models.PARAMETERS}
-    forward = "--grpc-header-forward-pattern=traceparent|x-request-id"
+    forward = "--grpc-header-forward-pattern=traceparent|tracestate|x-request-id"
     with Triton(tmp_path_factory.mktemp("triton"), sources, forward) as server:
         yield server
 
@@ -104,6 +104,7 @@ def test_a_models_traceback_goes_to_the_log_under_the_request_id(gateway):
 
 def seen_by_triton(gateway):
     headers = {"traceparent": f"00-{TRACE}-{PARENT}-01", "X-Request-Id": "r8"}
+    headers["tracestate"] = "a=1,b=2"
     return json.loads(
         gateway.infer("parameters", headers=headers, id="own").json()["outputs"]["PARAMETERS"][0]
     )
@@ -112,6 +113,7 @@ def seen_by_triton(gateway):
 def test_traceparent_and_the_request_id_reach_triton(gateway):
     seen = seen_by_triton(gateway)
     assert (seen["traceparent"], seen["x-request-id"]) == (f"00-{TRACE}-{PARENT}-01", "r8")
+    assert seen["tracestate"] == "a=1,b=2"
 
 
 @pytest.fixture
@@ -136,11 +138,15 @@ def test_a_request_is_a_span_with_its_stages_and_metrics_can_move(triton, collec
     (url, spans), port = collector, free_port()
     env = {"OTEL_EXPORTER_OTLP_ENDPOINT": url}
     with Gateway(tmp_path, triton, env=env, metrics={"port": port}) as gateway:
-        traceparent = seen_by_triton(gateway)["traceparent"]
+        seen = seen_by_triton(gateway)
         assert gateway.http.get("/metrics").status_code == 404
         assert 'code="ok"' in httpx.get(f"http://127.0.0.1:{port}/metrics").text
     root = spans.pop("POST /infer")
     assert (root.trace_id.hex(), root.parent_span_id.hex()) == (TRACE, PARENT)
-    assert traceparent.startswith(f"00-{TRACE}-{root.span_id.hex()}-")
+    assert seen["tracestate"] == root.trace_state == "a=1,b=2"
+    assert seen["traceparent"].startswith(f"00-{TRACE}-{root.span_id.hex()}-")
     assert spans.keys() == {"upload", "decode", "queue", "triton", "encode"}
     assert {span.parent_span_id for span in spans.values()} == {root.span_id}
+    found = {each.key: each.value.string_value for each in root.attributes}
+    assert (found["url.path"], found["url.scheme"]) == ("/infer", "http")
+    assert "error.type" not in found

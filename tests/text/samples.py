@@ -2,6 +2,8 @@
 
 import json
 
+from safetensors.numpy import save_file
+
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *"abcdefgh"]
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}\n{% endfor %}"
@@ -45,4 +47,19 @@ def write_tokenizer(folder, **config):
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     config = {"model_max_length": 20, "eos_token": {"content": "</s>"}, **config}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return str(folder)
+
+
+def write_modules(folder, *modules, **files):
+    """Makes it a sentence-transformers folder. A module is its class, config and weights."""
+    write_tokenizer(folder)
+    listed = [{"path": "", "type": "sentence_transformers.models.Transformer"}]
+    for index, (kind, config, *weights) in enumerate(modules, 1):
+        (path := folder / f"{index}_{kind}").mkdir()
+        listed.append({"path": path.name, "type": f"sentence_transformers.models.{kind}"})
+        (path / "config.json").write_text(json.dumps(config))
+        if weights:
+            save_file(weights[0], path / "model.safetensors")
+    for name, content in {"modules": listed, **files}.items():
+        (folder / f"{name}.json").write_text(json.dumps(content))
     return str(folder)

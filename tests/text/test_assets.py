@@ -11,9 +11,10 @@ from gateway.config.settings import Settings
 from gateway.config.text import TextOfModel
 from gateway.errors import SetupError, Unavailable
 from gateway.text.assets import AssetCache, check_text_settings, load
+from gateway.text.chat import Chat, Message
 from tests.text.samples import write_tokenizer
 
-HI = [{"role": "user", "content": "hi"}]
+HI = Chat([Message("user", [""])])
 
 
 def assets(**text):

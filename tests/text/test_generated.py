@@ -3,7 +3,7 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gateway.text.generated import GeneratedText
+from gateway.text.generated import GeneratedText, GrowingText
 from tests.support.damage import examples
 
 TEXTS = st.text("abé🐈", max_size=12)
@@ -35,3 +35,16 @@ def test_only_what_may_begin_a_stop_string_is_held_back():
 def test_bytes_that_are_no_character_are_replaced():
     generated = GeneratedText([])
     assert generated.add(b"a\xffb\xc3") + generated.add(b"", last=True) == "a\ufffdb\ufffd"
+
+
+def test_a_growing_text_holds_back_what_may_be_rewritten():
+    wholes = ["caf\ufffd", "café ", "café.", "café. It '", "café. It's EN", "", "café. It's "]
+    growing = GrowingText(["END"], at_the_end=False)
+    added = [growing.add(whole.encode()).decode() for whole in wholes]
+    assert added == ["caf", "é", ".", " It", "'s ", "", ""]
+    assert growing.end() == b""
+
+
+def test_a_caller_who_waits_gets_the_last_text():
+    growing = GrowingText([], at_the_end=True)
+    assert [growing.add(b"do not"), growing.add(b"don't"), growing.end()] == [b"", b"", b"don't"]

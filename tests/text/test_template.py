@@ -4,19 +4,20 @@ import pytest
 
 from gateway.errors import InvalidRequest
 from gateway.tensors.offload import Abandoned, abandoned
+from gateway.text.chat import Chat, Message
 from gateway.text.template import ChatTemplate
 
 
-def render(source):
+def render(source, text=""):
     template = ChatTemplate(source, {"bos_token": "<s>"})
-    return template.render([{"role": "user", "content": "<é>"}], limit=1000)
+    return template.render(Chat([Message("user", [text])]), limit=1000)
 
 
 @pytest.mark.parametrize(
     ("source", "prompt"),
     [
         ("{{ bos_token }}\r\n  {% if add_generation_prompt %}\r\nx{% endif %}", "<s>\nx"),
-        ("{{ messages[0].content | tojson }}", '"<é>"'),
+        ("{{ '< é >' | tojson }}", '"< é >"'),
         ("{% for n in range(9) %}{{ n }}{% break %}{% endfor %}", "0"),
         ("{% generation %}a{% endgeneration %}{{ '-' * 2 }}{{ 2 ** 3 }}", "a--8"),
         ("{{ strftime_now('%Y') | length }}{% if tools is not none %}tools{% endif %}", "4"),
@@ -57,6 +58,6 @@ def test_an_endless_template_stops_when_its_caller_has_gone(items):
     threading.Timer(0.01, flag.set).start()
     try:
         with pytest.raises(Abandoned):
-            template.render([], limit=1000)
+            template.render(Chat([Message("user", ["a"])]), limit=1000)
     finally:
         abandoned.reset(token)

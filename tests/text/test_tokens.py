@@ -6,7 +6,7 @@ import json
 import pytest
 import tokenizers
 
-from gateway.text.long_text import LongText, head, join_lines, tail
+from gateway.text.long_text import LongText, head, prefixed, tail
 from gateway.text.tokenizer import Tokenizer
 from gateway.text.tokens import join
 from tests.text.samples import write_tokenizer
@@ -37,7 +37,7 @@ def test_special_tokens_type_ids_and_cuts(tmp_path, processor):
     file = tmp_path / "tokenizer.json"
     described = json.loads(file.read_text()) | {"post_processor": PROCESSORS[processor]}
     file.write_text(json.dumps(described))
-    ours, library = Tokenizer(tmp_path), tokenizers.Tokenizer.from_file(file).compile()
+    ours, library = Tokenizer(tmp_path, {}, False), tokenizers.Tokenizer.from_file(file).compile()
     firsts, seconds = ([" ".join(all[:n]) for n in range(9)] for all in ("abcdefgh", "hgfedcba"))
     inputs = [*zip(firsts), *itertools.product(firsts, seconds)]
     for texts, cut_to, side in itertools.product(inputs, [None, 6, 7, 10], ["left", "right"]):
@@ -55,5 +55,5 @@ def test_a_long_text_is_cut_and_joined_as_a_str_is():
     for count in range(1, 9):
         assert (head(long, count), tail(long, count)) == (text[:count], text[-count:])
     assert tail(long, 0) == tail(text, 0) == ""
-    joined = join_lines(["é", long, ""])
-    assert (str(joined), len(joined)) == (f"é\n{text}\n", len(text) + 3)
+    joined = prefixed("é", long)
+    assert (str(joined), len(joined)) == (f"é{text}", len(text) + 1)

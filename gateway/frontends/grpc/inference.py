@@ -89,6 +89,15 @@ class GrpcInference(Downstream):
             error.message = _HTTP_ADVICE.sub(advice, error.message)
         return error
 
+    def span_attributes(self, error: GatewayError | None) -> dict[str, object]:
+        service, _, method = self.route.partition("/")
+        status = error.grpc_status if error else "OK"
+        # The conventions have renamed these twice. Backends still look for the earlier names.
+        found: dict[str, object] = {"rpc.system.name": "grpc", "rpc.status_code": status}
+        found |= {"rpc.system": "grpc", "rpc.service": service, "rpc.method": method}
+        found["rpc.response.status_code"] = status
+        return found | ({"error.type": status} if error and error.status >= 500 else {})
+
 
 class UnaryInference(GrpcInference):
     route = f"{SERVICE}/ModelInfer"

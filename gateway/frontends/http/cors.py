@@ -8,6 +8,7 @@ from starlette.types import Receive, Scope, Send
 from gateway.frontends.http.exchange import HttpExchange
 
 _EXPOSED = ["X-Request-Id", "Server-Timing", "Retry-After", "Inference-Header-Content-Length"]
+_EXPOSED += ["X-Should-Retry"]
 
 
 def with_cors(

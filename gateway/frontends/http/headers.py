@@ -14,6 +14,7 @@ Headers = list[tuple[bytes, bytes]]
 
 _TOKEN = re.compile(rb"[A-Za-z0-9][\w.:/+=@-]{0,127}")
 _TRACEPARENT = re.compile(rb"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
+_TRACESTATE = re.compile(rb"[ -~]{1,2048}")
 _PRIORITIES = {b"high": Priority.HIGH, b"normal": Priority.NORMAL, b"low": Priority.LOW}
 _TIMING = b"decode;dur=%.2f, queue;dur=%.2f, triton;dur=%.2f, encode;dur=%.2f"
 
@@ -36,9 +37,15 @@ class RequestHeaders:
 
     def caller(self, request_id: str, peer: Hashable) -> Caller:
         """With what cannot be refused. `read_request_headers` adds the rest."""
-        given = self.headers.get(b"traceparent")
-        traceparent = given.decode() if given and _TRACEPARENT.fullmatch(given) else ""
-        return Caller(request_id, peer, self.headers.get(b"authorization", b""), traceparent)
+        trace = self._trace_headers() if b"traceparent" in self.headers else ()
+        return Caller(request_id, peer, self.headers.get(b"authorization", b""), trace)
+
+    def _trace_headers(self) -> tuple[tuple[str, str], ...]:
+        if not _TRACEPARENT.fullmatch(parent := self.headers[b"traceparent"]):
+            return ()
+        state = b",".join(self.values(b"tracestate")).replace(b"\t", b" ").strip()
+        valid = [("tracestate", state.decode())] if _TRACESTATE.fullmatch(state) else []
+        return ("traceparent", parent.decode()), *valid
 
 
 def read_request_headers(exchange: RequestHeaders, context: RequestContext) -> None:

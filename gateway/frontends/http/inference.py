@@ -13,7 +13,7 @@ from gateway.errors import GatewayError, HungUp
 from gateway.frontends.http.body import declared_length, read_body
 from gateway.frontends.http.events import EventStream
 from gateway.frontends.http.exchange import JSON, HttpExchange
-from gateway.frontends.http.headers import read_request_headers, server_timing
+from gateway.frontends.http.headers import Headers, read_request_headers, server_timing
 from gateway.pipeline import lifecycle
 from gateway.pipeline.codec import Encoded
 from gateway.pipeline.downstream import Downstream
@@ -98,6 +98,27 @@ class HttpInference(Downstream):
         except TimeoutError:
             raise HungUp() from None
 
+    def span_attributes(self, error: GatewayError | None) -> dict[str, object]:
+        scope = self.exchange.scope
+        found: dict[str, object] = {
+            "http.request.method": "POST",
+            "http.route": self.route,
+            # Also for an error inside a stream, which follows a 200.
+            "http.response.status_code": error.status if error else 200,
+            "url.path": scope["path"],
+            "url.scheme": scope["scheme"],
+            "network.protocol.version": self.exchange.http_version,
+        }
+        if scope.get("client"):
+            found["client.address"] = scope["client"][0]
+        if agent := self.exchange.header(b"user-agent"):
+            found["user_agent.original"] = agent[:256]
+        return found | ({"error.type": str(error.status)} if error and error.status >= 500 else {})
+
+    def error_headers(self, error: GatewayError) -> Headers:
+        """Beside those that every route sends."""
+        return []
+
     async def finish(self, reply: Encoded | None, error: GatewayError | None) -> None:
         exchange = self.exchange
         exchange.on_hang_up(None)
@@ -113,4 +134,4 @@ class HttpInference(Downstream):
             if not isinstance(error, HungUp):
                 await self._events.fail(error)
         elif error:
-            await exchange.refuse(error, [timing])
+            await exchange.refuse(error, [timing, *self.error_headers(error)])

@@ -16,20 +16,34 @@ INT32_MAX = 2**31 - 1
 # For each field that the gateway cannot honour, the values that ask for nothing.
 Unsupported = Mapping[str, tuple[object, ...]]
 
+# These cannot change an answer, so every route accepts them.
+BOOKKEEPING = {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction"}
+BOOKKEEPING |= {
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "prompt_cache_options",
+    "cache_prompt",
+}
+BOOKKEEPING |= {"request_id", "session_id", "chat_id", "keep_alive", "timings_per_token"}
+
 
 class Body:
     def __init__(
-        self, given: Any, known: Collection[str], unsupported: Unsupported, path: str = ""
+        self, given: Any, known: Collection[str] | None, unsupported: Unsupported, path: str = ""
     ) -> None:
-        """`path` is the name of a nested object."""
+        """`path` is the name of a nested object. Without `known`, it may have any further field."""
         if type(given) is not dict:
             message = f"must be a JSON object, not {show(given)}"
             raise refusal(path, message) if path else InvalidRequest(f"the body {message}")
         self._given = given
         self._prefix = path and f"{path}."
-        for name in given:
-            if name not in known and given[name] is not None:
-                self._check_unsupported(name, known, unsupported)
+        for name in unsupported if known is None else given:
+            if name not in (known or ()) and given.get(name) is not None:
+                self._check_unsupported(name, known or (), unsupported)
+
+    def has(self, name: str) -> bool:
+        """Even as null."""
+        return name in self._given
 
     def get(self, name: str) -> Any:
         return exact(self._given.get(name))

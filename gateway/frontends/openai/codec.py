@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Awaitable
+from typing import ClassVar
 
 from gateway.config.settings import Settings
 from gateway.config.text import TextOfModel
@@ -12,10 +13,11 @@ from gateway.text.assets import NO_ASSETS, AssetCache
 
 TOKENIZING = 32  # times as slow as parsing JSON, byte for byte
 
-_ASSETS = AssetCache()
+ASSETS = AssetCache()
 
 
 class TextCodec(Codec):
+    operation: ClassVar[str]  # for a span
     version = ""
     decodes_again = True
     assets = NO_ASSETS
@@ -23,24 +25,37 @@ class TextCodec(Codec):
     completion_tokens: int | None = None
 
     def __init__(self, body: Body, size: int, settings: Settings) -> None:
-        self.model = body.model()
+        self.model = self._asked_for = body.model()
         self.settings = settings
         self.decode_work = self._size = size
 
     def prepare(self, model: Model) -> Awaitable[None] | None:
         """The name may be an alias, so the settings are those of the model that will run."""
         text = self.settings.for_model(model.name)
+        if text.tokenizer or text.chat_template:
+            return self._load(model, text)
         self.assets = NO_ASSETS
         self.bind(model, text)
-        return self._load(model, text) if text.tokenizer or text.chat_template else None
+        return None
 
     @abstractmethod
     def bind(self, model: Model, text: TextOfModel) -> None:
         """Raises if the model cannot serve this route."""
 
     async def _load(self, model: Model, text: TextOfModel) -> None:
-        self.assets = await _ASSETS.get(model.name, text)
+        self.assets = await ASSETS.get(model.name, text)
+        self.bind(model, text)
         self.decode_work = self.tokenizing_work(self._size)
 
     def tokenizing_work(self, size: int) -> int:
         return TOKENIZING * size
+
+    def span_attributes(self) -> dict[str, object]:
+        """By OpenTelemetry's names after `gen_ai.`. None of them holds a caller's text."""
+        return {
+            "operation.name": self.operation,
+            "provider.name": "triton",
+            "request.model": self._asked_for[:256],
+            "usage.input_tokens": self.prompt_tokens,
+            "usage.output_tokens": self.completion_tokens,
+        }

@@ -8,7 +8,7 @@ import numpy as np
 import orjson
 
 from gateway.config.settings import Settings
-from gateway.frontends.openai.body import Body, holds_token_ids, read_text, refusal
+from gateway.frontends.openai.body import BOOKKEEPING, Body, holds_token_ids, read_text, refusal
 from gateway.frontends.openai.encoder_codec import TRUNCATION_FIELDS, EncoderCodec
 from gateway.frontends.openai.signatures import EMBEDDINGS
 from gateway.pipeline.codec import Encoded
@@ -20,13 +20,14 @@ from gateway.text.vectors import unit_length
 
 MAX_INPUTS = 2048
 
-_FIELDS = {"model", "input", "encoding_format", "dimensions", "user", *TRUNCATION_FIELDS}
+_FIELDS = {"model", "input", "encoding_format", "dimensions", *TRUNCATION_FIELDS, *BOOKKEEPING}
 _VALUES_AT_ONCE = 2**18  # limits how long one call of orjson holds the GIL
 
 
 class EmbeddingsCodec(EncoderCodec):
     task = EMBEDDINGS
     field = "input"
+    operation = "embeddings"
 
     def __init__(self, document: Any, size: int, settings: Settings) -> None:
         body = Body(document, _FIELDS, {})
@@ -79,8 +80,7 @@ class EmbeddingsCodec(EncoderCodec):
             "model": name,
             "version": reply.version,
         }
-        if (tokens := self.prompt_tokens) is not None:
-            body["usage"] = {"prompt_tokens": tokens, "total_tokens": tokens}
+        body["usage"] = dict.fromkeys(("prompt_tokens", "total_tokens"), self.prompt_tokens or 0)
         return Encoded([orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY)])
 
     def _embeddings(self, vectors: Array) -> Iterator[object]:

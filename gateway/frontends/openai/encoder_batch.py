@@ -4,6 +4,7 @@ import math
 from abc import abstractmethod
 from bisect import bisect_right
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -25,7 +26,9 @@ from gateway.tensors.tensor import (
 )
 from gateway.text.long_text import Text
 from gateway.text.tokens import Tokens, join
-from gateway.text.vectors import pool
+
+if TYPE_CHECKING:
+    from gateway.text.tokenizer import Tokenizer
 
 _MAX_TOKENS_IN_A_CALL = 16_384  # its token vectors then take 64 MiB, at a width of 1024
 _BYTES_PER_ROW = 400  # of Python objects
@@ -127,26 +130,36 @@ class TextBatch(EncoderBatch):
 class TokenBatch(EncoderBatch):
     """For a model that takes ids. Texts of like length share a call, which saves padding."""
 
-    def __init__(self, encoder: Encoder, tokens: list[Tokens], pad_id: int, limit: int) -> None:
+    def __init__(
+        self,
+        encoder: Encoder,
+        tokens: list[Tokens],
+        tokenizer: "Tokenizer",
+        limit: int,
+        prompt_tokens: int,
+    ) -> None:
         self.order = np.argsort([each.count for each in tokens], kind="stable")
         self._tokens = [tokens[index] for index in self.order]
         self._lengths = [each.count for each in self._tokens]
         self.size = sum(_BYTES_PER_ROW + each.texts[-1].nbytes for each in tokens)
-        self._pad_id, self._limit = pad_id, limit
+        self._pad_id, self._limit, self._prompt_tokens = tokenizer.pad_id, limit, prompt_tokens
         self._fixed_length = max(encoder.ids[0][1].dims[-1], 0)
-        self._has_mask = any(role == MASK for role, _ in encoder.ids)
+        # Such a model may read its result at the last position. Padding on the left shifts the
+        # positions, though, so that a result would depend on the other texts.
+        self._pads_left = tokenizer.pads_left and not encoder.pooling
+        # A model that has no mask would read the padding.
+        self._may_pad = any(role == MASK for role, _ in encoder.ids) and not self._pads_left
         starts = [0]
         for index, length in enumerate(self._lengths[1:], 1):
             rows, padded = index - starts[-1] + 1, self._padded(length)
             is_full = rows > encoder.max_rows or rows * padded > _MAX_TOKENS_IN_A_CALL
-            # A model that has no mask would read the padding.
-            differs = not self._has_mask and padded != self._padded(self._lengths[index - 1])
+            differs = not self._may_pad and padded != self._padded(self._lengths[index - 1])
             if is_full or differs:
                 starts.append(index)
         super().__init__(encoder, [*starts, len(tokens)])
 
     def _padded(self, length: int) -> int:
-        if self._fixed_length or not self._has_mask:
+        if self._fixed_length or not self._may_pad:
             return self._fixed_length or length
         return min(length + -length % _PAD_TO, self._limit)
 
@@ -158,6 +171,7 @@ class TokenBatch(EncoderBatch):
         shape, tensors = (end - start, self._padded(self._lengths[end - 1])), []
         ids, type_ids = join(self._tokens[start:end])
         filled = np.arange(shape[1]) < np.array(self._lengths[start:end])[:, None]
+        filled = filled[:, ::-1] if self._pads_left else filled
         for role, spec in self.encoder.ids:
             values = np.full(shape, self._pad_id if role == IDS else 0, DTYPES[spec.datatype])
             values[filled] = 1 if role == MASK else ids if role == IDS else type_ids
@@ -167,7 +181,7 @@ class TokenBatch(EncoderBatch):
         return tensors
 
     def results(self, start: int, end: int, reply: Reply) -> Array:
-        if not self.encoder.pooling:
+        if not (pooling := self.encoder.pooling):
             return super().results(start, end, reply)
         require_thread()
         lengths = self._lengths[start:end]
@@ -175,4 +189,6 @@ class TokenBatch(EncoderBatch):
         shape = (1, *tensor.shape) if len(tensor.shape) == 2 else tensor.shape
         if shape[:-1] != (len(lengths), self._padded(lengths[-1])) or not tensor.count:
             raise self._wrong_shape(tensor, "[texts, tokens, width]")
-        return pool(tensor.array().reshape(shape), lengths, self.encoder.pooling)
+        if pooling.takes not in (None, shape[-1] * len(pooling.modes)):
+            raise self._wrong_shape(tensor, "as wide as the layers in its tokenizer's folder take")
+        return pooling(tensor.array().reshape(shape), lengths, self._prompt_tokens)

@@ -13,6 +13,15 @@ class BadParameter(InvalidRequest):
         self.param = param
 
 
+class ContextLengthExceeded(BadParameter):
+    """Some clients know this error by its code, and others by the words "prompt is too long"."""
+
+    code = "context_length_exceeded"
+
+    def __init__(self, param: str, why: str) -> None:
+        super().__init__(param, f"the prompt is too long: {why}; shorten it")
+
+
 def error_body(error: GatewayError, request_id: str) -> bytes:
     """OpenAI's clients take the request's id from its header."""
     kind = "invalid_request_error" if error.status < 500 else "server_error"

@@ -8,27 +8,29 @@ import orjson
 
 from gateway.config.settings import Settings
 from gateway.config.text import TextOfModel
-from gateway.errors import ModelError
+from gateway.errors import GatewayError, InvalidRequest, ModelError
 from gateway.frontends.openai import sampling
-from gateway.frontends.openai.body import INT32_MAX, Body, refusal
+from gateway.frontends.openai.answer import Answer
+from gateway.frontends.openai.body import BOOKKEEPING, INT32_MAX, Body, refusal
 from gateway.frontends.openai.codec import TOKENIZING, TextCodec
-from gateway.frontends.openai.errors import BadParameter
+from gateway.frontends.openai.errors import ContextLengthExceeded
 from gateway.frontends.openai.signatures import check_generator
+from gateway.frontends.openai.structured import Values
+from gateway.frontends.openai.tools import read_response_format
 from gateway.pipeline.codec import Encoded
 from gateway.tensors.model import Model
 from gateway.tensors.offload import require_thread
-from gateway.tensors.tensor import BYTES, FLOATS, Array, Reply, Request, Tensor
-from gateway.text.generated import GeneratedText
+from gateway.tensors.tensor import Array, Reply, Request
+from gateway.text.engines import engine_of
+from gateway.text.engines.engine import REPORTS, Engine, Generation
+from gateway.text.generated import GeneratedText, GrowingText
 from gateway.text.long_text import Text
 from gateway.text.tokens import MAX_CHARACTERS, join
 
-# The first line changes the answer or its form. The rest is OpenAI's bookkeeping.
-FIELDS = {"model", "stream", "stream_options", *sampling.FIELDS}
-FIELDS |= {"user", "metadata", "store", "service_tier", "safety_identifier"}
-FIELDS |= {"prompt_cache_key", "prompt_cache_retention"}
+FIELDS = {"model", "stream", "stream_options", "response_format", *sampling.FIELDS, *BOOKKEEPING}
 
-_MAX_KEPT = 2**21  # characters of a stream, for the tokenizer to count at its end
-_STILL_WRITING = (b"", b"none", b"null")
+_STREAM_OPTIONS = ("include_usage", "include_obfuscation", "continuous_usage_stats")
+_ON_SPANS = ("temperature", "top_p", "top_k", "presence_penalty", "frequency_penalty", "seed")
 
 
 class GenerationCodec(TextCodec):
@@ -40,18 +42,20 @@ class GenerationCodec(TextCodec):
     objects: ClassVar[tuple[str, str]]  # the names of a whole reply, and of a chunk
     default_max_tokens: ClassVar[int]
 
+    engine: Engine | None = None
+    answer: Answer
+    keeps_special_tokens = False
+    _finish_reason: str | None = None
+
     def __init__(self, body: Body, size: int, settings: Settings) -> None:
         super().__init__(body, size, settings)
         self.streams = body.flag("stream")
-        known, given = ("include_usage", "include_obfuscation"), body.get("stream_options")
-        options = Body({} if given is None else given, known, {}, "stream_options")
+        given = body.get("stream_options")
+        options = Body({} if given is None else given, _STREAM_OPTIONS, {}, "stream_options")
         self.include_usage = options.flag("include_usage")
         self._sampling = sampling.Sampling.read(body)
-        self._responses = self._characters = 0
-        self._responses_to_last_text = 0  # a stream may end with one that is no token
-        self._model_counted_prompt = False
-        self._reason: bytes | None = None
-        self._kept: list[str] = []
+        self.values = Values()
+        self.response_schema = read_response_format(body, self.values)
 
     @abstractmethod
     def prompt(self, model: Model) -> Text: ...
@@ -64,35 +68,48 @@ class GenerationCodec(TextCodec):
     def delta(self, text: str, first: bool) -> dict[str, Any]:
         """The fields that hold the text of a chunk."""
 
+    def schema(self) -> tuple[dict[str, Any] | None, str]:
+        """That the answer must fit, with the field that asks for it."""
+        return self.response_schema, "response_format"
+
     def bind(self, model: Model, text: TextOfModel) -> None:
         check_generator(model, text, self.route)
 
     def decode(self, model: Model, request_id: str) -> Request:
-        if self.assets.tokenizer or self.assets.template:
+        tokenizer, limit = self.assets.tokenizer, self.assets.limit
+        if tokenizer or self.assets.template:
             require_thread()
+        self.engine = engine = engine_of(model)
+        schema, asked_by = self.schema()
+        if schema is not None and not engine.enforces_schemas:
+            problem = f'cannot be honoured: model "{model.name}" has no input to enforce it'
+            raise refusal(asked_by, f"{problem}; leave it out")
         prompt = self.prompt(model)
-        ids, limit = self._tokenize(model, prompt), self.assets.limit
+        ids = self._tokenize(model, prompt)
         prompt = str(prompt)
-        self._room = room = limit - (self.prompt_tokens or 0) if limit else INT32_MAX
-        max_tokens = self._sampling.max_tokens or min(self.default_max_tokens, room)
-        self._max_tokens = max_tokens if sampling.takes_max_tokens(model) else None
-        may_echo = "exclude_input_in_output" not in model.inputs
-        tells_length = "finish_reason" in model.outputs or "num_output_tokens" in model.outputs
-        # A stream has one response for each token, and vLLM's never holds the prompt.
-        if sampling.is_vllm(model):
-            stream = self.streams or may_echo or not tells_length
-        else:  # TensorRT-LLM decodes a stream token by token, so its whole text is the better one
-            stream = self.streams or not (tells_length or self.assets.tokenizer)
-        self._by_token = stream = stream and model.decoupled and "stream" in model.inputs
-        echoes = []
-        if may_echo and not (stream and sampling.is_vllm(model)):
-            tokenizer = self.assets.tokenizer
+        self._room = limit - (self.prompt_tokens or 0) if limit else INT32_MAX
+        max_tokens = self._sampling.max_tokens or min(self.default_max_tokens, self._room)
+        self._max_tokens = max_tokens if engine.takes_max_tokens else None
+        stream, stops, echoes = self._streams_from(engine), self._sampling.stops, []
+        if engine.may_echo(stream):
             echoes = [prompt, tokenizer.decode(ids) if tokenizer and ids is not None else ""]
-        self.text = GeneratedText(self._sampling.stops, echoes)
+        growing = GrowingText(stops, not self.streams) if stream and engine.repeats_itself else None
+        self.answer = Answer(model.name, GeneratedText(stops, echoes), growing, tokenizer, stream)
         self._version = model.version
         self._name, self._id, self._created = model.name, request_id, int(time.time())
-        inputs = sampling.inputs_of(model, prompt, self._sampling, max_tokens, stream)
-        return Request(inputs, {name: {} for name in sampling.outputs_of(model)}, id=request_id)
+        values, special = self._sampling.values, self.keeps_special_tokens
+        generation = Generation(prompt, max_tokens, values, stops, stream, schema, special)
+        outputs = [name for name in ("text_output", *REPORTS) if name in model.outputs]
+        inputs = self._sampling.tensors(engine, generation)
+        return Request(inputs, {name: {} for name in outputs}, id=request_id)
+
+    def _streams_from(self, engine: Engine) -> bool:
+        """Wherever the text is the same: an engine that is silent for long would seem to hang."""
+        if engine.decodes_tokens_alone:
+            tokenizer = self.assets.tokenizer
+            if not self.streams or (tokenizer and tokenizer.strips_a_space):
+                return False
+        return engine.can_stream
 
     def _tokenize(self, model: Model, prompt: Text) -> Array | None:
         """Counts the prompt's tokens, and refuses it if it leaves no room for an answer."""
@@ -109,122 +126,101 @@ class GenerationCodec(TextCodec):
             self.prompt_tokens = row.count
         return join([row])[0]
 
-    def too_long(self, model: Model, length: str) -> BadParameter:
-        return refusal(
+    def too_long(self, model: Model, length: str) -> ContextLengthExceeded:
+        return ContextLengthExceeded(
             self.field,
-            f'has {length}, and the limit of model "{model.name}" is {self.assets.limit} tokens, '
-            "the answer included; shorten it",
+            f'"{self.field}" has {length}, and the limit of model "{model.name}" is '
+            f"{self.assets.limit} tokens, the answer included",
         )
+
+    def as_callers_fault(self, error: GatewayError) -> GatewayError:
+        """Engines report a prompt that is too long as their own failure."""
+        # The error of a shared batch may be about another caller's prompt.
+        is_own = isinstance(error, ModelError | InvalidRequest) and not error.shared
+        text = error.detail or error.message
+        if is_own and self.engine and self.engine.too_long.search(text[-8000:]):
+            return ContextLengthExceeded(self.field, error.message)
+        return error
 
     def encode_work(self, reply: Reply) -> int:
         return reply.size
 
     def encode(self, reply: Reply) -> Encoded:
-        self._version, chunk = reply.version or self._version, b""
-        for tensor in reply.outputs:
-            if not tensor.count:
-                continue
-            if tensor.name == "text_output":
-                chunk = self._first_text(tensor)
-                # Where the model counts, its count covers the tokens that have no text.
-                self._responses += bool(chunk) or self.completion_tokens is None
-            elif tensor.name == "num_output_tokens":  # those of this response
-                self.completion_tokens = (self.completion_tokens or 0) + self._number(tensor)
-            elif tensor.name == "num_input_tokens" and not self._model_counted_prompt:
-                if count := self._number(tensor):
-                    self.prompt_tokens, self._model_counted_prompt = count, True
-            elif tensor.name == "finish_reason":
-                reason = self._first_text(tensor).lower()
-                self._reason = self._reason if reason in _STILL_WRITING else reason
-        if chunk:
-            self._responses_to_last_text = self._responses
-        return Encoded([self._add(chunk).encode()])
+        self._version, answer = reply.version or self._version, self.answer
+        text = self.shown(answer.add(reply))
+        self.prompt_tokens = answer.prompt_tokens or self.prompt_tokens
+        self.completion_tokens = answer.tokens
+        return Encoded([text.encode()])
 
-    def _add(self, chunk: bytes, last: bool = False) -> str:
-        text = self.text.add(chunk, last)
-        self._characters += len(self.text.written)
-        if (
-            self.assets.tokenizer
-            and self.completion_tokens is None
-            and self._characters < _MAX_KEPT
-        ):
-            self._kept.append(self.text.written)
+    def shown(self, text: str, last: bool = False) -> str:
+        """What the caller now gets, of the text that the model has added."""
         return text
 
-    def _first_text(self, tensor: Tensor) -> bytes:
-        data = tensor.data()
-        if tensor.datatype == BYTES and len(data) >= 4:
-            start, end = 4, 4 + int.from_bytes(data[:4], "little")
-            if end <= len(data):
-                return bytes(data[start:end])
-        raise ModelError(f'output "{tensor.name}" of model "{self._name}" is not text')
+    @property
+    def held(self) -> int:
+        """The size of what is kept from the caller until the end."""
+        return self.answer.held
 
-    def _number(self, tensor: Tensor) -> int:
-        if tensor.datatype == BYTES or tensor.datatype in FLOATS:
-            raise ModelError(f'output "{tensor.name}" of model "{self._name}" is not a count')
-        first = tensor.data()[: tensor.size // tensor.count]  # numpy takes several times as long
-        return max(int.from_bytes(first, "little", signed=tensor.datatype[0] == "I"), 0)
+    @property
+    def ending_work(self) -> int:
+        return TOKENIZING * (self.answer.uncounted + self.held)
 
     def end(self) -> str:
         """The text that was still held back, once the model has ended."""
-        if self._reason in (b"abort", b"error") and not self.text.stopped:
-            raise ModelError(f'model "{self._name}" gave up before its answer was whole; retry')
-        return self._add(b"", last=True)
-
-    @property
-    def counting_work(self) -> int:
-        return TOKENIZING * self._characters if self._kept else 0
+        require_thread()
+        text = self.shown(self.answer.end(), last=True)
+        self.count_completion()
+        self._finish_reason = self.finish_reason()
+        return text
 
     def count_completion(self) -> None:
-        """Where the model has not counted its tokens, the tokenizer does."""
         require_thread()
-        tokenizer, text = self.assets.tokenizer, "".join(self._kept)
-        if tokenizer and self.completion_tokens is None and len(text) == self._characters:
-            self.completion_tokens = tokenizer.count(text)
-        self._kept = []
+        self.answer.count()
+        self.completion_tokens = self.answer.tokens
 
-    def finish_reason(self) -> str | None:
-        """None if nothing shows it."""
-        if self.text.stopped or self._reason:
-            return "length" if self._reason == b"length" and not self.text.stopped else "stop"
-        if not self._max_tokens:
-            return "stop"
-        # Text that is tokenized again can have fewer tokens than the model wrote.
-        written = max(self.completion_tokens or 0, self._responses_to_last_text * self._by_token)
-        # An answer that went past the stated limit was not cut by it.
-        if written >= self._max_tokens or written == self._room:
-            return "length"
-        known = self.completion_tokens is not None or self._by_token
-        return "stop" if known or 4 * self._characters < self._max_tokens else None
+    def finish_reason(self) -> str:
+        return "length" if self.answer.was_cut(self._max_tokens, self._room) else "stop"
 
     def whole(self, text: str) -> Encoded:
-        choice = {"index": 0, **self.choice(text), "logprobs": None}
-        choice["finish_reason"] = self.finish_reason()
-        return Encoded([self._document(self.objects[0], [choice], self._usage())])
+        return self._document(self.objects[0], self.choice(text), self._finish_reason, True)
 
-    def chunk(self, text: str, first: bool = False, last: bool = False) -> Encoded:
-        choice = {"index": 0, **self.delta(text, first), "logprobs": None}
-        choice["finish_reason"] = self.finish_reason() if last else None
-        return Encoded([self._document(self.objects[1], [choice], None)])
+    def chunk(self, text: str, first: bool) -> Encoded:
+        return self.chunk_of(self.delta(text, first))
 
-    def usage_chunk(self) -> Encoded | None:
-        usage = self._usage() if self.include_usage else None
-        return Encoded([self._document(self.objects[1], [], usage)]) if usage else None
+    def chunk_of(self, fields: dict[str, Any], finish_reason: str | None = None) -> Encoded:
+        return self._document(self.objects[1], fields, finish_reason, False)
 
-    def _usage(self) -> dict[str, int] | None:
-        prompt, completion = self.prompt_tokens, self.completion_tokens
-        if prompt is None or completion is None:
-            return None
-        total = prompt + completion
-        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": total}
+    def last_chunks(self) -> list[Encoded]:
+        chunks = [self.chunk_of(self.delta("", False), self._finish_reason)]
+        return chunks + [self._document(self.objects[1], None, None, True)] * self.include_usage
 
-    def _document(self, kind: str, choices: list[Any], usage: dict[str, int] | None) -> bytes:
-        document = {
+    def _document(
+        self, kind: str, fields: dict[str, Any] | None, finish_reason: str | None, usage: bool
+    ) -> Encoded:
+        choice = {"index": 0, **(fields or {}), "logprobs": None, "finish_reason": finish_reason}
+        document: dict[str, Any] = {
             "id": self.id_prefix + self._id,
             "object": kind,
             "created": self._created,
             "model": self._name,
             "version": self._version,
-            "choices": choices,
+            "choices": [choice] if fields else [],
         }
-        return orjson.dumps(document | {"usage": usage} if usage else document)
+        if usage:
+            prompt, completion = self.prompt_tokens or 0, self.completion_tokens or 0
+            document["usage"] = {
+                "prompt_tokens": prompt,
+                "completion_tokens": completion,
+                "total_tokens": prompt + completion,
+            }
+        return Encoded([orjson.dumps(document)])
+
+    def span_attributes(self) -> dict[str, object]:
+        values, found = self._sampling.values, super().span_attributes()
+        found |= {f"request.{name}": values[name] for name in _ON_SPANS if name in values}
+        found |= {"request.max_tokens": self._sampling.max_tokens, "request.stream": self.streams}
+        found["output.type"] = None if self.response_schema is None else "json"
+        if self._finish_reason:
+            found["response.id"] = self.id_prefix + self._id
+            found["response.finish_reasons"] = [self._finish_reason]
+        return found

@@ -1,13 +1,15 @@
 """GET /v1/models: the names that these routes can serve for the caller."""
 
+import contextlib
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
-from gateway.errors import NotFound, quoted
+from gateway.errors import NotFound, Unavailable, quoted
 from gateway.frontends.directory import Directory
 from gateway.frontends.http.caller import directory_of
+from gateway.frontends.openai.codec import ASSETS
 from gateway.frontends.openai.signatures import serves_any
 from gateway.tensors.model import Model
 from gateway.triton.restrictions import SIGNATURE
@@ -19,7 +21,8 @@ router = APIRouter(tags=["OpenAI"])
 async def list_openai_models(request: Request) -> Response:
     """The models and aliases that can embed, rerank or write text."""
     directory = directory_of(request)
-    names = [name for name, model in directory.models().items() if _may_serve(directory, model)]
+    models = directory.models().items()
+    names = [name for name, model in [*models] if await _may_serve(directory, model)]
     names += await directory.unloaded()  # their tensors are not known until they are loaded
     return JSONResponse({"object": "list", "data": list(map(_describe, sorted({*names})))})
 
@@ -31,7 +34,7 @@ async def show_openai_model(request: Request, name: str) -> Response:
     if await directory.cold(name):
         return JSONResponse(_describe(name))
     model = await directory.find(name)
-    if not _may_serve(directory, model):
+    if not await _may_serve(directory, model):
         raise NotFound(
             f"model {quoted(name)} cannot embed, rerank or write text; a request to one of those "
             "routes says what it lacks"
@@ -39,10 +42,15 @@ async def show_openai_model(request: Request, name: str) -> Response:
     return JSONResponse(_describe(name))
 
 
-def _may_serve(directory: Directory, model: Model) -> bool:
+async def _may_serve(directory: Directory, model: Model) -> bool:
     """To a caller that may not see their tensors, all models look alike."""
-    has_tensors = directory.access.allows(*SIGNATURE)
-    return not has_tensors or serves_any(model, directory.settings.for_model(model.name))
+    text = directory.settings.for_model(model.name)
+    if not directory.access.allows(*SIGNATURE) or serves_any(model, text, None):
+        return True
+    if text.tokenizer:  # it may lack only a pooling, which its files can name
+        with contextlib.suppress(Unavailable):
+            return serves_any(model, text, (await ASSETS.get(model.name, text)).recipe.pooling)
+    return False
 
 
 def _describe(name: str) -> dict[str, Any]:

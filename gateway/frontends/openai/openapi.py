@@ -10,6 +10,7 @@ _FLAG: Schema = {"type": "boolean"}
 _INTEGER: Schema = {"type": "integer"}
 _COUNT: Schema = {"type": "integer", "minimum": 1}
 _NUMBER: Schema = {"type": "number"}
+_OBJECT: Schema = {"type": "object"}
 _TEXT_OR_NULL: Schema = {"type": ["string", "null"]}
 
 
@@ -18,12 +19,12 @@ def _some(items: Schema, most: int) -> Schema:
 
 
 def _reply(**properties: Schema) -> Schema:
-    required = ["model", "version", *(name for name in properties if name != "usage")]
+    required = ["model", "version", *properties]
     return object_of(required, False, model=TEXT, version=TEXT, **properties)
 
 
 def _generated(**text: Schema) -> Schema:
-    choice = object_of([*text, "finish_reason"], False, finish_reason=_TEXT_OR_NULL, **text)
+    choice = object_of([*text, "finish_reason"], False, finish_reason=TEXT, **text)
     usage = api.map_of(_INTEGER)
     return _reply(id=TEXT, object=TEXT, created=_INTEGER, choices=list_of(choice), usage=usage)
 
@@ -38,14 +39,30 @@ _GENERATION: dict[str, Schema] = {
     "min_tokens": _COUNT,
     "top_k": _COUNT,
     "seed": _INTEGER,
+    "ignore_eos": _FLAG,
+    "response_format": object_of(
+        ["type"], type={"enum": ["text", "json_object", "json_schema"]}, json_schema=_OBJECT
+    ),
     "stop": {"anyOf": [TEXT, _some(TEXT, sampling.MAX_STOPS)]},
     **{
         name: _NUMBER | {"minimum": low, "maximum": high}
-        for name, (low, high, _) in sampling.NUMBERS.items()
+        for name, (low, high) in sampling.NUMBERS.items()
     },
 }
+_FUNCTION = object_of(["name", "arguments"], False, name=TEXT, arguments=TEXT)
 _MESSAGE = object_of(
-    ["role", "content"], role={"enum": ["system", "developer", "user", "assistant"]}, content=TEXT
+    ["role", "content"],
+    False,
+    role={"enum": ["system", "developer", "user", "assistant", "tool"]},
+    content=_TEXT_OR_NULL,
+    tool_calls=list_of(object_of(["function"], False, id=TEXT, function=_FUNCTION)),
+    tool_call_id=TEXT,
+)
+_TOOL = object_of(
+    ["type", "function"],
+    False,
+    type={"const": "function"},
+    function=object_of(["name"], False, name=TEXT, description=TEXT, parameters=_OBJECT),
 )
 _VECTOR = object_of(
     ["index", "embedding"], False, index=_INTEGER, embedding={"anyOf": [list_of(_NUMBER), TEXT]}
@@ -80,7 +97,14 @@ SCHEMAS = {
     "CompletionRequest": object_of(["model", "prompt"], True, prompt=TEXT, **_GENERATION),
     "CompletionReply": _generated(text=TEXT),
     "ChatRequest": object_of(
-        ["model", "messages"], True, messages=list_of(_MESSAGE) | {"minItems": 1}, **_GENERATION
+        ["model", "messages"],
+        True,
+        messages=list_of(_MESSAGE) | {"minItems": 1},
+        tools=list_of(_TOOL),
+        tool_choice={"anyOf": [{"enum": ["auto", "none", "required"]}, _TOOL]},
+        parallel_tool_calls=_FLAG,
+        chat_template_kwargs=_OBJECT,
+        **_GENERATION,
     ),
     "ChatReply": _generated(message=_MESSAGE),
 }

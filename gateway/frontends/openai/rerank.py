@@ -7,7 +7,7 @@ import orjson
 
 from gateway.config.settings import Settings
 from gateway.errors import ModelError, TooLarge
-from gateway.frontends.openai.body import Body, item_refusal, read_text
+from gateway.frontends.openai.body import BOOKKEEPING, Body, item_refusal, read_text
 from gateway.frontends.openai.encoder_codec import TRUNCATION_FIELDS, EncoderCodec
 from gateway.frontends.openai.signatures import RERANK
 from gateway.pipeline.codec import Encoded
@@ -18,13 +18,14 @@ from gateway.text.long_text import Text
 MAX_DOCUMENTS = 10_000
 
 _FIELDS = {"model", "query", "documents", "top_n", "return_documents", "max_tokens_per_doc"}
-_FIELDS |= {"priority", *TRUNCATION_FIELDS}
+_FIELDS |= {"priority", *TRUNCATION_FIELDS, *BOOKKEEPING}
 _UNSUPPORTED = {"rank_fields": ([], ["text"]), "max_chunks_per_doc": (1,)}
 
 
 class RerankCodec(EncoderCodec):
     task = RERANK
     field = "documents"
+    operation = "rerank"
 
     def __init__(self, document: Any, size: int, settings: Settings) -> None:
         body = Body(document, _FIELDS, _UNSUPPORTED)
@@ -35,7 +36,7 @@ class RerankCodec(EncoderCodec):
         self._top_n = body.integer("top_n")
         self._return_documents = body.flag("return_documents")
         self._per_text = body.integer("max_tokens_per_doc")
-        self.truncate |= bool(self._per_text)
+        self.truncate = bool(self._per_text) or self.truncate
         limit = int(settings.limits.max_body_bytes)
         if len(self.query.encode()) * len(given) > limit:
             raise TooLarge(
@@ -57,6 +58,8 @@ class RerankCodec(EncoderCodec):
             raise ModelError(f'model "{name}" gave {rows.shape[1]} scores for each document')
         self.refuse_if_not_finite(rows)
         scores, results = rows[:, 0], []
+        if (activation := self.assets.recipe.activation) and self.encoder.output.name == "logits":
+            scores = activation(scores.astype(np.float64))  # in float32, high scores would tie
         for index in np.argsort(-scores, kind="stable")[: self._top_n].tolist():
             result = {"index": index, "relevance_score": scores[index]}
             if self._return_documents:

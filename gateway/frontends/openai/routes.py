@@ -8,10 +8,12 @@ from typing import Any, Generic, TypeVar
 from gateway.config.settings import Settings
 from gateway.errors import GatewayError, TooLarge
 from gateway.frontends.http.body import joined
+from gateway.frontends.http.headers import Headers
 from gateway.frontends.http.inference import HttpInference
 from gateway.frontends.openai import document
+from gateway.frontends.openai.chat import ChatCodec
 from gateway.frontends.openai.codec import TextCodec
-from gateway.frontends.openai.completions import ChatCodec, CompletionCodec
+from gateway.frontends.openai.completions import CompletionCodec
 from gateway.frontends.openai.embeddings import EmbeddingsCodec
 from gateway.frontends.openai.generation import GenerationCodec
 from gateway.frontends.openai.rerank import RerankCodec
@@ -20,6 +22,7 @@ from gateway.tensors.model import Model
 from gateway.tensors.tensor import Buffer
 
 C = TypeVar("C", bound=TextCodec)
+T = TypeVar("T")
 
 
 class _TextRoute(HttpInference, Generic[C]):
@@ -34,6 +37,21 @@ class _TextRoute(HttpInference, Generic[C]):
         given = document.parse(data, settings.limits.max_json_values)
         self.codec = self.new_codec(given, len(data), settings)
         return self.codec
+
+    def span_attributes(self, error: GatewayError | None) -> dict[str, object]:
+        found = self.codec.span_attributes() if hasattr(self, "codec") else {}
+        found["response.model"] = self.context.target.name if not error else None
+        own = {f"gen_ai.{name}": value for name, value in found.items() if value is not None}
+        return super().span_attributes(error) | own
+
+    def error_headers(self, error: GatewayError) -> Headers:
+        """OpenAI's clients send a request twice more after any 5xx, unless they are told not to."""
+        context = self.context
+        ran = error.status == 502
+        model = self.services.cluster.known(context.target.name) if ran else None
+        if error.status == 504 or (model and not context.settings.allows_retry(model.names)):
+            return [(b"x-should-retry", b"false")]
+        return []
 
     async def finish(self, reply: Encoded | None, error: GatewayError | None) -> None:
         if self.context.progress.answered or not error:
@@ -75,44 +93,46 @@ class _Generation(_TextRoute[GenerationCodec]):
         return None
 
     async def _chunks(self, responses: AsyncIterator[Encoded]) -> AsyncGenerator[Encoded, None]:
-        codec, first = self.codec, True
+        codec, claimed, first = self.codec, self.context.claim.size, True
         async for response in responses:
+            if held := codec.held:
+                self._hold(claimed, held, 'lower "max_tokens"')
             if (text := str(response.chunks[0], "utf-8")) or first:
                 yield codec.chunk(text, first)
             first = False
-            if codec.text.stopped:
+            if codec.answer.stopped:
                 break
-        if (text := codec.end()) or first:
+        if (text := await self._at_the_end(codec.end)) or first:
             yield codec.chunk(text, first)
-        await self._count_completion()
-        yield codec.chunk("", last=True)
-        if usage := codec.usage_chunk():
-            yield usage
+        for chunk in codec.last_chunks():
+            yield chunk
         yield Encoded([b"[DONE]"])
 
     async def _collect(self, responses: AsyncIterator[Encoded]) -> Encoded:
-        claim, limit = self.context.claim, int(self.context.settings.limits.max_collected_bytes)
-        codec, claimed, text = self.codec, claim.size, bytearray()
+        codec, claimed, text = self.codec, self.context.claim.size, bytearray()
         async for response in responses:
             text += response.chunks[0]
-            if len(text) > limit:
-                raise TooLarge(
-                    f"the answer is larger than {limit} bytes (limits.max_collected_bytes); "
-                    'send "stream": true'
-                )
-            claim.grow(claimed + len(text))
-            if codec.text.stopped:
+            self._hold(claimed, len(text) + codec.held, 'send "stream": true')
+            if codec.answer.stopped:
                 break
-        whole = text.decode() + codec.end()
-        await self._count_completion()
-        return codec.whole(whole)
+        return codec.whole(text.decode() + await self._at_the_end(codec.end))
 
-    def _count_completion(self) -> Awaitable[None]:
-        return self.services.cpu.encoding.run(self.codec.counting_work, self.codec.count_completion)
+    def _hold(self, claimed: int, size: int, cure: str) -> None:
+        if size > (limit := int(self.context.settings.limits.max_collected_bytes)):
+            raise TooLarge(
+                f"the answer is larger than {limit} bytes (limits.max_collected_bytes); {cure}"
+            )
+        self.context.claim.grow(claimed + size)
+
+    def _at_the_end(self, job: Callable[[], T]) -> Awaitable[T]:
+        return self.services.cpu.encoding.run(self.codec.ending_work, job)
+
+    def present(self, error: GatewayError) -> GatewayError:
+        return self.codec.as_callers_fault(error) if self.context.progress.sent else error
 
     async def finish(self, reply: Encoded | None, error: GatewayError | None) -> None:
         if error and self.context.progress.answered:  # what the model wrote until then counts too
-            await self._count_completion()
+            await self._at_the_end(self.codec.count_completion)
         await super().finish(reply, error)
 
 

@@ -8,6 +8,8 @@ from gateway.config.text import TextOfModel
 from gateway.frontends.openai.errors import BadParameter
 from gateway.tensors.model import Model, TensorSpec
 from gateway.tensors.tensor import BYTES, FLOATS, Shape
+from gateway.text.engines import engine_of
+from gateway.text.vectors import Pooling
 
 EMBEDDINGS, RERANK, CHAT = "embeddings", "rerank", "chat"
 IDS, MASK, TYPE_IDS = "input_ids", "attention_mask", "token_type_ids"
@@ -19,9 +21,6 @@ _USUAL_OUTPUTS = {
 }
 _TOKEN_OUTPUTS = ("last_hidden_state", "token_embeddings")
 _ROWS_WITHOUT_BATCHING = 32  # for a model that takes a list, and does not say how long
-# A generator may require these, because every request gives them a value.
-_ALWAYS_SENT = {"text_input", "stream", "sampling_parameters", "exclude_input_in_output"}
-_ALWAYS_SENT |= {"max_tokens", "stop_words", "bad_words"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,14 +32,14 @@ class Encoder:
     ids: tuple[tuple[str, TensorSpec], ...]  # each with its role; input_ids is the first
     output: TensorSpec
     max_rows: int  # in one call
-    pooling: str | None = None
+    pooling: Pooling | None = None  # if the gateway pools
 
     @property
     def width(self) -> int | None:
         """Of one vector, if the config tells."""
         dims = self.output.dims
         if self.pooling:
-            return dims[-1] if dims[-1] > 0 else None
+            return self.pooling.width(dims[-1]) if dims[-1] > 0 else None
         return max(dims, default=1) if -1 not in dims[-1:] else None
 
 
@@ -52,10 +51,10 @@ def shape_for(spec: TensorSpec, rows: int) -> Shape:
     return tuple(shape)
 
 
-def serves_any(model: Model, text: TextOfModel) -> bool:
+def serves_any(model: Model, text: TextOfModel, pooling: Pooling | None) -> bool:
     for task in (EMBEDDINGS, RERANK):
         with contextlib.suppress(BadParameter):
-            return bool(find_encoder(model, text, task))
+            return bool(find_encoder(model, text, task, pooling))
     with contextlib.suppress(BadParameter):
         check_generator(model, text, "completions")
         return True
@@ -68,17 +67,19 @@ def check_generator(model: Model, text: TextOfModel, route: str) -> None:
         if name not in specs or specs[name].datatype != BYTES:
             why = f'it has no BYTES tensor "{name}", as the vLLM and TensorRT-LLM backends have'
             raise misfit(model, route, why)
+    always_sent = engine_of(model).always_sent
     for spec in model.inputs.values():
-        if not (spec.optional or spec.name in _ALWAYS_SENT):
+        if not (spec.optional or spec.name in always_sent):
             raise misfit(model, route, f"it requires {spec.label}, which this route does not have")
 
 
-def find_encoder(model: Model, text: TextOfModel, task: str) -> Encoder:
+def find_encoder(model: Model, text: TextOfModel, task: str, pooling: Pooling | None) -> Encoder:
+    """`pooling` is what the settings or the model's files name."""
     _check_task(model, text, task, task)
     if "text_output" in model.outputs and not text.task:  # vLLM has a float output too
         raise misfit(model, task, "it writes text; use /v1/completions")
     if any(spec.name.lower() == IDS for spec in model.usual_inputs):
-        return _ids_encoder(model, text, task)
+        return _ids_encoder(model, text, task, pooling)
     texts, wanted = tuple(model.usual_inputs), 1 if task == EMBEDDINGS else 2
     if len(texts) != wanted or any(spec.datatype != BYTES for spec in texts):
         takes = "one required BYTES input" if wanted == 1 else "two required BYTES inputs"
@@ -94,7 +95,7 @@ def find_encoder(model: Model, text: TextOfModel, task: str) -> Encoder:
     return Encoder(model, texts, (), output, rows)
 
 
-def _ids_encoder(model: Model, text: TextOfModel, task: str) -> Encoder:
+def _ids_encoder(model: Model, text: TextOfModel, task: str, pooling: Pooling | None) -> Encoder:
     setting, roles = f"models.{model.name}", {}
     for spec in model.inputs.values():
         role = _ROLES.get(spec.name.lower())
@@ -112,11 +113,12 @@ def _ids_encoder(model: Model, text: TextOfModel, task: str) -> Encoder:
     floats = _floats(model)
     by_token = [spec for spec in floats if len(spec.shape) == len(ids.shape) + 1]
     by_text = [spec for spec in floats if spec not in by_token]
-    if task == EMBEDDINGS and by_token and text.pooling:
-        output, pooling = _choose(model, task, by_token, _TOKEN_OUTPUTS), text.pooling
-    elif task == EMBEDDINGS and by_token and not _named(by_text, _USUAL_OUTPUTS[task]):
-        why = f"it gives a vector for each token; set {setting}.pooling to mean or cls"
-        raise misfit(model, task, why)
+    has_own = not text.pooling and _named(by_text, _USUAL_OUTPUTS[EMBEDDINGS])
+    if task == EMBEDDINGS and by_token and not has_own:
+        if not pooling:
+            why = f"it gives a vector for each token; set {setting}.pooling to mean, cls or last"
+            raise misfit(model, task, why)
+        output = _choose(model, task, by_token, _TOKEN_OUTPUTS)
     else:
         output, pooling = _own_output(model, text, task, by_text), None
         if task == EMBEDDINGS and output.dims[-1:] in ((), (1,)) and not text.task:

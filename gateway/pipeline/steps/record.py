@@ -14,9 +14,11 @@ from gateway.errors import (
     ReplicaLost,
     Unavailable,
 )
+from gateway.pipeline.downstream import Downstream
 from gateway.pipeline.services import Services
 from gateway.telemetry.logs import fields, log
 from gateway.telemetry.recent import Series
+from gateway.tensors.model import Model
 
 
 def as_gateway_error(
@@ -40,16 +42,29 @@ def as_gateway_error(
 
 
 def start_span(services: Services, context: RequestContext, route: str) -> None:
-    context.traceparent = context.caller.traceparent
+    context.trace_headers = context.caller.trace_headers
     if services.tracing:
-        context.span, context.traceparent = services.tracing.start_span(
-            route, context.caller.request_id, context.traceparent, context.progress.arrived
+        context.span, context.trace_headers = services.tracing.start_span(
+            route, context.trace_headers, context.progress.arrived
         )
+
+
+def end_span(
+    services: Services, context: RequestContext, downstream: Downstream, error: GatewayError | None
+) -> None:
+    if services.tracing and context.span.is_recording():
+        attributes = downstream.span_attributes(error) | {
+            "gateway.request_id": context.caller.request_id,
+            "gateway.tenant": context.tenant.name,
+            "gateway.model": context.target.name,
+            "gateway.code": error.code if error else "ok",
+        }
+        services.tracing.end_span(context.span, context.progress.stages, attributes)
 
 
 def record(services: Services, context: RequestContext, error: GatewayError | None) -> None:
     metrics, model, now = services.metrics, context.target.name, monotonic()
-    status, code = (error.status, error.code) if error else (200, "ok")
+    code = error.code if error else "ok"
     tenant, version = context.tenant.name, _version(context)
     name, named_version = context.target.asked[0] or model, context.target.asked[1]
     alias = name if name in context.settings.aliases and not named_version else ""
@@ -74,9 +89,11 @@ def record(services: Services, context: RequestContext, error: GatewayError | No
     skipped = 0 if context.settings.log.every_request else services.log_throttle.admit(kind, now)
     if skipped is not None:
         _log(context, error, now, skipped)
-    if context.span and services.tracing:
-        context.span.set_attribute("gateway.tenant", tenant)
-        services.tracing.end_span(context.span, context.progress.stages, model, status, code)
+
+
+def record_first_token(services: Services, context: RequestContext, model: Model) -> None:
+    if "text_output" in model.outputs:
+        services.metrics.first_token.observe(monotonic() - context.progress.arrived, model.name)
 
 
 def _log(context: RequestContext, error: GatewayError | None, now: float, skipped: int) -> None:

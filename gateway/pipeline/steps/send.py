@@ -43,7 +43,7 @@ def new_attempt(
         may_run_twice=may_run_twice and "sequence_id" not in request.parameters,
         may_load=settings.loading.on_demand and context.access.allows(Protocol.REPOSITORY),
         asked=target.asked,
-        traceparent=context.traceparent,
+        trace_headers=context.trace_headers,
         position=context.position,
     )
 

@@ -11,6 +11,9 @@ models:
     task: chat
     tokenizer: owner/name
     pooling: cls
+    prompt: "query: "
+    truncate: start
+    tools: hermes
     chat_template: chat.jinja
     max_input_tokens: 128
 aliases:

@@ -74,6 +74,9 @@ optional:
   models.NAME.tokenizer: [null, owner/name, owner/name]
   models.NAME.pooling: [null, cls, cls]
   models.NAME.chat_template: [null, FOLDER/chat.jinja, FOLDER/chat.jinja]
+  models.NAME.prompt: [null, "query: ", "query: "]
+  models.NAME.truncate: [null, start, start]
+  models.NAME.tools: [null, hermes, hermes]
   models.NAME.max_input_tokens: [null, 128, "128"]
   aliases:
     - {}
@@ -96,7 +99,9 @@ optional:
 
 words:
   models.NAME.task: [embeddings, rerank, chat]
-  models.NAME.pooling: [mean, cls]
+  models.NAME.pooling: [mean, cls, last]
+  models.NAME.truncate: [end, start]
+  models.NAME.tools: [hermes, llama3, mistral, ignore]
   models.NAME.probe: [auto, "off"]
   health.required_models: [all, any]
   shm.mode: [auto, "off", required]

@@ -49,6 +49,8 @@ def test_tls_and_spans(triton, tmp_path):
             parent = {"traceparent": f"00-{'ab' * 16}-{'cd' * 8}-01"}
             assert client.infer("parameters", [], headers=parent)
         wait_for(lambda: '"rpc.method": "ModelInfer"' in gateway.log())
+        assert '"rpc.system.name": "grpc"' in gateway.log()
+        assert '"rpc.status_code": "OK"' in gateway.log()
         assert "ab" * 16 in gateway.log() and "http." not in gateway.log()
 
 

@@ -42,6 +42,16 @@ TRTLLM = OLD_TRTLLM + RETURNS + tensors("output", "INT32", [1], *COUNTS)
 TRTLLM += tensor("input", "stop_words", "BYTES", [-1], OPTIONAL) + optional("INT32", "top_k")
 TRTLLM += optional("FP32", "temperature", "top_p", "presence_penalty", "frequency_penalty")
 TRTLLM += optional("UINT64", "seed")
+GUIDES = optional("BYTES", "guided_decoding_guide_type", "guided_decoding_guide")
+ACCUMULATES = 'parameters { key: "accumulate_tokens" value { string_value: "True" } }\n'
+LLM_API = tensor("input", "text_input", "BYTES", [-1])
+LLM_API += tensors("output", "BYTES", [-1], "text_output", "finish_reason")
+LLM_API += optional("BOOL", "streaming", "return_finish_reason", "stop")
+LLM_API += optional("BOOL", "sampling_param_exclude_input_from_output")
+LLM_API += optional("INT32", "sampling_param_max_tokens", "sampling_param_top_k")
+LLM_API += optional("FP32", "sampling_param_temperature", "sampling_param_top_p")
+LLM_API += optional("UINT64", "sampling_param_seed")
+LLM_API += tensor("input", "sampling_param_stop", "BYTES", [-1], OPTIONAL)
 
 MODELS = {
     "embed": letters(BATCHES, [1], [8], "TEXT"),
@@ -67,6 +77,9 @@ MODELS = {
     "old_vllm": ModelSource("writer", OLD_VLLM),
     "quiet_vllm": ModelSource("writer", OLD_VLLM + optional("BOOL", "exclude_input_in_output")),
     "trtllm": ModelSource("writer", TRTLLM + DECOUPLED),
+    "bls": ModelSource("writer", TRTLLM + GUIDES + DECOUPLED + ACCUMULATES),
+    "llm_api": ModelSource("writer", LLM_API + DECOUPLED),
+    "llm_api_whole": ModelSource("writer", LLM_API),
     "old_trtllm": ModelSource(
         "writer", OLD_TRTLLM + tensors("input", "BYTES", [-1], "stop_words", "bad_words")
     ),
@@ -89,6 +102,7 @@ def model_settings(folder):
         "old_vllm": {"tokenizer": chat},
         "quiet_vllm": {"tokenizer": chat},
         "trtllm": {"chat_template": str(template)},
+        "bls": {"chat_template": str(template)},
     }
 
 
@@ -109,4 +123,33 @@ def refused(call, status, param, *phrases, **arguments):
 
 def script(*say, **more):
     """A prompt that tells the model `writer` what to write."""
-    return f"<<{json.dumps({'say': say, **more})}>>"
+    text = json.dumps({"say": say, **more})
+    return f"<<{text}>>".replace("<tool", "\\u003ctool").replace("[TOOL", "\\u005bTOOL")
+
+
+def complete(client, model, prompt, stream=False, **more):
+    """The text, the finish reason and the usage."""
+    if not stream:
+        reply = client.completions.create(model=model, prompt=prompt, **more)
+        return reply.choices[0].text, reply.choices[0].finish_reason, reply.usage
+    more |= {"stream": True, "stream_options": {"include_usage": True}}
+    chunks = list(client.completions.create(model=model, prompt=prompt, **more))
+    *reasons, reason = (chunk.choices[0].finish_reason for chunk in chunks if chunk.choices)
+    assert not any(reasons)
+    assert len({(chunk.id, chunk.created, chunk.model) for chunk in chunks}) == 1
+    return (
+        "".join(chunk.choices[0].text for chunk in chunks if chunk.choices),
+        reason,
+        chunks[-1].usage,
+    )
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+def last_inputs(journal, model):
+    return json.loads(journal(model)[-1])
+
+
+streamed_or_not = pytest.mark.parametrize("stream", [False, True])

@@ -37,7 +37,12 @@ def pooled(text, how="mean"):
 def test_a_models_own_vectors_are_unchanged(client, model, more):
     reply = client.embeddings.create(model=model, input="a bad café\0", **more)
     assert vectors(reply) == [counts("a bad café")]
-    assert (reply.object, reply.model, reply.version, reply.usage) == ("list", model, "1", None)
+    assert (reply.object, reply.model, reply.version, reply.usage.total_tokens) == (
+        "list",
+        model,
+        "1",
+        0,
+    )
     some = texts(9)
     assert vectors(client.embeddings.create(model=model, input=some, **more)) == [
         *map(counts, some)

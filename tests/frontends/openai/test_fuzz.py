@@ -9,7 +9,8 @@ import pytest
 
 from gateway.config.settings import Settings
 from gateway.errors import GatewayError
-from gateway.frontends.openai.completions import ChatCodec, CompletionCodec
+from gateway.frontends.openai.chat import ChatCodec
+from gateway.frontends.openai.completions import CompletionCodec
 from gateway.frontends.openai.embeddings import EmbeddingsCodec
 from gateway.frontends.openai.errors import error_body
 from gateway.frontends.openai.generation import GenerationCodec
@@ -46,6 +47,14 @@ MESSAGES = [
     {"role": "system", "content": "a", "name": "b"},
     {"role": "user", "content": [{"type": "text", "text": "c"}]},
 ]
+CALL = {"id": "c", "function": {"name": "f", "arguments": '{"x": [1.5, "<s>"]}'}}
+TOOLS = {"tools": [{"type": "function", "function": {"name": "f", "parameters": {"$ref": "#"}}}]}
+TOOLS |= {"chat_template_kwargs": {"a": [0.5, {"b": None}]}, "parallel_tool_calls": False}
+TOOLS["messages"] = [
+    {"role": "assistant", "content": None, "tool_calls": [CALL], "reasoning": "r"},
+    {"role": "tool", "tool_call_id": "c", "content": "d"},
+]
+SCHEMA = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"enum": [1, 2.5]}}}
 CASES = {
     "embed text": (EmbeddingsCodec, model("text", "Y", (4,), A="BYTES"), EMBED),
     "embed ids": (
@@ -56,7 +65,8 @@ CASES = {
     "rerank text": (RerankCodec, model("text", "Y", (1,), A="BYTES", B="BYTES"), RERANK),
     "rerank ids": (RerankCodec, model("ids", "Y", (1,), **IDS), RERANK),
     "completions": (CompletionCodec, TRTLLM, WRITE | {"prompt": ["a b"]}),
-    "chat": (ChatCodec, VLLM, WRITE | {"messages": MESSAGES}),
+    "chat": (ChatCodec, VLLM, WRITE | {"messages": MESSAGES, "response_format": SCHEMA}),
+    "tools": (ChatCodec, VLLM, TOOLS),
 }
 
 
@@ -83,7 +93,6 @@ async def run(kind, model, settings, body):
     encoded = codec.encode(reply)
     if isinstance(codec, GenerationCodec):
         text = encoded.chunks[0].decode() + codec.end()
-        codec.count_completion()
         encoded = codec.whole(text)
     assert json.loads(encoded.chunks[0])["model"] == model.name
 
@@ -91,7 +100,9 @@ async def run(kind, model, settings, body):
 @pytest.mark.parametrize("case", CASES)
 async def test_damaged_requests(case, tmp_path):
     kind, model, fields = CASES[case]
-    text = {"tokenizer": write_tokenizer(tmp_path, chat_template=TEMPLATE), "pooling": "mean"}
+    template = "{{ tools | tojson | length }}" + TEMPLATE
+    text = {"tokenizer": write_tokenizer(tmp_path, chat_template=template), "pooling": "mean"}
+    text["tools"] = "mistral"
     settings = Settings(models={"ids": text, "vllm": text})
     body = json.dumps({"model": "m", **fields}).encode()
     await run(kind, model, settings, body)

@@ -3,39 +3,22 @@ import json
 import openai
 import pytest
 
-from tests.frontends.openai.setting import OLD_ROUTE_IS_NO_ERROR, refused, script
+from tests.frontends.openai.setting import (
+    OLD_ROUTE_IS_NO_ERROR,
+    complete,
+    last_inputs,
+    refused,
+    script,
+    streamed_or_not,
+    user,
+)
 from tests.support.client import open_request
 from tests.support.servers import wait_for
 
 pytestmark = OLD_ROUTE_IS_NO_ERROR
 
-BACKENDS = ["vllm", "trtllm", "old_vllm", "quiet_vllm", "old_trtllm"]
-streamed_or_not = pytest.mark.parametrize("stream", [False, True])
-
-
-def complete(client, model, prompt, stream=False, **more):
-    """The text, the finish reason and the usage."""
-    if not stream:
-        reply = client.completions.create(model=model, prompt=prompt, **more)
-        return reply.choices[0].text, reply.choices[0].finish_reason, reply.usage
-    more |= {"stream": True, "stream_options": {"include_usage": True}}
-    chunks = list(client.completions.create(model=model, prompt=prompt, **more))
-    *reasons, reason = (chunk.choices[0].finish_reason for chunk in chunks if chunk.choices)
-    assert not any(reasons)
-    assert len({(chunk.id, chunk.created, chunk.model) for chunk in chunks}) == 1
-    return (
-        "".join(chunk.choices[0].text for chunk in chunks if chunk.choices),
-        reason,
-        chunks[-1].usage,
-    )
-
-
-def user(text):
-    return [{"role": "user", "content": text}]
-
-
-def last_inputs(journal, model):
-    return json.loads(journal(model)[-1])
+BACKENDS = ["vllm", "old_vllm", "quiet_vllm", "llm_api", "llm_api_whole", "bls", "trtllm"]
+BACKENDS += ["old_trtllm"]
 
 
 @streamed_or_not
@@ -84,11 +67,11 @@ def test_the_deadline_covers_the_whole_of_an_answer_that_is_not_streamed(client,
 def test_usage_is_the_models_or_the_tokenizers_and_never_a_guess(client, stream):
     def usage(model):
         found = complete(client, model, "a b", stream, max_tokens=3)[2]
-        return found and (found.prompt_tokens, found.completion_tokens, found.total_tokens)
+        return (found.prompt_tokens, found.completion_tokens, found.total_tokens)
 
     assert usage("vllm") == usage("trtllm") == (2, 3, 5)
     assert usage("old_vllm") == (4, 3, 7)  # the tokenizer adds two special tokens
-    assert complete(client, "old_trtllm", "a b", stream, max_tokens=3) == ("a b c", None, None)
+    assert usage("old_trtllm") == (0, 0, 0)
 
 
 SAMPLING = {"temperature": 0.5, "top_p": 0.25, "presence_penalty": 1.0, "frequency_penalty": -1.0}
@@ -109,6 +92,7 @@ def test_tensorrt_llm_gets_its_parameters_as_tensors(client, journal):
         ({"temperature": 0}, (1, None)),
         ({"top_p": 0}, (1, None)),
         ({"temperature": 0.5}, (None, 1.0)),
+        ({}, (None, 1.0)),
     ):
         complete(client, "trtllm", "a", **asked)
         inputs = last_inputs(journal, "trtllm")
@@ -162,7 +146,8 @@ def test_a_stream_ends_with_done_and_has_usage_only_on_request(gateway):
         ({"n": 2}, "n"),
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
         ({"tool_choice": "required"}, "tool_choice"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"response_format": {"type": "yaml"}}, "response_format.type"),
+        ({"temprature": 1}, "temprature"),
         ({"logprobs": True}, "logprobs"),
         ({"logprobs": 0}, "logprobs"),
         ({"logit_bias": {"5": 100}}, "logit_bias"),
@@ -177,7 +162,10 @@ def test_a_stream_ends_with_done_and_has_usage_only_on_request(gateway):
         ({"messages": []}, "messages"),
         ({"messages": user("a " * 100)}, "messages"),
         ({"messages": [{"role": "tool", "content": "a"}]}, "messages[0].role"),
-        ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls"),
+        (
+            {"messages": [{"role": "assistant", "tool_calls": [{}]}]},
+            "messages[0].tool_calls[0].function",
+        ),
         ({"messages": user([{"type": "image_url"}])}, "messages[0].content[0].type"),
         ({"model": "old_trtllm"}, "model"),
         ({"model": "embed"}, "model"),

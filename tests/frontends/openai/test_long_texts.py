@@ -9,7 +9,8 @@ import pytest
 
 from gateway.config.settings import Settings
 from gateway.frontends.openai import document
-from gateway.frontends.openai.completions import ChatCodec, CompletionCodec
+from gateway.frontends.openai.chat import ChatCodec
+from gateway.frontends.openai.completions import CompletionCodec
 from gateway.frontends.openai.embeddings import EmbeddingsCodec
 from gateway.frontends.openai.errors import BadParameter
 from gateway.frontends.openai.rerank import RerankCodec
@@ -55,8 +56,8 @@ def tokenized(monkeypatch):
             texts.append(text)
             return self._compiled.encode(text, **options)
 
-    def load_noting(self, folder):
-        load(self, folder)
+    def load_noting(self, *arguments):
+        load(self, *arguments)
         self._compiled = Noting(self._compiled)
 
     monkeypatch.setattr(Tokenizer, "__init__", load_noting)

@@ -1,8 +1,10 @@
-"""Writes text as the vLLM or the TensorRT-LLM backend does, whichever's inputs it has.
+"""Writes text as vLLM's or either of TensorRT-LLM's models does, whichever's inputs it has.
 
 The prompt may hold a script, such as `<<{"say": ["a", "b"], "pause": 0.1}>>`. Each item is a token,
-whose characters are its bytes. `"then"` may be `repeat`, `fail` or `abort`. The journal has each
-request's inputs, and `cancelled` has the prompt of each that was cancelled. It never heeds `stop`.
+whose characters are its bytes. `"then"` may be `repeat`, `fail` or a finish reason. `"error"` is
+the text of a failure. With `"pieces"`, a token that is decoded alone loses its space, as in
+SentencePiece. The journal has each request's inputs, and `cancelled` has the prompt of each that
+was cancelled. It never heeds `stop`.
 """
 
 import itertools
@@ -22,7 +24,9 @@ class TritonPythonModel:
     def initialize(self, args):
         config = json.loads(args["model_config"])
         self.decoupled = triton.using_decoupled_model_transaction_policy(config)
-        self.is_vllm = any(spec["name"] == "sampling_parameters" for spec in config["input"])
+        inputs = [spec["name"] for spec in config["input"]]
+        self.is_vllm, self.is_llm_api = "sampling_parameters" in inputs, "streaming" in inputs
+        self.accumulates = self.is_llm_api or "accumulate_tokens" in config["parameters"]
         self.control = Path(args["model_repository"]).parents[1] / "control" / args["model_name"]
 
     def execute(self, requests):
@@ -47,12 +51,16 @@ class TritonPythonModel:
         for tensor in request.inputs():
             cells = tensor.as_numpy().ravel().tolist()
             cells = [x.decode(errors="replace") if isinstance(x, bytes) else x for x in cells]
-            given[tensor.name()] = cells if tensor.name() == "stop_words" else cells[0]
+            given[tensor.name()] = cells if "stop" in tensor.name() else cells[0]
         if self.is_vllm:
             given["sampling_parameters"] = json.loads(given.get("sampling_parameters", "{}"))
         self.note("journal", given)
+        if self.is_llm_api:
+            given = {name.removeprefix("sampling_param_"): x for name, x in given.items()}
+            given["stream"] = given.get("streaming")
+            given["exclude_input_in_output"] = given.get("exclude_input_from_output")
         prompt, stream = given["text_input"], given.get("stream")
-        script = json.loads((re.findall(r"<<(\{.*\})>>", prompt) or ["{}"])[-1])
+        script = json.loads((re.findall(r"<<(\{.*?\})>>", prompt) or ["{}"])[-1])
         tokens = [token.encode("latin-1") for token in script.get("say", ["a", " b", " c"])]
         most = given.get("sampling_parameters", given).get("max_tokens", 16)
         echoes = not given.get("exclude_input_in_output") and not (self.is_vllm and stream)
@@ -66,13 +74,17 @@ class TritonPythonModel:
                 self.note("cancelled", prompt)
                 return
             text, count = text + token, count + 1
-            if stream:
-                yield self.response(given, text, 1, "None")
+            if stream and self.accumulates:
+                yield self.response(given, text.decode(errors="replace").encode(), 1, "None")
+            elif stream:
+                loses_space = script.get("pieces") and not self.is_vllm
+                yield self.response(given, text.removeprefix(b" " * bool(loses_space)), 1, "None")
                 text = b""
-        if then == "fail":
-            yield triton.InferenceResponse(error=triton.TritonError("Error generating stream"))
-        elif self.is_vllm or not stream:
-            reason = "abort" if then == "abort" else "length" if count == most else "stop"
+        if then == "fail" or (stream and not self.decoupled):
+            error = triton.TritonError(script.get("error", "Error generating stream"))
+            yield triton.InferenceResponse(error=error)
+        elif self.is_vllm or self.is_llm_api or not stream:
+            reason = "length" if count == most else then or "stop"
             yield self.response(given, text, 0 if stream else count, reason)
 
     def response(self, given, text, tokens, reason):
