@@ -63,13 +63,13 @@ def _open_end(text: str, stop: str) -> int:
 class GrowingText:
     """For a model whose every response holds the whole text so far. It gives what is new.
 
-    The model may yet rewrite the end of its text: an unfinished character, the space before a
-    punctuation mark, or the start of a stop string. So that end is held back.
+    The model may yet rewrite the end of its text: an unfinished character, or the space before a
+    punctuation mark. So that end is held back.
     """
 
-    def __init__(self, stops: Sequence[str], at_the_end: bool) -> None:
+    def __init__(self, at_the_end: bool) -> None:
         """`at_the_end` gives only the last text, which is right whatever was rewritten."""
-        self._stops, self._at_the_end = stops, at_the_end
+        self._at_the_end = at_the_end
         self.latest = b""
         self._given = ""
 
@@ -77,9 +77,7 @@ class GrowingText:
         self.latest = whole or self.latest  # a last response may hold only the finish reason
         if self._at_the_end:
             return b""
-        text = self.latest.decode(errors="replace").rstrip("\ufffd")
-        ends = [_open_end(text, stop) for stop in self._stops]
-        return self._new(text[: min([len(text.rstrip(" '")), *ends])])
+        return self._new(self.latest.decode(errors="replace").rstrip("\ufffd '"))
 
     def end(self) -> bytes:
         return self._new(self.latest.decode(errors="replace"))

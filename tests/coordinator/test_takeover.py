@@ -51,7 +51,8 @@ def test_callers_notice_no_takeover_and_nothing_is_forgotten(triton, tmp_path, s
                 gateway.wait_for_takeovers(count)
                 assert not is_running(first) and gateway.metric("requests_total") >= counted
         assert not failures(replies) and not failures(checks)
-        assert gateway.metric("requests_total", code="ok") == len(replies)
+        # A report that the stopped one never answered may still be on its way to the new one.
+        wait_for(lambda: gateway.metric("requests_total", code="ok") == len(replies))
         assert gateway.statuses("leaver") == {401} and "spare" not in held(triton)
         assert gateway.metric("config_reloads_total") == 2
         assert "coordinator" in str(gateway.report()["events"])

@@ -38,13 +38,13 @@ def test_bytes_that_are_no_character_are_replaced():
 
 
 def test_a_growing_text_holds_back_what_may_be_rewritten():
-    wholes = ["caf\ufffd", "café ", "café.", "café. It '", "café. It's EN", "", "café. It's "]
-    growing = GrowingText(["END"], at_the_end=False)
+    wholes = ["caf\ufffd", "café ", "café.", "café. It '", "café. It's ", ""]
+    growing = GrowingText(at_the_end=False)
     added = [growing.add(whole.encode()).decode() for whole in wholes]
-    assert added == ["caf", "é", ".", " It", "'s ", "", ""]
-    assert growing.end() == b""
+    assert added == ["caf", "é", ".", " It", "'s", ""]
+    assert growing.end() == b" "
 
 
 def test_a_caller_who_waits_gets_the_last_text():
-    growing = GrowingText([], at_the_end=True)
+    growing = GrowingText(at_the_end=True)
     assert [growing.add(b"do not"), growing.add(b"don't"), growing.end()] == [b"", b"", b"don't"]

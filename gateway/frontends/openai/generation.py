@@ -93,7 +93,8 @@ class GenerationCodec(TextCodec):
         stream, stops, echoes = self._streams_from(engine), self._sampling.stops, []
         if engine.may_echo(stream):
             echoes = [prompt, tokenizer.decode(ids) if tokenizer and ids is not None else ""]
-        growing = GrowingText(stops, not self.streams) if stream and engine.repeats_itself else None
+        waits = not (self.streams or stops)  # a stop string must end the generation at once
+        growing = GrowingText(waits) if stream and engine.repeats_itself else None
         self.answer = Answer(model.name, GeneratedText(stops, echoes), growing, tokenizer, stream)
         self._version = model.version
         self._name, self._id, self._created = model.name, request_id, int(time.time())

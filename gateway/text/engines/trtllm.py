@@ -28,4 +28,5 @@ class TensorRtLlm(Engine):
         return True
 
     def own_inputs(self, generation: Generation) -> dict[str, Value]:
+        """Never its stop strings: it hands them to its tokenizer as bytes, which fails."""
         return sampling_inputs(self.model, generation, lambda name: _PREFIX + name)

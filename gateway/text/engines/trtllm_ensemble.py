@@ -40,6 +40,8 @@ class TensorRtLlmEnsemble(Engine):
 
     def own_inputs(self, generation: Generation) -> dict[str, Value]:
         inputs = sampling_inputs(self.model, generation, self._input_for)
+        if generation.stops and -1 in getattr(self.model.inputs.get("stop_words"), "dims", ()):
+            inputs["stop_words"] = generation.stops
         if generation.schema == ANY_OBJECT:
             inputs[_GUIDE_TYPE] = "json"
         elif generation.schema is not None:
@@ -47,6 +49,4 @@ class TensorRtLlmEnsemble(Engine):
         return inputs
 
     def _input_for(self, name: str) -> str:
-        if name == "stop":  # the input of that name cancels a request
-            return "stop_words"
         return name if name in self.model.inputs else _OLDER_NAMES.get(name, name)

@@ -27,6 +27,4 @@ def sampling_inputs(
         values["seed"] %= 2**64
     inputs: dict[str, Value] = {input_for(name): value for name, value in values.items()}
     inputs[input_for("max_tokens")] = generation.max_tokens
-    if generation.stops and -1 in getattr(model.inputs.get(input_for("stop")), "dims", ()):
-        inputs[input_for("stop")] = generation.stops
     return inputs

@@ -33,7 +33,7 @@ FORMAT = {"type": "json_schema", "json_schema": {"name": "n", "schema": SCHEMA, 
 @pytest.mark.parametrize("model", ["llm_api", "llm_api_whole"])
 def test_the_current_tensorrt_llm_gets_its_own_names(client, journal, model, stream):
     complete(client, model, "a", stream, max_tokens=99, temperature=0.5, seed=3, stop="x")
-    own = {"max_tokens": 99, "temperature": 0.5, "top_p": 1.0, "seed": 3, "stop": ["x"]}
+    own = {"max_tokens": 99, "temperature": 0.5, "top_p": 1.0, "seed": 3}
     own["exclude_input_from_output"] = True
     assert last_inputs(journal, model) == {
         "text_input": "a",
