@@ -7,7 +7,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 APT = $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive apt-get --quiet
 
 .PHONY: run test test-slow lint check-package check-page check-redis check-images check-deploy check-examples
-.PHONY: check-newer-triton
+.PHONY: check-newer-triton bench-onnx
 .PHONY: run-examples fuzz bench bench-grpc bench-overload bench-faults bench-fleet bench-loading bench-openai bench-status soak clean
 
 run: $(VENV)/.run
@@ -28,6 +28,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
 	for model in gateway/demo/models/*/1/model.py examples/models/*/1/model.py; do $(BIN)/mypy $$model || exit; done
+	MYPYPATH=gateway/supervisor/onnxruntime $(BIN)/mypy -m model
 
 check-package: $(VENV)/.dev
 	$(BIN)/pytest tests/package/check_installs.py
@@ -77,6 +78,9 @@ bench-fleet: $(VENV)/.dev
 
 bench-loading: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.loading $(ARGS)
+
+bench-onnx: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.onnx_backend $(ARGS)
 
 bench-openai: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.openai_api $(ARGS)

@@ -11,6 +11,7 @@ from gateway.config.live import LiveSettings
 from gateway.config.settings import MetricsSettings, Settings
 from gateway.config.sources import load_settings
 from gateway.config.variables import ambiguous_variables, misspelt_names
+from gateway.doctor.batching import examine_batching
 from gateway.doctor.probe_text import probe_to_paste
 from gateway.doctor.report import Finding, Result, print_findings
 from gateway.doctor.rollout import examine_aliases, examine_control, examine_loading
@@ -92,6 +93,8 @@ async def _examine(settings: Settings, link: Link, repository: str | None) -> li
             findings += [finding async for finding in _examine_replica(worker, replica, settings)]
         if worker.cluster.live():
             findings += _examine_merging(worker, settings)
+            known = map(worker.cluster.known, sorted(worker.cluster.names()))
+            findings += examine_batching(filter(None, known))
             findings += [each async for each in examine_rows(worker, settings, repository)]
             loadable = set(await worker.resolver.loadable(settings))
             findings += examine_loading(settings, loadable)
@@ -139,7 +142,7 @@ async def _examine_replica(
 
     health = worker.health.snapshot.replicas.get(address, ReplicaHealth())
     models = health.newest()
-    for each in health.models.values():
+    for each in sorted(health.models.values(), key=lambda each: each.name):
         finding = _model_finding(each, newest=models[each.name] is each)
         model = replica.model(each.name, each.version)
         if model and each.cause in (Cause.UNKNOWN_INTEGERS, Cause.STICKY_FAULT):

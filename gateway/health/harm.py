@@ -38,7 +38,7 @@ def note_refusal(order: ProbeOrder, result: ProbeResult, after_random_integers: 
         history.random_integers_harm = evidence.sticky_fault = True
         probes.error = result.error
     elif _may_have_tripped(tracker):
-        untried = set(history.samples(tracker.kinds)) - {order.sample, *probes.refused}
+        untried = set(tracker.samples()) - {order.sample, *probes.refused}
         if probes.tripped_by or not untried:
             history.tripped = evidence.sticky_fault = True
         probes.tripped_by = probes.tripped_by or order.sample

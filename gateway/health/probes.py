@@ -161,10 +161,14 @@ class ProbeHistory:
         self.harmful, self.lost_once, self.broken_on = [], [], ""
         self.random_integers_harm = False
 
-    def samples(self, kinds: Sequence[str], likely: str = "") -> list[str]:
-        """All that may be tried, in order. `likely` is a kind that a similar model has accepted."""
+    def samples(self, kinds: Sequence[str], guesses: Sequence[str], likely: str = "") -> list[str]:
+        """All that may be tried, in order.
+
+        `guesses` are further shapes. `likely` is a kind that a similar model has accepted.
+        """
         kinds = [] if self.tripped else sorted(kinds, key=lambda kind: kind != likely)
         untried = [f"{kind} {shapes}".strip() for shapes in ("", *self.shapes) for kind in kinds]
+        untried += [f"zeros {shapes}" for shapes in guesses if "zeros" in kinds]
         return [*self.passed, *(sample for sample in untried if not self._may_harm(sample))]
 
     def _may_harm(self, sample: str) -> bool:

@@ -14,6 +14,7 @@ from gateway.health.probes import (
     ProbeResult,
     ProbeStatus,
 )
+from gateway.health.shapes import guessed_shapes
 from gateway.health.state import Cause, ModelHealth, State, advance
 from gateway.routing.observations import Observations
 from gateway.tensors.model import Model, Timing
@@ -56,6 +57,7 @@ class ModelTracker:
     _round_is_random: bool = False
     evidence: Evidence = field(init=False)
     kinds: list[str] = field(init=False)
+    guesses: list[str] = field(init=False)  # of shapes
     _epoch: int = field(init=False)
     had_served: bool = field(init=False)  # some client, before the gateway saw it
     _counters: dict[str, Counters] = field(init=False)  # its own, and those of its steps
@@ -65,6 +67,7 @@ class ModelTracker:
 
     def __post_init__(self) -> None:
         self.evidence, self.kinds = self.health.evidence.copy(), samples.kinds_for(self.model)
+        self.guesses = guessed_shapes(self.model)
         self._epoch = self.replica.epoch
         self._take_counters()
         self.had_served = self._counters[self.model.key].requests > 0
@@ -107,9 +110,10 @@ class ModelTracker:
         refused = self.evidence.probes.refused
         if self.rules.supplied_input:
             return "" if SUPPLIED in refused else SUPPLIED
-        return next(
-            (s for s in self.history.samples(self.kinds, likely_kind) if s not in refused), ""
-        )
+        return next((each for each in self.samples(likely_kind) if each not in refused), "")
+
+    def samples(self, likely_kind: str = "") -> list[str]:
+        return self.history.samples(self.kinds, self.guesses, likely_kind)
 
     def update(self, ensemble_serves: bool, deadline: float, may_reload: bool, now: float) -> None:
         """`ensemble_serves`: an ensemble that has this model as a step is well.

@@ -98,6 +98,7 @@ def _find_triton() -> tuple[list[str], dict[str, str], Callable[[Path], None]]:
         backend = shutil.copytree(server / "backends/python", scratch / "python")
         stubs = server / "python_backend_stubs" / sysconfig.get_python_version()
         Path(shutil.copy(stubs / "triton_python_backend_stub", backend)).chmod(0o755)
+        shutil.copytree(Path(__file__).with_name("onnxruntime"), scratch / "onnxruntime")
 
     def prepend(name: str, *folders: object) -> None:
         environment[name] = ":".join(str(f) for f in (*folders, environment.get(name)) if f)

@@ -50,6 +50,7 @@ class Model:
     inputs: dict[str, TensorSpec]
     outputs: dict[str, TensorSpec]
     max_batch: int = 0
+    backend: str = ""  # empty for an ensemble
     instances: int = 1
     capacity: int = 1  # the batch items that all instances together run at once
     mixes_requests: bool = False  # one batch may hold several callers' requests

@@ -10,7 +10,8 @@ from typing import Any
 from gateway.errors import SetupError
 
 _SMALL_FILES = [
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "config.json"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    "config.json",
     *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/tool_use.jinja"),
 ]
@@ -57,7 +58,10 @@ def read_text(path: Path) -> str:
 
 def read_json(path: Path) -> Any:
     try:
-        return json.loads(read_text(path))
+        found = json.loads(text := read_text(path))
+        if "\\ud" in text.lower():
+            json.dumps(found, ensure_ascii=False).encode()  # fails on half a surrogate pair
+        return found
     except (ValueError, RecursionError) as error:
         raise SetupError(f"{path} is not valid JSON: {error}") from None
 
@@ -71,10 +75,12 @@ def read_object(path: Path, required: bool = False) -> dict[str, Any]:
 
 
 def tokenizer_config(folder: Path) -> dict[str, Any]:
-    """With the special tokens that only the older file names."""
+    """With the tokens that only the older files name."""
     config = read_object(folder / "tokenizer_config.json")
     older = read_object(folder / "special_tokens_map.json")
-    return config | {name: token for name, token in older.items() if not config.get(name)}
+    ids = read_object(folder / "added_tokens.json")
+    older["added_tokens_decoder"] = {str(n): {"content": token} for token, n in ids.items()}
+    return config | {name: value for name, value in older.items() if not config.get(name)}
 
 
 def change_times(folder: Path) -> frozenset[int]:
@@ -90,5 +96,5 @@ def token_count(value: object) -> int | None:
 def cannot_honour(file: Path, what: str) -> SetupError:
     return SetupError(
         f"{file} has {what}, which changes the result, and which the gateway cannot apply; build "
-        "that step into the model, and name a folder that holds only the tokenizer's files"
+        "that step into the model, and name a copy of the folder without it"
     )

@@ -11,7 +11,7 @@ from typing import Any
 
 from gateway.config.text import TextOfModel
 from gateway.errors import SetupError, quoted
-from gateway.text import modules
+from gateway.text import modules, tokenizer_config
 from gateway.text.files import cannot_honour, read_object, token_count
 from gateway.text.vectors import ACTIVATIONS, Layer, Pooling
 
@@ -57,6 +57,10 @@ def read_recipe(folder: Path) -> Recipe:
     whole, model = read_object(whole_file), read_object(transformer / "config.json")
     if pooling:
         pooling = dataclasses.replace(pooling, keep=token_count(whole.get("truncate_dim")))
+    if pooling and "AutoTokenizer" in str(
+        read_object(own := transformer / "tokenizer_config.json").get("auto_map")
+    ):
+        raise cannot_honour(own, 'a tokenizer with its own code in "auto_map"')
     # Old releases named this file after the architecture.
     file = min(transformer.glob("sentence_*_config.json"), default=None)
     config = _transformer_config(file)
@@ -96,7 +100,7 @@ def _is_known(key: str, value: Any) -> bool:
             item in _USUAL_PROCESSING or item[0] == "max_length" for item in _processing(value)
         )
     if key in _TOKENIZER_OPTIONS:
-        return isinstance(value, dict)
+        return isinstance(value, dict) and value.keys() <= tokenizer_config.OPTIONS
     return key in _KNOWN or value is None
 
 

@@ -83,7 +83,8 @@ class Program:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         try:
             tree = _SANDBOX.parse(source)
-            self.literals = "\n".join(_literals(tree))  # all the text that it can write by itself
+            self.literals = list(_literals(tree))  # all the text that it can write by itself
+            self.deleted = set(_deleted(tree))
             self.variables = meta.find_undeclared_variables(tree)
             self.optional_variables = set(_tested(tree))
             self._template = _SANDBOX.stoppable(tree, dict(special_tokens))
@@ -117,6 +118,15 @@ class Program:
 def _literals(tree: Node) -> Iterator[str]:
     yield from (node.data for node in tree.find_all(nodes.TemplateData))
     yield from (node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str))
+
+
+def _deleted(tree: Node) -> Iterator[str]:
+    """The strings that it replaces with nothing."""
+    calls = [(getattr(n.node, "attr", ""), n.args) for n in tree.find_all(Call)]
+    for name, arguments in calls + [(n.name, n.args) for n in tree.find_all(nodes.Filter)]:
+        match name, arguments:
+            case "replace", [nodes.Const(value=str(old)), nodes.Const(value=""), *_] if old:
+                yield old
 
 
 def _tested(tree: Node) -> Iterator[str]:

@@ -16,7 +16,7 @@ from gateway.text.sandbox import GLOBALS, Program
 SPECIAL_TOKENS = {f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")}
 
 # What marks a turn need not be a special token, or a token at all, as with Llama 2's [INST].
-_MARKUP = re.compile(r"<<?/?[^\s<>]{1,40}>>?|\[/?[A-Z_]{2,30}\]")
+_MARKUP = re.compile(r"<<?/?(?:[^\s<>]{1,40}|[A-Z][A-Z ]{1,40})>>?|\[/?[A-Z_]{2,30}\]")
 _BARS = ("<|", "<\uff5c")
 # These mark no turn, and templates look for them in a message.
 _REASONING = {"<think>", "</think>", "<thinking>", "</thinking>"}
@@ -31,6 +31,7 @@ def _as_parts(texts: list[str]) -> list[dict[str, str]]:
 
 # The forms in which templates read a message's content: a string, parts, and the first part alone.
 _FORMS: tuple[Form, ...] = "\n".join, _as_parts, lambda texts: _as_parts(["\n".join(texts)])
+_TELLING_LENGTH = 12
 _MARKS = ["first-7f3a9c", "second-7f3a9c"]
 _CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": _MARKS[0], "arguments": {}}}
 # Conversations in which to try each role. A template may insist on a system message, or refuse it.
@@ -54,14 +55,17 @@ class ChatTemplate:
         self.program = program = Program(source, special_tokens)
         self.own_names = {"messages", "tools", "add_generation_prompt", *GLOBALS}
         self.own_names |= {*SPECIAL_TOKENS, *special_tokens}
-        markup = set(_MARKUP.findall(program.literals))
+        self._literals = literals = "\n".join(program.literals)
+        markup = set(_MARKUP.findall(literals))
         if added is None:  # no tokenizer tells, so the usual shape of a token must
             markup.update(_BARS)
-        markup.update(t for t in added or () if t.startswith(_BARS) or t in program.literals)
+        markup.update(t for t in added or () if t.startswith(_BARS) or t in literals)
         markup = {token for token in markup if not token.isalnum()} - _REASONING
         reserved = {*reserved, *special_tokens.values()}
-        self._escaper = Escaper(markup | reserved)
-        self._answer_escaper = Escaper(markup - _IN_AN_ANSWER | reserved)
+        writes_tags = any(each.endswith(("<", "</")) for each in program.literals)
+        tags = {*reserved, *_BARS} if writes_tags else ()
+        self._escaper = Escaper(markup | reserved, program.deleted, tags)
+        self._answer_escaper = Escaper(markup - _IN_AN_ANSWER | reserved, program.deleted)
 
     def render(self, chat: Chat, limit: int) -> str | None:
         """The prompt for the assistant's next message. None if it is over `limit` characters."""
@@ -70,7 +74,7 @@ class ChatTemplate:
         messages, names = self._arguments(chat)
         prompt = _joined(self.program.run(messages, names), limit)
         last = chat.messages[-1]
-        if prompt is not None and any(last.parts):
+        if prompt is not None and any(last.parts) and not self._plainly_has_last(chat, prompt):
             other = messages[-1] | {"content": self._forms[last.role](_MARKS[:1])}
             if other != messages[-1] and self._gives([*messages[:-1], other], names, prompt):
                 raise InvalidRequest(
@@ -79,6 +83,15 @@ class ChatTemplate:
                     "template"
                 )
         return prompt
+
+    def _plainly_has_last(self, chat: Chat, prompt: str) -> bool:
+        """This saves most requests a second run of the template."""
+        *earlier, last = chat.messages
+        words = tail(last.parts[-1], 200).strip()
+        if len(words) < _TELLING_LENGTH or words not in prompt or words in self._literals:
+            return False
+        data = words.encode()
+        return not any(data in part.encode() for each in earlier for part in each.parts)
 
     def _is_far_over(self, chat: Chat, limit: int) -> bool:
         """Tries the end of each text, since a template copies what it gets several times.

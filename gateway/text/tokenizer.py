@@ -41,7 +41,8 @@ class Tokenizer:
             described.add_tokens(_missing_tokens(source, config))
             self._compiled = described.compile()
         except (ValueError, TypeError, AttributeError, KeyError) as error:
-            raise SetupError(f"{path} is not a tokenizer: {error}") from None
+            problem = "with the options in tokenizer_config.json, is not a tokenizer"
+            raise SetupError(f"{path}, {problem}: {error}") from None
         processor = described.post_processor
         layouts = _PLAIN | (json.loads(processor.__getstate__()) if processor else {})
         typed = tokenizer_config.gives_type_ids(config)
@@ -127,10 +128,14 @@ class Tokenizer:
 def _missing_tokens(source: dict[str, Any], config: dict[str, Any]) -> list[tokenizers.AddedToken]:
     """The added tokens that only the config has."""
     known = {token["content"] for token in source.get("added_tokens", ())}
+    further = tokenizer_config.further_special_tokens(config)
+    named = [*tokenizer_config.added_tokens(config), *({"content": each} for each in further)]
     return [
         tokenizers.AddedToken(
-            token["content"], **{key: token[key] for key in token.keys() & _FLAGS}
+            token["content"],
+            **{"special": token["content"] in further}
+            | {key: token[key] for key in token.keys() & _FLAGS},
         )
-        for token in tokenizer_config.added_tokens(config)
+        for token in named
         if token["content"] not in known
     ]

@@ -9,6 +9,9 @@ _BERT_OPTIONS = {
     "strip_accents": "strip_accents",
     "tokenize_chinese_chars": "handle_chinese_chars",
 }
+# Those that count the same when sentence-transformers passes them to the tokenizer.
+OPTIONS = {*_BERT_OPTIONS, "add_prefix_space", "split_special_tokens", "model_input_names"}
+OPTIONS |= {"model_max_length", "padding_side", "truncation_side", "use_fast", "trust_remote_code"}
 
 
 def apply(described: dict[str, Any], config: dict[str, Any], lower_case: bool) -> None:
@@ -19,6 +22,11 @@ def apply(described: dict[str, Any], config: dict[str, Any], lower_case: bool) -
             normalizer |= {own: config[key] for key, own in _BERT_OPTIONS.items() if key in config}
         if isinstance(prefix := config.get("add_prefix_space"), bool):
             _set_prefix_space(described.get("pre_tokenizer") or {}, prefix)
+    flags = {token["content"]: token for token in added_tokens(config)}
+    for token in described.get("added_tokens", ()):
+        token |= {
+            key: value for key, value in flags.get(token["content"], {}).items() if key in token
+        }
     if lower_case:
         steps = [{"type": "Lowercase"}, *([normalizer] if normalizer else [])]
         described["normalizer"] = {"type": "Sequence", "normalizers": steps}
@@ -58,10 +66,14 @@ def added_tokens(config: dict[str, Any]) -> list[dict[str, Any]]:
 
 def reserved_tokens(config: dict[str, Any]) -> set[str]:
     """All that the config calls special."""
+    flagged = [token["content"] for token in added_tokens(config) if token.get("special")]
+    return {*special_tokens(config).values(), *flagged, *further_special_tokens(config)}
+
+
+def further_special_tokens(config: dict[str, Any]) -> list[str]:
     lists = [config.get(key) for key in ("additional_special_tokens", "extra_special_tokens")]
-    tokens = [token for each in lists if isinstance(each, list) for token in each]
-    tokens += [token for token in added_tokens(config) if token.get("special")]
-    return {*special_tokens(config).values(), *filter(None, map(_content, tokens))}
+    tokens = [_content(token) for each in lists if isinstance(each, list) for token in each]
+    return [token for token in tokens if token]
 
 
 def _content(token: object) -> str:

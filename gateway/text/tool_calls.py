@@ -41,7 +41,9 @@ def _value(text: str, at: int) -> tuple[Any, int]:
 
 
 def _call(given: Any) -> Call:
-    arguments = given.get("arguments", given.get("parameters", {}))
+    if not given.keys() <= {"name", "arguments", "parameters", "id", "type"}:
+        raise ValueError  # the rest may be its arguments
+    arguments = given.get("arguments") or given.get("parameters") or {}
     arguments = _JSON.decode(arguments) if isinstance(arguments, str) else arguments
     if not (isinstance(given["name"], str) and isinstance(arguments, dict)):
         raise ValueError
@@ -80,12 +82,12 @@ class Format:
 
 
 FORMATS = {
-    "hermes": Format("<tool_call>", _objects, re.compile(r"(\s*</tool_call>)?")),
+    "hermes": Format("<tool_call>", _objects, re.compile(r"\s*(</tool_call>|\Z|(?=<tool_call>))")),
     "llama3": Format("<|python_tag|>", _llama3, re.compile(r"(\s*;)?"), lambda names: ["{"]),
     "mistral": Format(
         "[TOOL_CALLS]",
         _mistral,
-        bare=lambda names: ["[{", *(name + mark for name in names for mark in "{[")],
+        bare=lambda names: ["[{", "[ {", "[\n", *(name + mark for name in names for mark in "{[")],
     ),
 }
 

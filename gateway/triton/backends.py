@@ -12,7 +12,9 @@ def why_apart(config: Any) -> str:
     """Empty if Triton joins them."""
     if config.HasField("ensemble_scheduling"):
         return "the config of one of its steps cannot be read"  # replaced once all have been
-    if config.backend == "python" or config.runtime.endswith(".py"):
+    # The bundled Triton's ONNX backend is written in Python, and joins rows as NVIDIA's does.
+    in_python = config.runtime.endswith(".py") and config.backend != "onnxruntime"
+    if config.backend == "python" or in_python:
         return "a Python model sees requests apart"
     if config.backend not in _JOINING:
         return "its backend may see requests apart"

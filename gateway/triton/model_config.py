@@ -37,6 +37,7 @@ def _describe(config: Any, version: str, others: dict[tuple[str, str], tuple[Any
         inputs={entry.name: _spec(entry, batching) for entry in config.input},
         outputs={entry.name: _spec(entry, batching) for entry in config.output},
         max_batch=config.max_batch_size,
+        backend=config.backend,
         instances=instances,
         capacity=instances * (config.max_batch_size if dynamic else 1),
         mixes_requests=dynamic or (stateful and batching),

@@ -10,6 +10,7 @@ import pytest
 import yaml
 from tritonclient.grpc import InferenceServerClient
 
+from gateway.telemetry.metrics import Metric, Metrics
 from tests.deploy import images
 from tests.deploy.stack import (
     GPU,
@@ -32,6 +33,8 @@ NOT_IN_THE_DEMO = {
     f"gateway_{x}_total" for x in ("shed", "retries", "ejections", "dropped_replies")
 }
 NOT_IN_THE_DEMO |= {f"gateway_{x}_total" for x in ("model_loads", "model_unloads", "tenant_tokens")}
+FAILING = "gateway_loop_failing"  # which the coordinator adds
+NOT_IN_THE_DEMO |= {FAILING, "gateway_loop_failures_total", "gateway_first_token_seconds"}
 
 
 @pytest.fixture(scope="module")
@@ -157,8 +160,7 @@ def test_queries_and_docs_name_metrics_that_exist(stack):
         return set(ask_prometheus(stack, "label/__name__/values"))
 
     wait_for(lambda: {"gateway_shm_requests_total", "nv_inference_count"} <= scraped())
-    declared = re.findall(r'_counter\("(\w+)"', (ROOT / "gateway/telemetry/metrics.py").read_text())
-    assert {f"gateway_{name}_total" for name in declared} >= NOT_IN_THE_DEMO
+    assert {metric.name for metric in Metrics().all(Metric)} >= NOT_IN_THE_DEMO - {FAILING}
     known = scraped() | NOT_IN_THE_DEMO
     for query in shipped_queries():
         ask_prometheus(stack, "query", query=query)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gateway.supervisor.local_triton import _find_triton
+from gateway.supervisor.local_triton import _SCRATCH, _find_triton
 from tests.deploy.stack import GPU, HTTP, ComposeService, compose_services, new_address
 from tests.support.repository import Control, puppet, write_repository
 from tests.support.servers import is_running, wait_for
@@ -19,7 +19,9 @@ IMPATIENT = {"GATEWAY_HEALTH__HUNG_AFTER_MS": "2000", "GATEWAY_HEALTH__RESTART_A
 def bare_tritonserver(folder, address):
     """A folder with the real binary as `tritonserver`, as in NVIDIA's image."""
     folder.mkdir()
-    command, env = _find_triton(folder)
+    command, env, fill = _find_triton()
+    fill(folder)
+    command = [word.replace(_SCRATCH, str(folder)) for word in command]
     command += [f"--{port}-address={address}" for port in ("http", "grpc", "metrics")]
     variables = [f"{name}={env[name]}" for name in ("PATH", "LD_LIBRARY_PATH")]
     script = folder / "bin/tritonserver"

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from tests.docs.reader import Reader, blocks, exchanges
+from tests.support.onnx_models import classifier
 
 pytestmark = pytest.mark.slow
 
@@ -14,7 +15,8 @@ BLOCKS = blocks("own-model.md")
 
 def test_the_guide_works_as_written(tmp_path):
     reader = Reader(tmp_path)
-    first_call = next(exchanges(text)[0] for _, text in BLOCKS if text.startswith("$ curl"))
+    (tmp_path / "model.onnx").write_bytes(classifier().SerializeToString())
+    calls = [exchanges(text)[0] for _, text in BLOCKS if text.startswith("$ curl")]
     with contextlib.ExitStack() as running:
         for language, text in BLOCKS:
             if path := re.match(r"# (models/\S+)\n", text):
@@ -27,7 +29,7 @@ def test_the_guide_works_as_written(tmp_path):
                 running.close()
                 if re.match(r"make run |\S*triton-gateway serve ", command):
                     running.enter_context(reader.serving(command))
-                    reader.run(*first_call)
+                    reader.run(*calls[(tmp_path / "models/words").exists()])
                 elif "pip install" not in command:  # that needs the network
                     reader.run(command)
             else:

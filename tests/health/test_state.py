@@ -263,4 +263,4 @@ class TestSchedule:
         history = ProbeHistory()
         for length in range(100):
             history.learn(f'{{"X":[{length}]}}')
-        assert len(history.samples(["zeros"])) == 4
+        assert len(history.samples(["zeros"], [])) == 4

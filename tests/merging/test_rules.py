@@ -42,6 +42,7 @@ def model(text, dims=(4,)):
         (ONNX, "", ""),
         (f'backend: "tensorrt" {BATCHING}', "", ""),
         (ensemble("onnx", "onnx"), "", ""),
+        (f'{ONNX} runtime: "model.py"', "", ""),
         (PYTHON, "Python model", ""),
         (f'backend: "pytorch" runtime: "model.py" {BATCHING}', "Python model", ""),
         (f'backend: "home_made" {BATCHING}', "its backend", ""),

@@ -10,6 +10,7 @@ from gateway.config.text import TextOfModel
 from gateway.errors import InvalidRequest, SetupError
 from gateway.text.assets import check_text_settings, load
 from gateway.text.chat import Chat, Message
+from gateway.text.escape import MAX_TOKENS
 from gateway.text.template import ChatTemplate
 from tests.text.samples import write_tokenizer
 
@@ -62,7 +63,7 @@ def test_and_a_calls_content_too(content):
 )
 def test_a_prompt_that_has_lost_the_last_message_is_refused(source):
     with pytest.raises(InvalidRequest, match='leaves out the last message, of role "system"'):
-        render(source, ("user", "hello"), ("system", "hello"))
+        render(source, ("user", "hello there, you"), ("system", "hello there, you"))
 
 
 def test_a_template_may_change_the_last_message():
@@ -87,7 +88,7 @@ def test_markers_that_are_not_special_tokens_are_escaped_but_a_models_own_stay()
 
 
 def test_no_texts_make_a_token_together():
-    tokens, rng = ["<s>", "</s>", "<|a|>", "<<s>>"], random.Random(1)
+    tokens, rng = ["<s>", "</s>", "<|a|>", "<<SYS>>"], random.Random(1)
     template = ChatTemplate(EACH % PARTS, {}, tokens, added=[])
     for _ in range(500):
         text = "".join(rng.choices([*tokens, "<", "|", "s>", "a"], k=4))
@@ -107,6 +108,24 @@ def test_nor_do_names_tools_or_variables():
     chat = Chat([message], [{"<s>": ["<s>"]}], {"more": "<s>"})
     prompt = ChatTemplate(source, {"bos_token": "<s>"}).render(chat, 999)
     assert (prompt.count("<s>"), prompt.count("<\u200bs>")) == (0, 4)
+
+
+def test_nor_does_a_template_that_deletes_text_or_writes_keys_as_tags():
+    source = "{{ messages[0].content.replace('/think', '') }}"
+    source += "{% for key in tools[0] %}{{ '<' ~ key ~ '>' }}<f={{ key }}>{% endfor %}<name>"
+    tools = [{"|end|": 1, "|end|>a": 1, "a<|end|": 1, "name": 1}]
+    chat = Chat([Message("user", ["<|e/thinknd|> </think|end|> <b> /think"])], tools)
+    prompt = ChatTemplate(source, {}, ["<|end|>"], added=[]).render(chat, 999)
+    assert "<|end|>" not in prompt and "<b>" in prompt and "<name><f=name>" in prompt
+
+
+def test_every_token_of_a_long_text_is_escaped_up_to_a_limit():
+    template = ChatTemplate("{{ messages[0].content }}", {"eos_token": "</s>"})
+    text = "a</s>" * MAX_TOKENS
+    prompt = template.render(Chat([Message("user", [text])]), 10**7)
+    assert prompt == text.replace("<", "<\u200b")
+    with pytest.raises(InvalidRequest, match="over 100000 of the model's control tokens"):
+        template.render(Chat([Message("user", [text + "</s>"])]), 10**7)
 
 
 def test_the_tokenizer_no_longer_sees_the_token(tmp_path):

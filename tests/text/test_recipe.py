@@ -42,6 +42,13 @@ def dense(takes, **more):
             {"sentence_bert_config": {"processing_kwargs": {"text": {"padding": "max_length"}}}},
             "processing_kwargs",
         ),
+        (
+            [],
+            {"sentence_bert_config": {"tokenizer_args": {"add_eos_token": True}}},
+            "add_eos_token",
+        ),
+        ([MEAN], {"tokenizer_config": {"auto_map": {"AutoTokenizer": ["a.B"]}}}, "auto_map"),
+        ([], {"config_sentence_transformers": {"prompts": {"q": "\ud800"}}}, "not valid JSON"),
         ([], {"config_sentence_transformers": {"default_prompt_name": "q"}}, "default_prompt_name"),
         ([], {"config": {"sbert_ce_default_activation_function": "torch.nn.ELU"}}, "torch.nn.ELU"),
     ],
@@ -78,4 +85,14 @@ def test_doctor_names_each_setting_that_contradicts_the_files(tmp_path):
         ("model differs", 'pooling is "last", which overrides "mean"'),
         ("model differs", 'prompt is "", which overrides "query: "'),
         ("model differs", 'max_input_tokens is "9", which overrides "20"'),
+    ]
+
+
+def test_tokens_that_only_the_smaller_files_name_are_added(tmp_path):
+    config = {"additional_special_tokens": ["<y>"]}
+    folder = write_modules(tmp_path, added_tokens={"<x>": 12}, tokenizer_config=config)
+    assert load("m", TextOfModel(tokenizer=folder)).tokenizer.encode("a<x><y>").tolist() == [
+        4,
+        12,
+        13,
     ]

@@ -2,6 +2,7 @@ import random
 
 import pytest
 
+from gateway.text.reasoning import Reasoning
 from gateway.text.tool_calls import FORMATS, CallReader
 
 F, G = '{"name": "f", "arguments": {"x": 1}}', '{"name": "g", "parameters": {}}'
@@ -23,6 +24,7 @@ CASES = [
     ("llama3", f"Wait.<|python_tag|>{F}", "Wait.", [CALL_F]),
     ("mistral", f"[TOOL_CALLS] [{F}, {G}]", "", [CALL_F, CALL_G]),
     ("mistral", f"[{F}]", "", [CALL_F]),
+    ("mistral", '[\n  {"name": "g", "arguments": null}]', "", [CALL_G]),
     ("mistral", 'Ok[TOOL_CALLS]f[ARGS]{"x": 1}[TOOL_CALLS]g{}', "Ok", [CALL_F, CALL_G]),
     ("mistral", '[TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{"x": 1}', "", [CALL_F]),
     ("mistral", 'f{"x": 1}g{}', "", [CALL_F, CALL_G]),
@@ -30,6 +32,8 @@ CASES = [
 ONLY_TEXT = [
     ("hermes", " a <tool_ b \n"),
     ("hermes", F),
+    ("hermes", '<tool_call>{"name": "f", "args": {"x": 1}}</tool_call>'),
+    ("hermes", f'<tool_call>{F}, "y": 2}}}}</tool_call>'),
     ("hermes", '<tool_call>{"name": "absent", "arguments": {}}</tool_call>'),
     ("hermes", '<tool_call>{"name": "f", "arguments": [1]}</tool_call>'),
     ("hermes", '<tool_call>{"name": "f", "arguments": {"x": NaN}}</tool_call>'),
@@ -60,3 +64,20 @@ def test_plain_text_is_not_held_back(form):
     reader = CallReader(FORMATS[form], ["f"])
     assert [reader.add(chunk) for chunk in ("for", " tea", " {")] == ["for", " tea", " {"]
     assert reader.size == 0
+
+
+@pytest.mark.parametrize("size", [1, 3, 99])
+@pytest.mark.parametrize(
+    ("prompt", "thought", "rest"),
+    [
+        ("", "\n<think>a</think>", " b</think>"),
+        ("<think>\n", "a</think>", "b"),
+        ("", "[THINK]a", ""),
+        ("<think></think>", "", "<thin"),
+    ],
+)
+def test_reasoning_is_told_from_the_rest(prompt, thought, rest, size):
+    reasoning, answer = Reasoning(prompt), thought + rest
+    parts = [reasoning.split(answer[at : at + size], False) for at in range(0, len(answer), size)]
+    parts.append(reasoning.split("", True))
+    assert ["".join(each) for each in zip(*parts, strict=True)] == [thought, rest]

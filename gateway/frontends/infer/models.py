@@ -1,26 +1,22 @@
 """GET /models: the models, and how to call each."""
 
-import base64
-import math
+import asyncio
 from typing import Any
 
-import numpy as np
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
 from gateway.config.settings import Settings
 from gateway.frontends.directory import Directory
 from gateway.frontends.http.caller import directory_of
-from gateway.health.samples import FILES
+from gateway.frontends.infer.example import example
 from gateway.health.state import State
 from gateway.routing.merge_rules import is_split
-from gateway.tensors.model import Model, TensorSpec
-from gateway.tensors.tensor import FLOATS
+from gateway.tensors.model import Model
 from gateway.triton.restrictions import SIGNATURE, Protocol
 
 router = APIRouter(tags=["models"])
 
-_MAX_EXAMPLE_VALUES = 2**20
 _FROM_CONFIG = ("max_batch_size", "decoupled", "stateful", "merged", "why_not_merged", "split")
 
 
@@ -38,9 +34,13 @@ async def show_model(request: Request, name: str) -> Response:
     """One model, with a body for POST /infer as `example`."""
     directory = directory_of(request)
     model = await directory.find(name)
-    has_tensors = directory.access.allows(*SIGNATURE)
-    example = _example(name, directory.as_shown(model)) if has_tensors else None
-    return JSONResponse({**_describe(directory, name, model), "example": example})
+    body = None
+    if directory.access.allows(*SIGNATURE):
+        health = directory.worker.health.snapshot.best(model.name, model.version)
+        sample = health.probes.sample if health and directory.access.allows(Protocol.CONFIG) else ""
+        probe = directory.settings.for_model(model.name).probe
+        body = await asyncio.to_thread(example, name, directory.as_shown(model), sample, probe)
+    return JSONResponse({**_describe(directory, name, model), "example": body})
 
 
 def _describe(directory: Directory, name: str, model: Model) -> dict[str, Any]:
@@ -90,24 +90,3 @@ def _targets(settings: Settings, name: str) -> dict[str, Any]:
         for each in settings.aliases.get(name, ())
     ]
     return {"targets": targets} if targets else {}
-
-
-def _example(name: str, model: Model) -> dict[str, Any] | None:
-    specs = model.usual_inputs
-    if sum(abs(math.prod(spec.dims)) for spec in specs) > _MAX_EXAMPLE_VALUES:
-        return None
-    body: dict[str, Any] = {"model": name, "inputs": {s.name: _sample(s) for s in specs}}
-    if model.sequence_slots:
-        sequence = "example" if model.string_sequence_ids else 1
-        body["parameters"] = {"sequence_id": sequence, "sequence_start": True, "sequence_end": True}
-    return body
-
-
-def _sample(spec: TensorSpec) -> object:
-    if (spec.datatype, spec.dims) == ("UINT8", (-1,)):
-        # Such an input most often takes a picture.
-        return {"b64": base64.b64encode(FILES["jpeg"]).decode()}
-    value = {"BYTES": "text", "BOOL": False}.get(
-        spec.datatype, 0.0 if spec.datatype in FLOATS else 0
-    )
-    return value if spec.dims == (1,) else np.full(list(map(abs, spec.dims)), value).tolist()

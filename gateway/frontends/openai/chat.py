@@ -17,6 +17,7 @@ from gateway.pipeline.codec import Encoded
 from gateway.runtime.executor import INLINE_BYTES
 from gateway.tensors.model import Model
 from gateway.text.chat import Chat
+from gateway.text.reasoning import Reasoning
 from gateway.text.tokens import MAX_CHARACTERS
 from gateway.text.tool_calls import CallReader
 
@@ -94,6 +95,8 @@ class ChatCodec(GenerationCodec):
         if prompt is None:
             problem = f"makes a prompt of more than {most} characters (limits.max_body_bytes)"
             raise refusal("messages", f"{problem}; shorten it")
+        # An engine that enforces a schema leaves no room to close the template's tag.
+        self._reasoning = Reasoning("" if self._tools.required else prompt)
         return prompt.removeprefix(bos)
 
     def _template(self, model: Model) -> "ChatTemplate":
@@ -127,7 +130,8 @@ class ChatCodec(GenerationCodec):
     def shown(self, text: str, last: bool = False) -> str:
         if not self._reader:
             return text
-        text = self._reader.add(text)
+        reasoning, text = self._reasoning.split(text, last)  # a call in there is only a draft
+        text = reasoning + self._reader.add(text)
         if last:
             rest, calls = self._reader.end()
             text += rest

@@ -61,9 +61,9 @@ def _content(body: Body, path: str, role: str, has_calls: bool) -> list[Text]:
 
 def _part(given: Any, path: str) -> Text:
     part = Body(given, None, {}, path)
-    if (kind := part.require("type")) != "text":
+    if (kind := part.require("type")) not in ("text", "refusal"):
         raise part.refusal("type", f"is {show(kind)}, and this gateway takes only text; drop it")
-    return part.text("text")
+    return part.text(kind)
 
 
 def _call(given: Any, path: str, values: Values) -> dict[str, Any]:

@@ -58,7 +58,9 @@ class RerankCodec(EncoderCodec):
             raise ModelError(f'model "{name}" gave {rows.shape[1]} scores for each document')
         self.refuse_if_not_finite(rows)
         scores, results = rows[:, 0], []
-        if (activation := self.assets.recipe.activation) and self.encoder.output.name == "logits":
+        if (
+            activation := self.assets.recipe.activation
+        ) and self.encoder.output.name.lower() == "logits":
             scores = activation(scores.astype(np.float64))  # in float32, high scores would tie
         for index in np.argsort(-scores, kind="stable")[: self._top_n].tolist():
             result = {"index": index, "relevance_score": scores[index]}

@@ -10,7 +10,7 @@ from gateway.tensors.offload import MANY, require_thread, stop_if_abandoned
 from gateway.text.long_text import LongText
 
 MAX_SIZE = 4_000_000  # characters, over all of one request's values
-MAX_DEPTH = 64
+MAX_DEPTH = 32
 
 _SIZE_OF_A_VALUE = 8
 

@@ -15,6 +15,7 @@ from gateway.frontends.openai.embeddings import EmbeddingsCodec
 from gateway.frontends.openai.errors import BadParameter
 from gateway.frontends.openai.rerank import RerankCodec
 from gateway.runtime import executor
+from gateway.tensors.tensor import Reply, Tensor, pack_elements
 from gateway.text.tokenizer import Tokenizer
 from tests.frontends.openai.setting import MODELS, model_settings
 from tests.frontends.openai.test_embeddings import counts, pooled, vectors
@@ -133,7 +134,8 @@ async def test_a_prompt_is_tokenized_once_for_its_count_and_its_echo(prepared, t
     codec = await prepared(CompletionCodec, echoing, body_of(prompt="a  b"))
     codec.decode(echoing, "id")
     assert (tokenized, codec.prompt_tokens) == (["a  b"], 4)
-    assert codec.text.add(b"a b c", last=True) == " c"
+    reply = Reply("1", [Tensor("text_output", "BYTES", (1,), [pack_elements([b"a b c"])])])
+    assert codec.encode(reply).chunks == [b" c"]
 
 
 def test_large_bodies_that_fit_are_served(gateway, client, journal):

@@ -74,6 +74,13 @@ def test_calls_are_read_in_each_format(client, model, stream):
     assert ask(client, model, "It is <b>hot</b>. ", stream) == ("It is <b>hot</b>. ", [], "stop")
 
 
+@streamed_or_not
+def test_a_call_that_is_only_drafted_is_text(client, stream):
+    thought = f"<think>{ANSWERS['vllm']}</think>"
+    found = ask(client, "vllm", f"{thought}\n{ANSWERS['vllm']}", stream)
+    assert found == (thought, [OSLO, NOW], "tool_calls")
+
+
 def test_a_call_that_was_cut_is_text(client):
     assert ask(client, "vllm", ANSWERS["vllm"], max_tokens=8) == (
         ANSWERS["vllm"][:24],
