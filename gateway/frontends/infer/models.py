@@ -13,6 +13,7 @@ from gateway.frontends.directory import Directory
 from gateway.frontends.http.caller import directory_of
 from gateway.health.samples import FILES
 from gateway.health.state import State
+from gateway.routing.aliases import listed
 from gateway.routing.merge_rules import is_split
 from gateway.tensors.model import Model, TensorSpec
 from gateway.tensors.tensor import FLOATS
@@ -61,6 +62,7 @@ def _describe(directory: Directory, name: str, model: Model) -> dict[str, Any]:
         "merged": not why_not_merged,
         "why_not_merged": why_not_merged or None,
         "split": is_split(model, settings),
+        "retry": _allows_retry(directory, name),
     }
     if not allows(Protocol.CONFIG):
         inputs = [{**each, "optional": None} for each in described["inputs"]]
@@ -68,6 +70,15 @@ def _describe(directory: Directory, name: str, model: Model) -> dict[str, Any]:
     if not allows(*SIGNATURE):
         described |= {"inputs": None, "outputs": None}
     return described
+
+
+def _allows_retry(directory: Directory, name: str) -> bool:
+    """For an alias, whichever target a request gets."""
+    settings, known = directory.settings, directory.worker.resolver.known
+    return all(
+        settings.allows_retry(model.names if (model := known(choice)) else [choice.model])
+        for choice in listed(settings.aliases, name)
+    )
 
 
 def _describe_unloaded(request: Request, name: str) -> dict[str, Any]:
@@ -81,6 +92,7 @@ def _describe_unloaded(request: Request, name: str) -> dict[str, Any]:
         "inputs": [],
         "outputs": [],
         **dict.fromkeys(_FROM_CONFIG),
+        "retry": None,
     }
 
 
