@@ -7,6 +7,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
+from pathlib import Path
 from typing import NoReturn
 
 from gateway.config.settings import Settings
@@ -31,7 +32,7 @@ def main() -> NoReturn:
     except SetupError as error:
         sys.exit(f"triton-gateway: {error}")
     except KeyboardInterrupt:
-        sys.exit(130 if options.run is _doctor else 0)
+        sys.exit(130 if options.run in (_doctor, _batch) else 0)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -124,6 +125,19 @@ def _parser() -> argparse.ArgumentParser:
             ["--config gateway.yaml"],
         ),
         (
+            "batch",
+            _batch,
+            [_batch_flags()],
+            "score a file through a running gateway",
+            "Run each row of a .csv or .jsonl file, or each file of a folder, and write\n"
+            "JSON lines in the same order. Run again, it goes on where it stopped. Exit\n"
+            "with 1 if a row failed. The key comes from TRITON_GATEWAY_KEY.",
+            [
+                "texts.csv --model embed --keep id --out vectors.jsonl",
+                "photos --model image_summary --out summaries.jsonl",
+            ],
+        ),
+        (
             "triton",
             _triton,
             [],
@@ -152,6 +166,46 @@ def _parser() -> argparse.ArgumentParser:
     )
     command.add_argument("--host", default="127.0.0.1", help=host_help)
     return parser
+
+
+def _batch_flags() -> argparse.ArgumentParser:
+    def whole_number(text: str) -> int:
+        if not re.fullmatch("[0-9]{1,9}", text):
+            raise argparse.ArgumentTypeError("give a whole number of up to 9 digits")
+        return int(text)
+
+    def separator(text: str) -> str:
+        text = "\t" if text in ("tab", "\\t") else text
+        if len(text) != 1 or text in '"\r\n':
+            raise argparse.ArgumentTypeError("give one character, such as ';', or the word tab")
+        return text
+
+    flags = argparse.ArgumentParser(add_help=False)
+    add = flags.add_argument
+    add("input", type=Path, metavar="INPUT", help="a .csv, .tsv or .jsonl file, or a folder")
+    add("--model", required=True, metavar="NAME", help="a model, or an alias")
+    add("--out", required=True, type=Path, metavar="FILE", help="where the answers go")
+    add("--url", default="http://localhost:8080", help="the gateway (default: %(default)s)")
+    add(
+        "--keep",
+        action="append",
+        default=[],
+        metavar="COLUMN",
+        help="copy this column to the output; repeat the flag for more",
+    )
+    add(
+        "--timeout-ms",
+        type=whole_number,
+        default=600_000,
+        metavar="MS",
+        help="the deadline of each request (default: %(default)s)",
+    )
+    add = flags.add_argument_group("only if the file's format is not clear").add_argument
+    add("--encoding", metavar="NAME", help="for text that is not Unicode, such as cp1252")
+    add("--separator", type=separator, metavar="CHARACTER", help="between cells, or the word tab")
+    add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark: . or ,")
+    add("--header", type=whole_number, metavar="LINE", help="the header's line, or 0 for none")
+    return flags
 
 
 def _flags(options: argparse.Namespace) -> dict[str, object]:
@@ -241,6 +295,21 @@ def _check(options: argparse.Namespace, _: Sequence[str]) -> int:
         print(f"warning: {warning}", file=sys.stderr)
     print(f"{source.path} is valid")
     return 0
+
+
+def _batch(options: argparse.Namespace, for_triton: Sequence[str]) -> int:
+    from gateway.batch.command import run_batch
+    from gateway.batch.table import Format
+
+    if for_triton:
+        raise SetupError("batch starts no Triton, so it takes no arguments after --")
+    if not options.timeout_ms:
+        raise SetupError("--timeout-ms must be above 0")
+    said = Format(options.encoding, options.separator, options.decimal, options.header)
+    keep = list(dict.fromkeys(options.keep))
+    return run_batch(
+        options.input, options.model, options.out, options.url, keep, said, options.timeout_ms
+    )
 
 
 def _triton(options: argparse.Namespace, for_triton: Sequence[str]) -> int:

@@ -1,0 +1,97 @@
+"""Sends one request until it has an answer: through refusals, restarts and others' faults."""
+
+import asyncio
+import contextlib
+import random
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from gateway.batch.client import Client, Lost, NotSent, Reply
+from gateway.batch.pacing import Turns
+from gateway.batch.retries import LOST, Failure, Next, Retries
+from gateway.batch.target import Target, escaped, refusal
+
+MAY_HAVE_RUN = "may_have_run"
+
+
+def may_have_run(why: str) -> Failure:
+    return Failure(
+        f"this may have run, and is not sent again, since the model has retry: false ({why})",
+        MAY_HAVE_RUN,
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    body: bytes
+    rows: int = 1
+    content_type: str = "application/json"
+    # Told True just before it is sent, and False once it is known not to have run.
+    note_sent: Callable[[bool], Awaitable[None]] | None = None
+
+
+class Sender:
+    def __init__(self, client: Client, target: Target, on_wait: Callable[[str], None]) -> None:
+        self.turns = Turns()
+        self._client, self._target, self._on_wait = client, target, on_wait
+        self._name = escaped(target.name)
+
+    async def send(self, request: Request) -> dict[str, Any] | Failure:
+        """The caller takes a turn first, and this gives it back.
+
+        The failure of a request with several rows says nothing of any one of them.
+        """
+        retries, turns = Retries(self._target, request.rows), self.turns
+        try:
+            while True:
+                reply, outcome = await self._try(request)
+                if not isinstance(outcome, Failure):
+                    turns.pace.answered(reply.seconds, reply.triton_seconds, turns.under_way)
+                    return outcome
+                step = retries.after(outcome)
+                if step in (Next.WAIT, Next.STOP) and request.note_sent:
+                    await request.note_sent(False)
+                if step is Next.STOP:
+                    raise refusal(reply)
+                if outcome.code == LOST:
+                    await self._wait_for_gateway(outcome.message)
+                elif outcome.is_refusal:  # it keeps its turn, so that no other is refused instead
+                    turns.pace.refused()
+                    self._on_wait(outcome.message)
+                    await asyncio.sleep(retries.pause(outcome) * random.uniform(1, 1.25))
+                if step is Next.ISOLATE:
+                    turns.give_back()
+                    await turns.take(isolated=True)
+                elif step is not Next.WAIT:
+                    return may_have_run(outcome.message) if step is Next.MAY_HAVE_RUN else outcome
+        finally:
+            turns.give_back()
+
+    async def _try(self, request: Request) -> tuple[Reply, dict[str, Any] | Failure]:
+        try:
+            connection = await self._client.connect()
+            if request.note_sent:
+                await request.note_sent(True)
+            path = f"/infer?model={self._name}"
+            reply = await self._client.send(connection, path, request.body, request.content_type)
+        except NotSent as error:
+            return Reply(), Failure(str(error), "unavailable", 503)
+        except Lost as error:
+            return Reply(), Failure(str(error), LOST)
+        document, status = reply.json(), reply.status
+        if status == 200 and ("outputs" in document or "responses" in document):
+            return reply, document
+        message = str(document.get("error", f"a proxy answered with status {status}"))
+        code = str(document.get("code", "too_large" if status == 413 else LOST))
+        return reply, Failure(message, code, status, reply.triton_seconds > 0, reply.retry_after)
+
+    async def _wait_for_gateway(self, why: str) -> None:
+        """Behind a proxy, each request to a gateway that is down would look like a lost one."""
+        while True:
+            with contextlib.suppress(NotSent, Lost):
+                reply = await self._client.request(f"/models/{self._name}")
+                if reply.status < 500 or "code" in reply.json():
+                    return
+            self._on_wait(why)
+            await asyncio.sleep(0.5)
