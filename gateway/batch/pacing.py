@@ -4,39 +4,62 @@ import asyncio
 from collections import deque
 
 LEAST, MOST = 2, 512
-_HARMLESS_WAIT = 0.01  # seconds
-_STEP = 0.1  # for each reply, so a tenth in each round
+_MOST_AT_FIRST = 64
+_STEP = 1.5
+_WORTH_A_STEP = 1.05  # the gain in rate
+_REST = 3  # rounds between two trials, once one has failed
 
 
 class Pace:
-    """Aims for one request that waits for each that runs. No I/O.
+    """Finds the fewest requests at once that give nearly the full rate. No I/O.
 
-    Fewer would let the model idle between batches, and more would only fill the gateway's queue.
+    More would only queue, partly inside Triton, where a live caller cannot pass them. So it tries
+    a step up or down, keeps on while that pays, and otherwise steps back and rests.
     """
 
-    def __init__(self) -> None:
-        self._limit, self._starting = float(LEAST), True
+    def __init__(self, first: int = LEAST) -> None:
+        self._up, self._rest = True, 0
+        self._before: tuple[int, float] | None = None  # the limit and the rate, during a trial
+        self.limit = min(max(first, LEAST), _MOST_AT_FIRST)
+        self._replies, self._used, self._seconds = 0, 0, 1e-9
 
-    @property
-    def limit(self) -> int:
-        return int(self._limit)
-
-    def answered(self, seconds: float, in_triton: float, under_way: int) -> None:
-        if seconds - in_triton > max(in_triton, _HARMLESS_WAIT):
-            self._limit = max(self._limit - _STEP, LEAST)
-            self._starting = self._starting and self._limit == LEAST  # first replies are slow
-        elif 2 * under_way >= self._limit:
-            self._limit = min(self._limit + (1 if self._starting else _STEP), MOST)
+    def answered(self, seconds: float, under_way: int) -> None:
+        self._replies += 1
+        self._used = max(self._used, under_way)
+        if (counted := self._replies - self.limit) > 0:  # the first were sent in the last round
+            self._seconds += seconds
+            if counted >= max(2 * self.limit, 8):
+                # By Little's law. Counting by the clock would be upset by replies in batches.
+                self._end_round(min(self._used, self.limit) * counted / self._seconds)
 
     def refused(self) -> None:
-        self._limit, self._starting = max(self._limit - 1, LEAST), False
+        self._before = None
+        self._begin_round(self.limit - 1)
+
+    def _end_round(self, rate: float) -> None:
+        if self._before:
+            (limit, old), self._before = self._before, None
+            more, fewer = (rate, old) if self._up else (old, rate)
+            if (more > _WORTH_A_STEP * fewer) != self._up or limit == self.limit:
+                self._up, self._rest = not self._up, _REST
+                return self._begin_round(limit)
+        if self._rest:
+            self._rest -= 1
+            return self._begin_round(self.limit)
+        self._up = self._up or self.limit == LEAST
+        self._before = self.limit, rate
+        self._begin_round(round(self.limit * _STEP if self._up else self.limit / _STEP))
+
+    def _begin_round(self, limit: int) -> None:
+        self.limit = min(max(limit, LEAST), MOST)
+        self._replies, self._used, self._seconds = 0, 0, 1e-9
 
 
 class Turns:
     """Lets requests go in the order in which they ask, as far as the pace allows."""
 
-    def __init__(self) -> None:
-        self.pace, self.under_way, self._isolated = Pace(), 0, False
+    def __init__(self, first: int = LEAST) -> None:
+        self.pace, self.under_way, self._isolated = Pace(first), 0, False
         # At most one for each row that has been read and has no answer.
         self._waiting: deque[tuple[asyncio.Future[None], bool]] = deque()
 

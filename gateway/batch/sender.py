@@ -33,7 +33,8 @@ class Request:
 
 class Sender:
     def __init__(self, client: Client, target: Target, on_wait: Callable[[str], None]) -> None:
-        self.turns = Turns()
+        # Rows that go alone may still fill a batch in Triton. Without a retry, each is at risk.
+        self.turns = Turns(target.max_batch * (target.retry and not target.merged))
         self._client, self._target, self._on_wait = client, target, on_wait
         self._name = escaped(target.name)
 
@@ -47,7 +48,7 @@ class Sender:
             while True:
                 reply, outcome = await self._try(request)
                 if not isinstance(outcome, Failure):
-                    turns.pace.answered(reply.seconds, reply.triton_seconds, turns.under_way)
+                    turns.pace.answered(reply.seconds, turns.under_way)
                     return outcome
                 step = retries.after(outcome)
                 if step in (Next.WAIT, Next.STOP) and request.note_sent:

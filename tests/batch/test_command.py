@@ -139,9 +139,10 @@ def assert_none_ran_twice(run, triton):
 
 
 def hold(run, control):
-    """Stops the model once the run is under way."""
+    """Stops the model with a request of the run inside it."""
     run.wait_for_rows(20)
     control.set("hang")
+    wait_for(lambda: len(control.lines()) > run.out.read_bytes().count(b"\n"))
 
 
 def test_with_retry_false_a_kill_runs_no_row_twice(gateway, triton, once, tmp_path):

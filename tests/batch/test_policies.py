@@ -1,4 +1,5 @@
 import asyncio
+import statistics
 from dataclasses import replace
 
 import pytest
@@ -42,11 +43,15 @@ def test_what_follows_a_failure(target, rows, failure, steps):
 
 
 @pytest.mark.parametrize("capacity", [1, 8, 100, 5000])
-def test_the_pace_settles_at_twice_what_the_model_runs_at_once(capacity):
+def test_the_pace_follows_what_the_model_runs_at_once(capacity):
     pace = pacing.Pace()
-    for _ in range(3000):
-        pace.answered(0.1 * max(pace.limit / capacity, 1), 0.1, pace.limit)
-    assert pace.limit == pytest.approx(min(2 * capacity, pacing.MOST), abs=1)
+    for now in capacity, 4, capacity:
+        limits = []
+        for _ in range(60_000):
+            pace.answered(0.1 * max(pace.limit / now, 1), pace.limit)
+            limits.append(pace.limit)
+        usual, needed = statistics.median(limits[30_000:]), min(max(now, 2), pacing.MOST)
+        assert 0.95 * needed <= usual <= 1.5 * needed
 
 
 async def test_an_isolated_turn_has_none_beside_it():
