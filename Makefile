@@ -8,7 +8,7 @@ APT = $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive 
 
 .PHONY: run test test-slow lint check-package check-page check-redis check-images check-deploy check-examples
 .PHONY: check-newer-triton
-.PHONY: run-examples fuzz bench bench-grpc bench-overload bench-faults bench-fleet bench-loading bench-openai bench-status soak clean
+.PHONY: run-examples fuzz bench bench-batch bench-grpc bench-overload bench-faults bench-fleet bench-loading bench-openai bench-status soak clean
 
 run: $(VENV)/.run
 	@exec $(BIN)/triton-gateway demo $(ARGS)
@@ -62,6 +62,9 @@ fuzz: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.throughput $(ARGS)
+
+bench-batch: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.batch $(ARGS)
 
 bench-grpc: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.grpc_port $(ARGS)
