@@ -229,6 +229,7 @@ def test_health_and_the_routes_that_fastapi_serves(gateway):
     wait_for(lambda: gateway.status("deep") == 200)
     for path in ("/health/triton", "/v2", "/models", "/models/echo", "/docs", "/openapi.json"):
         assert gateway.http.get(path).status_code == 200, path
+    assert gateway.http.get("/models/echo/openapi.json").json()["components"]["schemas"]["Inputs"]
     for path in ("/", "/status", *ASSETS):  # each of the page's files is in the wheel
         assert gateway.http.get(path).status_code == 200, path
     assert_error(gateway.http.get("/nowhere"), 404, "not_found")

@@ -1,5 +1,6 @@
 """With no keys, the gateway opens nothing that Triton would refuse the caller."""
 
+import json
 import os
 import subprocess
 
@@ -8,6 +9,7 @@ import pytest
 import yaml
 from tritonclient.grpc import service_pb2 as pb
 
+from tests.frontends.infer.document import Document
 from tests.support import repository as models
 from tests.support.client import assert_error
 from tests.support.grpc_calls import GrpcGateway, Port, fails, floats, output
@@ -52,6 +54,7 @@ CALLS = {
 }
 PAGES = ["/models", "/models/plain", "/models/plai", "/v1/models", "/v1/models/plain", "/status"]
 PAGES += ["/status/example?model=plain", "/health/deep", "/health/ready", "/v2/models/plai/ready"]
+PAGES += ["/models/plain/openapi.json", "/models/plai/openapi.json"]
 
 
 def without(*protocols):
@@ -151,6 +154,24 @@ def test_pages_leave_out_what_only_the_config_tells(gateway):
     assert example["code"] == "forbidden"
 
 
+def test_a_models_document_leaves_out_what_only_the_config_tells(gateway):
+    def document(*closed):
+        return Document(gateway, "plain", headers=without(*closed))
+
+    assert document("metadata").schemas["Batch"]["properties"]["X"]["anyOf"][0]["maxItems"] == 77
+
+    without_config = document("model-config")
+    assert (
+        "Batch" not in without_config.schemas and not without_config.schemas["Inputs"]["required"]
+    )
+    assert without_config.call({"inputs": X}).is_success
+    assert not without_config.allows({"inputs": {"X": [["a"]]}})
+
+    without_tensors = document("model-config", "metadata")
+    assert without_tensors.call({"inputs": X}).is_success
+    assert '"X"' not in json.dumps(without_tensors.whole)
+
+
 def test_pages_name_only_the_models_that_the_caller_could_list(gateway):
     def named(pages, *closed):
         text = "".join(gateway.http.get(page, headers=without(*closed)).text for page in pages)
@@ -170,7 +191,8 @@ def test_only_a_caller_that_may_load_causes_a_load(gateway):
     headers = without("model-repository")
     for name in "later", "none-such":
         assert_error(gateway.infer(name, X, headers), 403, "forbidden", "model-repository")
-        for path in "/models/{}", "/v2/models/{}", "/v2/models/{}/config", "/v2/models/{}/ready":
+        own = "/models/{}", "/models/{}/openapi.json"
+        for path in *own, "/v2/models/{}", "/v2/models/{}/config", "/v2/models/{}/ready":
             assert gateway.http.get(path.format(name), headers=headers).status_code == 403
     assert gateway.metric("model_loads_total") == 0
     assert gateway.infer("later", X, SECRETS).status_code == 200

@@ -37,6 +37,8 @@ ROUTES = [
     ("GET", "/status", None, ANY_KEY),
     ("GET", "/status/example?model=private", None, OWN_MODEL),
     ("GET", "/models/private", None, OWN_MODEL),
+    ("GET", "/models/private/openapi.json", None, OWN_MODEL),
+    ("GET", "/models/private/openapi.json?version=1", None, OWN_MODEL),
     ("POST", "/infer", {"model": "private", "inputs": X}, OWN_MODEL),
     ("POST", "/infer?model=private", {"inputs": X}, OWN_MODEL),
     *(

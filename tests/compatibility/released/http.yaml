@@ -51,6 +51,20 @@
       - {name: total, stateful: true, max_batch_size: 8}
 - route: GET /models/puppet
   body: {<<: *puppet, example: {model: puppet, inputs: {X: <present>}}}
+- route: GET /models/puppet/openapi.json
+  body:
+    openapi: ~3\.1
+    paths: {/infer: {post: {operationId: infer}}}
+    components:
+      schemas:
+        Request: {}
+        Inputs: {required: [X]}
+        Form: {required: [X]}
+        Reply: {}
+        Outputs: {properties: {Y: {}}}
+        Error: {}
+- route: GET /models/total/openapi.json?version=1
+  body: {info: {version: "1"}, components: {schemas: {Batch: {}, Parameters: {}}}}
 
 - route: POST /infer
   about: every field and header
