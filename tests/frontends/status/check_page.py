@@ -380,6 +380,21 @@ def test_a_fast_stream_leaves_the_page_usable_and_says_what_is_left_out(visit):
     expect(page.locator("#timing")).to_contain_text("stopped")
 
 
+def test_try_links_to_the_models_document_with_and_without_a_key(visit, triton, tmp_path):
+    page = visit()
+    open_try(page, MARKUP)
+    with page.expect_download() as download:
+        page.get_by_role("link", name="OpenAPI document").click()
+    assert json.loads(download.value.path().read_text())["info"]["title"] == f"Model {MARKUP}"
+
+    with Gateway(tmp_path, triton) as without_keys:
+        page = visit(None, server=without_keys)
+        open_try(page, "worker")
+        with page.expect_popup() as popup:
+            page.get_by_role("link", name="OpenAPI document").click()
+        expect(popup.value.locator("body")).to_contain_text('"title":"Model worker"')
+
+
 def test_names_errors_and_outputs_stay_text(visit):
     page = visit()
     expect(page.locator("table.aliases tbody th").first).to_have_text(MARKUP)

@@ -1,6 +1,6 @@
 // The view in which to try a model. The page's refresh never touches it.
 
-import { ask, key } from "./api.js";
+import { ask, key, urlOf } from "./api.js";
 import { byId, h, update } from "./dom.js";
 import { counted, millis, number } from "./format.js";
 import { Unsendable, buildRequest, curlCommand, indent, zerosFile } from "./request.js";
@@ -41,6 +41,7 @@ export function closeTry() {
   drafts.clear();
   byId("request").value = "";
   byId("show-key").checked = false;
+  byId("openapi").removeAttribute("href");
   for (const id of ["try-title", "signature", "files", "answer", "curl"]) byId(id).replaceChildren();
 }
 
@@ -52,6 +53,7 @@ function show(found) {
     h("div.halves", tensors("Inputs", model.inputs), tensors("Outputs", model.outputs)),
     h("p.muted", traits.filter(Boolean).join(" ")),
   );
+  byId("openapi").href = urlOf(documentPath());
   let note = model.verified ? "The model has answered the example in its health probe." : "The model may need real input in place of the example.";
   if (!model.example) note = "An example would be too large to edit. Choose a .npy file for each input.";
   update(byId("request-note"), note);
@@ -60,6 +62,23 @@ function show(found) {
   byId("try-content").hidden = false;
   fillIn();
   byId("send").focus();
+}
+
+const documentPath = () => `models/${encodeURIComponent(model.name)}/openapi.json`;
+
+// A link cannot carry a key, so with one the document is fetched and saved.
+async function saveDocument(event) {
+  if (!key.get()) return;
+  event.preventDefault();
+  try {
+    const reply = await ask(documentPath());
+    if (!reply.ok) return update(byId("try-problem"), (await reply.json()).error);
+    const href = URL.createObjectURL(await reply.blob());
+    h("a", { href, download: "openapi.json" }).click();
+    URL.revokeObjectURL(href);
+  } catch {
+    update(byId("try-problem"), "The document could not be read. Try again.");
+  }
 }
 
 function tensors(title, specs) {
@@ -219,6 +238,7 @@ byId("reset-request").addEventListener("click", () => {
   fillIn();
 });
 byId("stop").addEventListener("click", () => running.abort());
+byId("openapi").addEventListener("click", saveDocument);
 byId("copy").addEventListener("click", copy);
 byId("try-close").addEventListener("click", () => byId("try").close());
 byId("try").addEventListener("close", () => {
