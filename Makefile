@@ -2,12 +2,13 @@
 PYTHON ?= $(firstword $(foreach p,python3.12 python3.11,$(shell $(p) -V >/dev/null 2>&1 && echo $(p))) python3)
 VENV ?= .venv
 CLIENTS ?= .tools/clients
+GENERATOR ?= .tools/generator
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 APT = $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive apt-get --quiet
 
 .PHONY: run test test-slow lint check-package check-page check-redis check-images check-deploy check-examples
-.PHONY: check-newer-triton
+.PHONY: check-newer-triton check-typed-client
 .PHONY: run-examples fuzz bench bench-grpc bench-overload bench-faults bench-fleet bench-loading bench-openai bench-status soak clean
 
 run: $(VENV)/.run
@@ -30,7 +31,10 @@ lint: $(VENV)/.dev
 	for model in gateway/demo/models/*/1/model.py examples/models/*/1/model.py; do $(BIN)/mypy $$model || exit; done
 
 check-package: $(VENV)/.dev
-	$(BIN)/pytest tests/package/check_installs.py
+	$(BIN)/pytest tests/package/check_documented_installs.py tests/package/check_installs.py
+
+check-typed-client: $(VENV)/.dev $(GENERATOR)/.installed
+	GENERATOR=$(GENERATOR) $(BIN)/pytest tests/frontends/infer/check_typed_client.py $(ARGS)
 
 check-page: $(VENV)/.dev
 	command -v chromium || command -v chromium-browser || command -v google-chrome || \
@@ -105,6 +109,11 @@ $(VENV)/.examples: $(VENV)/.run
 $(CLIENTS)/.installed: tests/examples/requirements.txt
 	$(PYTHON) -m venv $(CLIENTS)
 	$(CLIENTS)/bin/pip install --quiet --requirement $<
+	@touch $@
+
+$(GENERATOR)/.installed: tests/frontends/infer/generator.txt
+	$(PYTHON) -m venv $(GENERATOR)
+	$(GENERATOR)/bin/pip install --quiet --requirement $<
 	@touch $@
 
 $(VENV)/.dev: $(VENV)/.run
