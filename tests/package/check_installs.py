@@ -26,7 +26,8 @@ from tests.text.samples import TEMPLATE, write_tokenizer
 
 ROOT = Path(__file__).parents[2]
 EXTRAS = ("local", "otel", "redis", "text")
-LOADED_LATE = ("gateway/text/tokenizer.py", "gateway/text/template.py")  # only once a setting asks
+# Only once a setting asks.
+LOADED_LATE = ("gateway/text/tokenizer.py", "gateway/text/template.py", "gateway/text/sandbox.py")
 BACKEND = "triton_python_backend_utils"  # Triton gives this module to its models
 ORIGIN = "https://app.example"
 
