@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import platform
-import shutil
 import sys
 import sysconfig
 from pathlib import Path
@@ -35,9 +34,9 @@ def why_unsupported(
         return (
             f"the embedded Triton needs glibc 2.35 or later, and this has {found}: {_ALTERNATIVES}"
         )
-    if not (3, 11) <= python <= (3, 13):
+    if not (3, 11) <= python <= (3, 12):
         return (
-            f"the embedded Triton needs Python 3.11 to 3.13, and this is {version}: "
+            f"the embedded Triton needs Python 3.11 or 3.12, and this is {version}: "
             f"install 3.12 and run `make run PYTHON=python3.12`, or {_ALTERNATIVES}"
         )
     if not has_libpython:
@@ -58,9 +57,4 @@ def why_unsupported_here() -> str | None:
 
 if __name__ == "__main__":
     problem = why_unsupported_here()
-    if not problem and sys.version_info >= (3, 13) and not shutil.which("c++"):
-        problem = (
-            "the embedded Triton needs numpy 1.26, which Python 3.13 must compile: run "
-            "`apt install g++ python3-dev`, or install 3.12 and run `make run PYTHON=python3.12`"
-        )
     sys.exit(problem and f"triton-gateway: {problem}")

@@ -9,7 +9,7 @@ from gateway.supervisor.host import why_unsupported, why_unsupported_here
         (("Darwin", ("", ""), (3, 12), True), "only on Linux", "docker compose up"),
         (("Linux", ("glibc", "2.31"), (3, 12), True), "glibc 2.31", "--triton HOST"),
         (("Linux", ("", ""), (3, 12), True), "another C library", "--triton HOST"),
-        (("Linux", ("glibc", "2.41"), (3, 14), True), "this is 3.14", "PYTHON=python3.12"),
+        (("Linux", ("glibc", "2.41"), (3, 13), True), "this is 3.13", "PYTHON=python3.12"),
         (("Linux", ("glibc", "2.36"), (3, 11), False), "shared libpython", "libpython3.11"),
     ],
 )
