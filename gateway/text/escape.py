@@ -25,6 +25,7 @@ class Escaper:
         """A template can also make a token: by deleting a string, or by writing a key as a tag."""
         known = {token.strip()[:_LONGEST] for token in tokens if len(token.strip()) > 1}
         self._starts = {token[:end] for token in known for end in range(1, len(token))}
+        self._firsts = re.compile("|".join({re.escape(token[0]) for token in known}) or "(?!)")
         self._tags = tuple(tags)
         gap = "|".join(map(re.escape, deleted))
         gap = gap and rf"|[^\s<>\[\]]{{0,{_LONGEST}}}?(?:{gap})"
@@ -48,7 +49,8 @@ class Escaper:
                 )
         if followed:
             end = len(text.rstrip())  # as templates trim it
-            if any(text[at:end] in self._starts for at in range(max(end - _LONGEST, 0), end)):
+            firsts = self._firsts.finditer(text, max(end - _LONGEST, 0), end)
+            if any(text[each.start() : end] in self._starts for each in firsts):
                 cuts.append(end)
         spans = itertools.pairwise([0, *cuts, len(text)])
         return BREAK.join([text[start:end] for start, end in spans]) if cuts else text
