@@ -204,6 +204,7 @@ def _batch_flags() -> argparse.ArgumentParser:
     add("--encoding", metavar="NAME", help="for text that is not Unicode, such as cp1252")
     add("--separator", type=separator, metavar="CHARACTER", help="between cells, or the word tab")
     add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark: . or ,")
+    add("--quotes", choices=["csv", "none"], help="none, if they are ordinary characters")
     add("--header", type=whole_number, metavar="LINE", help="the header's line, or 0 for none")
     return flags
 
@@ -305,7 +306,9 @@ def _batch(options: argparse.Namespace, for_triton: Sequence[str]) -> int:
         raise SetupError("batch starts no Triton, so it takes no arguments after --")
     if not options.timeout_ms:
         raise SetupError("--timeout-ms must be above 0")
-    said = Format(options.encoding, options.separator, options.decimal, options.header)
+    said = Format(
+        options.encoding, options.separator, options.decimal, options.header, options.quotes
+    )
     keep = list(dict.fromkeys(options.keep))
     return run_batch(
         options.input, options.model, options.out, options.url, keep, said, options.timeout_ms

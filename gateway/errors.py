@@ -5,6 +5,9 @@ import json
 import math
 from collections.abc import Iterable
 
+# In the message of an error whose text is withheld. The command `batch` knows it by these words.
+SHARED_BATCH = "failed a batch that may have held other callers' requests"
+
 
 class SetupError(Exception):
     """A fault in the settings or the machine, shown to the operator without a traceback."""

@@ -34,7 +34,12 @@ class Columns:
         self, header: list[str], sample: list[list[str]], target: Target, keep: list[str]
     ) -> None:
         """`sample` holds the first rows."""
-        self._header, self._inputs = [name.strip() for name in header], target.inputs
+        # A column with no name, such as pandas' index, is kept by its number.
+        numbers = [str(n) if str(n) in keep else "" for n in range(1, len(header) + 1)]
+        self._header = [
+            name.strip() or number for name, number in zip(header, numbers, strict=True)
+        ]
+        self._inputs = target.inputs
         self._kept = {name: self._find_kept(name, keep) for name in keep}
         found = {name: self._find(name, target.inputs) for name in target.inputs}
         self._named = {name: index for name, index in found.items() if index is not None}
@@ -111,7 +116,9 @@ class Columns:
             )
         for index in self._unnamed:
             if record[index].strip():
-                raise Misfit(f"column {index + 1} has no name; give it one, or remove it")
+                raise Misfit(
+                    f"column {index + 1} has no name; give it one, or add --keep {index + 1}"
+                )
         for name, index in self._named.items():
             spec, cell = self._inputs[name], record[index]
             if spec.optional and not (cell if spec.datatype == BYTES else cell.strip()):

@@ -43,10 +43,14 @@ def find_header(
         tables = {each: [r for r in records if r.line >= line] for each, records in tables.items()}
     if not (tables := {each: records for each, records in tables.items() if records}):
         raise SetupError("there is no header and no row")
-    names = set(map(folded, [*target.inputs, *keep]))
+    kept = [name for name in keep if not name.isdigit()]  # a column's number is also a value
+    names, vector = set(map(folded, [*target.inputs, *kept])), vector_input(target)
+    # Among the texts of a vector, its own name may as well be a value.
+    in_a_row = names - {folded(vector.name)} if vector and vector.datatype == BYTES else names
 
     def matches(header: Header) -> int:
-        return len(names.intersection(folded(cell.strip(' "')) for cell in header.record.cells))
+        cells = {folded(cell.strip(' "')) for cell in header.record.cells}
+        return len(cells & (names if len(header.record.cells) == 1 else in_a_row))
 
     candidates = [
         Header(each, record)
@@ -54,8 +58,10 @@ def find_header(
         for record in records[: 1 if line else None]
     ]
     if line != 0 and matches(best := max(candidates, key=matches)):
+        if not line and matches(best) == 1:
+            _check_above(best.record, tables[best.separator])
         return best
-    if not (vector := vector_input(target)):
+    if not vector:
         raise SetupError(
             f"no header names an input; the first line is {quoted(lines[0].strip())}, and the "
             f"columns must be named {', '.join(map(quoted, target.inputs))}"
@@ -67,17 +73,29 @@ def find_header(
         return Header(separator, Record(0, int(bool(stated)), numbers))
     if line:
         return Header(separator, tables[separator][0])
-    if _has_number(full[0]):
+    if vector.datatype == BYTES or _has_number(full[0]):
+        kind = "text" if vector.datatype == BYTES else "numbers"
         raise SetupError(
-            f"line {full[0].line} holds numbers, so it may be a header or a row; "
+            f"line {full[0].line} holds {kind}, so it may be a header or a row; "
             f"give --header {full[0].line} if it is the header, or --header 0 if there is none"
         )
-    if vector.datatype != BYTES and full[1:] and not _has_number(full[1]):
+    if full[1:] and not _has_number(full[1]):
         raise SetupError(
             f"line {full[0].line} or line {full[1].line} may be the header; "
             "give the number of its line as --header"
         )
     return Header(separator, full[0])
+
+
+def _check_above(header: Record, records: list[Record]) -> None:
+    """A title is one line, or is narrower than the table, or has an empty line below it."""
+    above = [each for each in records if each.line < header.line]
+    wide = [each for each in above if len(each.cells) >= len(header.cells)]
+    if len(wide) > 1 and above[-1].end + 1 == header.line:
+        raise SetupError(
+            f"line {header.line} names an input, but the lines above it look like rows; give the "
+            "header's line as --header, and name a column after each input"
+        )
 
 
 def _records(lines: list[str], separator: str) -> list[Record]:

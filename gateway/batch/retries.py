@@ -4,6 +4,7 @@ import enum
 from dataclasses import dataclass
 
 from gateway.batch.target import Target
+from gateway.errors import SHARED_BATCH
 
 LOST = "connection_lost"
 _REFUSALS_BEFORE_HALVING = 3
@@ -29,6 +30,7 @@ class Failure:
 class Next(enum.Enum):
     WAIT = enum.auto()  # it did not run, so send it again
     HALVE = enum.auto()  # one of its rows may be at fault
+    REPEAT = enum.auto()  # it failed by itself, perhaps only for the moment
     ISOLATE = enum.auto()  # another request may be at fault, so send it with none beside it
     REPORT = enum.auto()
     MAY_HAVE_RUN = enum.auto()  # report that
@@ -60,7 +62,10 @@ class Retries:
             return Next.REPORT if failure.code == "model_error" else Next.MAY_HAVE_RUN
         self._runs += 1
         most = _MOST_RUNS.get(failure.code, _MOST_RUNS_OTHERWISE)
-        return Next.ISOLATE if self._runs < most else Next.REPORT
+        if self._runs >= most:
+            return Next.REPORT
+        ran_alone = failure.code == "model_error" and SHARED_BATCH not in failure.message
+        return Next.REPEAT if ran_alone else Next.ISOLATE
 
     def pause(self, failure: Failure) -> float:
         return 2.0 if failure.status == 404 else min(failure.retry_after, _LONGEST_PAUSE)

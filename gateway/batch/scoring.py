@@ -14,6 +14,7 @@ from gateway.batch.target import Target
 # How far reading may be ahead of the output, as it is while one row is slow.
 _MOST_ROWS_AHEAD = 2**14
 _MOST_BYTES_AHEAD = 2**26
+_GROWTH = 16  # answered rows, for each further row in a request
 
 
 class Scoring:
@@ -22,7 +23,9 @@ class Scoring:
         self._unanswered_bytes = 0
         self._moved = asyncio.Event()
         self._tasks = asyncio.TaskGroup()
-        self._rows_per_request = sharing.rows_per_request(target)
+        # While bad rows are frequent, requests shrink, since each one spoils its request.
+        self._most_rows = sharing.rows_per_request(target)
+        self._rows_per_request: float = self._most_rows
 
     async def run(self) -> None:
         output = self._output
@@ -47,7 +50,7 @@ class Scoring:
         for row in self._source.rows(self._output.written):
             chunk.append(row)
             size += row.size
-            if len(chunk) >= self._rows_per_request or size >= sharing.MOST_BYTES:
+            if len(chunk) + 1 > self._rows_per_request or size >= sharing.MOST_BYTES:
                 yield chunk
                 chunk, size = [], 0
         if chunk:
@@ -79,8 +82,12 @@ class Scoring:
             if len(rows) == 1:
                 self._fail(first, reply)
             else:
+                self._rows_per_request = min(self._rows_per_request, len(rows) // 2)
                 await self._start([rows[: len(rows) // 2], rows[len(rows) // 2 :]])
         elif answers := sharing.answers(rows, reply, target):
+            self._rows_per_request = min(
+                self._rows_per_request + len(rows) / _GROWTH, self._most_rows
+            )
             self._finish(rows, answers)
         else:
             await self._start([[row] for row in rows])

@@ -64,7 +64,7 @@ class Sender:
                 if step is Next.ISOLATE:
                     turns.give_back()
                     await turns.take(isolated=True)
-                elif step is not Next.WAIT:
+                elif step not in (Next.WAIT, Next.REPEAT):
                     return may_have_run(outcome.message) if step is Next.MAY_HAVE_RUN else outcome
         finally:
             turns.give_back()

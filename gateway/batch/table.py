@@ -26,11 +26,13 @@ class Format:
     separator: str | None = None
     decimal: str | None = None
     header: int | None = None
+    quotes: str | None = None  # "csv", or "none" if they are ordinary characters
 
 
 class Table(TextFile):
     def __init__(self, path: Path, said: Format, target: Target, keep: list[str]) -> None:
         super().__init__(path, said.encoding)
+        self._quotes = said.quotes
         csv.field_size_limit(_MOST_CELL_CHARACTERS)
         head = list(islice(self.lines(), _HEAD_LINES + (said.header or 0))) or [""]
         try:
@@ -70,18 +72,30 @@ class Table(TextFile):
             islice(self.lines(), above, None),
             delimiter=header.separator,
             skipinitialspace=header.is_spaced,
+            quoting=csv.QUOTE_NONE if self._quotes == "none" else csv.QUOTE_MINIMAL,
             strict=True,  # or an open quote would swallow the rows after it
         )
         try:
             for record in reader:
+                if above + reader.line_num > end + 1 and self._may_be_rows(record):
+                    raise SetupError(
+                        f"{self.path}, line {end + 1}: a quoted value holds lines with tabs, which "
+                        "may be rows; give --quotes none if they are, or else --quotes csv"
+                    )
                 if "".join(record).strip():
                     yield end + 1, record
                 end = above + reader.line_num
         except csv.Error as error:
             raise SetupError(
                 f"{self.path}, line {end + 1}: a quoted value does not end properly ({error}); "
-                'put quotes around the whole value, and write each quote inside it as ""'
+                'put quotes around the whole value, and write each quote inside it as "", '
+                "or give --quotes none if quotes are ordinary characters in this file"
             ) from None
+
+    def _may_be_rows(self, record: list[str]) -> bool:
+        """Many programs write tab-separated text with no quoting."""
+        is_in_doubt = self._header.separator == "\t" and not self._quotes
+        return is_in_doubt and any("\t" in cell.partition("\n")[2] for cell in record)
 
     def rows(self, skip: int) -> Iterator[Row]:
         for number, (_, record) in islice(enumerate(self._records(), 1), skip, None):

@@ -119,6 +119,8 @@ def _read_variables() -> tuple[list[Variable], list[str]]:
             variables.append(Variable(name=name, path=[SECRETS, key], value={key: value}))
         elif problem := unknown_key(path):
             warnings.append(f"ignoring the variable {quoted(name)}: {problem}")
+        elif path[::2] == ["models", "prompt"] and len(path) == 3:  # its spaces are part of it
+            variables.append(Variable(name=name, path=path, value=value))
         elif (found := _decode(name, path, value.strip())) is not None or path[1:]:
             variables.append(Variable(name=name, path=path, value=found))
     return sorted(variables, key=lambda each: len(each.path)), warnings

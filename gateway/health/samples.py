@@ -71,7 +71,9 @@ FILES = {
 def kinds_for(model: Model) -> list[str]:
     """The kinds of values to try, in order."""
     kinds = ["warmup"] * bool(model.warmup) + ["zeros"] + ["ones"] * bool(model.inputs)
-    kinds += list(FILES) * any(map(_may_take_a_file, model.usual_inputs))
+    is_onnx = model.backend == "onnxruntime"  # whose strings hold only text
+    specs = [spec for spec in model.usual_inputs if not (is_onnx and spec.datatype == BYTES)]
+    kinds += list(FILES) * any(map(_may_take_a_file, specs))
     return [
         kind
         for kind in kinds

@@ -6,8 +6,8 @@ import math
 from gateway.tensors.model import Model, TensorSpec
 from gateway.tensors.tensor import FLOATS, Shape
 
-# The side of a picture, and the length of a signal. The second of each is a common standard.
-_LENGTHS = (64, 64), (224, 16_000)
+# The side of a picture, and the length of a signal. Attention's cost grows with the square of that.
+_LENGTHS = (64, 64), (224, 128), (224, 512)
 _MAX_VALUES = 2**20
 _COLOURS = 3
 
@@ -20,12 +20,12 @@ def guessed_shapes(model: Model) -> list[str]:
         dims = least | {s.name: _dims(s, *lengths) for s in specs if _is_signal(model, s)}
         if dims != least and sum(map(math.prod, dims.values())) <= _MAX_VALUES:
             guesses.append(json.dumps(dims, sort_keys=True, separators=(",", ":")))
-    return guesses
+    return list(dict.fromkeys(guesses))
 
 
 def _is_signal(model: Model, spec: TensorSpec) -> bool:
     """A Python model's flat list may as well be features, whose number no guess will hit."""
-    has_axes = len(spec.shape) >= (3 if model.backend == "python" else 2)
+    has_axes = len(spec.shape) >= (3 if model.backend in ("python", "") else 2)
     return has_axes and (
         spec.datatype in FLOATS or (spec.datatype == "UINT8" and len(spec.shape) > 2)
     )

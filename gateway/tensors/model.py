@@ -50,12 +50,12 @@ class Model:
     inputs: dict[str, TensorSpec]
     outputs: dict[str, TensorSpec]
     max_batch: int = 0
-    backend: str = ""  # empty for an ensemble
     instances: int = 1
     capacity: int = 1  # the batch items that all instances together run at once
     mixes_requests: bool = False  # one batch may hold several callers' requests
     batch_delay: float = 0.0  # how long Triton may hold a request to fill a batch
     decoupled: bool = False
+    backend: str = ""  # empty for an ensemble
     sequence_slots: int = 0  # 0 for a stateless model
     sequence_idle: float = 0.0
     string_sequence_ids: bool = False

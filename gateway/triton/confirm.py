@@ -10,7 +10,14 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
-from gateway.errors import GatewayError, InvalidRequest, ModelError, Overloaded, ReplicaLost
+from gateway.errors import (
+    SHARED_BATCH,
+    GatewayError,
+    InvalidRequest,
+    ModelError,
+    Overloaded,
+    ReplicaLost,
+)
 from gateway.tensors.model import Model
 from gateway.tensors.tensor import Request
 from gateway.triton import failures, messages
@@ -157,7 +164,7 @@ async def _counted_since(
 
 def _withheld(error: GatewayError, said: Said) -> GatewayError:
     error.message = (
-        f'model "{said.model.name}" failed a batch that may have held other callers\' requests. '
+        f'model "{said.model.name}" {SHARED_BATCH}. '
         "Its error may quote their input, so it goes only to the gateway's log. If your input is "
         "valid, retry"
     )

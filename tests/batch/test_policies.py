@@ -9,6 +9,7 @@ from gateway.batch.progress import status_line
 from gateway.batch.retries import LOST, Failure, Next, Retries
 from gateway.batch.rows import Row
 from gateway.batch.target import Target
+from gateway.errors import SHARED_BATCH
 from gateway.tensors.model import TensorSpec
 
 MODEL = Target(
@@ -25,7 +26,8 @@ BUSY_IN_TRITON = replace(BUSY, reached_triton=True)
         (MODEL, 1, BUSY, [Next.WAIT] * 100),
         (MODEL, 8, BUSY, [Next.WAIT, Next.WAIT, Next.HALVE]),
         (MODEL, 8, BROKEN, [Next.HALVE]),
-        (MODEL, 1, BROKEN, [Next.ISOLATE, Next.REPORT]),
+        (MODEL, 1, BROKEN, [Next.REPEAT, Next.REPORT]),
+        (MODEL, 1, Failure(SHARED_BATCH, "model_error", 502), [Next.ISOLATE, Next.REPORT]),
         (MODEL, 1, Failure("", LOST), [Next.ISOLATE] * 3 + [Next.REPORT]),
         (MODEL, 1, Failure("", "invalid_request", 400), [Next.REPORT]),
         (MODEL, 8, Failure("", "unauthorized", 401), [Next.STOP]),

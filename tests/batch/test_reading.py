@@ -182,3 +182,32 @@ def test_a_folder_is_read_in_order_and_a_change_is_noticed(tmp_path):
     assert Folder(tmp_path, VECTOR).fingerprint != folder.fingerprint
     with pytest.raises(SetupError, match="changed during the run"):
         list(folder.rows(0))
+
+
+TEXTS, ONE_TEXT = model(X=("BYTES", (-1, 2))), model(X=("BYTES", (1,)))
+
+
+@pytest.mark.parametrize(
+    ("text", "target", "phrase"),
+    [
+        ("a,b\nred,y\nblue,x\nred,y\n", TEXTS, "may be a header or a row"),
+        ("red,x\nblue,y\n", TEXTS, "may be a header or a row"),
+        ("review\ngood\nbad\nX\nfine\n", ONE_TEXT, "the lines above it look like rows"),
+    ],
+)
+def test_a_value_that_equals_an_inputs_name_makes_no_header(read, text, target, phrase):
+    with pytest.raises(SetupError, match=phrase):
+        read(text, target)
+
+
+def test_quotes_that_may_swallow_rows_need_the_users_word(read):
+    text = 'id\tX\n1\t"Great tv\n2\tit is 32"\n'
+    with pytest.raises(SetupError, match=r"line 2: .*--quotes none"):
+        read(text, ONE_TEXT, ["id"])
+    assert [row["id"] for row in read(text, ONE_TEXT, ["id"], quotes="none")] == ["1", "2"]
+    assert len(read(text, ONE_TEXT, ["id"], quotes="csv")) == 1
+
+
+def test_a_column_with_no_name_is_kept_by_its_number(read):
+    assert read(",a,b\n0,1,2\n", VECTOR) == ["column 1 has no name; give it one, or add --keep 1"]
+    assert read(",a,b\n0,1,2\n", VECTOR, ["1"]) == [{"1": "0", "X": "[1,2]"}]

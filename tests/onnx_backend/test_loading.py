@@ -42,6 +42,12 @@ CASES = {
     "type": (SAME, tensor("input", "x", "FP64", [-1, 2]) + Y, "is TYPE_FP32 in the ONNX file"),
     "dims": (SAME, tensor("input", "x", "FP32", [-1, 2]) + BATCHED, "write dims: [2], since"),
     "fixed": (FIXED, "max_batch_size: 4", "needs a free first axis"),
+    "scalar": (
+        graph("(float[n, 2] x, float k) => (float[n, 2] y) { y = Mul (x, k) }"),
+        "max_batch_size: 4",
+        'needs a free first axis, and input "k" is []',
+    ),
+    "no_rank": (graph("(float[] x) => (float[] y) { y = Identity (x) }"), "", '"x" no shape'),
     "missing": (TWO, tensor("input", "x", "FP32", [-1]), 'needs the input "z"'),
     "threads": (SAME, parameters(intra_op_thread_count="many"), "intra_op_thread_count"),
     "sequences": (SAME, "sequence_batching {}", "honour sequence_batching"),

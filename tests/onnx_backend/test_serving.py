@@ -54,6 +54,8 @@ def triton(tmp_path_factory):
         ONE + X_TO_Y + tuned + "max_batch_size: 3 version_policy { all {} }",
     )
     write_onnx(models, "double", times(2), version=2)
+    shape = graph("(float[] x) => (int64[n] y) { y = Shape (x) }")
+    write_onnx(models, "no_rank", shape, ONE + tensor("input", "x", "FP32", [-1]))
     repeated = graph("(float[n] x) => (float[m] y) { y = Concat <axis = 0> (x, x) }")
     write_onnx(models, "more_rows", repeated, ONE + "max_batch_size: 3")
     with server:
@@ -124,6 +126,7 @@ def test_strings_arrive_exactly_or_are_refused(gateway):
 
 def test_a_scalar_is_a_list_of_one(gateway):
     assert outputs(gateway, "scale", {"x": [[1, 2]], "k": 3}) == {"y": [[3, 6]]}
+    assert outputs(gateway, "no_rank", {"x": [5]}) == {"y": [1]}  # which is no scalar
 
 
 def test_versions_and_ensembles(gateway):

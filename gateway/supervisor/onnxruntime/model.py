@@ -31,8 +31,8 @@ class TritonPythonModel:
         config = given.as_dict()  # its own methods cannot set a reshape
         onnx_config.refuse_what_is_not_honoured(config)
         if not (config.get("input") and config.get("output")):
-            session = onnx_session.for_signature(Path(triton.get_model_dir()), config)
-            onnx_config.complete(config, session)
+            signature = onnx_session.read_signature(Path(triton.get_model_dir()), config)
+            onnx_config.complete(config, signature)
         return given
 
     def initialize(self, args: dict[str, str]) -> None:
@@ -40,12 +40,15 @@ class TritonPythonModel:
         onnx_config.refuse_what_is_not_honoured(config)
         on_gpu = args["model_instance_kind"] == "GPU"
         device = int(args["model_instance_device_id"]) if on_gpu else None
-        self.session = onnx_session.for_running(Path(triton.get_model_dir()), config, device)
-        onnx_config.check(config, self.session)
+        self.session, signature = onnx_session.for_running(
+            Path(triton.get_model_dir()), config, device
+        )
+        onnx_config.check(config, signature)
         self.batched = config["max_batch_size"] > 0
         self.outputs = [output["name"] for output in config["output"]]
         # Triton has no scalars, so they travel as lists of one.
-        self.scalars = {each.name for each in self.session.get_inputs() if not each.shape}
+        inputs = signature.inputs | signature.inputs_with_default
+        self.scalars = {name for name, each in inputs.items() if each.shape == []}
 
     def execute(self, requests: list[Any]) -> list[Any]:
         """Triton gives several requests only if they can be joined along a batch axis."""
@@ -62,16 +65,17 @@ class TritonPythonModel:
         asked = [request.requested_output_names() for request in requests]
         wanted = [[name for name in self.outputs if name in each or not each] for each in asked]
         names = list({name: None for each in wanted for name in each})
-        results = dict(zip(names, self.session.run(names, _joined(inputs)), strict=True))
+        arrays = map(np.atleast_1d, self.session.run(names, _joined(inputs)))
+        results = dict(zip(names, arrays, strict=True))
         if not self.batched:
             [only] = wanted
-            return [_response({name: np.atleast_1d(results[name]) for name in only})]
+            return [_response({name: results[name] for name in only})]
         ends = np.cumsum([len(next(iter(each.values()))) for each in inputs]).tolist()
         for name, array in results.items():
             if array.shape[:1] != (ends[-1],):
                 raise RuntimeError(
                     f'output "{name}" has the shape {list(array.shape)} for a batch of {ends[-1]}, '
-                    "so its first axis is no batch axis; set max_batch_size: 0"
+                    f"so its first axis is no batch axis; {onnx_config.NO_BATCHING}"
                 )
         return [
             _response({name: results[name][start:end] for name in own})
@@ -86,8 +90,7 @@ class TritonPythonModel:
             except UnicodeDecodeError:
                 problem = "is not UTF-8, as an ONNX string must be; send text"
                 raise BadInput(f'input "{tensor.name()}" {problem}') from None
-        is_scalar = tensor.name() in self.scalars and array.shape == (1,) and not self.batched
-        return array.reshape(()) if is_scalar else array
+        return array.reshape(()) if tensor.name() in self.scalars else array
 
 
 def _joined(inputs: list[Arrays]) -> Arrays:

@@ -2,7 +2,11 @@
 
 from typing import Any
 
+from onnx_signature import Signature, Tensor
+
 Config = dict[str, Any]
+
+NO_BATCHING = "take max_batch_size and dynamic_batching out of config.pbtxt"
 
 _TYPES = {"float16": "FP16", "float": "FP32", "double": "FP64", "bool": "BOOL", "string": "STRING"}
 _TYPES |= {f"{kind}{n}": f"{kind.upper()}{n}" for kind in ("int", "uint") for n in (8, 16, 32, 64)}
@@ -49,31 +53,34 @@ def _is_set(value: Any, path: list[str]) -> bool:
     return _is_set(value.get(path[0]), path[1:])
 
 
-def complete(config: Config, session: Any) -> None:
+def complete(config: Config, signature: Signature) -> None:
     """A free first axis may hold time steps or candidates, so only the config makes it a batch."""
     if "dynamic_batching" in config and not config.get("max_batch_size"):
         config["max_batch_size"] = _USUAL_BATCH
     batch = config.get("max_batch_size", 0)
     if batch > 1:
         config.setdefault("dynamic_batching", {})
-    for side, tensors in ("input", session.get_inputs()), ("output", session.get_outputs()):
+    for side, tensors in ("input", signature.inputs), ("output", signature.outputs):
         if not config.get(side):
-            config[side] = [_entry(side, tensor, batch > 0) for tensor in tensors]
+            config[side] = [_entry(side, tensor, batch > 0) for tensor in tensors.values()]
 
 
-def _entry(side: str, tensor: Any, batched: bool) -> Config:
-    datatype, dims = _datatype(side, tensor), _shape(tensor)[batched:]
+def _entry(side: str, tensor: Tensor, batched: bool) -> Config:
+    datatype = _datatype(side, tensor)
+    if tensor.shape is None and side == "input":
+        raise CannotLoad(
+            f'the ONNX file gives input "{tensor.name}" no shape; put the inputs in config.pbtxt'
+        )
+    dims = [-1] if tensor.shape is None else tensor.shape[batched:]
     reshape: Config = {"reshape": {"shape": []}} if batched and not dims else {}
     return {"name": tensor.name, "data_type": datatype, "dims": dims or [1], **reshape}
 
 
-def check(config: Config, session: Any) -> None:
-    required = {tensor.name: tensor for tensor in session.get_inputs()}
-    with_default = {tensor.name: tensor for tensor in session.get_overridable_initializers()}
-    outputs = {tensor.name: tensor for tensor in session.get_outputs()}
+def check(config: Config, signature: Signature) -> None:
+    required, outputs = signature.inputs, signature.outputs
     for tensor in outputs.values():  # NVIDIA's backend refuses even one that is never asked for
         _datatype("output", tensor)
-    for side, tensors in ("input", required | with_default), ("output", outputs):
+    for side, tensors in ("input", required | signature.inputs_with_default), ("output", outputs):
         for entry in config[side]:
             if entry["name"] not in tensors:
                 raise CannotLoad(
@@ -89,22 +96,22 @@ def check(config: Config, session: Any) -> None:
         )
 
 
-def _check_entry(side: str, entry: Config, tensor: Any, batched: bool) -> None:
-    what, datatype, shape = f'{side} "{tensor.name}"', _datatype(side, tensor), _shape(tensor)
+def _check_entry(side: str, entry: Config, tensor: Tensor, batched: bool) -> None:
+    what, datatype, shape = f'{side} "{tensor.name}"', _datatype(side, tensor), tensor.shape
     if entry["data_type"] != datatype:
         raise CannotLoad(
             f"{what} has data_type {entry['data_type']}, and is {datatype} in the ONNX file; "
             "correct config.pbtxt"
         )
-    if not shape:  # onnxruntime shows a scalar and a tensor of unknown rank alike
+    if shape is None:
         return
-    if batched and shape[0] != -1:
+    if batched and shape[:1] != [-1]:
         raise CannotLoad(
-            f"max_batch_size needs a free first axis, and {what} is {shape} in the ONNX file; set "
-            "max_batch_size: 0, or export the model with dynamic_axes or dynamic_shapes"
+            f"max_batch_size needs a free first axis, and {what} is {shape} in the ONNX file; "
+            f"{NO_BATCHING}, or export the model with dynamic_axes or dynamic_shapes"
         )
     dims = [int(n) for n in (entry["reshape"]["shape"] if "reshape" in entry else entry["dims"])]
-    own = shape[batched:]
+    own = shape[batched:] if shape else [1]
     if len(dims) != len(own) or any(o not in (-1, d) for d, o in zip(dims, own, strict=True)):
         right = own if own else "[1] with reshape { shape: [] }"
         raise CannotLoad(
@@ -113,11 +120,7 @@ def _check_entry(side: str, entry: Config, tensor: Any, batched: bool) -> None:
         )
 
 
-def _shape(tensor: Any) -> list[int]:
-    return [length if isinstance(length, int) and length > 0 else -1 for length in tensor.shape]
-
-
-def _datatype(side: str, tensor: Any) -> str:
+def _datatype(side: str, tensor: Tensor) -> str:
     kind = tensor.type.removeprefix("tensor(").removesuffix(")")
     if kind in _TYPES:
         return f"TYPE_{_TYPES[kind]}"

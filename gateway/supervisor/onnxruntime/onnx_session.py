@@ -6,6 +6,7 @@ from typing import Any
 
 import onnxruntime
 from onnx_config import CannotLoad, Config, not_honoured
+from onnx_signature import Signature
 
 _LEVELS = onnxruntime.GraphOptimizationLevel
 _BY_LEVEL = {
@@ -27,13 +28,13 @@ _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _ONLY_FATAL = 4  # its log would repeat each caller's error
 
 
-def for_signature(folder: Path, config: Config) -> Any:
+def read_signature(folder: Path, config: Config) -> Signature:
     options = _options(config)
     options.graph_optimization_level = _LEVELS.ORT_DISABLE_ALL
-    return _open(folder, config, options, [_CPU])
+    return _open(folder, config, options, [_CPU])[1]
 
 
-def for_running(folder: Path, config: Config, gpu: int | None) -> Any:
+def for_running(folder: Path, config: Config, gpu: int | None) -> tuple[Any, Signature]:
     providers: list[Any] = [_CPU]
     if gpu is not None and _CUDA in onnxruntime.get_available_providers():
         providers.insert(0, (_CUDA, {"device_id": gpu}))
@@ -71,18 +72,21 @@ def _options(config: Config) -> Any:
     return options
 
 
-def _open(folder: Path, config: Config, options: Any, providers: list[Any]) -> Any:
+def _open(
+    folder: Path, config: Config, options: Any, providers: list[Any]
+) -> tuple[Any, Signature]:
     file = folder / (config.get("default_model_filename") or "model.onnx")
     if file.is_dir():  # for a model whose weights are in further files
         file /= "model.onnx"
     if not file.exists():
         raise CannotLoad(f"there is no {file}; rename your file, or set default_model_filename")
     try:
-        return onnxruntime.InferenceSession(file, options, providers)
+        session = onnxruntime.InferenceSession(file, options, providers)
     except Exception as error:
         why = " ".join(str(error).split())[-600:]
         problem = f"onnxruntime {onnxruntime.__version__} cannot load {file.name} ({why})"
         raise CannotLoad(f"{problem}; {_fix(file, why)}") from None
+    return session, Signature(session, file)
 
 
 def _fix(file: Path, why: str) -> str:

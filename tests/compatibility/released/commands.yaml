@@ -11,4 +11,4 @@ serve --grpc-port {port} --config missing.yaml: 1
 doctor --config missing.yaml --model-repository {repository} -- --log-info=false: 1
 triton --host 127.0.0.1 -- --no-such-option: 1
 batch missing.yaml --model m --out out.jsonl --url http://127.0.0.1:{port} --keep id --keep name: 1
-batch missing.yaml --model m --out out.jsonl --timeout-ms 500 --encoding cp1252 --separator tab --decimal , --header 2: 1
+batch missing.yaml --model m --out out.jsonl --timeout-ms 500 --encoding cp1252 --separator tab --decimal , --quotes none --header 2: 1
