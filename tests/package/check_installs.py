@@ -29,6 +29,7 @@ EXTRAS = ("local", "otel", "redis", "text")
 # Only once a setting asks.
 LOADED_LATE = ("gateway/text/tokenizer.py", "gateway/text/template.py", "gateway/text/sandbox.py")
 BACKEND = "triton_python_backend_utils"  # Triton gives this module to its models
+ONNX_BACKEND = "gateway/supervisor/onnxruntime/"
 ORIGIN = "https://app.example"
 
 pytestmark = pytest.mark.timeout(1200)
@@ -169,11 +170,14 @@ def test_every_imported_package_is_declared(wheel):
         sources = {n: archive.read(n).decode() for n in archive.namelist() if n.endswith(".py")}
     for file, source in sources.items():
         is_optional = f"import {BACKEND}" in source or file in LOADED_LATE
+        runs_in_triton = file.startswith(ONNX_BACKEND)
         for name, is_lazy in third_party_imports(source):
+            if runs_in_triton and f"{ONNX_BACKEND}{name.partition('.')[0]}.py" in sources:
+                continue  # Triton puts that folder on the path
             while name not in owners and "." in name:
                 name = name.rpartition(".")[0]
             package = owners.get(name, name)
-            if package not in (with_extras if is_lazy or is_optional else base):
+            if package not in (with_extras if is_lazy or is_optional or runs_in_triton else base):
                 undeclared.add(f"{package} in {file}")
     assert not undeclared, "\n".join(sorted(undeclared))
 
