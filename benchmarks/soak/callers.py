@@ -92,6 +92,8 @@ class Caller:
             outcome = self._results.violate("not HTTP", f"{label}: {error!r}")
         if answer.complete or (_is_stream(answer) and stream_events(answer)):
             allowed = allowed_errors(case.responses, deadline_ms, self._faults, began)
+            if case.unlisted and began < self._faults.taken_over_at:
+                allowed.add("deadline_exceeded")
             checked = self._check_answer(case, answer, request_id, label, allowed)
             outcome = outcome or checked
         if kind is through_alias and outcome == "ok":

@@ -24,6 +24,7 @@ class Faults:
         self.done = Counter()
         self.regions_of_killed = set()
         self.worker_killed_at = self.poisoned_until = -math.inf
+        self.taken_over_at = -math.inf  # by a new coordinator
         # Until then a change of the settings may wait; and new connections too.
         self.uncoordinated_until = self.out_of_files_until = -math.inf
         self._faulted_until = dict.fromkeys(tritons, -math.inf)
@@ -85,10 +86,12 @@ class Faults:
         def takeovers():
             return self.gateway.log().count("has taken over")
 
-        self.uncoordinated_until, before = math.inf, takeovers()
+        self.uncoordinated_until = self.taken_over_at = math.inf
+        before = takeovers()
         harm(self.gateway.coordinator())
         _say(f"{what} the coordinator")
         await asyncio.to_thread(wait_for, lambda: takeovers() > before, every=0.25)
+        self.taken_over_at = monotonic()
         self.uncoordinated_until = monotonic() + _AFTERMATH
 
     async def fill_tmpdir(self, _, seconds):

@@ -42,6 +42,7 @@ class Case:
     hang_up_after: float | None = None
     responses: int = 0  # how many a decoupled model will send
     withhold: int = 0
+    unlisted: bool = False  # only the coordinator can tell that the repository lacks its model
 
 
 def _floats(rng, most):
@@ -219,7 +220,7 @@ def bad_request(rng):
         Case("/infer", _infer("file", {"FILE": [1, 300]})),
         Case("/infer", _infer("capped", {"X": [1]}, parameters={"status": "INVALID_ARG"})),
         Case("/v2/models/capped/infer", whole["content"][:-1], headers=whole["headers"]),
-        Case("/infer", _infer("absent", {"X": [1]}), refusal="not_found"),
+        Case("/infer", _infer("absent", {"X": [1]}), refusal="not_found", unlisted=True),
         Case("/infer", _infer("capped", {"X": [1]}), None, as_tenant("guest"), "not_found"),
         Case("/infer", _infer("capped", {"X": [1]}), None, as_tenant("nobody"), "unauthorized"),
         Case("/infer", _infer("capped", {"X": [1]}, parameters={"fail": 1}), refusal="model_error"),

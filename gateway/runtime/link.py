@@ -49,7 +49,7 @@ class Link:
         self.connections, self.own_pid = 0, os.getpid()
         self._name, self._may_start = name, board is not None
         self._peer: Peer | None = None
-        self._pid = 0
+        self._pid = self._killed = 0
         self._child: subprocess.Popen[bytes] | None = None
         self._in_master = self.board.get(SETUP).has_master
         self._started_at = monotonic() - _RESTART_GAP + (0 if self._in_master else NEWCOMER_WAITS)
@@ -135,10 +135,11 @@ class Link:
 
     def _reap(self) -> None:
         if self._child and (code := self._child.poll()) is not None:
+            killed_here = self._child.pid == self._killed
             self._child, how = None, describe_exit(code)
             if not self.connections and code > 0:
                 raise SetupError(f"the coordinator {how} as it started; see the log above")
-            if code:
+            if code and not killed_here:
                 log.warning("the coordinator %s; starting another", how)
 
     async def _greet(self, connection: socket.socket) -> None:
@@ -204,9 +205,11 @@ class Link:
             starting_for = min(self.silence, monotonic() - self._started_at) if self._child else 0
             stuck = self.silence >= _STUCK_AFTER if peer else starting_for > _START_TIMEOUT
             if stuck or rendezvous.is_stopped(self._pid):
+                log.warning("the coordinator does not answer, and is killed; starting another")
                 self._kill()
 
     def _kill(self) -> None:
         """So there are never two."""
+        self._killed = self._pid
         with contextlib.suppress(ProcessLookupError):
             os.kill(self._pid, signal.SIGKILL)

@@ -76,6 +76,20 @@ def test_with_no_successor_workers_serve_on_and_say_so(triton, tmp_path):
         wait_for(lambda: {gateway.status("ready") for _ in range(12)} == {200})
 
 
+def test_an_unlisted_name_waits_for_the_next_coordinator_and_others_do_not(triton, tmp_path):
+    """The repository may have gained that model, so a 404 would be a guess."""
+    with Whole(tmp_path, triton, **ON_DEMAND) as gateway, ThreadPoolExecutor() as pool:
+        with stopped(psutil.Process(gateway.process.pid)):  # which would replace it
+            gateway.coordinator().suspend()
+            models.write_model(triton.repository, "added", models.puppet())
+            added, absent = (pool.submit(gateway.infer, name, X) for name in ("added", "absent"))
+            assert_error(gateway.infer("absent", X, timeout_ms=300), 504, "deadline_exceeded")
+            assert gateway.statuses() == {200}
+        assert (added.result().status_code, absent.result().status_code) == (200, 404)
+        assert "the coordinator does not answer, and is killed" in gateway.log()
+        assert "memory ran out" not in gateway.log()
+
+
 def test_a_load_outlives_its_coordinator(triton, tmp_path):
     with Whole(tmp_path, triton, **ON_DEMAND) as gateway, ThreadPoolExecutor() as pool:
         triton.control("late").set("wait")
