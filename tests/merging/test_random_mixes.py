@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from gateway.errors import SHARED_BATCH
 from tests.merging.calls import KINDS, SOURCES, settings_for
 from tests.support.client import open_request
 from tests.support.servers import Gateway, wait_for
@@ -45,6 +46,11 @@ def answer(response):
     return response.status_code, {key: body[key] for key in body.keys() - {"request_id"}}
 
 
+def ran_out_of_time(response):
+    """A batch's error is withheld if there is no time to run alone, or to learn whose it is."""
+    return response.status_code in (429, 504) or SHARED_BATCH in response.text
+
+
 @pytest.mark.parametrize("model", ["looping", "batching"])
 @pytest.mark.parametrize("seed", range(3))
 def test_every_answer_is_that_of_the_request_alone(gateway, unmerged, model, seed):
@@ -70,7 +76,7 @@ def test_every_answer_is_that_of_the_request_alone(gateway, unmerged, model, see
     def alone(body):
         """The first error after the others' batches is withheld, as it may have shared one."""
         found = answer(unmerged.infer(model, **body))
-        return "other callers" not in found[1].get("error", "") and found
+        return SHARED_BATCH not in found[1].get("error", "") and found
 
     before = merged()
     with ThreadPoolExecutor(32) as pool:
@@ -78,6 +84,6 @@ def test_every_answer_is_that_of_the_request_alone(gateway, unmerged, model, see
     wait_for(lambda: gateway.metric("inflight_requests") == gateway.metric("queued_bytes") == 0)
     assert merged() > before
     for body, fate, response in zip(bodies, fates, responses, strict=True):
-        if fate == "waits" or (fate == "hurries" and response.status_code not in (429, 504)):
+        if fate == "waits" or (fate == "hurries" and not ran_out_of_time(response)):
             assert answer(response) == wait_for(lambda body=body: alone(body))
     assert "Traceback" not in gateway.log().replace("\\nTraceback", "")

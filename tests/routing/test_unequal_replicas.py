@@ -90,12 +90,12 @@ def test_without_a_probe_a_broken_replica_is_ejected_and_comes_back_on_trial(gat
     control = tritons[0].control("no_probe")
     with load(gateway, "no_probe") as responses:
         wait_until_called(tritons[0], "no_probe")
-        control.set("broken")
+        control.set("full")  # a sticky error that met a probe would keep it out until it is healed
         try:
             wait_for_more(responses, 400)
             assert gateway.metric("ejections_total", model="no_probe")
         finally:
-            control.clear("broken")
+            control.clear("full")
         wait_until_called(tritons[0], "no_probe")
     assert failures(responses).total() <= 12
 

@@ -95,7 +95,9 @@ class Server:
             raise
 
     def log(self):
-        return (self.folder / "log").read_text(errors="replace")
+        """Without a line that is still being written."""
+        text = (self.folder / "log").read_text(errors="replace")
+        return text[: text.rfind("\n") + 1]
 
     def family(self):
         parent = psutil.Process(self.process.pid)

@@ -5,8 +5,9 @@ they may not all be equal, `zeros`, which is "crash" or "hang", and `beyond`, wh
 value out of range kills it. It refuses negative values.
 
 Files in its control folder: `hang` or `hang-<version>` stops it, `nonsense` makes it add 1, and
-`cold` makes its first inference take 2 s. `broken` makes it raise, and so does `fault`, which a
-new process clears. It notes each request's id in `journal` there, and each start in `starts`.
+`cold` makes its first inference take 2 s. `broken` makes it raise a sticky error, and so does
+`fault`, which a new process clears. `full` makes it raise one that may pass. It notes each
+request's id in `journal` there, and each start in `starts`.
 """
 
 import json
@@ -41,6 +42,8 @@ class TritonPythonModel:
             self.note("journal", request.request_id())
         if self.has("broken") or self.has("fault"):
             raise RuntimeError("CUDA error: an illegal memory access was encountered")
+        if self.has("full"):
+            raise RuntimeError("CUDA out of memory")
         while self.has("hang") or self.has(f"hang-{self.version}"):
             time.sleep(0.01)
         time.sleep(2 if self.cold else float(self.rules.get("seconds", 0)))
