@@ -156,7 +156,7 @@ async def run_worker(settings: LiveSettings, link: Link, keys: ApiKeys) -> Async
             reporter=Reporter(link, metrics),
         )
         background = BackgroundTasks()
-        for part in (cluster, shm, dispatcher, on_demand, rate_store, worker.reporter, background):
+        for part in (cluster, shm, dispatcher, on_demand, rate_store, background):
             stack.push_async_callback(part.close)
         # The link closes first, or a probe that is cancelled here would be blamed for a crash.
         stack.push_async_callback(link.close)

@@ -1,9 +1,8 @@
 """Adds up the counts, traffic, events and failing loops that the gateway's processes report."""
 
-import asyncio
 import itertools
 import operator
-from collections.abc import Awaitable
+import os
 from functools import partial
 from time import monotonic
 
@@ -13,11 +12,10 @@ from gateway.runtime.supervised import Failure
 from gateway.telemetry.events import EVENTS, MAX_EVENTS
 from gateway.telemetry.metrics import Labels, Metrics
 from gateway.telemetry.recent import RecentTraffic, Traffic
-from gateway.telemetry.reports import FAILING_LOOPS, REPORT, TRAFFIC, Report, take_report
+from gateway.telemetry.reports import ADDED, FAILING_LOOPS, REPORT, TRAFFIC, Report, take_report
 
 # On the board, because Prometheus would take a counter that falls for one that has begun again.
 COUNTS = Table[tuple[str, Labels], tuple[float, ...]]("counts")
-_REPORTS_COME_WITHIN = 0.02
 
 
 class Totals:
@@ -31,16 +29,23 @@ class Totals:
 
     def add_own(self) -> None:
         self._add(None, take_report(self._metrics))
+        for pid in list(self._board[ADDED]):
+            try:
+                os.kill(pid, 0)  # psutil would open a file, and those may have run out
+            except OSError:
+                self._board.put(ADDED, pid, None, urgent=False)
 
     async def _traffic(self, tenant: str | None) -> Traffic:
         self.add_own()
         return self.recent.read(tenant)
 
-    def _take(self, member: Member, report: Report) -> Awaitable[None] | None:
-        """Until it is answered, a worker keeps its report for the next coordinator."""
-        self._add(member, report)
-        # A coroutine is answered after the board has gone out, here once for all workers' reports.
-        return asyncio.sleep(_REPORTS_COME_WITHIN) if report.traffic or report.events else None
+    def _take(self, member: Member, report: Report) -> None:
+        """The number goes out in one change with the counts, so no copy has only one of them."""
+        board = self._board
+        if report.number > board[ADDED].get(member.pid, 0):
+            self._add(member, report)
+            if report.adds:
+                board.put(ADDED, member.pid, report.number, bool(report.traffic or report.events))
 
     def _add(self, member: Member | None, report: Report) -> None:
         board, totals = self._board, self._board[COUNTS]

@@ -129,7 +129,7 @@ class Master:
             if self.grpc_address:
                 log.info("serving gRPC on %s", self.grpc_address)
             board.watch("settings", lambda _: self._follow(settings_on(board)), SETTINGS)
-            stack.push_async_callback((reporter := Reporter(link, Metrics())).close)
+            reporter = Reporter(link, Metrics())
             self._wake_at_signals(wake := asyncio.Event())
             board.watch("master", lambda _: wake.set(), VERDICT)
             self._background.repeat("temporary files", _RESTORE_EVERY, scratch.restore_all)
