@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Iterable
 from gateway.admission.controller import AdmissionController
 from gateway.config.settings import Settings
 from gateway.errors import DeadlineExceeded, NotFound, Unavailable, quoted
-from gateway.health.view import NO_COORDINATOR, HealthView
+from gateway.health.view import HealthView
 from gateway.loading.load_requests import LoadRequests
 from gateway.loading.published import LEDGER, LISTING, MISSED
 from gateway.loading.use import Uses
@@ -131,8 +131,6 @@ class Resolver:
                 raise Unavailable(f'model "{choice.model}" is being loaded; retry') from None
             if settings.loading.on_demand and (unlisted := self._board.get(LISTING).error):
                 raise Unavailable(f"no model can be loaded: {unlisted}") from None
-            if not self._health.has_coordinator:  # it may have been loaded meanwhile
-                raise Unavailable(f"{NO_COORDINATOR}; retry") from None
             error.message += f" (a target of the alias {quoted(name)})" * is_alias
             raise
         if self.uses[model.name].closed:

@@ -71,7 +71,7 @@ class Cluster(Generic[R]):
             return model
         # Poll again: the model may have been loaded, or Triton may have started, a moment ago.
         if reachable := [r for r in self.replicas.values() if r.up or r.channels.next_ready()]:
-            await refresh([r for r in reachable if not r.frozen_since], REFRESH_TIMEOUT)
+            await self._poll_again([r for r in reachable if not r.frozen_since])
         if model := self.known(name, version):
             return model
         self.any_live()
@@ -88,6 +88,9 @@ class Cluster(Generic[R]):
                 f"the loaded versions are {', '.join(versions)}; name none for the latest"
             )
         raise self.not_found(name, visible, other_names)
+
+    async def _poll_again(self, replicas: list[R]) -> None:
+        await refresh(replicas, REFRESH_TIMEOUT)
 
     def not_found(
         self, name: str, visible: Callable[[str], bool], other_names: Iterable[str]

@@ -12,7 +12,7 @@ from gateway.config.live import LiveSettings
 from gateway.errors import Unavailable
 from gateway.runtime.background import BackgroundTasks
 from gateway.runtime.board import Changed
-from gateway.runtime.link import Link
+from gateway.runtime.link import CATCH_UP, Link
 from gateway.triton.cluster import REFRESH_TIMEOUT, Cluster
 from gateway.triton.config_checks import ConfigChecks
 from gateway.triton.published import (
@@ -151,6 +151,11 @@ class MirroredCluster(Cluster[MirroredReplica]):
         await self._background.close()
         for replica in (*self.replicas.values(), *self._draining):
             await replica.close()
+
+    async def _poll_again(self, replicas: list[MirroredReplica]) -> None:
+        """A silent coordinator is waited for, or a model that has just come would get a 404."""
+        await self._link.ask(CATCH_UP)
+        await super()._poll_again(replicas)
 
     async def check_config(self, name: str, seconds_left: float) -> None:
         """Brings the model's config up to date, as far as time and the rate limit allow."""

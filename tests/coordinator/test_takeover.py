@@ -90,6 +90,17 @@ def test_an_unlisted_name_waits_for_the_next_coordinator_and_others_do_not(trito
         assert "memory ran out" not in gateway.log()
 
 
+def test_a_model_that_comes_while_the_coordinator_is_stopped_gets_no_404(triton, tmp_path):
+    with Whole(tmp_path, triton) as gateway, ThreadPoolExecutor() as pool:
+        with stopped(psutil.Process(gateway.process.pid)):  # which would replace it
+            gateway.coordinator().suspend()
+            models.write_model(triton.repository, "direct", models.puppet())
+            triton.request("POST", "/v2/repository/models/direct/load").raise_for_status()
+            direct, absent = (pool.submit(gateway.infer, name, X) for name in ("direct", "absent"))
+            assert_error(gateway.infer("direct", X, timeout_ms=1500), 504, "deadline_exceeded")
+        assert (direct.result().status_code, absent.result().status_code) == (200, 404)
+
+
 def test_a_load_outlives_its_coordinator(triton, tmp_path):
     with Whole(tmp_path, triton, **ON_DEMAND) as gateway, ThreadPoolExecutor() as pool:
         triton.control("late").set("wait")
