@@ -45,7 +45,8 @@ check-page: $(VENV)/.dev
 check-redis: $(VENV)/.dev
 	command -v redis-server || command -v valkey-server || test -x .tools/valkey/bin/valkey-server || \
 		micromamba create --yes --quiet --prefix .tools/valkey --override-channels --channel conda-forge valkey-server
-	PATH="$$PATH:$(CURDIR)/.tools/valkey/bin" $(BIN)/pytest tests/tenants/check_rate_store.py
+	PATH="$$PATH:$(CURDIR)/.tools/valkey/bin" STORE=redis $(BIN)/pytest --numprocesses 2 --dist loadfile \
+		tests/store/*.py tests/tenants/check_rate_store.py $(ARGS)
 
 check-newer-triton: $(VENV)/.dev
 	VENV=$(VENV) tests/newer_triton/check $(ARGS)

@@ -70,7 +70,8 @@ def explain(error: ValidationError) -> str:
         return f"bad setting {SECRETS}: {problem if plain else 'expected lines of NAME: TEXT'}"
     if first["type"] == "model_type":  # the value may be a secret whose own heading is missing
         return f"bad setting {'.'.join(path)}: expected a section with keys under it"
-    if path[-1:] in (["rate_limit_store"], ["keys_file"]) or isinstance(first["input"], dict):
+    secret = path[-1:] in (["store"], ["rate_limit_store"], ["keys_file"])
+    if secret or isinstance(first["input"], dict):
         return f"bad setting {'.'.join(path)}: {problem}"  # a secret, or too long to quote
     return f"bad setting {'.'.join(path)} = {quoted(str(first['input']))}: {problem}"
 

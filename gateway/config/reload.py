@@ -14,6 +14,7 @@ NEED_A_RESTART = (
     "grpc_port",
     "workers",
     "channels",
+    "store",
     "tls",
     "triton_tls",
     "metrics.port",

@@ -19,7 +19,8 @@ from pydantic.json_schema import SkipJsonSchema
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from gateway.config.rollout import Aliases, Loading, LoadingOfModel
-from gateway.config.tenants import DEFAULT_TENANT, StoreUrl, TenantName, TenantSettings
+from gateway.config.store import RedisUrl, StorePlace
+from gateway.config.tenants import DEFAULT_TENANT, TenantName, TenantSettings
 from gateway.config.text import TextOfModel
 from gateway.config.types import (
     Count,
@@ -240,7 +241,8 @@ class Settings(Section):
     shutdown: Shutdown = Shutdown()
     auth: Auth = Auth()
     tenants: dict[TenantName, TenantSettings] = Field({}, max_length=10_000)
-    rate_limit_store: StoreUrl | None = Field(None, repr=False)
+    store: StorePlace | None = Field(None, repr=False)
+    rate_limit_store: RedisUrl | None = Field(None, repr=False)
     tls: Tls = Tls()
     triton_tls: TritonTls = TritonTls()
     cors: Cors = Cors()
@@ -293,6 +295,10 @@ class Settings(Section):
     @property
     def needs_model_control(self) -> bool:
         return self.loading.on_demand or any(each.admin for each in self.tenants.values())
+
+    @property
+    def rates_url(self) -> str | None:
+        return self.rate_limit_store or (self.store if isinstance(self.store, str) else None)
 
     def allows_retry(self, names: list[str]) -> bool:
         """`names` are a model's own and those of its steps, which all run again with it."""

@@ -3,7 +3,6 @@
 import re
 from pathlib import Path
 from typing import Annotated, Literal
-from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field
 from pydantic_settings import NoDecode
@@ -21,23 +20,6 @@ def _name(text: str) -> str:
     return text
 
 
-def _store_url(text: str) -> str:
-    """Its message never holds the URL, which may have a password."""
-    scheme, _, rest = text.partition("://")
-    url = f"{scheme.lower()}://{rest}"
-    try:
-        parts = urlsplit(url)
-        valid = parts.scheme in ("redis", "rediss") and parts.hostname and parts.port != 0
-        valid = valid and bool(re.fullmatch(r"/?\d*", parts.path))
-    except ValueError:
-        valid = False
-    if not valid:
-        raise ValueError(
-            "write it as redis://HOST:PORT or redis://HOST:PORT/NUMBER; rediss:// is TLS"
-        )
-    return url
-
-
 def _file_name(value: object) -> object:
     if not isinstance(value, Path | None) and not (
         isinstance(value, str) and value.strip() and value.isprintable()
@@ -47,7 +29,6 @@ def _file_name(value: object) -> object:
 
 
 TenantName = Annotated[str, AfterValidator(_name)]
-StoreUrl = Annotated[str, AfterValidator(_store_url)]
 
 
 class TenantSettings(Section):

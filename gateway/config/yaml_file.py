@@ -9,6 +9,7 @@ import yaml
 
 from gateway.config.numbers import NUMBER, Numeral, as_typed, with_typed_parameters
 from gateway.config.settings import SECRETS
+from gateway.config.store import is_address
 from gateway.errors import SetupError, quoted
 
 Tree = dict[str, Any]
@@ -103,7 +104,9 @@ def _names_a_file(*keys: str) -> bool:
 
 
 def _names_a_folder(folder: Path, value: str, *keys: str) -> bool:
-    """A tokenizer is a folder, or else a name on the hub."""
+    """A store is a folder, or else an address. A tokenizer is one, or else a name on the hub."""
+    if keys == ("store",):
+        return bool(value.strip()) and not is_address(value)
     if keys[::2] != ("models", "tokenizer") or len(keys) != 3:
         return False
     return value.strip().startswith(".") or os.path.exists(folder / value.strip())

@@ -34,6 +34,7 @@ from gateway.runtime.setup import (
     settings_on,
 )
 from gateway.runtime.shared_numbers import SharedNumbers
+from gateway.store.documents import open_store
 from gateway.telemetry.events import events
 from gateway.telemetry.logs import log, set_log_level
 from gateway.telemetry.metrics import Metrics
@@ -48,6 +49,7 @@ class Coordinator:
         board, metrics = hub.board, Metrics()
         self._hub, self._board, self._setup = hub, board, board.get(SETUP)
         self._settings = settings = LiveSettings(settings_on(board))
+        self._store = None if self._setup.looks_only else open_store(settings.current.store, board)
         self._cluster = cluster = PolledCluster(settings, hub)
         self._health = health = HealthKeeper(settings, hub, cluster)
         self._repository = repository = Repository(cluster, board)

@@ -25,6 +25,7 @@ from gateway.runtime.board import Board
 from gateway.runtime.hub import Hub, Member
 from gateway.runtime.messages import PeerLost
 from gateway.runtime.setup import RELOADS
+from gateway.store.documents import STORE_PROBLEM
 from gateway.telemetry.metrics import Counter, Counts, Gauge, Histogram, Labels, Metrics
 from gateway.telemetry.reports import FAILING_LOOPS, GAUGES
 
@@ -111,6 +112,8 @@ class Collector:
         yield counts
         text = "1 while the config file is one that a reload has refused."
         yield GaugeMetricFamily("gateway_config_refused", text, bool(reloads.problem))
+        text = "1 while the store cannot be used."
+        yield GaugeMetricFamily("gateway_store_down", text, bool(board.get(STORE_PROBLEM)))
 
 
 def _gauge(name: str, text: str, label: str, values: Mapping[str, float]) -> Metric:

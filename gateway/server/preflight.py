@@ -1,18 +1,22 @@
 """Checks the files named in the settings, so that a bad one is reported before workers start."""
 
+import os
 import ssl
+from pathlib import Path
 
 from gateway.config.settings import Settings
 from gateway.errors import SetupError
 from gateway.health.supplied import supplied_probes
+from gateway.store.redis import check_redis_url
 from gateway.tenants.keys_file import check_keys_files
-from gateway.tenants.rate_store import check_store_client
 from gateway.text.assets import check_text_extra, check_text_settings
 
 
 def check_extras(settings: Settings) -> None:
     """Raises if a setting needs a package that is not installed."""
-    check_store_client(settings)
+    for name, url in (("store", settings.store), ("rate_limit_store", settings.rate_limit_store)):
+        if isinstance(url, str):
+            check_redis_url(name, url)
     check_text_extra(settings)
 
 
@@ -22,6 +26,8 @@ def check_files(settings: Settings, in_use: Settings | None = None) -> list[str]
     check_extras(settings)
     warnings = check_text_settings(settings, in_use)
     supplied_probes(settings)
+    if isinstance(store := settings.store, Path) and os.path.isfile(store):
+        raise SetupError(f"bad setting store: {store} is a file; name a folder")
     for name, tls in (("tls", settings.tls), ("triton_tls", settings.triton_tls)):
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         try:

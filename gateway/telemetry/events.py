@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from gateway.runtime.board import Table
 
-Kind = Literal["health", "ejection", "restart", "load", "reload"]
+Kind = Literal["health", "ejection", "restart", "load", "reload", "store"]
 
 MAX_EVENTS = 4000
 _MAX_DETAIL = 500

@@ -8,17 +8,15 @@ match. Gateways can overdraw between two such calls, and then pay that back.
 import asyncio
 from collections.abc import Callable
 from time import monotonic
-from typing import Any
 
 from gateway.config.live import LiveSettings
-from gateway.config.settings import Settings
-from gateway.errors import SetupError
+from gateway.store.backend import StoreAway
+from gateway.store.redis import Redis
 from gateway.telemetry.logs import log
 from gateway.tenants.rates import Rates
 
 _EVERY = 0.05
 _IDLE_EVERY = 1.0  # with nothing spent, a call only shows whether the store is there
-_TIMEOUT = 1.0
 # Each key holds the time at which its bucket is full, by the store's clock.
 _TAKE = """
 local time = redis.call('TIME')
@@ -32,22 +30,6 @@ return full_in
 """
 
 
-def check_store_client(settings: Settings) -> None:
-    if not settings.rate_limit_store:
-        return
-    try:
-        import redis.asyncio as redis
-    except ImportError:
-        raise SetupError(
-            "rate_limit_store needs the `redis` extra: `pip install '.[redis]'` in a clone"
-        ) from None
-    try:
-        pool: Any = redis.ConnectionPool.from_url(settings.rate_limit_store)
-        pool.make_connection()  # this checks the URL's options, and connects to nothing
-    except (ValueError, TypeError, redis.RedisError):
-        raise SetupError("bad setting rate_limit_store: redis-py refuses what follows ?") from None
-
-
 class RateStore:
     def __init__(
         self, settings: LiveSettings, rates: Rates, set_down: Callable[[bool], None]
@@ -55,44 +37,39 @@ class RateStore:
         self._settings = settings
         self._rates = rates
         self._set_down = set_down
-        self._url: str | None = None
-        self._client: Any = None
+        self._redis: Redis | None = None
         self._down = False
         self._called_at = 0.0
 
     async def exchange(self) -> None:
         """Returns when there is no store. The owner calls it again from time to time."""
-        while url := self._settings.current.rate_limit_store:
+        while url := self._settings.current.rates_url:
             busy = self._rates.spent and not self._down
             if busy or monotonic() - self._called_at > _IDLE_EVERY:
                 await self._take(url)
             await asyncio.sleep(_EVERY)
-        if self._url:
+        if self._redis:
             await self.close()
             self._note("")
 
     async def close(self) -> None:
-        client, self._client, self._url = self._client, None, None
-        if client:
-            await client.aclose()
+        redis, self._redis = self._redis, None
+        if redis:
+            await redis.close()
 
     async def _take(self, url: str) -> None:
-        import redis.asyncio as redis
-
+        if not self._redis or self._redis.url != url:
+            await self.close()
+            self._redis = Redis(url)
         # A store that has stalled runs its backlog when it wakes, and would charge those at once.
         spent, self._rates.spent = {} if self._down else self._rates.spent, {}
-        keys = [f"triton-gateway:rate:{bucket.tenant}:{bucket.rate:g}" for bucket in spent]
+        keys = [f"rate:{bucket.tenant}:{bucket.rate:g}" for bucket in spent]
         seconds = [count / bucket.rate for bucket, count in spent.items()]
         try:
-            async with asyncio.timeout(_TIMEOUT):
-                if url != self._url:
-                    await self.close()
-                    self._client, self._url = redis.Redis.from_url(url), url
-                # The last key makes an idle call fail where a real one would: on a read-only store.
-                arguments = *keys, "triton-gateway:check", *seconds, 0
-                answers = await self._client.eval(_TAKE, len(keys) + 1, *arguments)
-        except (redis.RedisError, OSError, ValueError, TypeError) as error:
-            self._note(str(error) or "no answer")
+            # The last key makes an idle call fail where a real one would: on a read-only store.
+            answers = await self._redis.run(_TAKE, [*keys, "check"], *seconds, 0)
+        except StoreAway as error:
+            self._note(str(error))
         else:
             for bucket, full_in in zip(spent, answers, strict=False):
                 self._rates.lower(bucket, float(full_in))

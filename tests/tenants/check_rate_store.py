@@ -1,33 +1,15 @@
 """Two gateways and a real Redis: `make check-redis`."""
 
-import shutil
 import signal
-import socket
 import time
 
 import pytest
 
-from tests.support.servers import Gateway, Server, free_port, wait_for
+from tests.support.servers import Gateway, wait_for
+from tests.support.stores import Redis
 from tests.tenants.teams import as_tenant, with_keys
 
 RATE = 20
-
-
-class Redis(Server):
-    def __init__(self, folder):
-        program = shutil.which("redis-server") or shutil.which("valkey-server")
-        assert program, "this check needs redis-server or valkey-server on PATH"
-        self.port = free_port()
-        options = "--bind", "127.0.0.1", "--save", "", "--requirepass", "hunter2"
-        super().__init__(folder, [program, "--port", self.port, "--dir", folder, *options])
-
-    def start(self):
-        def listens():
-            with socket.socket() as probe:
-                return probe.connect_ex(("127.0.0.1", self.port)) == 0
-
-        self.launch().wait_until(listens)
-        return self
 
 
 @pytest.fixture(scope="module")
@@ -38,13 +20,12 @@ def redis(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def gateways(triton, redis, tmp_path_factory):
-    def gateway(workers):
+    def gateway(workers, setting):
         folder = tmp_path_factory.mktemp("gateway")
         tenants = with_keys(folder, team={"requests_per_second": RATE})
-        store = f"redis://:hunter2@127.0.0.1:{redis.port}"
-        return Gateway(folder, triton, tenants=tenants, rate_limit_store=store, workers=workers)
+        return Gateway(folder, triton, tenants=tenants, workers=workers, **{setting: redis.setting})
 
-    with gateway(1) as first, gateway(2) as second:
+    with gateway(1, "rate_limit_store") as first, gateway(2, "store") as second:
         second.wait_until(lambda: second.metric("workers") == 2)
         yield first, second
 

@@ -21,7 +21,7 @@ def restrict_arrival(
     context.claim.tenant = tenant.name
     try:
         if tenant.rate:
-            services.rates.take(tenant.name, tenant.rate, bool(context.settings.rate_limit_store))
+            services.rates.take(tenant.name, tenant.rate, bool(context.settings.rates_url))
     except RateLimited as refusal:
         if name or not 0 < body_size <= TINY:
             refuse_over_rate(services, context, name, refusal)

@@ -64,6 +64,7 @@ metrics:
   gateway_tenant_seconds_total: [counter, [model, tenant]]
   gateway_tenant_tokens_total: [counter, [kind, model, tenant]]
   gateway_rate_limit_store_down: [gauge, []]
+  gateway_store_down: [gauge, []]
   gateway_config_reloads_total: [counter, [result]]
   gateway_config_refused: [gauge, []]
   gateway_model_loads_total: [counter, [model, result]]

@@ -34,4 +34,5 @@ tenants:
     admin: true
     share: 3
     requests_per_second: 200
+store: redis://valkey:6379
 rate_limit_store: redis://valkey:6379

@@ -95,6 +95,7 @@ optional:
   tenants.NAME.admin: [false, true, "true"]
   tenants.NAME.share: [1, 3, "3"]
   tenants.NAME.requests_per_second: [null, 200, "200"]
+  store: [null, "redis://valkey:6379", "redis://valkey:6379"]
   rate_limit_store: [null, "redis://valkey:6379", "redis://valkey:6379"]
 
 words:

@@ -1,0 +1,1 @@
+"""What must outlive a restart, or hold over several gateways. Only the coordinator uses it."""
