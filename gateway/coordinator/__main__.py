@@ -17,6 +17,8 @@ from gateway.runtime.setup import SETUP, settings_on
 from gateway.runtime.shared_numbers import SharedNumbers
 from gateway.telemetry.logs import configure_logs, log, stderr_writer
 
+_STOPS_WITHIN = 0.5
+
 
 async def coordinate(hub: Hub, table: int) -> None:
     await hub.has_board.wait()
@@ -29,11 +31,18 @@ async def coordinate(hub: Hub, table: int) -> None:
     gc.set_threshold(10_000)
     await coordinator.start()
     await hub.deserted.wait()
+    await coordinator.stop()
+
+
+async def outstay(hub: Hub) -> None:
+    """Ends a start or a stop that is stuck."""
+    await hub.deserted.wait()
+    await asyncio.sleep(_STOPS_WITHIN)
 
 
 async def run(listener: int, table: int) -> None:
     hub, code = Hub(socket.socket(fileno=listener), table), 0
-    work = [asyncio.create_task(coordinate(hub, table)), asyncio.create_task(hub.deserted.wait())]
+    work = [asyncio.create_task(coordinate(hub, table)), asyncio.create_task(outstay(hub))]
     try:
         await next(asyncio.as_completed(work))
     except SetupError as error:

@@ -53,7 +53,7 @@ class Coordinator:
         self._cluster = cluster = PolledCluster(settings, hub)
         self._health = health = HealthKeeper(settings, hub, cluster)
         self._repository = repository = Repository(cluster, board)
-        loader = Loader(settings, board, numbers, metrics)
+        self._loader = loader = Loader(settings, board, cluster, numbers, metrics, self._store)
         self._upkeep = Upkeep(settings, cluster, repository, loader, hub)
         self._names = ModelNames(settings, board, cluster)
         self._keys = KeysFollower(board)
@@ -106,6 +106,9 @@ class Coordinator:
         self._follow_poll(changed=True)
         self._health.start()
         self._started.set()
+
+    async def stop(self) -> None:
+        await self._loader.fleet.leave()
 
     async def _wait_until_started(self) -> None:
         await self._started.wait()

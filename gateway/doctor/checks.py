@@ -16,6 +16,7 @@ from gateway.doctor.probe_text import probe_to_paste
 from gateway.doctor.report import Finding, Result, print_findings
 from gateway.doctor.rollout import examine_aliases, examine_control, examine_loading
 from gateway.doctor.rows import examine_rows
+from gateway.doctor.store import examine_store
 from gateway.doctor.text import examine_text
 from gateway.errors import GatewayError, SetupError, nearest
 from gateway.health import explain
@@ -86,6 +87,7 @@ async def _examine(settings: Settings, link: Link, repository: str | None) -> li
             Finding(name, Result.FAILED, why, "check the host name")
             for name, why in worker.cluster.unresolved.items()
         ]
+        findings += await examine_store(settings.store)
         await worker.health.probe_now("", _PROBE_TIMEOUT)
         await _wait_for_undecided_models(worker)
         settings = live.current  # with the variables fitted to Triton's models

@@ -7,8 +7,8 @@ own port looks the same.
 from weakref import WeakKeyDictionary
 
 from gateway.config.live import LiveSettings
-from gateway.loading.loader import Loader, steps_of
-from gateway.routing.aliases import by_weight
+from gateway.loading.loader import Loader
+from gateway.loading.work import steps_of
 from gateway.runtime.board import Board
 from gateway.runtime.setup import SUPERVISOR
 from gateway.triton import messages
@@ -74,10 +74,8 @@ class MissingModels:
             return True
         if not settings.loading.on_demand:
             return self._owns_loading()
-        required = settings.health.required_models  # the others wait for their next request
-        named = required if isinstance(required, list) else []
-        targets = (each.model for given in named for each in by_weight(settings.aliases, given))
-        return name in targets or self._loader.is_kept(name)
+        work = self._loader.work
+        return work.is_required(name) or work.is_kept(name)  # the others wait for a request
 
     def _has_no_files(self, name: str) -> bool:
         """Its folder is still there, so it is still tried."""

@@ -59,6 +59,10 @@ class OnDemand:
         def patient() -> bool:
             return use.has_requests or monotonic() < use.used_at + _OUTLASTS_CALLERS
 
+        await loader.fleet.catch_up()
+        entries = loader.ledger.current
+        if entries.wanted.get(name) is False and name not in entries.unloading:
+            loader.fleet.words.say(name, None)  # the load stores that before it begins
         refusal = None
         for _ in range(len(self._cluster.replicas) + 1):
             indexes = await self._repository.read()
@@ -81,11 +85,9 @@ class OnDemand:
                 if isinstance(error, NoAnswer):
                     continue  # the replica was lost while it made room, and another may serve
                 raise refusal from None
-            with loader.ledger.edit() as entries:
-                if loader.is_kept(name):
-                    entries.wanted[name] = True
-                elif not entries.wanted.get(name):
-                    entries.wanted.pop(name, None)
+            if loader.work.is_kept(name):
+                with loader.ledger.edit() as entries:
+                    entries.wanted.setdefault(name, True)
             return
         if not indexes:
             self._cluster.any_live()

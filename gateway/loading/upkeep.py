@@ -10,16 +10,12 @@ from gateway.config.live import LiveSettings
 from gateway.errors import GatewayError
 from gateway.loading.alias_log import AliasLog
 from gateway.loading.events import Why
-from gateway.loading.loader import (
-    UNLOAD_IS_STUCK_AFTER,
-    Loader,
-    ensembles_over,
-    let_workers_see,
-    steps_of,
-)
+from gateway.loading.loader import Loader, let_workers_see
 from gateway.loading.missing import MissingModels
 from gateway.loading.published import MISSED, may_be_absent
 from gateway.loading.repository import Repository
+from gateway.loading.room import UNLOAD_IS_STUCK_AFTER
+from gateway.loading.work import ensembles_over, steps_of
 from gateway.runtime.background import BackgroundTasks
 from gateway.runtime.hub import Hub
 from gateway.runtime.setup import SUPERVISOR
@@ -58,7 +54,8 @@ class Upkeep:
         # Each replica's epoch and models. To a new coordinator, the last one's have not restarted.
         self._seen = {each: (each.epoch, set(each.catalog.models)) for each in cluster.live()}
         with loader.ledger.edit() as entries:  # and it ends the unloads that were under way
-            self._unfinished, entries.unloading = entries.unloading, frozenset()
+            self._due, entries.unloading = set(entries.unloading), frozenset()
+        loader.fleet.words.on_news.append(self._follow_word)
         self._filled: tuple[PolledReplica, int] | None = None  # the last Triton that started empty
         self._missing = MissingModels(settings, hub.board, cluster, loader)
         self._alias_log = AliasLog(cluster)
@@ -67,6 +64,7 @@ class Upkeep:
         self._background = BackgroundTasks()
 
     async def start(self) -> None:
+        await self._loader.fleet.start()
         await self._list_models()
         self._background.repeat("model list", _REVIEW_EVERY, self._list_models)
         self._background.repeat("loading", _REVIEW_EVERY, self._review)
@@ -86,11 +84,12 @@ class Upkeep:
         Another gateway takes our probes for use, as we do the calls that they cause in Triton.
         """
         loading = self._settings.current.loading
-        if not (loading.on_demand and loading.idle_ms):
+        idle_after = _JUST_USED if self._loader.fleet.away else (loading.idle_ms or 0) / 1000
+        if not (loading.on_demand and idle_after):
             return False
         use = self._loader.uses[name]
-        idle = 0 < use.used_at < monotonic() - loading.idle_ms / 1000
-        return idle and not (use.has_requests or self._loader.is_kept(name))
+        idle = 0 < use.used_at < monotonic() - idle_after
+        return idle and not (use.has_requests or self._loader.work.is_kept(name))
 
     async def reload(self, address: str, name: str, spared: set[str]) -> bool:
         """To load a model whose files are unchanged does nothing, so it is unloaded first."""
@@ -98,12 +97,14 @@ class Upkeep:
             return False
         loader, names = self._loader, [name, *steps_of(replica, name) - spared]
         ensembles = [each for each in ensembles_over(replica, names) if each not in names]
+        if await self._peer_reloads(address, name):
+            return True
         async with loader.lock(name):
             with contextlib.ExitStack() as stack:
                 for each in (*names, *ensembles):
                     stack.enter_context(loader.ledger.reservation(address, each))
                 try:
-                    if (await control.read_index(replica)).get(name) is not Stage.READY:
+                    if await loader.stage(replica, name) is not Stage.READY:
                         return True  # it has been unloaded meanwhile
                     for each in names:
                         await loader.unload(replica, each, Why.HEAL)
@@ -115,6 +116,25 @@ class Upkeep:
                 error = await loader.load_now(replica, name, Why.HEAL)
                 await self._hub.sync()
         return not error
+
+    async def _peer_reloads(self, address: str, name: str) -> bool:
+        """It has seen the same fault. Returns once it has finished."""
+        fleet, waited = self._loader.fleet, False
+        await fleet.catch_up()
+        while name in fleet.peers.being_loaded(address) and not fleet.away:
+            waited = True
+            await asyncio.sleep(_REVIEW_EVERY)
+        return waited
+
+    def _follow_word(self, name: str, wanted: bool | None) -> None:
+        """Of another gateway's. `Unloads` follows an unload, since that must wait for requests."""
+        if wanted:
+            self._due.add(name)
+        elif wanted is None:  # it may have been evicted, and is then not missed
+            for address in self._cluster.replicas:
+                self._loader.ledger.note(address, [name], False, monotonic())
+        else:
+            self.may_be_absent |= {name}
 
     async def _list_models(self) -> None:
         settings = self._settings.current
@@ -131,7 +151,7 @@ class Upkeep:
         self._alias_log.review(settings.aliases)
         started_empty = self._board.get(SUPERVISOR).started_empty
         before, self._seen = self._seen, {}
-        unfinished, self._unfinished = self._unfinished, frozenset()
+        due_anywhere, self._due = self._due, set()
         for replica in self._cluster.live():
             epoch, known = before.get(replica, (0, set()))
             loaded = set(replica.catalog.models)
@@ -140,18 +160,19 @@ class Upkeep:
             if started_empty and self._filled != (replica, replica.epoch):
                 self._start("fill", partial(self._want_all, replica))
             for name, wanted in loader.ledger.current.wanted.items():
-                due = returned or name in unfinished
+                due = returned or name in due_anywhere
                 if wanted != (name in loaded) and (wanted or due):
                     self._start((replica, name, due), partial(self._restore, replica, name, due))
             for name in self._missing.on(replica):
                 self._start((replica, name), partial(self._bring_back, replica, name))
             if settings.loading.on_demand:
-                loader.activity.read(replica, replica.catalog.counters, replica.polled_at)
+                loader.work.activity.add(replica, replica.catalog.counters, replica.polled_at)
+                loader.work.find_others()
                 for use in [loader.uses[name] for name in loaded - known]:
                     if use.used_at < monotonic() - _JUST_USED:
                         use.touch()  # someone else has loaded it, and it is not idle yet
-                if loader.has_surplus(replica):
-                    self._start(replica, partial(loader.tidy, replica))
+                if loader.room.has_surplus(replica):
+                    self._start(replica, partial(loader.room.tidy, replica))
 
     def _start(self, key: Hashable, job: Callable[[], Coroutine[None, None, None]]) -> None:
         async def run() -> None:
@@ -184,7 +205,7 @@ class Upkeep:
                 break
             await asyncio.sleep(_REVIEW_EVERY)
         async with loader.lock(name):
-            began, stage = monotonic(), (await control.read_index(replica)).get(name)
+            began, stage = monotonic(), await loader.stage(replica, name)
             backoff = loader.ledger.current.backoff(name, replica.address, began)
             if stage in (None, Stage.READY):  # its files have been removed, or it is back
                 loader.ledger.note(replica.address, [name], False, began)
@@ -196,7 +217,7 @@ class Upkeep:
         """A load on Triton's own port is left alone, until the replica restarts."""
         loader = self._loader
         async with loader.lock(name):
-            stage = (await control.read_index(replica)).get(name)
+            stage = await loader.stage(replica, name)
             entries = loader.ledger.current
             wanted = entries.wanted.get(name)
             # When one version fails to load, Triton lists the others as unloaded.

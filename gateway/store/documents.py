@@ -5,7 +5,7 @@ import contextlib
 import json
 import random
 import secrets
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -49,25 +49,35 @@ class Store:
 
     async def read(self, name: str, durable: bool = True) -> Document:
         """Empty if there is none."""
-        async with self._attempt(name):
-            data, _ = await self._backend.get(name)
-            return self._parse(name, data, durable)
+        with self._noting(name):
+            async with asyncio.timeout(_TIMEOUT):
+                return self._parse(name, (await self._backend.get(name))[0], durable)
 
     async def update(
         self, name: str, change: Callable[[Document, float], Document], durable: bool = True
     ) -> Document:
         """`change` gets the document and the store's clock. It may be called several times."""
-        async with self._attempt(_WRITING):
-            pause = 0.002
-            while True:
-                old, now = await self._backend.get(name)
-                document = change(self._parse(name, old, durable), now)
-                new = json.dumps({"format": FORMAT, "data": document}).encode()
-                if len(new) > MAX_BYTES:
-                    raise StoreAway(f"{self._backend.describe(name)} would pass 16 MiB")
-                if new == old or await self._backend.swap(name, old, new, durable):
-                    return document
-                await asyncio.sleep(random.uniform(0, pause := min(2 * pause, _LONGEST_PAUSE)))
+        give_up_at, pause = asyncio.get_running_loop().time() + _TIMEOUT, 0.002
+
+        async def prepare() -> tuple[bytes, bytes, Document]:
+            old, now = await self._backend.get(name)
+            document = change(self._parse(name, old, durable), now)
+            new = json.dumps({"format": FORMAT, "data": document}).encode()
+            if len(new) > MAX_BYTES:
+                raise StoreAway(f"{self._backend.describe(name)} would pass 16 MiB")
+            return old, new, document
+
+        with self._noting(name):
+            async with asyncio.timeout_at(give_up_at):
+                old, new, document = await prepare()
+        if new != old:
+            with self._noting(_WRITING):
+                async with asyncio.timeout_at(give_up_at):
+                    while not await self._backend.swap(name, old, new, durable):
+                        pause = min(2 * pause, _LONGEST_PAUSE)
+                        await asyncio.sleep(random.uniform(0, pause))
+                        old, new, document = await prepare()
+        return document
 
     async def close(self) -> None:
         await self._backend.close()
@@ -90,11 +100,10 @@ class Store:
             raise self.damaged(name)
         return {}
 
-    @contextlib.asynccontextmanager
-    async def _attempt(self, kind: str) -> AsyncIterator[None]:
+    @contextlib.contextmanager
+    def _noting(self, kind: str) -> Iterator[None]:
         try:
-            async with asyncio.timeout(_TIMEOUT):
-                yield
+            yield
         except (StoreAway, TimeoutError) as error:
             self._problems[kind] = problem = str(error) or "no answer"
             raise StoreAway(problem) from None

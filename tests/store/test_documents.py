@@ -7,6 +7,8 @@ import time
 import pytest
 
 from gateway.config.sources import load_settings
+from gateway.doctor.report import Result
+from gateway.doctor.store import examine_store
 from gateway.errors import SetupError
 from gateway.runtime.board import Board
 from gateway.server.preflight import check_files
@@ -68,8 +70,6 @@ async def test_it_says_that_it_is_away_and_comes_back(connect, place, caplog):
                 await call
     assert board.get(STORE_PROBLEM)
     assert await store.read("a") == {"count": 1}
-    assert board.get(STORE_PROBLEM), "no write has worked yet"
-    await store.update("a", count)
     assert not board.get(STORE_PROBLEM)
     assert caplog.text.count("the store is away") == 1 and PASSWORD not in caplog.text
 
@@ -109,6 +109,16 @@ async def test_a_document_has_a_limit(connect):
 
 async def test_a_gateway_keeps_its_id_through_a_takeover(connect):
     assert connect(board := Board()).me == connect(board).me != connect().me
+
+
+async def test_doctor_finds_what_is_wrong_and_makes_nothing(place, tmp_path):
+    async def found(setting):
+        (finding,) = await examine_store(load_settings({"store": setting})[0].store)
+        return finding.result
+
+    assert await found(place.setting) == Result.PASSED and not (tmp_path / "store").exists()
+    place.put("loads", b"{")
+    assert await found(place.setting) == await found(f"{__file__}/store") == Result.FAILED
 
 
 def settings_from(folder, text):
