@@ -82,7 +82,9 @@ WRAPPING = re.compile(
 TRACEBACK = re.compile(r"\n+At:\n.*|Traceback \(most recent call last\):(\n [^\n]*)*", re.DOTALL)
 
 # Errors of any call, under --grpc-restricted-protocol.
-RESTRICTED = re.compile(r"^This protocol is restricted, expecting header '(?P<header>[^']*)'")
+RESTRICTED = re.compile(
+    r"^This protocol is restricted, expecting header '(?P<header>[!-&(-~]{0,200})'"
+)
 
 # Errors of other calls.
 MODEL_NOT_LOADED = re.compile(r"unknown model|is not available|\d+ identifiers of model")

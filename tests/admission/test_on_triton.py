@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import statistics
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -63,7 +64,7 @@ def test_workers_do_not_take_each_other_for_other_clients(triton, tmp_path):
             for _ in range(10):
                 wait_for_more(responses, 20)
                 limits.append(gateway.metric("concurrency_limit", model="own"))
-    assert min(limits) < 8  # four gateways would each keep two inside, or more
+    assert statistics.median(limits) < 8, limits  # four gateways would each keep two or more
 
 
 def test_the_earliest_deadline_goes_first(triton, gateway):

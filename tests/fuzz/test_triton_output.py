@@ -36,8 +36,14 @@ def test_damaged_errors():
     rng, kinds = random.Random(0), set()
     for _ in range(ROUNDS):
         text = splice(rng.choice(ERRORS), rng, SPLINTERS).decode(errors="replace")
-        error = failures.classify(rng.choice([None, *StatusCode]), text, *CALL, rng.random() < 0.5)
-        assert error.status != 500
+        status = rng.choice([None, *StatusCode])
+        error = failures.classify(status, text, *CALL, rng.random() < 0.5)
+        # Whatever the text, only these statuses can blame the caller, or say that nothing ran.
+        if error.status == 400:
+            assert status in (None, StatusCode.INVALID_ARGUMENT, StatusCode.UNIMPLEMENTED)
+        if error.status in (429, 503):
+            assert status in (None, StatusCode.UNAVAILABLE)
+        assert len(error.message) < 1200 and "\n" not in error.message
         assert "/srv/models" not in json.loads(error.body("id"))["error"] or " /srv/" not in text
         kinds.add(type(error))
     assert {failures.Raised, failures.NotSent, failures.ModelGone} < kinds
