@@ -8,7 +8,10 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, PlainValidator, WithJsonSchema
 
 # So that a mistyped address, such as `valkey:6379`, does not become a folder of this gateway's own.
-_ADDRESS = re.compile(r"[^/]*:.*|rediss?//.*", re.IGNORECASE | re.DOTALL)
+_ADDRESS = re.compile(
+    r"[^/]*:.*|rediss?//.*|redis|valkey|localhost|[^/]+\.svc(\.[^/]*)?|\d+(\.\d+){3}|[$~].*",
+    re.IGNORECASE | re.DOTALL,
+)
 
 
 def is_address(text: str) -> bool:
@@ -26,7 +29,8 @@ def _redis_url(text: str) -> str:
         valid = False
     if not valid:
         raise ValueError(
-            "write it as redis://HOST:PORT or redis://HOST:PORT/NUMBER; rediss:// is TLS"
+            "write it as redis://HOST:PORT or redis://:PASSWORD@HOST:PORT/NUMBER, with %2F for a / "
+            "and %23 for a # in the password; rediss:// is TLS"
         )
     return url
 
@@ -35,7 +39,14 @@ def _folder_or_url(value: object) -> Path | str:
     text = str(value).strip() if isinstance(value, str | Path) else ""
     if not (text and text.isprintable()):
         raise ValueError("expected a folder, or redis://HOST:PORT")
-    return _redis_url(text) if is_address(text) else Path(text).absolute()
+    if not is_address(text):
+        return Path(text).absolute()
+    if ":" not in text:
+        raise ValueError(
+            "write a server as redis://HOST:PORT, and a folder as ./NAME or a full path; "
+            "$ and ~ are not expanded"
+        )
+    return _redis_url(text)
 
 
 RedisUrl = Annotated[str, AfterValidator(_redis_url)]

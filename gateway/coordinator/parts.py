@@ -14,11 +14,13 @@ from gateway.coordinator.totals import Totals
 from gateway.coordinator.watchdog import Watchdog
 from gateway.health.keeper import HealthKeeper
 from gateway.loading.admin import Admin
+from gateway.loading.following import Following
 from gateway.loading.loader import Loader
 from gateway.loading.model_names import ModelNames
 from gateway.loading.on_demand import OnDemand
 from gateway.loading.published import ADMIN_LOAD, ADMIN_UNLOAD, LIST_MODELS, LOAD_ON_DEMAND
 from gateway.loading.repository import Repository
+from gateway.loading.unloads import Unloads
 from gateway.loading.upkeep import Upkeep
 from gateway.runtime.background import BackgroundTasks
 from gateway.runtime.hub import Hub
@@ -65,7 +67,9 @@ class Coordinator:
         self._started = asyncio.Event()
         self._background = BackgroundTasks()
 
-        admin = Admin(settings, cluster, health.snapshot, repository, loader, hub)
+        unloads = Unloads(settings, cluster, health.snapshot, loader, hub)
+        self._following = Following(cluster, loader, unloads)
+        admin = Admin(settings, cluster, unloads, repository, loader, hub)
         on_demand = OnDemand(board, cluster, health.snapshot, repository, loader)
         hub.handlers.add(ADMIN_LOAD, admin.load)
         hub.handlers.add(ADMIN_UNLOAD, admin.unload)

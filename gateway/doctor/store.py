@@ -27,5 +27,5 @@ async def examine_store(place: Path | str | None) -> list[Finding]:
         fix = fix or "check its address and password, and that it is the primary"
         return [Finding("store", Result.FAILED, found, fix)]
     finally:
-        await store.close()
+        await store.aclose()
     return [Finding("store", Result.PASSED, "answers")]

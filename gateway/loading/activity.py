@@ -44,7 +44,7 @@ class OwnCalls:
 
     def explain(self, counted: int, read_at: float, of_peers: Calls = (0, 0)) -> bool:
         """Whether they can be all that Triton has counted since its last reading."""
-        # A peer's calls leave the sum when it stops, or finds that the model is not loaded.
+        # A peer's calls leave the sum when it stops, or loses the replica.
         left, self._of_peers = max(self._of_peers - of_peers[0], 0), of_peers[0]
         self._accounted, self._ended = self._accounted - left, self._ended - left
         sent, ended = map(sum, zip(self.totals(), of_peers, strict=True))

@@ -8,7 +8,6 @@ from typing import Any
 from gateway.config.live import LiveSettings
 from gateway.config.settings import Settings
 from gateway.errors import GatewayError, NotFound, quoted
-from gateway.health.snapshot import HealthSnapshot
 from gateway.loading.events import Why
 from gateway.loading.loader import Loader
 from gateway.loading.repository import Repository
@@ -21,7 +20,7 @@ from gateway.triton import control
 from gateway.triton.discovery import PolledCluster
 from gateway.triton.poller import PolledReplica
 
-_WAITS_FOR_ROOM = 30.0
+WAITS_FOR_ROOM = 30.0
 _PENDING = "pending"  # the replica is down, and is brought in line when it returns
 
 Outcomes = dict[tuple[str, str], str | GatewayError]  # by model and replica
@@ -32,19 +31,18 @@ class Admin:
         self,
         settings: LiveSettings,
         cluster: PolledCluster,
-        health: HealthSnapshot,
+        unloads: Unloads,
         repository: Repository,
         loader: Loader,
         hub: Hub,
     ) -> None:
         self._settings = settings
         self._cluster = cluster
-        self._health = health
         self._repository = repository
         self._loader = loader
         self._hub = hub
         self._background = BackgroundTasks()
-        self._unloads = Unloads(settings, cluster, health, loader, hub)
+        self._unloads = unloads
 
     async def load(self, tenant: Tenant, name: str, parameters: dict[str, Any]) -> dict[str, Any]:
         settings = self._settings.current
@@ -131,7 +129,7 @@ class Admin:
         return outcomes
 
     async def _load_on(self, replica: PolledReplica, name: str) -> str | GatewayError:
-        give_up_at = monotonic() + _WAITS_FOR_ROOM
+        give_up_at = monotonic() + WAITS_FOR_ROOM
         try:
             if name not in await control.read_index(replica):
                 return NotFound("its repository does not hold the model; copy it there")

@@ -60,6 +60,7 @@ class Loader:
         self.ledger.forget_replicas(but=replicas)
         self.work.activity.keep_only(replicas.values())
         self.uses.keep_only(names)
+        self.fleet.peers.keep_only(names)
         self.room.keep_only(replicas)
 
     async def stage(self, replica: PolledReplica, name: str) -> Stage | None:

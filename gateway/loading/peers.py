@@ -5,7 +5,7 @@ Each row holds times on its writer's own clock, so no two clocks need to agree.
 
 import ipaddress
 import socket
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ValidationError
@@ -46,6 +46,7 @@ class Peers:
         self._me = me
         self._all: dict[str, _Seen] = {}
         self._peers: dict[str, _Seen] = {}
+        self._left_work: dict[str, float] = {}  # when a peer that has gone last had work for each
 
     def __bool__(self) -> bool:
         return bool(self._peers)
@@ -57,9 +58,22 @@ class Peers:
                 row = Row.model_validate(rows[name])
             except ValidationError:
                 row = Row()  # so that it expires
-            known = before.get(name)
+            if known := before.get(name):  # or a reloaded model's old calls would count as new
+                row.calls = {at: known.row.calls.get(at, {}) | c for at, c in row.calls.items()}
             self._all[name] = known if known and known.row.at == row.at else _Seen(row, now)
-        self._peers = {n: each for n, each in self._all.items() if own & set(each.row.replicas)}
+        peers = {name: each for name, each in self._all.items() if own & set(each.row.replicas)}
+        for row, since in (each for name, each in self._peers.items() if name not in peers):
+            self._left_work |= {name: since for name, at in row.used_at.items() if at == row.at}
+        self._peers = peers
+
+    def keep_only(self, names: Container[str]) -> None:
+        self._left_work = {name: at for name, at in self._left_work.items() if name in names}
+
+    def has_replica(self, gateway: str, address: str) -> bool:
+        return gateway in self._all and replica_id(address) in self._all[gateway].row.replicas
+
+    def left_work_at(self, name: str) -> float:
+        return self._left_work.get(name, 0.0)
 
     def gone(self, before: float) -> set[str]:
         """The gateways whose rows have not changed since then."""

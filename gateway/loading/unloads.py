@@ -39,7 +39,6 @@ class Unloads:
         self._settings, self._cluster, self._health = settings, cluster, health
         self._loader, self._fleet, self._hub = loader, loader.fleet, hub
         self._background = BackgroundTasks()
-        loader.fleet.words.on_news.append(self._follow_word)
 
     async def unload(self, name: str, dependents: bool) -> Results:
         live = self._cluster.live()
@@ -49,7 +48,7 @@ class Unloads:
         if able := [replica for replica, error in zip(live, checks, strict=True) if not error]:
             for ensemble in filter(self._loader.ledger.current.wanted.get, _over(able, name)):
                 self._fleet.words.say(ensemble, None)
-            self._fleet.words.say(name, False)
+            self._fleet.words.say(name, False, dependents)
             drained, unloading = self._begin(name, able, dependents, leads=True)
             await self._fleet.catch_up()
             await asyncio.wait([unloading], timeout=ANSWERS_WITHIN)
@@ -57,13 +56,19 @@ class Unloads:
                 results |= await unloading
         return results
 
-    def _follow_word(self, name: str, wanted: bool | None) -> None:
-        live, loading = self._cluster.live(), self._loader.ledger.current.being_loaded()
-        if wanted is False and (name in loading or any(name in r.catalog.models for r in live)):
-            self._begin(name, live, dependents=False, leads=False)
+    def follow(
+        self, name: str, replicas: list[PolledReplica], dependents: bool, in_any_case: bool = False
+    ) -> asyncio.Task[Results]:
+        """Another gateway's. With `in_any_case`, a load that came after it does not end it."""
+        return self._begin(name, replicas, dependents, False, in_any_case)[1]
 
     def _begin(
-        self, name: str, replicas: list[PolledReplica], dependents: bool, leads: bool
+        self,
+        name: str,
+        replicas: list[PolledReplica],
+        dependents: bool,
+        leads: bool,
+        in_any_case: bool = False,
     ) -> tuple[asyncio.Event, asyncio.Task[Results]]:
         """Closes the model at once, so that this gateway's next row can say so."""
         fleet, names, drained = self._fleet, [name, *_over(replicas, name)], asyncio.Event()
@@ -74,50 +79,52 @@ class Unloads:
         if leads:
             whole.enter_context(_listed(fleet.unloading, name))
 
+        give_up_at = monotonic() + self._settings.current.timeout_ms / 1000
+
+        def stands() -> bool:
+            return in_any_case or self._loader.ledger.current.wanted.get(name) is False
+
         def peers_come_first() -> bool:
             if fleet.away:
                 return False
             return fleet.peers.are_draining(name) or (not leads and fleet.peers.are_unloading(name))
 
+        async def wait_while(busy: Callable[[], bool]) -> None:
+            while stands() and busy() and monotonic() < give_up_at:
+                await asyncio.sleep(LOOK_EVERY)
+
         async def run() -> Results:
             with whole:
-                give_up_at = monotonic() + self._settings.current.timeout_ms / 1000
                 await asyncio.sleep(LOOK_EVERY)  # for a request that came in the same instant
                 # Triton would refuse the requests that still wait in a gateway, so they go first.
-                await self._wait(name, give_up_at, lambda: any(map(self._has_requests, names)))
+                await wait_while(lambda: any(map(self._has_requests, names)))
                 draining.close()
                 await fleet.hear_peers()
-                await self._wait(name, give_up_at, peers_come_first)
-                if not self._stands(name):
+                await wait_while(peers_come_first)
+                if not stands():
                     return {}
                 drained.set()
                 async with self._loader.lock(name):
-                    work = (self._unload_on(each, name, dependents) for each in replicas)
+                    work = (self._unload_on(each, name, dependents, stands) for each in replicas)
                     done = await asyncio.gather(*work)
+                    if leads and "unloaded" in done and stands():
+                        fleet.words.say(name, False, unloaded=True)
                     await let_workers_see(self._hub, replicas)
             return {each.address: result for each, result in zip(replicas, done, strict=True)}
 
         return drained, self._background.start(run())
-
-    async def _wait(self, name: str, give_up_at: float, busy: Callable[[], bool]) -> None:
-        while self._stands(name) and busy() and monotonic() < give_up_at:
-            await asyncio.sleep(LOOK_EVERY)
-
-    def _stands(self, name: str) -> bool:
-        """A later load ends the unload."""
-        return self._loader.ledger.current.wanted.get(name) is False
 
     def _has_requests(self, name: str) -> bool:
         models = [each for each in self._health.all_models() if each.name == name]
         return self._loader.uses[name].has_requests and not (models and all(m.down for m in models))
 
     async def _unload_on(
-        self, replica: PolledReplica, name: str, dependents: bool
+        self, replica: PolledReplica, name: str, dependents: bool, stands: Callable[[], bool]
     ) -> str | GatewayError:
         try:
             if (await self._loader.stage(replica, name) or Stage.NOT_LOADED) < Stage.LOADING:
                 return "not_loaded"
-            if not self._stands(name):
+            if not stands():
                 return "unloading"
             await self._loader.unload(replica, name, Why.ADMIN, dependents)
         except GatewayError as error:

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Coroutine, Hashable
+from collections.abc import Callable, Coroutine, Hashable, Set
 from functools import partial
 from time import monotonic
 
@@ -15,6 +15,7 @@ from gateway.loading.missing import MissingModels
 from gateway.loading.published import MISSED, may_be_absent
 from gateway.loading.repository import Repository
 from gateway.loading.room import UNLOAD_IS_STUCK_AFTER
+from gateway.loading.words import News
 from gateway.loading.work import ensembles_over, steps_of
 from gateway.runtime.background import BackgroundTasks
 from gateway.runtime.hub import Hub
@@ -126,15 +127,15 @@ class Upkeep:
             await asyncio.sleep(_REVIEW_EVERY)
         return waited
 
-    def _follow_word(self, name: str, wanted: bool | None) -> None:
-        """Of another gateway's. `Unloads` follows an unload, since that must wait for requests."""
-        if wanted:
-            self._due.add(name)
-        elif wanted is None:  # it may have been evicted, and is then not missed
-            for address in self._cluster.replicas:
-                self._loader.ledger.note(address, [name], False, monotonic())
-        else:
-            self.may_be_absent |= {name}
+    def _follow_word(self, news: News) -> None:
+        """Of another gateway's. `Following` sees to an unload, which must wait for requests."""
+        if news.word.wanted:
+            self._due.add(news.name)
+        elif news.word.wanted is None:  # it may have been evicted, and is then not missed
+            for address, held in list(self._loader.ledger.held.items()):
+                self._loader.ledger.note(address, held.keys() & {news.name}, False, monotonic())
+        elif self._cluster.holders(news.name):
+            self.may_be_absent |= {news.name}
 
     async def _list_models(self) -> None:
         settings = self._settings.current
@@ -159,10 +160,13 @@ class Upkeep:
             returned = epoch != replica.epoch
             if started_empty and self._filled != (replica, replica.epoch):
                 self._start("fill", partial(self._want_all, replica))
-            for name, wanted in loader.ledger.current.wanted.items():
-                due = returned or name in due_anywhere
-                if wanted != (name in loaded) and (wanted or due):
-                    self._start((replica, name, due), partial(self._restore, replica, name, due))
+            entries = loader.ledger.current
+            differ = {name for name, each in entries.wanted.items() if each != (name in loaded)}
+            due = frozenset(differ if returned else differ & due_anywhere)
+            for names, is_due in ((due, True), (set(filter(entries.wanted.get, differ)), False)):
+                if names:
+                    job = partial(self._restore_all, replica, names, is_due)
+                    self._start(("restore", replica, is_due and due), job)
             for name in self._missing.on(replica):
                 self._start((replica, name), partial(self._bring_back, replica, name))
             if settings.loading.on_demand:
@@ -212,6 +216,12 @@ class Upkeep:
             elif stage is not Stage.LOADING and not backoff and name in self._missing.on(replica):
                 await loader.load(name, [replica], Why.HEAL, lambda: False)
         await asyncio.sleep(_RESTORE_EVERY)
+
+    async def _restore_all(self, replica: PolledReplica, names: Set[str], due: bool) -> None:
+        """One reading of the index rules out the many whose files may have gone."""
+        for name in names & (await control.read_index(replica)).keys():
+            self._start((replica, name, due), partial(self._restore, replica, name, due))
+        await asyncio.sleep(0 if due else _RESTORE_EVERY)
 
     async def _restore(self, replica: PolledReplica, name: str, returned: bool) -> None:
         """A load on Triton's own port is left alone, until the replica restarts."""

@@ -57,9 +57,12 @@ class Work:
                 busy |= peers.have_work(name) and not self._fleet.away
             if cautious and (last := max(use.others_at, used_at if peers else 0)):
                 busy |= now < last + _UNSEEN_WORK_LASTS
-            if use.others_at:  # the statistics do not show whether their sequences have ended
+            # Neither the statistics nor a peer that is silent show whether sequences have ended.
+            unheard = peers.used_at(name) if self._fleet.away else 0
+            if last := max(use.others_at, peers.left_work_at(name), unheard):
                 model = replica.model(name)
-                busy |= now < use.others_at + max(model.sequence_idle if model else 0, _STEADY_USE)
+                busy |= now < last + max(model.sequence_idle if model else 0, _STEADY_USE)
+            if use.others_at:
                 used_at = max(used_at, use.others_at + later)
             own_steps = steps_of(replica, name).union(steps.get(name, ()))
             found.append(Loaded(name, used_at, busy, self.is_kept(name), own_steps))

@@ -16,8 +16,11 @@ from gateway.config.settings import Settings
 from gateway.config.sources import SettingsSource
 from gateway.errors import SetupError, Unavailable
 from gateway.health.published import VERDICT, Verdict
+from gateway.loading.published import LEDGER, may_be_absent
+from gateway.loading.words import unloaded_models
 from gateway.runtime import scratch
 from gateway.runtime.background import BackgroundTasks, until_next_tick, wait_at_most
+from gateway.runtime.board import Board, Changed
 from gateway.runtime.link import Link
 from gateway.runtime.rendezvous import private_name
 from gateway.runtime.setup import (
@@ -100,7 +103,8 @@ class Master:
         with contextlib.ExitStack() as stack:
             supervisor = None
             if repository is not None:
-                supervisor = Supervisor(repository, for_triton, self._settings)
+                unloaded = asyncio.run(unloaded_models(self._settings.current.store))
+                supervisor = Supervisor(repository, for_triton, self._settings, unloaded)
                 # Triton stops after the workers have drained. Stopping it between the steps of an
                 # ensemble would fail that request.
                 stack.callback(lambda: supervisor.stop(0 if self._signals > 1 else _TRITON_GRACE))
@@ -115,6 +119,7 @@ class Master:
         link = Link(name, board := first_board(setup, settings.current))
         if supervisor:
             board.set(SUPERVISOR, supervisor.state())
+            board.watch("unloaded models", partial(_follow_unloads, board, supervisor), LEDGER)
         hangup, supervised = Hangup(partial(self._reread, link)), Supervised("master")
         async with contextlib.AsyncExitStack() as stack:
             stack.callback(
@@ -216,6 +221,10 @@ class Master:
         for worker in workers:
             worker.kill()
         files.remove_orphans()
+
+
+def _follow_unloads(board: Board, supervisor: Supervisor, _: Changed) -> None:
+    supervisor.unloaded = may_be_absent(board, on_demand=False)
 
 
 def _with_triton(address: str, settings: Settings) -> Settings:

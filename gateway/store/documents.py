@@ -28,11 +28,11 @@ GATEWAY_ID = Value("gateway id", "")
 STORE_PROBLEM = Value("store problem", "")  # why it is away
 
 
-def open_store(setting: str | Path | None, board: Board) -> "Store | None":
+def open_store(setting: str | Path | None, board: Board, quiet: bool = False) -> "Store | None":
     if setting is None:
         return None
     backend = FolderBackend(setting) if isinstance(setting, Path) else RedisBackend(setting)
-    return Store(backend, board)
+    return Store(backend, board, quiet)
 
 
 class Store:
@@ -41,17 +41,21 @@ class Store:
     A document that is not `durable` need not survive a power cut, and begins anew if damaged.
     """
 
-    def __init__(self, backend: Backend, board: Board) -> None:
+    def __init__(self, backend: Backend, board: Board, quiet: bool = False) -> None:
         self.me = board.get(GATEWAY_ID) or secrets.token_hex(6)  # lasts until the gateway restarts
         board.set(GATEWAY_ID, self.me)
-        self._backend, self._board = backend, board
+        self._backend, self._board, self._quiet = backend, board, quiet
+        self._read: dict[str, tuple[bytes, Document]] = {}
         self._problems: dict[str, str] = {}  # of reading each document, and of writing
 
     async def read(self, name: str, durable: bool = True) -> Document:
-        """Empty if there is none."""
+        """Empty if there is none. It is the same object until it changes, so leave it as it is."""
         with self._noting(name):
             async with asyncio.timeout(_TIMEOUT):
-                return self._parse(name, (await self._backend.get(name))[0], durable)
+                data, _ = await self._backend.get(name)
+            if name not in self._read or self._read[name][0] != data:
+                self._read[name] = data, self._parse(name, data, durable)
+            return self._read[name][1]
 
     async def update(
         self, name: str, change: Callable[[Document, float], Document], durable: bool = True
@@ -79,7 +83,7 @@ class Store:
                         old, new, document = await prepare()
         return document
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         await self._backend.close()
 
     def damaged(self, name: str) -> StoreAway:
@@ -113,9 +117,10 @@ class Store:
             self._tell(next(iter(self._problems.values()), ""))
 
     def _tell(self, problem: str) -> None:
-        if bool(problem) == bool(self._board.get(STORE_PROBLEM)):
-            return
+        was_away = bool(self._board.get(STORE_PROBLEM))
         self._board.set(STORE_PROBLEM, problem)
+        if bool(problem) == was_away or self._quiet:
+            return
         if problem:
             log.warning("the store is away, so the gateway goes by what it knows: %s", problem)
             events.add("store", "the store is away", problem, warning=True)

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -20,6 +21,8 @@ from gateway.triton.shm import files
 # Kills Triton's process group and removes its files once the script's stdin closes. The kernel
 # closes that pipe even if this process is killed.
 _CLEANUP_SCRIPT = 'read _; kill -9 "-$1"; sleep 0.2; rm -rf "$2" "$3" "$4"*'
+# A model's code has no need of the gateway's passwords.
+_SECRET = re.compile("GATEWAY_(STORE$|RATE_LIMIT_STORE$|TRITON_METADATA)", re.IGNORECASE)
 _SCRATCH = "<scratch>"
 
 
@@ -81,7 +84,7 @@ class LocalTriton:
 
 def _find_triton() -> tuple[list[str], dict[str, str], Callable[[Path], None]]:
     """Its command, its environment, and what puts its backends into the scratch folder."""
-    environment = dict(os.environ)
+    environment = {name: text for name, text in os.environ.items() if not _SECRET.match(name)}
     if installed := shutil.which("tritonserver"):
         return [installed], environment, lambda _: None
     if problem := host.why_unsupported_here():

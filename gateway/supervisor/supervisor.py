@@ -1,10 +1,12 @@
 """Starts the gateway's own Triton, and starts it again when it dies or hangs."""
 
+import os
 import re
 import secrets
 import socket
 from collections.abc import Sequence
 from contextlib import ExitStack
+from pathlib import Path
 from time import monotonic
 
 from gateway.config.live import LiveSettings
@@ -16,6 +18,7 @@ from gateway.supervisor.local_triton import LocalTriton
 from gateway.supervisor.triton_log import TritonLog
 from gateway.telemetry.events import events
 from gateway.telemetry.logs import fields, log
+from gateway.triton.ensemble_files import read_steps
 
 _DRAIN_TIMEOUT = 10.0  # how long a restart waits for the requests of models that still work
 _MAX_BACKOFF = 30.0
@@ -25,7 +28,14 @@ _LOAD_ALL = "--load-model=*"
 
 
 class Supervisor:
-    def __init__(self, repository: str, arguments: Sequence[str], settings: LiveSettings) -> None:
+    def __init__(
+        self,
+        repository: str,
+        arguments: Sequence[str],
+        settings: LiveSettings,
+        unloaded: frozenset[str] = frozenset(),
+    ) -> None:
+        self.unloaded = unloaded  # by an admin, perhaps because they are broken or too large
         ports = dict(zip(("grpc", "http", "metrics"), _free_ports(3), strict=True))
         for kind, port in re.findall(r"--(grpc|http|metrics)-port[= ](\d+)", " ".join(arguments)):
             ports[kind] = int(port)
@@ -56,6 +66,11 @@ class Supervisor:
         if self._started_empty:  # or one model that cannot load would keep all others away
             flags.remove(_LOAD_ALL)
             log.warning("Triton could not start with all its models, so each is loaded by itself")
+        elif _LOAD_ALL in flags and self.unloaded:
+            flags.remove(_LOAD_ALL)
+            others = re.findall(r"--model-(?:repository|store)[= ](\S+)", " ".join(self._arguments))
+            names = models_without([self._repository, *others], self.unloaded)
+            flags += [f"--load-model={name}" for name in names]
         arguments = [*self._arguments, *flags]
         self._model_control = _control_mode(arguments) == "explicit"
         self._triton = LocalTriton(self._repository, arguments, capture=True)
@@ -168,6 +183,18 @@ def control_flags(settings: Settings, given: Sequence[str]) -> list[str]:
     if not (settings.needs_model_control or re.search("--http-(port|restricted-api)", words)):
         flags.append(f"--http-restricted-api=model-repository:gateway={secrets.token_hex()}")
     return flags
+
+
+def models_without(repositories: list[str], unloaded: frozenset[str]) -> list[str]:
+    """An ensemble would bring its steps back. A remote repository cannot be listed."""
+    if not all(map(os.path.isdir, repositories)):
+        return ["*"]
+    folders = [each for repository in repositories for each in Path(repository).glob("[!.]*/")]
+    return sorted(
+        each.name
+        for each in folders
+        if unloaded.isdisjoint([each.name, *read_steps(str(each.parent), each.name)])
+    )
 
 
 def _control_mode(arguments: Sequence[str]) -> str:

@@ -26,4 +26,4 @@ def test_the_store_and_the_rates_move_to_the_new_primary(tmp_path):
         service.primary = new
         wait_for(lambda: not any(map(site.metric, gauges)))
         assert "store" not in site.control("unload", "m").json()
-        assert json.loads(new.get("loads"))["data"]["m"][1] is False
+        assert json.loads(new.get("loads"))["data"]["m"]["wanted"] is False

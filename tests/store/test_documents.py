@@ -35,7 +35,7 @@ async def connect(place):
 
     yield connect
     for store in stores:
-        await store.close()
+        await store.aclose()
 
 
 def count(document, _):
@@ -136,7 +136,22 @@ def test_a_folder_is_relative_to_the_config_file_and_redis_also_holds_the_rates(
 
 @pytest.mark.parametrize(
     "value",
-    ["valkey:6379", "valkey://:s3cret@v", "redis:/:s3cret@v", "redis//v", "s3://b", "''", "[a]", 1],
+    [
+        "valkey:6379",
+        "valkey://:s3cret@v",
+        "redis:/:s3cret@v",
+        "redis//v",
+        "s3://b",
+        "''",
+        "[a]",
+        1,
+        "valkey",
+        "valkey.ml.svc.cluster.local",
+        "10.0.0.5",
+        "${URL}",
+        "~/store",
+        "redis://:s3cret/@v",
+    ],
 )
 def test_a_mistyped_address_does_not_become_a_folder(tmp_path, value):
     with pytest.raises(SetupError, match=r"store: .*redis://HOST:PORT") as caught:

@@ -1,15 +1,17 @@
 """Gateways that share a store, on real Tritons. `make check-redis` runs the same on Redis."""
 
 import contextlib
+import json
 import random
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.health.faults import callers, failures, wait_for_more
-from tests.loading.rig import CONTROL, Site, X, held, together
+from tests.loading.rig import CONTROL, Site, X, held, pipeline, together
 from tests.support import repository as models
 from tests.support.client import assert_error
 from tests.support.servers import Triton, wait_for
@@ -18,7 +20,8 @@ from tests.support.stores import PASSWORD, new_store
 pytestmark = pytest.mark.slow
 
 NAMES = [f"m{n}" for n in range(6)]
-SOURCES = {**{name: models.puppet() for name in NAMES}, "sum": models.total()}
+SOURCES = {name: models.puppet() for name in (*NAMES, "step")}
+SOURCES |= {"sum": models.total(), "outer": pipeline("step")}
 FORMAT_1 = Path(__file__).parents[1] / "compatibility/stored/store-1/loads.json"
 
 
@@ -28,6 +31,16 @@ def running(*servers):
         yield together(lambda each: each.start(), servers)
     finally:
         together(lambda each: each.__exit__(), [each for each in servers if each.process])
+
+
+@contextlib.contextmanager
+def stopped(process):
+    process.suspend()
+    try:
+        yield
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):  # a frozen coordinator is replaced
+            process.resume()
 
 
 def restart(*servers):
@@ -113,17 +126,47 @@ class TestAdmins:
 
     def test_the_gateways_fill_a_store_that_has_lost_its_data(self, rig):
         store = rig[0]
-        before = store.get("loads")
+        before = json.loads(store.get("loads"))
         store.empty()
 
-        def words(data):
-            return sorted(data.split(b"{")[-1].strip(b"}").replace(b"], ", b"]\n").splitlines())
-
         def filled():
-            with contextlib.suppress(FileNotFoundError):
-                return words(store.get("loads")) == words(before)
+            with contextlib.suppress(FileNotFoundError, ValueError):
+                return json.loads(store.get("loads")) == before
 
-        assert b'"m4"' in before and wait_for(filled)
+        assert "m4" in before["data"] and wait_for(filled)
+
+    def test_a_new_version_and_a_renewal_reach_the_other_gateways_triton(self, rig):
+        _, tritons, (a, _, c) = rig
+        for triton in tritons:
+            models.write_model(triton.repository, "m4", SOURCES["m4"], 2)
+        a.control("load", "m4")
+        wait_for(lambda: c.infer("m4", X).json().get("version") == "2")
+        pid = c.infer("m4", X).json()["outputs"]["PID"]
+        with stopped(c.coordinator()):  # so that it finds only the load in the store
+            assert results_of(a.control("unload", "m4")) == ["unloaded"]
+            assert results_of(a.control("load", "m4")) == ["loaded"]
+        wait_for(lambda: c.infer("m4", X).json().get("outputs", {}).get("PID", pid) != pid)
+
+    def test_an_unload_takes_the_dependents_everywhere(self, rig):
+        _, tritons, (a, _, _) = rig
+        a.control("load", "outer")
+        self.wait_until_held(tritons, "m4", "outer", "step")
+        a.control("unload", "outer", json={"parameters": {"unload_dependents": True}})
+        self.wait_until_held(tritons, "m4")
+
+
+def test_a_supervised_triton_starts_without_what_is_unloaded_or_the_stores_password(tmp_path):
+    sources = {name: SOURCES[name] for name in ("m0", "m1")} | {"outer": pipeline("m1")}
+    repository = models.write_repository(tmp_path, sources)
+    models.Control(repository, "m1").set("broken")
+    arguments = ("serve", "--model-repository", repository, "--", *CONTROL[1:])
+    with new_store(tmp_path) as store:
+        store.put("loads", FORMAT_1.read_bytes())
+        env = {"GATEWAY_STORE": store.setting}
+        with Site(tmp_path, arguments=arguments, env=env, workers=1) as site:
+            (pid,) = site.infer("m0", X).json()["outputs"]["PID"]
+            assert not models.Control(repository, "m1").pids()
+            assert "GATEWAY_STORE" not in psutil.Process(pid).environ()
 
 
 class TestOnDemand:
@@ -218,9 +261,20 @@ class TestOnDemand:
         wait_until_store_is((a, b), down=0)
         assert a.ran("m5") == "m5/1"
 
+    def test_a_sequence_outlasts_the_gateway_that_began_it(self, rig):
+        _, triton, (a, b) = rig
+        b.infer("sum", {"X": [1]}, parameters={"sequence_id": 6, "sequence_start": True})
+        a.ran("m0")
+        b.stop()
+        for name in ("m2", "m3", "m4"):
+            a.ran(name)
+        last = a.infer("sum", {"X": [1]}, parameters={"sequence_id": 6, "sequence_end": True})
+        assert last.json()["outputs"]["TOTAL"] == [[2]] and held(triton) == {"sum", "m3", "m4"}
+        b.start()
+
     def test_a_gateway_that_is_killed_holds_nothing(self, rig):
         store, triton, (a, b) = rig
-        loaded = held(triton)
+        loaded = held(triton) - {"sum"}
         with callers(3, lambda: b.infer(random.choice(sorted(loaded)), X), pause=0) as results:
             wait_for_more(results, 10)
         for process in b.family():

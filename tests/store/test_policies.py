@@ -63,6 +63,15 @@ def test_a_question_is_answered_once_every_peer_has_seen_it():
     assert seen(Peers("me"), 0, a=row(7), b=row(8)).have_answered(7)
 
 
+def test_a_peers_calls_still_count_once_it_has_seen_the_model_leave():
+    def row(at, **calls):
+        return {"at": at, "replicas": ["10.0.0.1:1"], "calls": {"10.0.0.1:1": calls}}
+
+    peers = seen(Peers("me"), 0, a=row(1, m=(5, 4)), b=row(1, m=(1, 1)))
+    seen(peers, 1, a=row(2, n=(1, 0)), b=row(2, m=(2, 2)))
+    assert peers.calls("10.0.0.1:1") == {"m": (7, 6), "n": (1, 0)}
+
+
 def test_a_damaged_row_claims_nothing_and_expires():
     peers = Peers("me")
     peers.see({"a": {"replicas": 3}, "b": None}, ["10.0.0.1:1"], 0)
