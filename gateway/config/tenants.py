@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 from pydantic_settings import NoDecode
 
+from gateway.config.auth import Claims
 from gateway.config.types import Number, Section, Word, as_list
 
 DEFAULT_TENANT = "default"
@@ -33,6 +34,7 @@ TenantName = Annotated[str, AfterValidator(_name)]
 
 class TenantSettings(Section):
     keys_file: Annotated[Path | None, BeforeValidator(_file_name)] = None
+    claims: Claims | None = None
     models: Annotated[list[str], NoDecode, BeforeValidator(as_list)] = ["*"]
     max_priority: Annotated[Literal["high", "normal", "low"] | None, Word] = None
     admin: bool = False

@@ -34,7 +34,9 @@ class KeysFollower:
     def _log_errors(self) -> None:
         files = [self._board[KEYS][source] for source in self._files]
         errors = [f"refusing one key: {clash}" for clash in owners(files)[1]]
-        errors += [f"refusing every key: {error}" for file in files for error in file.errors]
+        for file in files:
+            which = "one" if file.lines else "every"
+            errors += [f"refusing {which} key: {error}" for error in file.errors]
         for line in errors:
             if line not in self._said:
                 log.error("%s", line)

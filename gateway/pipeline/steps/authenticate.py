@@ -1,9 +1,13 @@
-"""Checks the caller's key, and finds its tenant. With no keys, it checks Triton's secret."""
+"""Finds the tenant of the caller's key or token. With neither set, it checks Triton's secret."""
+
+from collections.abc import Awaitable
 
 from gateway.context import RequestContext
 from gateway.pipeline.downstream import Downstream
 from gateway.pipeline.services import Services
 from gateway.runtime.executor import job_owner
+from gateway.tenants.keys import Login
+from gateway.tenants.refusals import UnknownSigner
 from gateway.triton.restrictions import Protocol
 
 
@@ -13,9 +17,30 @@ def prioritise(context: RequestContext) -> None:
     job_owner.set((context.tenant.name, context.priority))
 
 
-def authenticate(services: Services, context: RequestContext, downstream: Downstream) -> None:
+def authenticate(
+    services: Services, context: RequestContext, downstream: Downstream
+) -> Awaitable[None] | None:
+    """Returns what is left to await, if the provider may have a signing key that is new."""
+    try:
+        login = services.keys.check(context.settings, context.caller.authorization)
+    except UnknownSigner:
+        return _with_new_keys(services, context, downstream)
+    _admit(services, context, downstream, login)
+    return None
+
+
+async def _with_new_keys(
+    services: Services, context: RequestContext, downstream: Downstream
+) -> None:
+    login = await services.keys.check_with_new_keys(context.settings, context.caller.authorization)
+    _admit(services, context, downstream, login)
+
+
+def _admit(
+    services: Services, context: RequestContext, downstream: Downstream, login: Login
+) -> None:
     settings = context.settings
-    context.tenant = services.keys.require(settings, context.caller.authorization)
+    context.tenant, context.subject, _ = login
     if settings.triton_metadata:
         context.access = services.cluster.access(settings, downstream.header_values)
         context.access.require(Protocol.INFERENCE)

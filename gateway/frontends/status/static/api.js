@@ -15,6 +15,15 @@ export const urlOf = (path) => new URL(`../../${path}`, import.meta.url).href;
 // fetch sends each character of a header as one byte, and keys files are UTF-8.
 export const asUtf8 = (text) => String.fromCharCode(...new TextEncoder().encode(text));
 
+export const isRefusal = (reply) => reply.status === 401 || reply.status === 403;
+
+// The gateway's own sentence, such as that a token has expired. Empty if something else answered.
+export async function errorOf(reply) {
+  const { error } = (await reply.json().catch(() => null)) ?? {};
+  if (typeof error !== "string") return "";
+  return error.startsWith("this route needs") ? "That key is not valid." : `${error.replace(/^./, (first) => first.toUpperCase())}.`;
+}
+
 export function ask(path, options = {}) {
   const headers = { ...options.headers };
   if (key.get()) headers.Authorization = `Bearer ${asUtf8(key.get())}`;

@@ -1,14 +1,14 @@
 // Starts Swagger UI, with the tab's key where one is needed.
 
-import { asUtf8, ask, key, urlOf } from "./api.js";
+import { asUtf8, ask, errorOf, isRefusal, key, urlOf } from "./api.js";
 import { byId } from "./dom.js";
 
 async function start() {
   const reply = await ask("openapi.json");
-  byId("key-form").hidden = reply.status !== 401;
-  if (reply.status === 401) {
-    byId("key-error").textContent = key.get() ? "That key is not valid." : "";
-    key.forget();
+  byId("key-form").hidden = reply.ok;
+  if (!reply.ok) {
+    byId("key-error").textContent = key.get() ? await errorOf(reply) : "";
+    if (isRefusal(reply)) key.forget();
     byId("key").focus();
     return;
   }

@@ -1,6 +1,6 @@
 // Asks for /status every two seconds while the page is visible, and shows it.
 
-import { ask, key } from "./api.js";
+import { ask, errorOf, isRefusal, key } from "./api.js";
 import { byId, h, update } from "./dom.js";
 import { clock, counted } from "./format.js";
 import { models, totals } from "./models.js";
@@ -32,8 +32,11 @@ async function refresh() {
 async function fetchReport() {
   try {
     const reply = await ask("status", { signal: AbortSignal.timeout(TIMEOUT_MS) });
-    if (reply.status === 401) return askForKey;
-    if (!reply.ok) return () => showUnreachable(`The answer had the status ${reply.status}.`);
+    if (!reply.ok) {
+      const why = await errorOf(reply);
+      if (isRefusal(reply)) return () => askForKey(why);
+      return () => showUnreachable(`The answer had the status ${reply.status}. ${why}`.trim());
+    }
     const found = await reply.json();
     if (!found.gateway_version) throw new SyntaxError();
     return () => showReport(found);
@@ -69,13 +72,13 @@ function showUnreachable(why) {
   markStale(Boolean(report));
 }
 
-function askForKey() {
+function askForKey(why = "") {
   const wasAsking = !byId("key-form").hidden;
-  if (key.get()) byId("key-error").textContent = "That key is not valid.";
+  if (key.get()) byId("key-error").textContent = why;
   key.forget();
   report = null;
   closeTry();
-  say("locked", "This gateway needs a key.", "The page keeps it for this tab only.");
+  say("locked", "This gateway needs a key or a token.", "The page keeps it for this tab only.");
   markStale(false);
   draw();
   if (!wasAsking) byId("key").focus();
