@@ -8,7 +8,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 APT = $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive apt-get --quiet
 
 .PHONY: run test test-slow lint check-package check-page check-redis check-images check-deploy check-examples
-.PHONY: check-newer-triton check-typed-client bench-onnx
+.PHONY: check-newer-triton check-typed-client bench-login bench-onnx
 .PHONY: run-examples fuzz bench bench-batch bench-grpc bench-overload bench-faults bench-fleet bench-loading bench-openai bench-status soak clean
 
 run: $(VENV)/.run
@@ -87,6 +87,9 @@ bench-fleet: $(VENV)/.dev
 bench-loading: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.loading $(ARGS)
 
+bench-login: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.login $(ARGS)
+
 bench-onnx: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.onnx_backend $(ARGS)
 
@@ -125,5 +128,5 @@ $(GENERATOR)/.installed: tests/frontends/infer/generator.txt
 	@touch $@
 
 $(VENV)/.dev: $(VENV)/.run
-	$(PIP) --editable '.[local,otel,redis,text,dev]'
+	$(PIP) --editable '.[local,oidc,otel,redis,text,dev]'
 	@touch $@

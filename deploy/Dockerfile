@@ -12,7 +12,7 @@ COPY pyproject.toml constraints.txt README.md LICENSE ./
 COPY gateway gateway
 
 FROM source AS gateway-build
-RUN python -m venv /opt/venv && pip install --constraint constraints.txt '.[otel,redis,text]'
+RUN python -m venv /opt/venv && pip install --constraint constraints.txt '.[oidc,otel,redis,text]'
 
 FROM source AS triton-build
 RUN python -m venv /opt/venv && pip install --constraint constraints.txt '.[local]'

@@ -19,6 +19,7 @@ from gateway.runtime.exits import describe_exit
 from gateway.supervisor.local_triton import LocalTriton, check_repository
 from gateway.telemetry.log_writer import LogWriter
 from gateway.telemetry.logs import configure_logs, log, unblocked_stderr
+from gateway.tenants.keys_command import keys_flags, run_keys
 
 
 def main() -> NoReturn:
@@ -32,7 +33,7 @@ def main() -> NoReturn:
     except SetupError as error:
         sys.exit(f"triton-gateway: {error}")
     except KeyboardInterrupt:
-        sys.exit(130 if options.run in (_doctor, _batch) else 0)
+        sys.exit(130 if options.run in (_doctor, _batch, run_keys) else 0)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -123,6 +124,15 @@ def _parser() -> argparse.ArgumentParser:
             "Validate a config file and the files that it names, such as keys files.\n"
             "Exit with 1 if the gateway would not start with it. No Triton is needed.",
             ["--config gateway.yaml"],
+        ),
+        (
+            "keys",
+            run_keys,
+            [keys_flags()],
+            "make a key, and add its hash to a keys file",
+            "Make a key, add its hash to a keys file, and print the key. It is stored\n"
+            "nowhere else. A running gateway admits it within a second.",
+            ["new --file search.keys --expires 30d"],
         ),
         (
             "batch",

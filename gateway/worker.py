@@ -44,6 +44,7 @@ from gateway.tenants.keys import ApiKeys
 from gateway.tenants.keys_file import KEYS
 from gateway.tenants.rate_store import RateStore
 from gateway.tenants.rates import Rates
+from gateway.tenants.signing_keys import REFETCH, SIGNING_KEYS, Refetcher
 from gateway.triton.mirror import MirroredCluster, MirroredReplica
 from gateway.triton.published import Place
 from gateway.triton.shm.registry import ShmRegistry
@@ -168,7 +169,7 @@ async def run_worker(settings: LiveSettings, link: Link, keys: ApiKeys) -> Async
                 set_log_level(settings.current.log)
                 names.follow()
                 admission.follow_all()
-            keys.follow(settings.current, board[KEYS])
+            keys.follow(settings.current, board[KEYS], board[SIGNING_KEYS])
             dispatcher.on_call = activity.note_call if settings.current.loading.on_demand else None
 
         def follow_names(_: object = None) -> None:
@@ -186,8 +187,9 @@ async def run_worker(settings: LiveSettings, link: Link, keys: ApiKeys) -> Async
                 admission.adapt(replica)
             dispatcher.review_calls()
 
+        keys.refetcher = Refetcher(partial(link.ask, REFETCH))
         cluster.on_change = follow_cluster
-        board.watch("settings", follow_settings, SETTINGS, KEYS)
+        board.watch("settings", follow_settings, SETTINGS, KEYS, SIGNING_KEYS)
         cluster.start()
         board.watch("model names", follow_names, LEDGER, LISTING)
         health.start()

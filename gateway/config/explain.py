@@ -21,6 +21,8 @@ def unknown_key(path: list[str]) -> str | None:
         if key not in _fields(section):
             return f"{quoted(key)} is no setting; {_nearest_key(key, section)}"
         annotation = section.model_fields[key].annotation
+        if key == "claims":  # each name is the user's, and a variable that is ignored lets more in
+            return None
         if get_origin(annotation) is dict:
             if get_args(annotation)[1] is Any:
                 return None

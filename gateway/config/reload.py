@@ -25,7 +25,8 @@ NEED_A_RESTART = (
 def refuse_if_keys_go_off(in_use: Settings, new: Settings) -> None:
     if in_use.needs_keys and not new.needs_keys:
         raise SetupError(
-            "it names no keys file, so it would let everyone in; to switch the keys off, restart"
+            "it names no keys file and no auth.oidc, so it would let everyone in; "
+            "to switch the keys off, restart"
         )
 
 

@@ -18,6 +18,7 @@ from pydantic import (
 from pydantic.json_schema import SkipJsonSchema
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
+from gateway.config.auth import Auth
 from gateway.config.rollout import Aliases, Loading, LoadingOfModel
 from gateway.config.store import RedisUrl, StorePlace
 from gateway.config.tenants import DEFAULT_TENANT, TenantName, TenantSettings
@@ -175,10 +176,6 @@ class Shutdown(Section):
     timeout_ms: Millis = 25_000
 
 
-class Auth(Section):
-    api_keys_file: File | None = None
-
-
 class Tls(Section):
     cert_file: File | None = None
     key_file: File | None = None
@@ -261,12 +258,13 @@ class Settings(Section):
     def _each_has_keys(
         cls, tenants: dict[str, TenantSettings], info: ValidationInfo
     ) -> dict[str, TenantSettings]:
+        auth = info.data.get("auth", Auth())
         for name, tenant in tenants.items():
-            if name != DEFAULT_TENANT and not tenant.keys_file:
-                raise ValueError(f"{name} has no keys; set tenants.{name}.keys_file")
-            if tenant.admin and not (
-                tenant.keys_file or info.data.get("auth", Auth()).api_keys_file
-            ):
+            if tenant.claims and not auth.oidc:
+                raise ValueError(f"{name} has claims, but no token is checked; set auth.oidc")
+            if name != DEFAULT_TENANT and not (tenant.keys_file or tenant.claims):
+                raise ValueError(f"{name} has no keys; set tenants.{name}.keys_file, or its claims")
+            if tenant.admin and not (tenant.keys_file or auth.api_keys_file or auth.oidc):
                 raise ValueError(
                     f"with no keys, {name} as an admin would be everyone; set auth.api_keys_file"
                 )
@@ -290,7 +288,9 @@ class Settings(Section):
 
     @property
     def needs_keys(self) -> bool:
-        return bool(self.auth.api_keys_file) or any(t.keys_file for t in self.tenants.values())
+        """Or tokens."""
+        shared = self.auth.api_keys_file or self.auth.oidc
+        return bool(shared) or any(t.keys_file for t in self.tenants.values())
 
     @property
     def needs_model_control(self) -> bool:

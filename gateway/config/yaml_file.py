@@ -85,11 +85,19 @@ def _tidy(tree: Tree, folder: Path, above: tuple[str, ...] = ()) -> Tree:
             isinstance(value, str) and _names_a_folder(folder, value, *above, key)
         ):
             tidy[key] = str(folder / value.strip())  # type: ignore[assignment]
-        elif value is None and above[:1] == ("tenants",) and (len(above) == 1 or key == "models"):
+        elif value is None and _must_be_filled(*above, key):
             raise SetupError(f"bad setting {'.'.join((*above, key))}: it is empty; fill or drop it")
         elif value is not None or _names_a_file(*above, key) or key.endswith("_file"):
             tidy[key] = "" if value is None else value  # type: ignore[assignment]
     return tidy
+
+
+def _must_be_filled(*keys: str) -> bool:
+    """To drop one of these would let more callers in."""
+    match keys:
+        case ("tenants", _) | ("tenants", _, "models" | "claims", *_) | ("auth", "oidc"):
+            return True
+    return False
 
 
 def _names_a_file(*keys: str) -> bool:
@@ -98,7 +106,7 @@ def _names_a_file(*keys: str) -> bool:
             return True
         case ("models", _, "chat_template") | ("tenants", _, "keys_file"):
             return True
-        case ("auth" | "tls" | "triton_tls", key):
+        case ("auth" | "tls" | "triton_tls", key) | ("auth", "oidc", key):
             return key.endswith("_file")
     return False
 

@@ -19,6 +19,7 @@ from gateway.triton.restrictions import FULL_ACCESS
 class RequestContext:
     # steps/authenticate.py
     tenant = NOBODY
+    subject = ""  # of its token
     access = FULL_ACCESS  # unless Triton restricts calls, and no keys are set
     priority = Priority.NORMAL  # as far as the tenant may have what the caller asked for
     # steps/record.py

@@ -10,6 +10,7 @@ from gateway.coordinator.config_follower import ConfigFollower
 from gateway.coordinator.keys_follower import KeysFollower
 from gateway.coordinator.metrics_server import serve_metrics
 from gateway.coordinator.scrape import Scraper
+from gateway.coordinator.signing_keys_follower import SigningKeysFollower
 from gateway.coordinator.totals import Totals
 from gateway.coordinator.watchdog import Watchdog
 from gateway.health.keeper import HealthKeeper
@@ -41,6 +42,7 @@ from gateway.telemetry.events import events
 from gateway.telemetry.logs import log, set_log_level
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.reports import SCRAPE
+from gateway.tenants.signing_keys import REFETCH
 from gateway.triton.discovery import PolledCluster
 
 _FILES_EVERY = 0.25
@@ -59,6 +61,7 @@ class Coordinator:
         self._upkeep = Upkeep(settings, cluster, repository, loader, hub)
         self._names = ModelNames(settings, board, cluster)
         self._keys = KeysFollower(board)
+        self._signing_keys = SigningKeysFollower(board)
         self._watchdog = Watchdog(hub, settings)
         self._totals = Totals(hub, metrics)
         self._scraper = Scraper(hub, self._totals, metrics)
@@ -76,6 +79,7 @@ class Coordinator:
         hub.handlers.add(LOAD_ON_DEMAND, on_demand.load)
         hub.handlers.add(LIST_MODELS, repository.refresh)
         hub.handlers.add(SCRAPE, self._scraper.scrape)
+        hub.handlers.add(REFETCH, self._signing_keys.refetch)
         hub.handlers.add(ADD_NOTE, self._add_note)
         hub.handlers.add(SET_SUPERVISOR, partial(board.set, SUPERVISOR))
         hub.handlers.add(REREAD, self._reread)
@@ -92,10 +96,12 @@ class Coordinator:
         if port := settings.metrics.port:
             serve_metrics(self._scraper.scrape, settings.host, port)
         self._keys.adopt(settings)
+        self._signing_keys.adopt(settings)
         if self._config and not (generation or self._setup.has_master):
             await self._config.look(at_once=True)  # under --preload the settings may be old
         self._hub.open()
         background.repeat("keys files", _FILES_EVERY, self._keys.look)
+        background.repeat("signing keys", _FILES_EVERY, self._signing_keys.look)
         if self._config:
             background.repeat("config file", _FILES_EVERY, self._config.look)
         background.repeat("metrics", HEARTBEAT, self._totals.add_own)
@@ -131,6 +137,7 @@ class Coordinator:
         self._settings.current = settings_on(self._board)
         set_log_level(self._settings.current.log)
         self._keys.adopt(self._settings.current)
+        self._signing_keys.adopt(self._settings.current)
         self._cluster.resolve_now.set()
         self._follow_poll(changed=True)
 

@@ -12,6 +12,7 @@ from gateway.config.settings import MetricsSettings, Settings
 from gateway.config.sources import load_settings
 from gateway.config.variables import ambiguous_variables, misspelt_names
 from gateway.doctor.batching import examine_batching
+from gateway.doctor.login import examine_login
 from gateway.doctor.probe_text import probe_to_paste
 from gateway.doctor.report import Finding, Result, print_findings
 from gateway.doctor.rollout import examine_aliases, examine_control, examine_loading
@@ -58,6 +59,7 @@ def run_doctor(
         ]
         findings += [Finding("config", Result.NOTE, text, "edit that file") for text in about_files]
         findings += examine_text(settings)
+        findings += examine_login(settings)
         with contextlib.ExitStack() as stack:
             if repository is not None:
                 supervisor = Supervisor(repository, extra, LiveSettings(settings))

@@ -76,7 +76,8 @@ async def _handle(
     services: Services, context: RequestContext, downstream: Downstream
 ) -> Encoded | None:
     # What the headers allow comes first, so that most refusals cost no upload.
-    authenticate(services, context, downstream)
+    if waiting := authenticate(services, context, downstream):
+        await waiting
     start_span(services, context, downstream.route)
     name, version = downstream.read_headers()
     prioritise(context)

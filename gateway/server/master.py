@@ -66,7 +66,7 @@ class Master:
         if not address.is_loopback and not settings.needs_keys:
             log.warning(
                 "listening on %s with no keys: anyone who can reach it can use the models; "
-                "set auth.api_keys_file",
+                "set auth.api_keys_file or auth.oidc",
                 settings.host,
             )
         host = f"[{address}]" if address.version == 6 else str(address)

@@ -9,6 +9,7 @@ from gateway.errors import SetupError
 from gateway.health.supplied import supplied_probes
 from gateway.store.redis import check_redis_url
 from gateway.tenants.keys_file import check_keys_files
+from gateway.tenants.oidc_checks import check_oidc, check_oidc_extra
 from gateway.text.assets import check_text_extra, check_text_settings
 
 
@@ -18,13 +19,15 @@ def check_extras(settings: Settings) -> None:
         if isinstance(url, str):
             check_redis_url(name, url)
     check_text_extra(settings)
+    check_oidc_extra(settings)
 
 
 def check_files(settings: Settings, in_use: Settings | None = None) -> list[str]:
     """Returns warnings. `in_use` is for a reload: the settings that these would replace."""
-    check_keys_files(settings, in_use)
+    warnings = check_keys_files(settings, in_use)
     check_extras(settings)
-    warnings = check_text_settings(settings, in_use)
+    warnings += check_oidc(settings, in_use)
+    warnings += check_text_settings(settings, in_use)
     supplied_probes(settings)
     if isinstance(store := settings.store, Path) and os.path.isfile(store):
         raise SetupError(f"bad setting store: {store} is a file; name a folder")

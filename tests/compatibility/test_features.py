@@ -15,8 +15,10 @@ from tests.support import repository as models
 from tests.support.metrics import documented_metrics
 from tests.support.servers import FEW_THREADS, Gateway, Triton, free_port, wait_for
 from tests.tenants.teams import as_tenant, with_keys
+from tests.tenants.tokens import AUDIENCE, ISSUER, Signer, bearer, key_set
 
 RELEASED = read("features")
+SIGNER = Signer()
 ADMIN = as_tenant("ops")
 
 
@@ -35,7 +37,9 @@ def triton(tmp_path_factory):
 def gateway(triton, tmp_path_factory):
     folder, grpc_port = tmp_path_factory.mktemp("gateway"), free_port()
     (folder / "chat.jinja").write_text("{{ messages[-1].content }}")
+    (folder / "jwks").write_bytes(key_set(SIGNER))
     settings = {
+        "auth": {"oidc": {"issuer": ISSUER, "audience": AUDIENCE, "jwks_file": "jwks"}},
         "tenants": with_keys(folder, ops={"admin": True}, slow={"requests_per_second": 0.001}),
         "aliases": {"rolled": "puppet"},
         "models": {"embed": {"merge": True}, "vllm": {"chat_template": "chat.jinja"}},
@@ -79,6 +83,7 @@ def test_metrics_and_log_fields(triton, gateway):
     for each in cases(RELEASED["http"]):
         check_route(triton, gateway, *each.values, ADMIN)
     gateway.infer("puppet", {"X": [1]}, as_tenant("slow"))
+    gateway.infer("puppet", {"X": [1]}, bearer(SIGNER.token()))
     wait_for(lambda: gateway.metric("model_unloads_total"))
     scrape = gateway.scrape()
     for name in RELEASED["metrics"]:

@@ -25,9 +25,10 @@ from tests.support.signs import noise, split
 from tests.text.samples import TEMPLATE, write_tokenizer
 
 ROOT = Path(__file__).parents[2]
-EXTRAS = ("local", "otel", "redis", "text")
+EXTRAS = ("local", "oidc", "otel", "redis", "text")
 # Only once a setting asks.
 LOADED_LATE = ("gateway/text/tokenizer.py", "gateway/text/template.py", "gateway/text/sandbox.py")
+LOADED_LATE += ("gateway/tenants/jwks.py", "gateway/tenants/tokens.py")
 BACKEND = "triton_python_backend_utils"  # Triton gives this module to its models
 ONNX_BACKEND = "gateway/supervisor/onnxruntime/"
 ORIGIN = "https://app.example"

@@ -25,5 +25,5 @@ def new_numbers():
 def keys_of(settings):
     """As the files are now."""
     keys = ApiKeys()
-    keys.follow(settings, {each: read_keys_file(*each) for each in settings.keys_files})
+    keys.follow(settings, {each: read_keys_file(*each) for each in settings.keys_files}, {})
     return keys

@@ -77,7 +77,7 @@ async def answer(method: str, shared: Shared, _: object, rpc: Any) -> bytes | No
     """For each method in ANSWERS and REFUSED. The key is checked before the message is read."""
     call, settings, worker = Call(shared, rpc), shared.settings.current, shared.worker
     try:
-        tenant = worker.keys.require(settings, call.authorization)
+        tenant = await worker.keys.require(settings, call.authorization)
         call.belongs_to(tenant.name)
         directory = Directory(worker, settings, tenant, call.access())
         if method in _FOR_ADMINS:

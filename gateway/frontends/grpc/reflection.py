@@ -32,9 +32,8 @@ async def describe(shared: Shared, _: object, rpc: Any) -> None:
     """It needs a key, as the OpenAPI document does."""
     call = Call(shared, rpc)
     try:
-        call.belongs_to(
-            shared.worker.keys.require(shared.settings.current, call.authorization).name
-        )
+        tenant = await shared.worker.keys.require(shared.settings.current, call.authorization)
+        call.belongs_to(tenant.name)
         async for response in _SERVICER.ServerReflectionInfo(_requests(call), rpc):
             await rpc.write(response.SerializeToString())
     except GatewayError as error:

@@ -242,7 +242,7 @@ def _record_refusal(call: Call, error: GatewayError) -> None:
 async def model_stream_infer(shared: Shared, _: object, rpc: Any) -> None:
     call = Call(shared, rpc)
     try:
-        tenant = shared.worker.keys.require(shared.settings.current, call.authorization)
+        tenant = await shared.worker.keys.require(shared.settings.current, call.authorization)
         call.belongs_to(tenant.name)
         call.access().require(Protocol.INFERENCE)
     except GatewayError as error:

@@ -74,7 +74,15 @@ class InferenceRouter:
     async def _pass_on(self, exchange: HttpExchange, path: str) -> None:
         scope, settings = exchange.scope, exchange.settings
         authorization = exchange.headers.get(b"authorization", b"")
-        tenant = self._keys.identify(settings, authorization)
+        tenant, refusal = NOBODY, None
+        needs_key = path.removesuffix("/") not in self._without_key
+        try:
+            if needs_key:
+                tenant = await self._keys.require(settings, authorization)
+            else:  # a health check never waits for the provider
+                tenant = self._keys.check(settings, authorization).tenant
+        except GatewayError as error:
+            refusal = error.with_traceback(None) if needs_key else None
         scope["state"] |= {"exchange": exchange, "tenant": tenant, "trusted": tenant is not NOBODY}
         if scope["method"] == "HEAD":
             scope = {**scope, "method": "GET"}  # the server leaves the body out
@@ -87,12 +95,9 @@ class InferenceRouter:
             else:
                 await exchange.send(message)
 
-        try:
-            if path.removesuffix("/") not in self._without_key:
-                self._keys.require(settings, authorization)
-        except GatewayError as error:
+        if refusal:
             page = scope["method"] == "GET" and self._pages.get(path.removesuffix("/") or "/")
             reply = page(Request(scope)) if page else None
-            await (reply(scope, exchange.receive, send) if reply else exchange.refuse(error))
+            await (reply(scope, exchange.receive, send) if reply else exchange.refuse(refusal))
         else:
             await self._app(scope, exchange.receive, send)

@@ -18,6 +18,7 @@ from gateway.pipeline.downstream import Downstream
 from gateway.pipeline.services import Services
 from gateway.telemetry.logs import fields, log
 from gateway.telemetry.recent import Series
+from gateway.tenants.refusals import NoTenant
 from gateway.tensors.model import Model
 
 
@@ -107,6 +108,8 @@ def _log(context: RequestContext, error: GatewayError | None, now: float, skippe
         "code": error.code if error else "ok",
         "ms": round((now - context.progress.arrived) * 1000, 1),
     }
+    if subject := error.subject if isinstance(error, NoTenant) else context.subject:
+        line["subject"] = subject
     # An InvalidRequest quotes the caller's data, and that caller has got its text.
     if error and (error.shared or not isinstance(error, InvalidRequest)):
         line["error"] = (error.detail or error.message)[:4000]

@@ -6,6 +6,7 @@ serve --no-such-flag: 2
 demo --host 127.0.0.1 --port {port} --workers 2 --config missing.yaml -- --log-info=false: 1
 doctor --host 127.0.0.1 --port {port} --workers 2 --config {config} --triton {triton} --triton {triton}: 0
 check --config {config}: 0
+keys new --file missing.yaml/team.keys --expires 30d: 1
 check --config missing.yaml: 1
 serve --grpc-port {port} --config missing.yaml: 1
 doctor --config missing.yaml --model-repository {repository} -- --log-info=false: 1

@@ -85,4 +85,5 @@ label_values:
   gateway_model_loads_total: {result: [ok]}
 
 log_lines:
+  - {message: request, subject: ada, code: forbidden}
   - {message: request, tenant: ops, model: puppet, version: "1"}

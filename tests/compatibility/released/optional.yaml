@@ -26,9 +26,12 @@ loading:
   max_models: 5
   max_overlap: 2
   idle_ms: 600000
+auth:
+  oidc: {issuer: "https://login.example.com", audience: triton, jwks_file: jwks.json}
 tenants:
   detector:
     keys_file: keys.txt
+    claims: {groups: ml-search}
     models: [embed, "sentiment*"]
     max_priority: low
     admin: true
