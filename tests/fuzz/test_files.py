@@ -40,8 +40,11 @@ CONFIG = {
     "limits": {"max_body_bytes": "1MiB"},
     "shm": {"mode": "off", "file_mode": "0660"},
     "health": {"required_models": ["m"]},
-    "auth": {"api_keys_file": "keys"},
-    "tenants": {"t": {"keys_file": "t.keys", "models": ["m*"], "share": 2, "max_priority": "low"}},
+    "auth": {"api_keys_file": "keys", "oidc": {"issuer": "https://a.invalid", "audience": "b"}},
+    "tenants": {
+        "t": {"keys_file": "t.keys", "models": ["m*"], "share": 2, "max_priority": "low"},
+        "u": {"claims": {"a.b": "c", "d": 1}},
+    },
     "rate_limit_store": f"redis://:{SECRET}@host:1/2",
     "aliases": {"a": [{"model": "m", "version": 1, "weight": "90%"}], "b": "a"},
     "loading": {"on_demand": True, "max_models": 2},

@@ -1,5 +1,16 @@
 """Tenants whose key is their name."""
 
+from gateway.errors import Unauthorized
+from tests.support.shared import keys_of
+
+
+def tenant_of(settings, header):
+    """Its name, by the keys files as they are now. Empty if the header is refused."""
+    try:
+        return keys_of(settings).check(settings, header).tenant.name
+    except Unauthorized:
+        return ""
+
 
 def as_tenant(name, **more):
     return {"Authorization": f"Bearer {name}-key", **more}

@@ -1,8 +1,7 @@
 import pytest
 
 from gateway.config.settings import Auth, Settings
-from gateway.tenants.tenant import NOBODY
-from tests.support.shared import keys_of
+from tests.tenants.teams import tenant_of
 
 
 @pytest.fixture
@@ -12,7 +11,7 @@ def allows(tmp_path):
 
     def check(content, header):
         path.unlink(missing_ok=True) if content is None else path.write_bytes(content)
-        return keys_of(settings).identify(settings, header) is not NOBODY
+        return bool(tenant_of(settings, header))
 
     return check
 

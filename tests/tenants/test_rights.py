@@ -13,6 +13,7 @@ from tests.support.client import assert_error
 from tests.support.repository import ModelSource
 from tests.support.servers import Gateway, Triton, wait_for
 from tests.tenants.teams import as_tenant, with_keys
+from tests.tenants.tokens import Provider, bearer
 
 X = {"X": [1]}
 V2 = {"inputs": [{"name": "X", "datatype": "FP32", "shape": [1], "data": [1]}]}
@@ -91,7 +92,20 @@ def triton(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def gateway(triton, tmp_path_factory):
+def provider(tmp_path_factory):
+    with Provider(tmp_path_factory.mktemp("provider")) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def tokens(provider):
+    found = {name: provider.token(name, groups=[name]) for name in ("other", "user", "admin")}
+    found["wrong"] = provider.token("admin", audience="another", groups=["admin"])
+    return found | {"homeless": provider.token("homeless", groups=["sales"])}
+
+
+@pytest.fixture(scope="module")
+def gateway(triton, provider, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tenants")
     tenants = with_keys(
         folder,
@@ -101,7 +115,9 @@ def gateway(triton, tmp_path_factory):
         slow={"requests_per_second": 0.001},
     )
     (folder / "old.keys").write_text("default-key\n")
-    settings = {"auth": {"api_keys_file": "old.keys"}, "health": {"probe_interval_ms": 200}}
+    tenants = {name: own | {"claims": {"groups": name}} for name, own in tenants.items()}
+    auth = {"api_keys_file": "old.keys", "oidc": provider.settings}
+    settings = {"auth": auth, "health": {"probe_interval_ms": 200}}
     with Gateway(folder, triton, tenants=tenants, workers=2, **settings) as server:
         server.wait_until(lambda: server.metric("workers") == 2)
         yield server
@@ -121,19 +137,25 @@ def test_the_table_has_every_route():
 
 
 @pytest.mark.parametrize(("method", "path", "body", "statuses"), ROUTES)
-def test_a_route_for_each_caller(gateway, method, path, body, statuses):
+@pytest.mark.parametrize("proof", ["key", "token"])
+def test_a_route_for_each_caller(gateway, tokens, proof, method, path, body, statuses):
     def send(caller, name="private"):
         headers = as_tenant(caller, **{"X-Request-Id": "1"}) if caller else {}
+        if caller and proof == "token":
+            headers |= bearer(tokens[caller])
         content = None if body is None else json.dumps(body).replace("private", name)
         url = path.replace("private", name)
         return gateway.http.request(method, url, content=content, headers=headers)
 
     replies = [send(caller) for caller in (None, "wrong", "other", "user", "admin")]
     assert tuple(reply.status_code for reply in replies) == statuses
+    if proof == "token":  # one that is valid, and matches no tenant
+        replies.insert(0, send("homeless"))
+        assert replies[0].status_code == (403 if statuses[0] == 401 else 200)
     if "private" in f"{path}{body}":  # as for a model that does not exist, with no suggestion
-        assert replies[2].text == send("other", "privatx").text.replace("privatx", "private")
+        assert replies[-3].text == send("other", "privatx").text.replace("privatx", "private")
     elif path not in ASSETS:
-        assert not any("private" in reply.text for reply in replies[:3])
+        assert not any("private" in reply.text for reply in replies[:-2])
 
 
 def test_an_ensemble_does_not_open_its_steps(gateway):

@@ -12,7 +12,8 @@ from gateway.tenants.parameters import lower_priority, private_sequence_id
 from gateway.tenants.rates import Rates
 from gateway.tenants.tenant import Tenant
 from gateway.tensors.model import Model
-from tests.support.shared import LocalNumbers, keys_of
+from tests.support.shared import LocalNumbers
+from tests.tenants.teams import tenant_of
 
 
 def settings_with(folder, **texts):
@@ -35,10 +36,9 @@ def test_a_key_in_two_files_is_an_error_that_names_both_and_not_the_key(tmp_path
 
 def test_a_key_that_is_later_copied_to_another_tenant_admits_nobody(tmp_path):
     settings = settings_with(tmp_path, a="one\ntwo", b="three")
-    assert keys_of(settings).identify(settings, b"Bearer one").name == "a"
+    assert tenant_of(settings, b"Bearer one") == "a"
     (tmp_path / "b").write_text("three\none")
-    keys = keys_of(settings)
-    found = [keys.identify(settings, b"Bearer " + key).name for key in (b"one", b"two", b"three")]
+    found = [tenant_of(settings, b"Bearer " + key) for key in (b"one", b"two", b"three")]
     assert found == ["", "a", "b"]
 
 

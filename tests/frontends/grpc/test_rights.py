@@ -18,6 +18,7 @@ from tests.support.grpc_calls import (
     output,
 )
 from tests.support.servers import Triton, wait_for
+from tests.tenants.tokens import AUDIENCE, ISSUER, Signer, key_set
 
 KEYS = {name: f"{name}-key-0123456789abcdef" for name in ("other", "user", "admin", "slow", "gone")}
 CALLERS = ("nobody", "wrong", "other", "user", "admin")
@@ -61,6 +62,11 @@ RIGHTS = {
 }
 
 
+SIGNER = Signer()
+TOKENS = {name: SIGNER.token(sub=name) for name in ("other", "user", "admin", "homeless")}
+TOKENS["wrong"] = Signer().token(sub="admin")
+
+
 def key(caller):
     return [] if caller == "nobody" else [("authorization", f"Bearer {KEYS.get(caller, caller)}")]
 
@@ -78,9 +84,12 @@ def guarded(tmp_path_factory):
     for name, tenant in rights.items():
         (folder / name).write_text(KEYS[name])
         tenant["keys_file"] = str(folder / name)
+        tenant["claims"] = {"sub": name}
+    (folder / "jwks").write_bytes(key_set(SIGNER))
+    oidc = {"issuer": ISSUER, "audience": AUDIENCE, "jwks_file": str(folder / "jwks")}
     sources = {name: models.puppet() for name in ("public", "private", "spare")}
     flags = ["--model-control-mode=explicit", "--load-model=public", "--load-model=private"]
-    settings = {"tenants": rights, "aliases": {"nickname": "public"}}
+    settings = {"tenants": rights, "aliases": {"nickname": "public"}, "auth": {"oidc": oidc}}
     with (
         Triton(folder / "triton", sources, *flags) as triton,
         GrpcGateway(folder / "gateway", triton, **settings) as gateway,
@@ -122,6 +131,8 @@ def test_rights(port, path):
         return OK
 
     assert tuple(map(status, CALLERS)) == expected
+    assert tuple(status(TOKENS[caller]) for caller in CALLERS[1:]) == expected[1:]
+    assert status(TOKENS["homeless"]) == (OK if expected == ANYONE else DENIED)
 
 
 @pytest.mark.parametrize(

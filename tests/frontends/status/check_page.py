@@ -22,6 +22,7 @@ from tests.support import repository as models
 from tests.support.repository import ModelSource, both
 from tests.support.servers import FEW_THREADS, Gateway, Triton, wait_for
 from tests.tenants.teams import as_tenant, with_keys
+from tests.tenants.tokens import AUDIENCE, ISSUER, Signer, key_set
 
 MARKUP = "<img src=x onerror=alert(1)>'\"&amp; #?$x"
 OPTIONAL = "optional: true"
@@ -47,6 +48,7 @@ SOURCES = {
     ),
     "large": ModelSource("echo", both("X", "FP32", [3, 128, 128])),
 }
+SIGNER = Signer()
 BROWSERS = "chromium", "chromium-browser", "google-chrome"
 expect.set_options(timeout=30_000)
 
@@ -64,7 +66,10 @@ def gateway(triton, tmp_path_factory):
     tenants = with_keys(folder, ops={"admin": True}, small={"models": ["w*"], "share": 3})
     (folder / "ops.keys").write_text("ops-key\nключ é\n", "utf-8")
     aliases = {MARKUP: "worker", "__proto__": "worker", "a_long_name_" * 12: "worker"}
-    with Gateway(folder, triton, tenants=tenants, aliases=aliases) as server:
+    tenants["small"]["claims"] = {"groups": "small"}
+    (folder / "jwks").write_bytes(key_set(SIGNER))
+    auth = {"oidc": {"issuer": ISSUER, "audience": AUDIENCE, "jwks_file": "jwks"}}
+    with Gateway(folder, triton, tenants=tenants, aliases=aliases, auth=auth) as server:
         yield server
 
 
@@ -169,6 +174,22 @@ def test_the_key_is_asked_for_and_kept_for_one_tab_and_a_tenant_sees_its_own(vis
     page.get_by_role("button", name="Forget key").click()
     expect(page.get_by_label("API key")).to_be_visible()
     assert "words" not in page.content()
+
+
+@pytest.mark.parametrize("path", ["/", "/docs"])
+def test_a_token_opens_the_page_and_one_that_is_refused_is_told_why(visit, path):
+    page = visit(key=None, path=path)
+    for token, why in (
+        (SIGNER.token(groups="small", exp=1), "The token has expired"),
+        (SIGNER.token(groups="sales"), "match no tenant"),
+    ):
+        page.get_by_label("API key or token").fill(token)
+        page.keyboard.press("Enter")
+        expect(page.locator("#key-error")).to_contain_text(why)
+    page.get_by_label("API key or token").fill(SIGNER.token(groups="small"))
+    page.keyboard.press("Enter")
+    page.wait_for_selector("table.models, .opblock")
+    expect(page.get_by_label("API key or token")).to_be_hidden()
 
 
 def test_with_no_keys_it_asks_for_none_and_says_when_triton_is_missing(visit, tmp_path):
