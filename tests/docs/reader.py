@@ -84,7 +84,7 @@ class Reader:
 
     def _reloads(self):
         """With each key that the reader has made, as the guide decides which may read /metrics."""
-        keys = [file.read_text().strip() for file in self.folder.glob("*.keys")]
+        keys = [file.read_text().strip() for file in self.folder.glob("*.key")]
         for headers in [{"Authorization": f"Bearer {key}"} for key in keys] or [{}]:
             url = f"http://127.0.0.1:{self.port}/metrics"
             if (reply := httpx.get(url, headers=headers, trust_env=False)).is_success:
