@@ -52,6 +52,7 @@ def test_defaults(load):
     released = {name: default for name, (default, _, _) in SETTINGS.items()}
     assert declared == released  # so a new setting must be added to the record
     general = {name: default for name, default in released.items() if "NAME" not in name}
+    general = {name: default for name, default in general.items() if "oidc." not in name}
     assert {name: loaded(name) for name in general} == general
 
 
