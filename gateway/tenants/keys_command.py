@@ -46,7 +46,12 @@ def run_keys(options: argparse.Namespace, for_triton: Sequence[str]) -> int:
             f"cannot add a key to {options.file}: {error.strerror}; "
             "give --file a file that you may write, in a folder that exists"
         ) from None
-    print(key)
+    try:
+        os.write(1, f"{key}\n".encode())  # a buffer would fail only at the exit
+    except OSError as error:
+        raise SetupError(
+            f"cannot print the key: {error.strerror}; nobody has it, so make another"
+        ) from None
     return 0
 
 

@@ -40,10 +40,10 @@ def admits(file, key, now=None):
 
 
 @pytest.fixture
-def new_key(file, capsys):
+def new_key(file, capfd):
     def new_key(*flags):
         assert run_keys(keys_flags().parse_args(["new", "--file", str(file), *flags]), []) == 0
-        (key,) = capsys.readouterr().out.splitlines()
+        (key,) = capfd.readouterr().out.splitlines()
         return key
 
     return new_key
@@ -121,13 +121,13 @@ def test_a_file_that_the_gateway_cannot_read_is_left_alone(file, new_key, encodi
 
 
 @pytest.mark.parametrize("when", ["30", "0d", "-1d", "3M", "2020-01-01", "999999999w", "soon"])
-def test_a_bad_expiry_makes_no_key(file, new_key, when, capsys):
+def test_a_bad_expiry_makes_no_key(file, new_key, when, capfd):
     with pytest.raises(SystemExit):
         new_key(f"--expires={when}")
-    assert "give a" in capsys.readouterr().err and not file.exists()
+    assert "give a" in capfd.readouterr().err and not file.exists()
 
 
-def test_runs_at_the_same_time_all_count(file, capsys):
+def test_runs_at_the_same_time_all_count(file):
     file.write_text("old")
     options = argparse.Namespace(file=file, expires=None)
     with ThreadPoolExecutor(8) as threads:
@@ -153,3 +153,5 @@ def test_the_command_prints_no_key_that_it_could_not_add(file):
     with file.open("a") as same:
         assert "not where the key is printed" in run(file, stdout=same)
     assert file.read_text() == "old\n"
+    with open("/dev/full", "w") as full:
+        assert "cannot print the key" in run(file, stdout=full)
