@@ -48,7 +48,8 @@ def _holds_our_key(context: RequestContext, name: str, values: list[bytes]) -> b
     if not context.settings.needs_keys:
         return False
     key = context.caller.authorization.strip().partition(b" ")[2].strip()
-    if name == "authorization" or not any(key in value for value in values):
-        return name == "authorization"  # a pattern for each token would take a millisecond
-    word = re.compile(rb"(?<![\w-])%b(?![\w-])" % re.escape(key))
-    return any(map(word.search, values))
+    return name == "authorization" or any(
+        re.search(rb"(?<![\w-])%b(?![\w-])" % re.escape(key), value)
+        for value in values
+        if key in value  # a pattern for each token would take a millisecond
+    )
