@@ -28,6 +28,11 @@ def refuse_if_keys_go_off(in_use: Settings, new: Settings) -> None:
             "it names no keys file and no auth.oidc, so it would let everyone in; "
             "to switch the keys off, restart"
         )
+    if in_use.auth.oidc and in_use.tenants and new.auth.oidc and not new.tenants:
+        raise SetupError(
+            "it has no tenants left, so it would let every token of the provider in; to let none "
+            "in, keep a tenant such as `default: {}`, and to let all in, restart"
+        )
 
 
 def without_restart(in_use: Settings, new: Settings) -> tuple[Settings, list[str]]:

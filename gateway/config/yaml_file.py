@@ -17,8 +17,23 @@ Tree = dict[str, Any]
 _TEXT = "tag:yaml.org,2002:str"
 
 
+def _nodes_at(root: yaml.Node, *path: str) -> set[yaml.Node]:
+    nodes = {root}
+    for step in path:
+        pairs = (pair for n in nodes if isinstance(n, yaml.MappingNode) for pair in n.value)
+        nodes = {value for key, value in pairs if step in ("*", key.value)}
+    return nodes
+
+
 class _Loader(yaml.SafeLoader):
     """Reads every key as text, since a model may be named `1` or `on`. Rejects duplicate keys."""
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        """Claims are compared as text, where YAML 1.1 would read the country `NO` as false."""
+        for claim in _nodes_at(node, "tenants", "*", "claims", "*"):
+            if claim.tag.endswith(":bool") and str(claim.value).lower() not in ("true", "false"):
+                claim.tag = _TEXT
+        return super().construct_document(node)
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         try:

@@ -10,6 +10,7 @@ from gateway.config.settings import Settings
 from gateway.config.sources import load_settings
 from gateway.errors import SetupError
 from gateway.server.preflight import check_files
+from gateway.tenants.claims import ClaimRules
 from tests.docs.reader import blocks
 from tests.tenants.tokens import Signer, key_set
 
@@ -85,6 +86,12 @@ def test_claims_stay_as_typed_and_variables_add_to_them(check, monkeypatch):
     assert settings.tenants["b"].claims == {"Ok": "true"} and not warnings
 
 
+def test_a_claim_is_a_boolean_only_if_it_is_spelled_as_one(check):
+    tenants = "tenants: {claims: {admin: yes, claims: {country: NO, beta: on, verified: True}}}"
+    tenant = check(OIDC + tenants)[0].tenants["claims"]
+    assert tenant.admin and tenant.claims == {"country": "NO", "beta": "on", "verified": "true"}
+
+
 def test_tenants_that_no_token_can_reach_are_pointed_out(check):
     wide, narrow = "all: {claims: {org: a}}", "ops: {claims: {org: a, g: ops}}"
     assert not check(f"{OIDC}tenants: {{{narrow}, {wide}}}")[1]
@@ -95,6 +102,17 @@ def test_tenants_that_no_token_can_reach_are_pointed_out(check):
 def test_a_reload_cannot_switch_tokens_off(check):
     with pytest.raises(SetupError, match="let everyone in"):
         refuse_if_keys_go_off(check(OIDC)[0], Settings())
+
+
+@pytest.mark.parametrize("rest", ["", "tenants:", "tenants: {}"])
+def test_to_remove_the_last_tenant_does_not_let_every_token_in(check, rest):
+    team = check(OIDC + "tenants: {a: {claims: {g: a}}}")[0]
+    everyone, nobody = check(OIDC + rest)[0], check(OIDC + "tenants: {default: {}}")[0]
+    with pytest.raises(SetupError, match="every token"):
+        refuse_if_keys_go_off(team, everyone)
+    assert ClaimRules(nobody.tenants).tenant_of({"g": "a"}) is None
+    for old, new in (team, nobody), (everyone, everyone), (everyone, team):
+        refuse_if_keys_go_off(old, new)
 
 
 def test_without_the_extra_it_says_what_to_install(check, monkeypatch):
