@@ -35,10 +35,16 @@ class Reply:
     body: bytearray = field(default_factory=bytearray)
     seconds: float = 0.0
 
+    @property
+    def json_length(self) -> int:
+        """KServe's binary tensors follow it."""
+        text = self.headers.get(b"inference-header-content-length", b"")
+        return int(text) if text.isdigit() else len(self.body)
+
     def json(self) -> dict[str, Any]:
         """Empty unless the body is a JSON object."""
         try:
-            document = orjson.loads(self.body)
+            document = orjson.loads(memoryview(self.body)[: self.json_length])
         except ValueError:
             return {}
         return document if type(document) is dict else {}
@@ -102,7 +108,7 @@ class Client:
     """Sends at low priority. It holds no more connections than it has had requests at once."""
 
     def __init__(self, url: str, timeout_ms: int) -> None:
-        self.url, self._timeout = url, timeout_ms / 1000 + _SPARE_SECONDS
+        self.url, self.timeout = url, timeout_ms / 1000 + _SPARE_SECONDS
         try:
             parts = urlsplit(url if "://" in url else f"http://{url}")
             self._address = parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
@@ -143,7 +149,12 @@ class Client:
             raise NotSent(f"cannot connect to {quoted(self.url)} ({why})") from None
 
     async def send(
-        self, connection: _Connection, path: str, body: bytes | None, content_type: str
+        self,
+        connection: _Connection,
+        path: str,
+        body: bytes | None,
+        content_type: str,
+        headers: str = "",
     ) -> Reply:
         if connection.transport.is_closing():
             raise NotSent(f"{quoted(self.url)} closed the connection")
@@ -151,9 +162,11 @@ class Client:
         if body is not None:
             head += f"Content-Type: {content_type}\r\nContent-Length: {len(body)}\r\n"
         began, loop = monotonic(), asyncio.get_running_loop()
-        timer = loop.call_later(self._timeout, connection.fail, "no reply came in time")
+        timer = loop.call_later(self.timeout, connection.fail, "no reply came in time")
         try:
-            reply = await connection.exchange(f"{head}{self._headers}\r\n".encode(), body or b"")
+            reply = await connection.exchange(
+                f"{head}{self._headers}{headers}\r\n".encode(), body or b""
+            )
         except asyncio.CancelledError:
             connection.transport.abort()
             raise

@@ -1,4 +1,4 @@
-"""Progress on a terminal, and elsewhere only the reasons for a long wait."""
+"""Progress on a terminal, and everywhere the reasons for a long wait."""
 
 import contextlib
 import os
@@ -9,6 +9,7 @@ from time import monotonic
 
 _LONG_WAIT = 2.0  # seconds
 _REPEAT_AFTER = 60.0
+_LOG_EVERY = 10.0
 
 
 def counted(count: int, noun: str) -> str:
@@ -27,6 +28,7 @@ class Progress:
         self._unit, self._on_terminal = unit, sys.stderr.isatty()
         self._recent: deque[tuple[float, int]] = deque(maxlen=80)  # the rate is over these
         self._quiet_until = monotonic() + _LONG_WAIT
+        self._line, self._log_at = "", monotonic() + _LONG_WAIT
 
     def show(self, done: int, total: int, failed: int) -> None:
         now = monotonic()
@@ -35,10 +37,17 @@ class Progress:
         self._recent.append((now, done))
         then, before = self._recent[0]
         rate = (done - before) / (now - then) if now > then else 0.0
+        self._line = status_line(done, total, failed, rate, self._unit)
         if self._on_terminal:
             with contextlib.suppress(OSError):
                 width = os.get_terminal_size(sys.stderr.fileno()).columns or 80
-                self._write(status_line(done, total, failed, rate, self._unit)[: width - 1])
+                self._write(self._line[: width - 1])
+
+    def log_now_and_then(self) -> None:
+        """What a terminal shows, for a job that leaves no other sign of life."""
+        if not self._on_terminal and (now := monotonic()) > self._log_at:
+            self._log_at = now + _LOG_EVERY
+            self.say(self._line)
 
     def waiting(self, why: str) -> None:
         if (now := monotonic()) > self._quiet_until:

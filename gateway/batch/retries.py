@@ -24,7 +24,8 @@ class Failure:
 
     @property
     def is_refusal(self) -> bool:
-        return self.status in (404, 408, 429, 503)
+        """KServe's routes pass on the status that a model gives its own error."""
+        return self.status in (404, 408, 429, 503) and self.code != "model_error"
 
 
 class Next(enum.Enum):
@@ -40,8 +41,8 @@ class Next(enum.Enum):
 class Retries:
     """The history of one request."""
 
-    def __init__(self, target: Target, rows: int) -> None:
-        self._target, self._shared = target, rows > 1
+    def __init__(self, target: Target, rows: int, repeats_errors: bool = True) -> None:
+        self._target, self._shared, self._repeats_errors = target, rows > 1, repeats_errors
         self._refusals = self._not_found = self._runs = 0
 
     def after(self, failure: Failure) -> Next:
@@ -65,7 +66,9 @@ class Retries:
         if self._runs >= most:
             return Next.REPORT
         ran_alone = failure.code == "model_error" and SHARED_BATCH not in failure.message
-        return Next.REPEAT if ran_alone else Next.ISOLATE
+        if not ran_alone:
+            return Next.ISOLATE
+        return Next.REPEAT if self._repeats_errors else Next.REPORT
 
     def pause(self, failure: Failure) -> float:
         return 2.0 if failure.status == 404 else min(failure.retry_after, _LONGEST_PAUSE)

@@ -60,7 +60,8 @@ class Scoring:
         if row.fault:
             self._fail(row, Failure(str(row.fault), "invalid_request"))
         elif not self._target.retry and self._output.may_have_run(row.number):
-            self._fail(row, may_have_run("an earlier run ended before its answer was written"))
+            why = "an earlier run ended before its answer was written"
+            self._fail(row, may_have_run(self._target, why))
         else:
             return False
         return True

@@ -15,9 +15,9 @@ from gateway.batch.target import Target, escaped, refusal
 MAY_HAVE_RUN = "may_have_run"
 
 
-def may_have_run(why: str) -> Failure:
+def may_have_run(target: Target, why: str) -> Failure:
     return Failure(
-        f"this may have run, and is not sent again, since the model has retry: false ({why})",
+        f"this may have run, and is not sent again, since {target.why_once} ({why})",
         MAY_HAVE_RUN,
     )
 
@@ -29,27 +29,38 @@ class Request:
     content_type: str = "application/json"
     # Told True just before it is sent, and False once it is known not to have run.
     note_sent: Callable[[bool], Awaitable[None]] | None = None
+    path: str = ""  # if it is not /infer
+    headers: str = ""  # further lines
 
 
 class Sender:
-    def __init__(self, client: Client, target: Target, on_wait: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        client: Client,
+        target: Target,
+        on_wait: Callable[[str], None],
+        repeats_errors: bool = True,
+    ) -> None:
         # Rows that go alone may still fill a batch in Triton. Without a retry, each is at risk.
         self.turns = Turns(target.max_batch * (target.retry and not target.merged))
         self._client, self._target, self._on_wait = client, target, on_wait
-        self._name = escaped(target.name)
+        self._name, self._repeats_errors = escaped(target.name), repeats_errors
 
     async def send(self, request: Request) -> dict[str, Any] | Failure:
+        return (await self.exchange(request))[1]
+
+    async def exchange(self, request: Request) -> tuple[Reply, dict[str, Any] | Failure]:
         """The caller takes a turn first, and this gives it back.
 
         The failure of a request with several rows says nothing of any one of them.
         """
-        retries, turns = Retries(self._target, request.rows), self.turns
+        retries, turns = Retries(self._target, request.rows, self._repeats_errors), self.turns
         try:
             while True:
                 reply, outcome = await self._try(request)
                 if not isinstance(outcome, Failure):
                     turns.pace.answered(reply.seconds, turns.under_way)
-                    return outcome
+                    return reply, outcome
                 step = retries.after(outcome)
                 if step in (Next.WAIT, Next.STOP) and request.note_sent:
                     await request.note_sent(False)
@@ -64,8 +75,10 @@ class Sender:
                 if step is Next.ISOLATE:
                     turns.give_back()
                     await turns.take(isolated=True)
+                elif step is Next.MAY_HAVE_RUN:
+                    return reply, may_have_run(self._target, outcome.message)
                 elif step not in (Next.WAIT, Next.REPEAT):
-                    return may_have_run(outcome.message) if step is Next.MAY_HAVE_RUN else outcome
+                    return reply, outcome
         finally:
             turns.give_back()
 
@@ -74,8 +87,10 @@ class Sender:
             connection = await self._client.connect()
             if request.note_sent:
                 await request.note_sent(True)
-            path = f"/infer?model={self._name}"
-            reply = await self._client.send(connection, path, request.body, request.content_type)
+            path = request.path or f"/infer?model={self._name}"
+            reply = await self._client.send(
+                connection, path, request.body, request.content_type, request.headers
+            )
         except NotSent as error:
             return Reply(), Failure(str(error), "unavailable", 503)
         except Lost as error:

@@ -23,6 +23,10 @@ class Target:
     split: bool = False
     retry: bool = True
     runs_in_parts: bool = False  # a part of a request may have run before a 429 or 503
+    why_once: str = "the model has retry: false"
+    decoupled: bool = False
+    stateful: bool = False
+    version: str = ""  # empty for the latest
 
     @property
     def required(self) -> list[TensorSpec]:
@@ -43,7 +47,9 @@ def refusal(reply: Reply) -> SetupError:
     return SetupError(f"{error}" + f"; put a valid key in {KEY_VARIABLE}" * (reply.status == 401))
 
 
-async def find_target(client: Client, name: str, on_wait: Callable[[str], None]) -> Target:
+async def find_target(
+    client: Client, name: str, on_wait: Callable[[str], None], allow_state: bool = False
+) -> Target:
     """Waits for a model that is not ready, but not for a gateway that is not there."""
     try:
         while (reply := await client.request(f"/models/{escaped(name)}")).status in (429, 503):
@@ -56,7 +62,7 @@ async def find_target(client: Client, name: str, on_wait: Callable[[str], None])
                 f"this caller may not see the inputs of {quoted(name)}; "
                 f"put a key that may in {KEY_VARIABLE}"
             )
-        if shown["stateful"] and not shown["decoupled"]:
+        if shown["stateful"] and not (shown["decoupled"] or allow_state):
             raise SetupError(
                 f"model {quoted(name)} keeps state between requests, so its rows cannot be scored "
                 "apart; send each sequence to /infer"
@@ -79,6 +85,8 @@ async def find_target(client: Client, name: str, on_wait: Callable[[str], None])
         runs_in_parts=platform in ("ensemble", None)
         or len(behind) > 1
         or bool(shown["split"] or shown["decoupled"] is not False),
+        decoupled=bool(shown["decoupled"]),
+        stateful=shown["stateful"] is not False,
     )
 
 

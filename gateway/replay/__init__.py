@@ -1,0 +1,1 @@
+"""`triton-gateway requests` and `replay`: print captured requests, and run them again."""
