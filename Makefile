@@ -9,7 +9,7 @@ APT = $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive 
 
 .PHONY: run test test-slow lint check-package check-page check-redis check-images check-deploy check-examples
 .PHONY: check-newer-triton check-typed-client bench-login bench-onnx
-.PHONY: run-examples fuzz bench bench-batch bench-grpc bench-overload bench-faults bench-fleet bench-loading bench-openai bench-status soak clean
+.PHONY: run-examples fuzz bench bench-batch bench-capture bench-grpc bench-overload bench-faults bench-fleet bench-loading bench-openai bench-status soak clean
 
 run: $(VENV)/.run
 	@exec $(BIN)/triton-gateway demo $(ARGS)
@@ -64,13 +64,16 @@ fuzz: $(VENV)/.dev
 	$(PIP) --editable '.[fuzz]'
 	FUZZ_ROUNDS=100000 $(BIN)/pytest -s --timeout 1800 tests/frontends/test_fuzz.py tests/frontends/*/test_fuzz.py \
 		tests/tensors/test_values.py tests/tensors/test_array_text.py tests/text/test_generated.py \
-		tests/fuzz/*.py tests/frontends/openai/check_openapi.py $(ARGS)
+		tests/capture/test_fuzz.py tests/fuzz/*.py tests/frontends/openai/check_openapi.py $(ARGS)
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.throughput $(ARGS)
 
 bench-batch: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.batch $(ARGS)
+
+bench-capture: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.capture $(ARGS)
 
 bench-grpc: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.grpc_port $(ARGS)

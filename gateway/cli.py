@@ -15,6 +15,7 @@ from gateway.config.sources import SettingsSource
 from gateway.demo import demo_repository
 from gateway.demo.grpc_port import DemoGrpcPort
 from gateway.errors import SetupError
+from gateway.replay.flags import add_commands
 from gateway.runtime.exits import describe_exit
 from gateway.supervisor.local_triton import LocalTriton, check_repository
 from gateway.telemetry.log_writer import LogWriter
@@ -175,6 +176,7 @@ def _parser() -> argparse.ArgumentParser:
         help="a folder with one subfolder for each model (default: the example models)",
     )
     command.add_argument("--host", default="127.0.0.1", help=host_help)
+    add_commands(commands)
     return parser
 
 

@@ -12,6 +12,7 @@ from gateway.admission.budget import ByteBudget
 from gateway.admission.controller import AdmissionController
 from gateway.admission.cpu import CpuLoad
 from gateway.admission.replies import ReplyForecasts
+from gateway.capture.recorder import Recorder
 from gateway.config.live import LiveSettings
 from gateway.config.reload import without_restart
 from gateway.health.prober import Prober
@@ -24,6 +25,7 @@ from gateway.loading.resolver import Resolver
 from gateway.loading.use import Uses
 from gateway.pipeline.arrival_order import ArrivalOrder
 from gateway.pipeline.services import Services
+from gateway.pipeline.step_numbers import StepNumbers
 from gateway.routing.dispatcher import Dispatcher
 from gateway.routing.plans import Plans
 from gateway.routing.router import Router
@@ -147,6 +149,8 @@ async def run_worker(settings: LiveSettings, link: Link, keys: ApiKeys) -> Async
             plans=plans,
             arrival_order=ArrivalOrder(),
             sequences=FifoQueues(),
+            recorder=Recorder(settings, metrics),
+            step_numbers=StepNumbers(numbers),
             metrics=metrics,
             tracing=tracing,
             log_throttle=Throttle(),
@@ -162,6 +166,7 @@ async def run_worker(settings: LiveSettings, link: Link, keys: ApiKeys) -> Async
         # The link closes first, or a probe that is cancelled here would be blamed for a crash.
         stack.push_async_callback(link.close)
         stack.callback(worker.report_now)
+        stack.push_async_callback(worker.recorder.close)
 
         def follow_settings(changed: Changed) -> None:
             if changed.has(SETTINGS):
@@ -207,4 +212,5 @@ async def run_worker(settings: LiveSettings, link: Link, keys: ApiKeys) -> Async
         background.repeat("worker's tick", 0, partial(worker.tick, dispatcher))
         background.repeat("deadlines", _SLOW_TICK, slow_tick)
         background.repeat("rate store", _SLOW_TICK, rate_store.exchange)
+        worker.recorder.start()
         yield worker

@@ -17,7 +17,7 @@ import numpy as np
 import uvloop
 
 from benchmarks.measure import print_table
-from benchmarks.soak import grpc_callers, resources
+from benchmarks.soak import captures, grpc_callers, resources
 from benchmarks.soak.callers import KINDS, PATIENT_MS, Caller, PatientCaller, Results
 from benchmarks.soak.changes import REFUSAL, Operator, shared_settings
 from benchmarks.soak.faults import Faults
@@ -98,6 +98,7 @@ def start_servers(folder, stack):
     models["merged"]["merge"] = models["embed"]["merge"] = True
     settings = shared_settings(folder / "gateway")
     settings |= {"workers": WORKERS, "models": models, "grpc_port": free_port()}
+    captures.switch_on(settings)
     settings |= own_tmpdir(folder) or sys.exit("The soak needs a tmpfs under `unshare`")
     gateway = stack.enter_context(Gateway(folder / "gateway", *tritons, **settings))
     gateway.wait_until(lambda: gateway.metric("workers") == WORKERS)
@@ -141,6 +142,7 @@ def soak(options, folder, results):
             results.violate("permits", f"{permits:.0f} can be used, not {expected}")
         check_log(gateway, faults, results)
         check_merging(gateway, results)
+        captures.check(gateway, results)
         if failing := gateway.metric("loop_failing"):
             results.violate("loops", f"{failing:.0f} still fail")
         operator.check_reloads()

@@ -19,6 +19,7 @@ from pydantic.json_schema import SkipJsonSchema
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from gateway.config.auth import Auth
+from gateway.config.capture import Capture, Share
 from gateway.config.rollout import Aliases, Loading, LoadingOfModel
 from gateway.config.store import RedisUrl, StorePlace
 from gateway.config.tenants import DEFAULT_TENANT, TenantName, TenantSettings
@@ -122,6 +123,7 @@ class ModelSettings(LoadingOfModel, TextOfModel):
     merge: Annotated[bool | Literal["auto"], BeforeValidator(_switch)] = "auto"
     split: bool | None = None
     forward_headers: bool = True
+    capture: Share = 0
     probe: Annotated[Probe | Literal["auto", "off"], Word] = "auto"
 
 
@@ -234,6 +236,7 @@ class Settings(Section):
     loading: Loading = Loading()
     limits: Limits = Limits()
     shm: Shm = Shm()
+    capture: Capture = Field(Capture(), validate_default=True)
     health: Health = Health()
     shutdown: Shutdown = Shutdown()
     auth: Auth = Auth()
@@ -269,6 +272,14 @@ class Settings(Section):
                     f"with no keys, {name} as an admin would be everyone; set auth.api_keys_file"
                 )
         return tenants
+
+    @field_validator("capture")
+    @classmethod
+    def _has_a_folder(cls, capture: Capture, info: ValidationInfo) -> Capture:
+        for name, model in info.data.get("models", {}).items():
+            if model.capture and not capture.dir:
+                raise ValueError(f"models.{name}.capture needs a folder; set capture.dir")
+        return capture
 
     @field_validator("metrics")
     @classmethod

@@ -128,7 +128,7 @@ def _names_a_file(*keys: str) -> bool:
 
 def _names_a_folder(folder: Path, value: str, *keys: str) -> bool:
     """A store is a folder, or else an address. A tokenizer is one, or else a name on the hub."""
-    if keys == ("store",):
+    if keys in (("store",), ("capture", "dir")):
         return bool(value.strip()) and not is_address(value)
     if keys[::2] != ("models", "tokenizer") or len(keys) != 3:
         return False

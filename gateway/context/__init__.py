@@ -6,6 +6,7 @@ from typing import Any
 from gateway.admission.budget import ByteBudget, ByteClaim
 from gateway.admission.priority import Priority
 from gateway.admission.replies import ReplyForecast
+from gateway.capture.recording import Recording
 from gateway.config.settings import Settings
 from gateway.context.caller import Caller
 from gateway.context.deadline import Deadline
@@ -31,6 +32,9 @@ class RequestContext:
     sequence_ids: tuple[int | str, int | str] | None = None  # as given, and in Triton
     # steps/admit.py
     forecast: ReplyForecast | None = None  # of its reply's size
+    # steps/capture.py
+    recording: Recording | None = None  # set once it is decoded, if it is being captured
+    capture_draw: float | None = None  # it is in the sample if this is below the model's share
 
     def __init__(self, caller: Caller, settings: Settings, budget: ByteBudget) -> None:
         self.settings = settings  # the one snapshot that this request sees

@@ -4,6 +4,7 @@ import asyncio
 from functools import partial
 from time import monotonic
 
+from gateway.capture.sweeper import Sweeper
 from gateway.config.live import LiveSettings
 from gateway.config.variables import ambiguous_variables, misspelt_names
 from gateway.coordinator.config_follower import ConfigFollower
@@ -106,6 +107,7 @@ class Coordinator:
             background.repeat("config file", _FILES_EVERY, self._config.look)
         background.repeat("metrics", HEARTBEAT, self._totals.add_own)
         background.repeat("watchdog", HEARTBEAT, self._watchdog.look)
+        background.repeat("capture folder", HEARTBEAT, Sweeper(self._settings).sweep)
         await self._cluster.start()
         if not self._setup.looks_only:
             await self._upkeep.start()

@@ -65,6 +65,7 @@ class Codec(ABC):
     binary_reply = False  # encoding will cost next to nothing
     decodes_again = False  # it keeps its values, since another model may need other tensors
     separate_items = False  # its API says that the rows of a batch do not affect each other
+    one_item = False  # the caller has left the batch axis out
     pieces: Pieces | None = None  # if `decode` sets this, it has returned only the first piece
 
     def prepare(self, model: Model) -> Awaitable[None] | None:

@@ -16,6 +16,7 @@ from gateway.pipeline.downstream import Downstream
 from gateway.pipeline.services import Services
 from gateway.pipeline.steps.admit import admit_decoding, admit_parsing, admit_upload, expect_reply
 from gateway.pipeline.steps.authenticate import authenticate, prioritise
+from gateway.pipeline.steps.capture import begin_capture, end_capture
 from gateway.pipeline.steps.decode import decode, parse
 from gateway.pipeline.steps.encode import encode, encode_streamed
 from gateway.pipeline.steps.forward import forward_headers
@@ -64,6 +65,8 @@ async def serve(services: Services, context: RequestContext, downstream: Downstr
     context.target.release()
     try:
         record(services, context, error)  # metrics and the log line
+        if context.settings.capture.dir:
+            end_capture(services, context, downstream, error)
         if context.span:
             end_span(services, context, downstream, error)
         context.claim.release(keep=reply.size if reply else 0)  # only the reply is in memory
@@ -116,6 +119,8 @@ async def _handle(
                 request = await decode(services, context, model, codec)
                 if context.settings.tenants:
                     restrict_parameters(context, model, request)
+            if context.settings.capture.dir:
+                begin_capture(services, context, downstream, model, codec, request)
             call = request  # another target of an alias may get something else
             if context.settings.forward_headers:
                 call = forward_headers(context, downstream, model, call)
@@ -168,3 +173,5 @@ async def _infer_each(
                 record_first_token(services, context, model)
             first = False
             yield await encode_streamed(services, context, codec, reply)
+    if context.recording:
+        context.recording.mark_whole()

@@ -6,9 +6,11 @@ from gateway.admission.budget import ByteBudget
 from gateway.admission.controller import AdmissionController
 from gateway.admission.cpu import CpuLoad
 from gateway.admission.replies import ReplyForecasts
+from gateway.capture.recorder import Recorder
 from gateway.context.deadline import Deadline
 from gateway.loading.resolver import Resolver
 from gateway.pipeline.arrival_order import ArrivalOrder
+from gateway.pipeline.step_numbers import StepNumbers
 from gateway.routing.plans import Plans
 from gateway.routing.router import Router
 from gateway.routing.sequence_targets import SequenceTargets
@@ -38,6 +40,8 @@ class Services:
     plans: Plans
     arrival_order: ArrivalOrder  # of steps, until their model is known
     sequences: FifoQueues  # the steps of each sequence, by model
+    recorder: Recorder
+    step_numbers: StepNumbers
     metrics: Metrics
     tracing: Tracing | None
     log_throttle: Throttle

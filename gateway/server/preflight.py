@@ -4,6 +4,7 @@ import os
 import ssl
 from pathlib import Path
 
+from gateway.capture.folder import check_folder
 from gateway.config.settings import Settings
 from gateway.errors import SetupError
 from gateway.health.supplied import supplied_probes
@@ -31,6 +32,8 @@ def check_files(settings: Settings, in_use: Settings | None = None) -> list[str]
     supplied_probes(settings)
     if isinstance(store := settings.store, Path) and os.path.isfile(store):
         raise SetupError(f"bad setting store: {store} is a file; name a folder")
+    if (folder := settings.capture.dir) and not (in_use and in_use.capture.dir == folder):
+        check_folder(folder)
     for name, tls in (("tls", settings.tls), ("triton_tls", settings.triton_tls)):
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         try:

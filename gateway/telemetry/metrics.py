@@ -113,6 +113,7 @@ class Metrics:
         self.model_unloads = Counter("model_unloads", "Unloads on one replica.", "model", "reason")
         self.shm_requests = Counter("shm_requests", "Calls that used shared memory.", "model")
         self.shm_fallbacks = Counter("shm_fallbacks", "Large calls sent inline.", "reason")
+        self.captured = Counter("captured", "Requests in the sample to keep.", "model", "result")
         self.probes = Histogram("probe_duration_seconds", "Time that probes took.", "model")
         self.loop_lag = Histogram("event_loop_lag_seconds", "How late the event loop ran a timer.")
         self._loop_failures = Counter("loop_failures", "Failed steps of background loops.", "loop")

@@ -43,7 +43,9 @@ def gateway(triton, tmp_path_factory):
         "tenants": with_keys(folder, ops={"admin": True}, slow={"requests_per_second": 0.001}),
         "aliases": {"rolled": "puppet"},
         "models": {"embed": {"merge": True}, "vllm": {"chat_template": "chat.jinja"}},
+        "capture": {"dir": "capture"},
     }
+    settings["models"]["puppet"] = {"capture": 1}
     with Gateway(folder, triton, grpc_port=grpc_port, **settings) as server:
         server.infer("puppet", {"X": [1]}, as_tenant("slow")).raise_for_status()
         with grpc.insecure_channel(f"127.0.0.1:{grpc_port}") as server.channel:
@@ -84,7 +86,7 @@ def test_metrics_and_log_fields(triton, gateway):
         check_route(triton, gateway, *each.values, ADMIN)
     gateway.infer("puppet", {"X": [1]}, as_tenant("slow"))
     gateway.infer("puppet", {"X": [1]}, bearer(SIGNER.token()))
-    wait_for(lambda: gateway.metric("model_unloads_total"))
+    wait_for(lambda: gateway.metric("model_unloads_total") and gateway.metric("captured_total"))
     scrape = gateway.scrape()
     for name in RELEASED["metrics"]:
         check_metric(scrape, RELEASED, name)

@@ -43,13 +43,12 @@ class InferCodec(Codec):
             self._outputs[fields.read_text(name, 'a name in "outputs"')] = {}
         self._parameters = fields.read_parameters(body.get("parameters"))
         self.read_sequence(self._parameters)
-        self._single = False
         self._specs: dict[str, TensorSpec] = {}
 
     def decode(self, model: Model, request_id: str) -> Request:
         self._id = request_id if self._id is None else self._id
         model.check_outputs(self._outputs)
-        tensors, self._single = decode_inputs(self._inputs, model, self._max_values)
+        tensors, self.one_item = decode_inputs(self._inputs, model, self._max_values)
         rows, self._specs = model.check_inputs(tensors), model.outputs
         self._inputs = {}  # frees the body while the request waits its turn
         return Request(tensors, self._outputs, self._parameters, self._id, rows)
@@ -58,7 +57,8 @@ class InferCodec(Codec):
         outputs = {}
         for tensor in reply.outputs:
             spec = self._specs.get(tensor.name)
-            drop_axis = self._single and tensor.shape[:1] == (1,) and has_batch_axis(tensor, spec)
+            one_row = self.one_item and tensor.shape[:1] == (1,)
+            drop_axis = one_row and has_batch_axis(tensor, spec)
             outputs[tensor.name] = tensor_json(tensor, tensor.shape[drop_axis:])
         body = {"id": self._id, "model": self.model, "version": reply.version, "outputs": outputs}
         parameters = reply.parameters

@@ -20,6 +20,8 @@ async def encode(
     context.progress.enter("encode")
     if context.sequence_ids:
         restore_in_reply(context, reply)
+    if context.recording:
+        context.recording.add_last_reply(reply)
     work = codec.encode_work(reply)
     size = reply.size + work
     if context.forecast:
@@ -40,6 +42,8 @@ async def encode_streamed(
     """Triton works on the next response meanwhile, so this time counts as Triton's."""
     if context.sequence_ids:
         restore_in_reply(context, reply)
+    if context.recording:
+        context.recording.add_reply(reply)
     claim, work = context.claim, codec.encode_work(reply)
     size = _RESPONSES_HELD * reply.size + work
     if context.forecast:

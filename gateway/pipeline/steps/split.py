@@ -88,6 +88,7 @@ async def send_in_pieces(
     batch = services.admission.split(piece, pieces.rows, monotonic())
     spans, replies = _spans(pieces, batch), dict[int, Reply]()
     claimed, limit = context.claim.size, int(context.settings.limits.max_collected_bytes)
+    recording = context.recording if codec.pieces else None  # other batches are kept whole
 
     async def send_some() -> None:
         for start, end in spans:
@@ -95,10 +96,14 @@ async def send_in_pieces(
                 pieces.request_work(start, end), pieces.request, start, end
             )
             request = dataclasses.replace(decoded, inputs=made.inputs, rows=made.rows)
+            if recording and (start or end < pieces.furthest_end(0)):
+                recording.add_request(request, {}, start)
             attempt = new_attempt(services, context, model, request, piece=True)
             attempt.committed, typical = start > 0, batch.size.sent(end - start)
             began = monotonic()
             reply = await send(services, attempt)
+            if recording:
+                recording.add_reply(reply, start)
             if typical:
                 batch.size.ended(end - start, monotonic() - began)
             work = pieces.reduce_work(reply)

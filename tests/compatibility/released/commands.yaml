@@ -13,3 +13,7 @@ doctor --config missing.yaml --model-repository {repository} -- --log-info=false
 triton --host 127.0.0.1 -- --no-such-option: 1
 batch missing.yaml --model m --out out.jsonl --url http://127.0.0.1:{port} --keep id --keep name: 1
 batch missing.yaml --model m --out out.jsonl --timeout-ms 500 --encoding cp1252 --separator tab --decimal , --quotes none --header 2: 1
+requests --config missing.yaml --id a --model m --tenant t --since 2h: 1
+replay --dir missing.yaml --to m:2 --url http://127.0.0.1:{port} --tolerance 0.01 --force --timeout-ms 500: 1
+replay --dir missing.yaml --to m --cosine 0.99: 1
+replay --dir missing.yaml --to m --top 1: 1

@@ -72,6 +72,7 @@ metrics:
   gateway_first_token_seconds: [histogram, [model]]
   gateway_merged_call_requests: [histogram, [model]]
   gateway_log_lines_dropped_total: [counter, []]
+  gateway_captured_total: [counter, [model, result]]
 # These need a fault. The tests that bring it about can read only the metrics that the docs list.
 metrics of faults:
   gateway_loop_failures_total: [counter, [loop]]
@@ -83,6 +84,7 @@ label_values:
   gateway_tenant_tokens_total: {kind: [prompt, completion]}
   gateway_config_reloads_total: {result: [ok, error]}
   gateway_model_loads_total: {result: [ok]}
+  gateway_captured_total: {result: [kept]}
 
 log_lines:
   - {message: request, subject: ada, code: forbidden}

@@ -7,6 +7,7 @@ models:
     merge: true
     split: true
     forward_headers: false
+    capture: 0.1
     keep_loaded: true
     task: chat
     tokenizer: owner/name
@@ -16,6 +17,7 @@ models:
     tools: hermes
     chat_template: chat.jinja
     max_input_tokens: 128
+capture: {dir: capture, max_bytes: 20GiB, keep_ms: 3600000}
 aliases:
   split:
     - {model: detector, version: 1, weight: 90}
