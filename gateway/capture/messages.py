@@ -22,12 +22,15 @@ from gateway.tensors.tensor import (
     is_shape,
 )
 
+Parts = tuple[int, list[Buffer]]  # a message's size, and what to join to get it
+
+NO_PARTS: Parts = 0, []
 _LENGTH = struct.Struct("<I")
 _FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
 _MOST_EMPTY_LISTS = 2**26
 
 
-def pack_request(request: Request, parameters: Parameters) -> bytes:
+def request_parts(request: Request, parameters: Parameters) -> Parts:
     head = b""
     if parameters or request.outputs:
         message = ModelInferRequest()
@@ -38,7 +41,7 @@ def pack_request(request: Request, parameters: Parameters) -> bytes:
     return _pack(head, request.inputs, True)
 
 
-def pack_reply(reply: Reply) -> bytes:
+def reply_parts(reply: Reply) -> Parts:
     head = b""
     if reply.parameters:
         message = ModelInferResponse()
@@ -47,7 +50,7 @@ def pack_reply(reply: Reply) -> bytes:
     return _pack(head, reply.outputs, False)
 
 
-def _pack(head: bytes, tensors: list[Tensor], is_input: bool) -> bytes:
+def _pack(head: bytes, tensors: list[Tensor], is_input: bool) -> Parts:
     """Protobuf merges messages that follow each other, so each tensor's data is copied once."""
     parts: list[Buffer] = [b"", head]
     size = len(head)
@@ -57,7 +60,7 @@ def _pack(head: bytes, tensors: list[Tensor], is_input: bool) -> bytes:
         parts.append(head)
         parts += tensor.chunks
     parts[0] = _LENGTH.pack(size)
-    return b"".join(parts)
+    return size, parts
 
 
 @functools.lru_cache(1024)

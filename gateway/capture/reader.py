@@ -192,7 +192,7 @@ class Reader:
 
 
 def _record(row: Row, checksum: object) -> Record:
-    if tuple(map(type, row)) != _TYPES or schema.checksum(row) != checksum:
+    if tuple(map(type, row)) != _TYPES or next(schema.checksums([row])) != checksum:
         raise ValueError("a record is damaged")
     if not (0 <= row.time < _LAST_TIME and math.isfinite(row.ms + row.triton_ms)):
         raise ValueError("a record's time is damaged")

@@ -3,12 +3,14 @@
 What a release has written must open in every later one, so a change needs a new VERSION.
 """
 
-import enum
 import zlib
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 APPLICATION_ID = int.from_bytes(b"TGwC")
 VERSION = 1
+_requests, _responses = attrgetter("requests"), attrgetter("responses")
 
 CREATE = f"""
 PRAGMA application_id = {APPLICATION_ID};
@@ -29,7 +31,7 @@ CREATE TABLE requests (
     flags INTEGER,
     sequence TEXT,  -- for a step: its sequence_id, as JSON
     step INTEGER,   -- counts up by one for the steps that one gateway has seen
-    sent REAL,      -- when it went to Triton, or 0
+    sent REAL,      -- 0 unless it went to Triton. It orders the steps of a sequence
     requests BLOB,  -- KServe's ModelInferRequest, each after its length as 4 little-endian bytes
     responses BLOB, -- ModelInferResponse, likewise
     checksum INTEGER -- CRC-32 of those two
@@ -42,7 +44,9 @@ CREATE INDEX by_body_id ON requests (body_id) WHERE body_id > '';
 """
 
 
-class Flag(enum.IntEnum):
+class Flag:
+    """Plain numbers, since an enum is slow for what each request does."""
+
     BATCHED = 1  # the first axis holds items
     ONE_ITEM = 2  # and the caller left it out
     SPLITS = 4  # someone has said that its rows are separate items
@@ -76,8 +80,8 @@ class Row(NamedTuple):
     responses: bytes
 
 
-def checksum(row: Row) -> int:
-    return zlib.crc32(row.responses, zlib.crc32(row.requests))
+def checksums(rows: Sequence[Row]) -> Iterator[int]:
+    return map(zlib.crc32, map(_responses, rows), map(zlib.crc32, map(_requests, rows)))
 
 
 def size_of(row: Row) -> int:

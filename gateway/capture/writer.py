@@ -5,7 +5,8 @@ import os
 import sqlite3
 from collections import deque
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
+from operator import add
 from pathlib import Path
 
 from gateway.capture import schema
@@ -18,7 +19,7 @@ _PARTS = 32
 _LARGEST_FILE = 32 * 2**20  # one that has no index yet is searched row by row
 _EMPTY_FILE = 24 * 1024  # with its indexes and its journal
 # Each call into SQLite must win the GIL back from the event loop, so a statement has many rows.
-_ROWS_AT_ONCE = 256
+_ROWS_AT_ONCE = 128
 _WAIT_FOR_READERS = 0.2  # seconds. After that, a new file is begun
 # Without spilling, readers are locked out only for the commit itself.
 _PRAGMAS = "PRAGMA synchronous = NORMAL; PRAGMA temp_store = MEMORY; PRAGMA cache_spill = OFF"
@@ -66,21 +67,18 @@ class Writer:
         self._settings, self._size, self._oldest = settings, 0, oldest
 
     def _append(self, rows: deque[Row], limit: int, is_new: bool) -> None:
-        count = 0
+        count, room = 0, limit - self._size
         for size in map(schema.size_of, rows):
-            if count and self._size + size > limit:
+            if (room := room - size) < 0 and count:
                 break
-            count, self._size = count + 1, self._size + size
+            count += 1
         self._newest = _ended(rows[count - 1])
         width, taken = len(Row._fields) + 1, islice(rows, count)
         marks = f"({','.join('?' * width)})"
         with self._transaction(schema.CREATE if is_new else "") as database:
             most = database.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER) // width
             while some := list(islice(taken, min(most, _ROWS_AT_ONCE))):
-                values: list[object] = []
-                for row in some:
-                    values += row
-                    values.append(schema.checksum(row))
+                values = [*chain.from_iterable(map(add, some, zip(schema.checksums(some))))]
                 insert = f"INSERT INTO requests VALUES {','.join([marks] * len(some))}"
                 database.execute(insert, values)
             query = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"

@@ -8,7 +8,7 @@ from collections import deque
 
 import numpy as np
 
-from gateway.capture.messages import pack_reply, pack_request
+from gateway.capture.messages import reply_parts, request_parts
 from gateway.capture.reader import Filter, Reader
 from gateway.capture.schema import Row
 from gateway.capture.writer import Writer
@@ -20,10 +20,10 @@ from tests.support.servers import COMMAND, MEMORY_CAP, wait_for
 
 def row(id="a", values=(1, 2), **fields):
     x = Tensor("X", "FP32", (len(values),), [raw(np.array(values, np.float32))])
-    messages = pack_request(Request([x]), {}), pack_reply(Reply("1", [x]))
+    messages = request_parts(Request([x]), {}), reply_parts(Reply("1", [x]))
     now = time.time()
     usual = id, "", now, "default", "m", "", "1", 200, "ok", "", 2.0, 1.0, 0, "", 0, now
-    return Row(*usual, *messages)._replace(**fields)
+    return Row(*usual, *(b"".join(parts) for _, parts in messages))._replace(**fields)
 
 
 def write(folder, rows, writer=None, workers=1, **settings):

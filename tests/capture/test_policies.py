@@ -21,7 +21,7 @@ from gateway.replay.selection import NOT_WHOLE, Selection
 from gateway.replay.since import read_since, write_time
 from gateway.telemetry.metrics import Metrics
 from gateway.tensors.compare import SAME, Comparison
-from gateway.tensors.tensor import Reply, Tensor
+from gateway.tensors.tensor import Reply, Request, Tensor
 from tests.capture.rig import fail_test, ids, row, write
 
 NOW = datetime(2026, 3, 10, 12, tzinfo=UTC)
@@ -137,7 +137,7 @@ async def test_a_disk_that_hangs_fills_only_the_buffer(tmp_path, monkeypatch):
 def test_streams_under_way_count_against_the_buffer():
     recorder = Recorder(LiveSettings(Settings()), Metrics())
     reply = Reply("1", [Tensor("Y", "UINT8", (2**20,), [bytes(2**20)])])
-    streams = [Recording(recorder, 2**24, "m/1", Flag.STREAM) for _ in range(8)]
+    streams = [Recording(recorder, 2**24, Flag.STREAM, Request([]), {}) for _ in range(8)]
     for _ in range(12):
         for stream in streams:
             stream.add_reply(reply)

@@ -20,6 +20,7 @@ from gateway.tensors.model import Model
 from gateway.tensors.tensor import Request
 
 _MAX_ERROR = 4000
+_LOW = Priority.LOW
 
 
 def begin_capture(
@@ -40,16 +41,14 @@ def begin_capture(
     if not _is_sampled(context, model.name) or _is_replay(context, downstream):
         return
     limit = min(MAX_RECORD_BYTES, context.settings.capture.max_bytes // 4)
-    flags = _flags(context, model, codec, request)
-    recording = context.recording = Recording(services.recorder, limit, model.key, flags)
-    if request.id and request.id != context.caller.request_id:
-        recording.body_id = request.id
-    parameters = request.parameters
+    flags, parameters = _flags(context, model, codec, request), request.parameters
     if context.sequence_ids:
         parameters = parameters | {"sequence_id": context.sequence_ids[0]}
-    recording.add_request(request, parameters)
+    recording = context.recording = Recording(services.recorder, limit, flags, request, parameters)
+    if request.id and request.id != context.caller.request_id:
+        recording.body_id = request.id
     if sequence:
-        recording.sequence = json.dumps(sequence)
+        recording.sequence, recording.model_key = json.dumps(sequence), model.key
         recording.flags |= Flag.STARTS * codec.sequence_start | Flag.ENDS * codec.sequence_end
         if earlier and earlier.model_key == model.key:
             recording.step = earlier.step
@@ -85,7 +84,7 @@ def end_capture(
         if _is_replay(context, downstream):
             _note_replay(services, context, model)
             return
-        recording = Recording(recorder, 0, "", 0)
+        recording = Recording(recorder, 0, 0, None, {})
     requests, responses = recording.take()
     if recording.dropped:
         recorder.count(model, recording.dropped)
@@ -93,29 +92,30 @@ def end_capture(
     to_wall_clock = time.time() - (now := monotonic())
     sent = 0.0
     if progress.sent:
-        sent = to_wall_clock + dict(progress.stages).get("triton", now)
-    recorder.add(
-        Row(
-            context.caller.request_id,
-            recording.body_id,
-            progress.arrived + to_wall_clock,
-            context.tenant.name,
-            model,
-            asked if asked != model else "",
-            progress.version or target.found_version,
-            error.status if error else 200,
-            error.code if error else "ok",
-            error.message[:_MAX_ERROR].encode(errors="replace").decode() if error else "",
-            (now - progress.arrived) * 1000,
-            progress.seconds.get("triton", 0.0) * 1000,
-            int(recording.flags),
-            recording.sequence,
-            recording.step,
-            sent,
-            requests,
-            responses,
-        )
+        sent = to_wall_clock + now
+        if recording.sequence:  # a later step's answer may be encoded sooner
+            sent = to_wall_clock + dict(progress.stages).get("triton", now)
+    row = (
+        context.caller.request_id,
+        recording.body_id,
+        progress.arrived + to_wall_clock,
+        context.tenant.name,
+        model,
+        asked if asked != model else "",
+        progress.version or target.found_version,
+        error.status if error else 200,
+        error.code if error else "ok",
+        error.message[:_MAX_ERROR].encode(errors="replace").decode() if error else "",
+        (now - progress.arrived) * 1000,
+        progress.seconds.get("triton", 0.0) * 1000,
+        recording.flags,
+        recording.sequence,
+        recording.step,
+        sent,
+        requests,
+        responses,
     )
+    recorder.add(tuple.__new__(Row, row))  # twice as fast as Row(...)
 
 
 def _is_sampled(context: RequestContext, model: str) -> bool:
@@ -123,13 +123,15 @@ def _is_sampled(context: RequestContext, model: str) -> bool:
     share, asked = context.settings.for_model(model).capture, context.target.asked[0]
     if asked != model:
         share = max(share, context.settings.for_model(asked).capture)
+    if share in (0, 1):
+        return share == 1
     if context.capture_draw is None:
         context.capture_draw = random.random()
     return context.capture_draw < share
 
 
 def _is_replay(context: RequestContext, downstream: Downstream) -> bool:
-    return context.caller.priority is Priority.LOW and any(
+    return context.caller.priority is _LOW and any(
         value.strip().lower() == b"true" for value in downstream.header_values("x-replay")
     )
 
