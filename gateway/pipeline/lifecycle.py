@@ -174,4 +174,4 @@ async def _infer_each(
             first = False
             yield await encode_streamed(services, context, codec, reply)
     if context.recording:
-        context.recording.mark_whole()
+        context.recording.end_stream()

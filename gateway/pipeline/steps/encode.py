@@ -21,7 +21,7 @@ async def encode(
     if context.sequence_ids:
         restore_in_reply(context, reply)
     if context.recording:
-        context.recording.add_last_reply(reply)
+        context.recording.reply = reply
     work = codec.encode_work(reply)
     size = reply.size + work
     if context.forecast:

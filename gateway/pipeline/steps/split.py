@@ -96,8 +96,8 @@ async def send_in_pieces(
                 pieces.request_work(start, end), pieces.request, start, end
             )
             request = dataclasses.replace(decoded, inputs=made.inputs, rows=made.rows)
-            if recording and (start or end < pieces.furthest_end(0)):
-                recording.add_request(request, {}, start)
+            if recording:
+                recording.add_piece(start, request)
             attempt = new_attempt(services, context, model, request, piece=True)
             attempt.committed, typical = start > 0, batch.size.sent(end - start)
             began = monotonic()
