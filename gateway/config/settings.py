@@ -123,7 +123,7 @@ class ModelSettings(LoadingOfModel, TextOfModel):
     merge: Annotated[bool | Literal["auto"], BeforeValidator(_switch)] = "auto"
     split: bool | None = None
     forward_headers: bool = True
-    capture: Share = 0
+    capture: Share = 0.0
     probe: Annotated[Probe | Literal["auto", "off"], Word] = "auto"
 
 
