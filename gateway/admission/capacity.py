@@ -172,8 +172,8 @@ class ReplicaCapacity:
         if not self.cap:
             return True
         starts = self.limit.model.sequence_slots > 0 and not job.next_step
-        keep_one_for_steps = starts and self.cap.size > 1
-        return self.cap.acquire(job, job.rank, now, reserve=keep_one_for_steps)
+        keep_one = (starts or job.shadow) and self.cap.size > 1  # for a step, or for a caller
+        return self.cap.acquire(job, job.rank, now, reserve=keep_one)
 
     def give_back(self, job: Job) -> None:
         if self.cap:

@@ -168,6 +168,10 @@ class AdmissionController:
                 self._caps[address, name] = MaxInflight(self._numbers, address, name, size)
             capacity.cap = self._caps[address, name]
             capacity.cap.size = size
+            if capacity.fault and len(self._cluster.versions(name)) > 1:
+                # Or a hung version would keep the permits that the others need.
+                capacity.cap.release_where(lambda job: job.model.key == key)
+                capacity.cap = None
 
     def _close_unused_caps(self) -> None:
         capped = (each.replicas for each in self.schedulers.values() if each.replicas.capped)

@@ -30,6 +30,7 @@ class Job:
     committed: bool = False  # part of its request has run, and a refusal would waste that work
     next_step: bool = False  # it continues a sequence that has begun
     probe: bool = False
+    shadow: bool = False  # a rollout's copy of a request; nobody waits or pays for it
     piece: bool = False  # of a split batch
     alone: bool = False  # no other call of this worker's may share its batch
 
@@ -85,6 +86,7 @@ class Permit:
     streaming: bool = False  # it is a stream, and has begun to respond
     released_at: float = 0.0
     seconds: float = 0.0  # of the model's time, once it is released
+    ran: float = 0.0  # the seconds of its whole batch, without its waits
 
     @property
     def work(self) -> float:

@@ -5,7 +5,8 @@ Workers that wait for a permit say so in shared numbers. The one with the lowest
 The permits of a killed worker come back after a moment, even if its requests run on.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from typing import Any
 
 import numpy as np
 
@@ -52,6 +53,10 @@ class MaxInflight:
             self._taken[permit] = False
             self._mine.discard(permit)
             self._locks.unlock(permit)
+
+    def release_where(self, test: Callable[[Any], bool]) -> None:
+        for holder in list(filter(test, self._held)):
+            self.release(holder)
 
     def announce(self, rank: float, queued: int, now: float) -> None:
         """Tells the other workers that this one waits. It must be repeated while that lasts."""

@@ -96,7 +96,7 @@ class Scheduler:
         lead, capacity = permit.lead, self.replicas[permit.address]
         self._released_at = permit.released_at = now
         permit.free_room()
-        ran = capacity.release(permit, bool(self.waiting.length), now)
+        ran = permit.ran = capacity.release(permit, bool(self.waiting.length), now)
         if not lead.probe:
             self._sizes.record(permit, ran)
             self.waiting.correct(permit)
