@@ -37,6 +37,16 @@ def listed(aliases: Aliases, name: str) -> list[Choice]:
     return list(_walk(aliases, Choice(name), lambda *_: 0, set(), weightless=True))
 
 
+def leads_through(aliases: Aliases, name: str) -> set[str]:
+    """The alias, and every alias below it."""
+    found, todo = set[str](), [name]
+    while todo:
+        if (name := todo.pop()) in aliases and name not in found:
+            found.add(name)
+            todo += [target.model for target in aliases[name]]
+    return found
+
+
 def _walk(
     aliases: Aliases,
     asked: Choice,
@@ -48,7 +58,10 @@ def _walk(
     if name not in aliases:
         yield asked
         return
-    targets = [each for each in aliases[name] if each.weight or version or weightless]
+    if version:
+        targets = [each for each in aliases[name] if each.takes_versions]
+    else:
+        targets = [each for each in aliases[name] if each.weight or weightless or each.stands_by]
     if len(targets) > 1:
         targets.sort(key=lambda target: rank(name, target))
     if version:  # the targets that have this version, or may have it, come first

@@ -42,6 +42,7 @@ class Dispatcher:
         metrics: Metrics,
     ) -> None:
         self.on_call: Callable[[Call], None] | None = None  # is told of each call to Triton
+        self.on_release: Callable[[Call], None] | None = None  # and of each that has ended
         self.stirred: set[Place] = set()  # where the observations may have changed
         self.at_work = asyncio.Event()  # is set with each call for a caller
         self._cluster = cluster
@@ -147,7 +148,7 @@ class Dispatcher:
             del self._calls[call]
             permit = call.permit
             self.stirred.add((permit.address, call.model.key))
-            if not call.probe:
+            if not (call.probe or call.lead.shadow):
                 answered = permit.answered_after is not None
                 self._metrics.add_call(
                     call.model.name, permit.rows_by_tenant(), permit.seconds, answered
@@ -160,6 +161,8 @@ class Dispatcher:
     def _release(self, call: Call) -> None:
         scheduler = self._calls[call]
         self._carry_out(scheduler, scheduler.release(call.permit, monotonic()))
+        if self.on_release:
+            self.on_release(call)
 
     def review_calls(self) -> None:
         """After a poll, or a change of the replicas."""
