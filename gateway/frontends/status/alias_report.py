@@ -4,10 +4,16 @@ from collections import defaultdict
 from typing import Any
 
 from gateway.frontends.directory import Directory
-from gateway.frontends.status.figures import NO_TRAFFIC, Grouped
-from gateway.frontends.status.model_report import DEGRADED, SERVING, WORST_FIRST, ModelReport
+from gateway.frontends.status.figures import IDLE, NO_TRAFFIC, Grouped
+from gateway.frontends.status.model_report import DEGRADED, SERVING, WELL, WORST_FIRST, ModelReport
 from gateway.routing.aliases import Choice, by_weight, listed
-from gateway.telemetry.recent import MINUTE, Count, Traffic
+from gateway.telemetry.recent import MINUTE, Count, Series, Traffic
+
+# A target is failing if so much of the last minute went wrong. A canary gets few requests, so the
+# least number is over five minutes.
+_BAD_SHARE, _BAD_REQUESTS = 0.1, 3
+
+Targets = dict[Choice, dict[str, Any]]
 
 
 class AliasReport:
@@ -19,49 +25,64 @@ class AliasReport:
         if not (names := list(filter(self._tenant.may_use, self._settings.aliases))):
             return []
         figures = Grouped(self._traffic, lambda series: series.alias or None).figures(history=True)
-        by_target = Grouped(self._traffic, lambda s: s[1:] if s.alias and s.version else None)
-        went: defaultdict[str, dict[Choice, float]] = defaultdict(dict)
-        for (alias, *target), requests in by_target.total(Count.REQUESTS, MINUTE).items():
-            if requests:
-                went[alias][Choice(*target)] = requests
+        targets = self._targets(names)
         return [
             {
                 "name": name,
-                "state": self._state_of_alias(name),
+                "state": self._state_of_alias(name, targets[name]),
                 **figures.get(name, NO_TRAFFIC),
-                "targets": self._targets(name, went[name]),
+                "targets": list(targets[name].values()),
             }
             for name in names
         ]
 
-    def _state_of_alias(self, name: str) -> str:
-        states = [
-            self._models.state_of_target(each) for each in by_weight(self._settings.aliases, name)
-        ]
+    def _state_of_alias(self, name: str, targets: Targets) -> str:
+        shares = self._shares(name, {})
+        states = [targets[choice]["state"] for choice, share in shares.items() if share]
         worst = min(states, key=WORST_FIRST.index)
-        return DEGRADED if worst not in SERVING and any(s in SERVING for s in states) else worst
+        serving = by_weight(self._settings.aliases, name)  # with those that only stand by
+        serves = any(self._models.state_of_target(each) in SERVING for each in serving)
+        return DEGRADED if worst not in SERVING and serves else worst
 
-    def _targets(self, alias: str, went: dict[Choice, float]) -> list[dict[str, Any]]:
+    def _targets(self, names: list[str]) -> dict[str, Targets]:
         """An alias that leads to others is shown with the models at the end."""
-        wanted = dict.fromkeys(listed(self._settings.aliases, alias), 0.0)
-        for choice, share in self._shares(alias, {}).items():
-            wanted[choice] = share
-        counts: defaultdict[Choice, float] = defaultdict(float)
-        for choice, requests in went.items():
-            unpinned = Choice(choice.model)
-            counts[unpinned if choice not in wanted and unpinned in wanted else choice] += requests
-        total = sum(counts.values())
-        return [
-            {
+        wanted = {
+            name: dict.fromkeys(listed(self._settings.aliases, name), 0.0) | self._shares(name, {})
+            for name in names
+        }
+
+        def target_of(series: Series) -> tuple[str, Choice] | None:
+            if not (series.alias in wanted and series.version):
+                return None
+            ran, unpinned = Choice(series.model, series.version), Choice(series.model)
+            is_unpinned = ran not in wanted[series.alias] and unpinned in wanted[series.alias]
+            return series.alias, unpinned if is_unpinned else ran
+
+        grouped = Grouped(self._traffic, target_of)
+        requests, errors = (grouped.total(n, MINUTE) for n in (Count.REQUESTS, Count.ERRORS))
+        figures, totals = grouped.figures(), defaultdict[str, float](float)
+        for (name, choice), count in requests.items():
+            totals[name] += count
+            if count:
+                wanted[name].setdefault(choice, 0.0)
+
+        def describe(name: str, choice: Choice) -> dict[str, Any]:
+            own, state = figures.get((name, choice), IDLE), self._models.state_of_target(choice)
+            served, failed = (round(each.get((name, choice), 0)) for each in (requests, errors))
+            failing = own["errors"] >= _BAD_REQUESTS and failed >= _BAD_SHARE * served > 0
+            return {
                 "model": choice.model if self._tenant.may_use(choice.model) else None,
                 "version": choice.version or None,
-                "state": self._models.state_of_target(choice),
-                "configured_share": round(wanted.get(choice, 0.0), 4),
-                "real_share": round(counts[choice] / total, 4) if total else None,
-                "requests": round(counts[choice]),
+                "state": DEGRADED if failing and state in WELL else state,
+                "failing": failing,
+                "configured_share": round(wanted[name][choice], 4),
+                "real_share": round(served / totals[name], 4) if totals[name] else None,
+                "requests": served,
+                "errors": failed,
+                **{key: own[key] for key in ("mean_ms", "p50_ms", "p99_ms")},
             }
-            for choice in [*wanted, *(each for each in counts if each not in wanted)]
-        ]
+
+        return {name: {each: describe(name, each) for each in wanted[name]} for name in names}
 
     def _shares(self, alias: str, known: dict[str, dict[Choice, float]]) -> dict[Choice, float]:
         if alias not in known:

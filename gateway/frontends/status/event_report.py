@@ -21,7 +21,7 @@ def describe_events(events: list[Event], tenant: Tenant) -> list[dict[str, Any]]
     for event in _said_once(
         [e for e in reversed(events) if not e.model or tenant.may_use(e.model)]
     ):
-        run = open_runs.get(event.text) if event.model else None
+        run = open_runs.get(event.text) if event.model and event.kind != "rollout" else None
         if run and run[-1].at - event.at < _AT_ONCE:
             run.append(event)
         elif len(runs) == _SHOWN:
@@ -64,6 +64,8 @@ def _describe(event: Event, names: list[str], quote: bool) -> dict[str, Any]:
     if names:
         verb, _, rest = message.partition(" ")
         message = f"{len(names)} models {_PLURALS.get(verb, verb)} {rest}"
+    elif event.kind == "rollout":
+        message = f'rollout "{event.model}" {message}'
     elif event.model:
         version = f" version {event.version}" if event.version else ""
         message = f'model "{event.model}"{version} {message}'

@@ -20,6 +20,7 @@ from gateway.frontends.status.alias_report import AliasReport
 from gateway.frontends.status.event_report import describe_events
 from gateway.frontends.status.figures import NO_TRAFFIC, Grouped
 from gateway.frontends.status.model_report import ModelReport, sick_first
+from gateway.frontends.status.rollout_report import describe_rollouts
 from gateway.frontends.status.summary import summarize
 from gateway.health import explain
 from gateway.health.worker_news import QUEUED
@@ -108,10 +109,11 @@ def _report(directory: Directory, traffic: Traffic, loadable: frozenset[str]) ->
     queued = sum(map(Counter, board[QUEUED].values()), Counter[str]())
     report = ModelReport(directory, traffic, queued, loadable)
     models, aliases = report.models(), AliasReport(directory, traffic, report).aliases()
+    rollouts = describe_rollouts(directory, report)
     refused = board.get(RELOADS).problem
     everything = Grouped(traffic, lambda _: True).figures(history=True)
     return {
-        **summarize(directory, models, aliases, refused),
+        **summarize(directory, models, aliases, rollouts, refused),
         "time": explain.wall_time(monotonic()),
         "gateway_version": _VERSION,
         "workers": len(board.get(WORKERS)),
@@ -126,6 +128,7 @@ def _report(directory: Directory, traffic: Traffic, loadable: frozenset[str]) ->
         ],
         "models": sick_first(models),
         "aliases": sick_first(aliases),
+        "rollouts": rollouts,
         "tenants": _tenants(directory, traffic),
         "events": describe_events(sorted(board[EVENTS].values()), tenant),
     }

@@ -37,13 +37,18 @@ class Problem:
 
 
 def summarize(
-    directory: Directory, models: list[dict[str, Any]], aliases: list[dict[str, Any]], refused: str
+    directory: Directory,
+    models: list[dict[str, Any]],
+    aliases: list[dict[str, Any]],
+    rollouts: list[dict[str, Any]],
+    refused: str,
 ) -> dict[str, Any]:
     """`refused` is why the config file is not in use. Marks models whose requests go wrong."""
     monitor, tenant = directory.worker.health, directory.tenant
     not_ready = monitor.why_not_ready()
     problems = [*_of_replicas(directory), *_of_models(directory), *_of_missing(directory, aliases)]
     problems += [*_of_loads(directory, models), *_of_traffic(models), *_of_loops(directory)]
+    problems += _of_targets(aliases, {each.model for each in problems})
     if monitor.draining or not monitor.has_coordinator or (not_ready and not problems):
         problems.insert(0, _unready(directory, not_ready, models))
 
@@ -60,6 +65,10 @@ def summarize(
         why = refused if tenant.sees_errors else _ADMIN_ONLY
         fix = "correct the file; `triton-gateway check --config FILE` tests it"
         problems.append(Problem("the config file was refused, so the old settings stay", why, fix))
+    for each in (each for each in rollouts if each["state"] == "rolled_back"):
+        fix = f"name a better version as rollouts.{each['name']}.to, or raise its attempt"
+        what = f'rollout "{each["name"]}" was rolled back'
+        problems.append(Problem(what, each["reason"], fix, each["since"]))
     return {"state": state, "ready": not not_ready, "summary": f"{sentence}.", "problems": problems}
 
 
@@ -130,6 +139,21 @@ def _of_missing(directory: Directory, aliases: list[dict[str, Any]]) -> Iterator
             reason = "; ".join(f"{_label(each)} is {each['state']}" for each in sick)
             fix = f"load or mend that model, or change aliases.{alias['name']}"
             yield Problem(f'alias "{alias["name"]}" {how}', reason, fix)
+
+
+def _of_targets(aliases: list[dict[str, Any]], listed: set[str | None]) -> Iterator[Problem]:
+    """A canary's errors are too few to mark its model. Those `listed` have a problem already."""
+    for alias in aliases:
+        for target in alias["targets"]:
+            if target["failing"] and target["configured_share"]:
+                if target["model"] and target["model"] in listed:
+                    continue
+                yield Problem(
+                    f'alias "{alias["name"]}" has a target that fails',
+                    f"{_label(target)} failed {target['errors']} of {target['requests']} requests "
+                    "in the last minute",
+                    "read its last error in its model's row, or take its weight away",
+                )
 
 
 def _of_loads(directory: Directory, models: list[dict[str, Any]]) -> Iterator[Problem]:

@@ -4,6 +4,7 @@ import { ask, errorOf, isRefusal, key } from "./api.js";
 import { byId, h, update } from "./dom.js";
 import { clock, counted } from "./format.js";
 import { models, totals } from "./models.js";
+import { rollouts } from "./rollouts.js";
 import { aliases, events, problems, tenants } from "./sections.js";
 import { closeTry, openTry } from "./try.js";
 
@@ -112,6 +113,7 @@ function draw() {
   const nothing = report?.models.length ? "No model matches the filter." : "There are no models.";
   const sections = {
     models: report && (shown.length ? models(shown, openModels, report.time) : note(nothing)),
+    rollouts: report?.rollouts.length > 0 && rollouts(report.rollouts),
     aliases: report?.aliases.length > 0 && (shownAliases.length ? aliases(shownAliases) : note("No alias matches the filter.")),
     tenants: report?.tenants.length > 0 && tenants(report.tenants),
     events: report && events(report, wholeLists),

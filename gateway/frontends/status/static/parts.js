@@ -14,6 +14,10 @@ const STATES = {
   absent: ["–", "warn"],
   hung: ["✕", "bad"],
   failed: ["✕", "bad"],
+  shadowing: ["…", "plain"],
+  stepping: ["…", "plain"],
+  done: ["✓", "good"],
+  "rolled back": ["✕", "bad"],
 };
 
 export function badge(state) {

@@ -1,7 +1,7 @@
 // The problems, the aliases, the tenants and the events.
 
 import { h } from "./dom.js";
-import { ago, capital, clock, number, percent } from "./format.js";
+import { ago, capital, clock, counted, millis, number, percent } from "./format.js";
 import { FIGURE_COLUMNS, badge, figureCells, orNone, row, shareBar, table, tryButton, wideRow } from "./parts.js";
 
 // Shows the first `few` of a long list. `opened` holds the names of the lists that are shown whole.
@@ -40,13 +40,15 @@ export function aliases(shown) {
   ));
 }
 
-function target({ model, version, state, real_share: real, configured_share: set }, place) {
+function target({ model, version, state, real_share: real, configured_share: set, errors, p50_ms, p99_ms }, place) {
   return h("li",
     h("span", model ?? `target ${place + 1}`, version && h("span.muted", ` v${version}`), " ",
       state !== "healthy" && badge(state)),
     shareBar(real, set),
     h("span", real == null ? "no requests" : h("strong", percent(real)),
-      h("span.muted", ` in the last minute · set to ${percent(set)}`)),
+      h("span.muted", ` in the last minute · set to ${percent(set)}`),
+      real > 0 && h("small",
+        h(errors ? "span.bad" : "span", counted(errors, "error")), ` · p50 ${millis(p50_ms)} · p99 ${millis(p99_ms)}`)),
   );
 }
 
