@@ -24,6 +24,9 @@ from gateway.loading.resolver import Resolver
 from gateway.loading.use import Uses
 from gateway.pipeline.arrival_order import ArrivalOrder
 from gateway.pipeline.services import Services
+from gateway.rollouts.published import STAGES
+from gateway.rollouts.targets import with_rollouts
+from gateway.rollouts.trials import Trials
 from gateway.routing.dispatcher import Dispatcher
 from gateway.routing.plans import Plans
 from gateway.routing.router import Router
@@ -65,11 +68,13 @@ class Worker(Services):
     def report_now(self) -> None:
         self.health.report()
         self.reporter.report_now()
+        self.trials.report()
 
     async def tick(self, dispatcher: Dispatcher) -> None:
         """Slow until a call begins, since to wake costs an idle worker more than all else."""
         self.health.report()
         self.reporter.report()
+        self.trials.report()
         self.resolver.uses.renew(dispatcher.left_to_triton)
         self.budget.transfers.measure(monotonic())
         busy = dispatcher.at_work.is_set() or dispatcher.has_calls or self.budget.held
@@ -145,6 +150,7 @@ async def run_worker(settings: LiveSettings, link: Link, keys: ApiKeys) -> Async
             admission=admission,
             router=router,
             plans=plans,
+            trials=Trials(link, cluster, admission, dispatcher, cpu),
             arrival_order=ArrivalOrder(),
             sequences=FifoQueues(),
             metrics=metrics,
@@ -159,13 +165,16 @@ async def run_worker(settings: LiveSettings, link: Link, keys: ApiKeys) -> Async
         background = BackgroundTasks()
         for part in (cluster, shm, dispatcher, on_demand, rate_store, background):
             stack.push_async_callback(part.close)
+        stack.push_async_callback(worker.trials.close)
         # The link closes first, or a probe that is cancelled here would be blamed for a crash.
         stack.push_async_callback(link.close)
         stack.callback(worker.report_now)
 
         def follow_settings(changed: Changed) -> None:
-            if changed.has(SETTINGS):
-                settings.current = without_restart(settings.current, settings_on(board))[0]
+            if changed.has(SETTINGS) or changed[STAGES]:
+                given = with_rollouts(settings_on(board), board[STAGES])
+                settings.current = without_restart(settings.current, given)[0]
+                worker.trials.follow(settings.current)
                 set_log_level(settings.current.log)
                 names.follow()
                 admission.follow_all()
@@ -189,7 +198,7 @@ async def run_worker(settings: LiveSettings, link: Link, keys: ApiKeys) -> Async
 
         keys.refetcher = Refetcher(partial(link.ask, REFETCH))
         cluster.on_change = follow_cluster
-        board.watch("settings", follow_settings, SETTINGS, KEYS, SIGNING_KEYS)
+        board.watch("settings", follow_settings, SETTINGS, KEYS, SIGNING_KEYS, STAGES)
         cluster.start()
         board.watch("model names", follow_names, LEDGER, LISTING)
         health.start()

@@ -20,7 +20,7 @@ def unknown_key(path: list[str]) -> str | None:
             return f"{quoted(key)} follows a setting that has no parts"
         if key not in _fields(section):
             return f"{quoted(key)} is no setting; {_nearest_key(key, section)}"
-        annotation = section.model_fields[key].annotation
+        annotation = _fields(section)[key].annotation
         if key == "claims":  # each name is the user's, and a variable that is ignored lets more in
             return None
         if get_origin(annotation) is dict:
@@ -32,7 +32,8 @@ def unknown_key(path: list[str]) -> str | None:
 
 
 def _fields(section: type[BaseModel]) -> dict[str, FieldInfo]:
-    return {key: field for key, field in section.model_fields.items() if key != NO_SETTING}
+    fields = section.model_fields.items()
+    return {field.alias or key: field for key, field in fields if key != NO_SETTING}
 
 
 def _section_in(annotation: Any) -> type[BaseModel] | None:
@@ -79,4 +80,4 @@ def explain(error: ValidationError) -> str:
 
 
 def _is_type_name(key: str) -> bool:
-    return key == "Probe" or "[" in key
+    return key in ("Probe", "Compare") or "[" in key

@@ -35,6 +35,8 @@ def without_restart(in_use: Settings, new: Settings) -> tuple[Settings, list[str
     merged = new
     for name in NEED_A_RESTART:
         merged = _with_old_value(merged, in_use, name)
+    if merged.rollouts and not merged.store:
+        raise SetupError("its rollouts need the store, and to set store needs a restart")
     return merged, [name for name in NEED_A_RESTART if _get(new, name) != _get(in_use, name)]
 
 

@@ -19,7 +19,7 @@ from pydantic.json_schema import SkipJsonSchema
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from gateway.config.auth import Auth
-from gateway.config.rollout import Aliases, Loading, LoadingOfModel
+from gateway.config.rollout import Aliases, Loading, LoadingOfModel, Rollouts, check_rollouts
 from gateway.config.store import RedisUrl, StorePlace
 from gateway.config.tenants import DEFAULT_TENANT, TenantName, TenantSettings
 from gateway.config.text import TextOfModel
@@ -240,6 +240,7 @@ class Settings(Section):
     tenants: dict[TenantName, TenantSettings] = Field({}, max_length=10_000)
     store: StorePlace | None = Field(None, repr=False)
     rate_limit_store: RedisUrl | None = Field(None, repr=False)
+    rollouts: Rollouts = {}
     tls: Tls = Tls()
     triton_tls: TritonTls = TritonTls()
     cors: Cors = Cors()
@@ -269,6 +270,12 @@ class Settings(Section):
                     f"with no keys, {name} as an admin would be everyone; set auth.api_keys_file"
                 )
         return tenants
+
+    @field_validator("rollouts")
+    @classmethod
+    def _can_roll_out(cls, rollouts: Rollouts, info: ValidationInfo) -> Rollouts:
+        check_rollouts(rollouts, info.data.get("aliases", {}), bool(info.data.get("store")))
+        return rollouts
 
     @field_validator("metrics")
     @classmethod

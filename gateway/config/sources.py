@@ -153,6 +153,7 @@ def _override_models(tree: Tree, variables: list[Variable]) -> list[str]:
     models = models if isinstance(models, dict) else {}
     rest = Settings.model_validate(tree | {"models": {}})
     names = {*models, *rest.aliases, *(t.model for each in rest.aliases.values() for t in each)}
+    names.update(rest.rollouts, *((r.from_.model, r.to.model) for r in rest.rollouts.values()))
     if isinstance(required := rest.health.required_models, list):
         names.update(required)
     fits = {each.path[1]: fitting(each.path[1], names) for each in variables}

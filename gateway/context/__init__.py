@@ -29,6 +29,8 @@ class RequestContext:
     position: Position | None = None  # among the steps that must stay in order
     # steps/restrict.py
     sequence_ids: tuple[int | str, int | str] | None = None  # as given, and in Triton
+    # lifecycle.py, for steps/rollout.py
+    answered: Any = None  # what a shadow needs
     # steps/admit.py
     forecast: ReplyForecast | None = None  # of its reply's size
 

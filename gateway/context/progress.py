@@ -10,6 +10,8 @@ class Progress:
     in_pieces = False  # as several calls
     answered = False  # and one has had a response
     version = ""  # of the model that gave it
+    # While a rollout runs: the seconds of its batches in the model, and its own part of those.
+    ran = cost = 0.0
 
     def __init__(self, arrived: float) -> None:
         self.arrived = arrived

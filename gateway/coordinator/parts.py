@@ -23,6 +23,9 @@ from gateway.loading.published import ADMIN_LOAD, ADMIN_UNLOAD, LIST_MODELS, LOA
 from gateway.loading.repository import Repository
 from gateway.loading.unloads import Unloads
 from gateway.loading.upkeep import Upkeep
+from gateway.rollouts.keeper import RolloutKeeper
+from gateway.rollouts.published import STAGES
+from gateway.rollouts.targets import with_rollouts
 from gateway.runtime.background import BackgroundTasks
 from gateway.runtime.hub import Hub
 from gateway.runtime.link import HEARTBEAT
@@ -52,10 +55,11 @@ class Coordinator:
     def __init__(self, hub: Hub, numbers: SharedNumbers) -> None:
         board, metrics = hub.board, Metrics()
         self._hub, self._board, self._setup = hub, board, board.get(SETUP)
-        self._settings = settings = LiveSettings(settings_on(board))
+        self._settings = settings = LiveSettings(with_rollouts(settings_on(board), board[STAGES]))
         self._store = None if self._setup.looks_only else open_store(settings.current.store, board)
         self._cluster = cluster = PolledCluster(settings, hub)
         self._health = health = HealthKeeper(settings, hub, cluster)
+        self._rollouts = RolloutKeeper(settings, hub, self._store, cluster, health.snapshot)
         self._repository = repository = Repository(cluster, board)
         self._loader = loader = Loader(settings, board, cluster, numbers, metrics, self._store)
         self._upkeep = Upkeep(settings, cluster, repository, loader, hub)
@@ -85,6 +89,7 @@ class Coordinator:
         hub.handlers.add(REREAD, self._reread)
         hub.handlers.add(STARTED, self._wait_until_started)
         cluster.on_poll = self._follow_poll
+        self._rollouts.on_stage = self._follow_stages
 
     async def start(self) -> None:
         settings, background = self._settings.current, self._background
@@ -107,6 +112,7 @@ class Coordinator:
         background.repeat("metrics", HEARTBEAT, self._totals.add_own)
         background.repeat("watchdog", HEARTBEAT, self._watchdog.look)
         await self._cluster.start()
+        await self._rollouts.start()
         if not self._setup.looks_only:
             await self._upkeep.start()
             self._health.control = self._upkeep
@@ -134,11 +140,16 @@ class Coordinator:
             log.warning("there is no config file to reload; name one with --config")
 
     def _follow_settings(self) -> None:
-        self._settings.current = settings_on(self._board)
+        self._settings.current = with_rollouts(settings_on(self._board), self._board[STAGES])
+        self._rollouts.follow_settings()
         set_log_level(self._settings.current.log)
         self._keys.adopt(self._settings.current)
         self._signing_keys.adopt(self._settings.current)
         self._cluster.resolve_now.set()
+        self._follow_poll(changed=True)
+
+    def _follow_stages(self) -> None:
+        self._settings.current = with_rollouts(settings_on(self._board), self._board[STAGES])
         self._follow_poll(changed=True)
 
     def _follow_poll(self, changed: bool) -> None:

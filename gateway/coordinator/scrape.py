@@ -21,6 +21,7 @@ from prometheus_client.utils import floatToGoString
 from gateway.coordinator.health_lines import health_lines
 from gateway.coordinator.totals import COUNTS, Totals
 from gateway.health.published import HEALTH, REPLICA_HEALTH, VERDICT
+from gateway.rollouts.metrics import rollout_metrics
 from gateway.runtime.board import Board
 from gateway.runtime.hub import Hub, Member
 from gateway.runtime.messages import PeerLost
@@ -73,6 +74,7 @@ class Collector:
     def collect(self) -> Iterator[Metric]:
         yield from self._reported()
         yield from self._of_the_board()
+        yield from rollout_metrics(self.board)
 
     def _reported(self) -> Iterator[Metric]:
         series = defaultdict[str, dict[Labels, tuple[float, ...]]](dict)

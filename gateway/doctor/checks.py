@@ -15,7 +15,12 @@ from gateway.doctor.batching import examine_batching
 from gateway.doctor.login import examine_login
 from gateway.doctor.probe_text import probe_to_paste
 from gateway.doctor.report import Finding, Result, print_findings
-from gateway.doctor.rollout import examine_aliases, examine_control, examine_loading
+from gateway.doctor.rollout import (
+    examine_aliases,
+    examine_control,
+    examine_loading,
+    examine_rollouts,
+)
 from gateway.doctor.rows import examine_rows
 from gateway.doctor.store import examine_store
 from gateway.doctor.text import examine_text
@@ -103,6 +108,7 @@ async def _examine(settings: Settings, link: Link, repository: str | None) -> li
             loadable = set(await worker.resolver.loadable(settings))
             findings += examine_loading(settings, loadable)
             findings += examine_aliases(settings, worker.cluster, loadable)
+            findings += examine_rollouts(settings, worker.cluster, loadable)
             names = worker.cluster.names().union(loadable, settings.aliases)
             findings += _examine_names(settings, names)
         return findings

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from gateway.tensors.json_reply import json_size
 from gateway.tensors.model import Model
-from gateway.tensors.tensor import Buffer, Reply, Request
+from gateway.tensors.tensor import Buffer, Reply, Request, Tensor
 
 
 @dataclass(slots=True)
@@ -82,6 +82,10 @@ class Codec(ABC):
 
     @abstractmethod
     def encode(self, reply: Reply) -> Encoded: ...
+
+    def compared(self, reply: Reply) -> list[Tensor]:
+        """What the caller learns from the reply, for comparing two models."""
+        return reply.outputs
 
     def encode_work(self, reply: Reply) -> int:
         return sum(map(json_size, reply.outputs))

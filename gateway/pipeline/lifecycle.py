@@ -14,6 +14,7 @@ from gateway.errors import GatewayError
 from gateway.pipeline.codec import Codec, Encoded
 from gateway.pipeline.downstream import Downstream
 from gateway.pipeline.services import Services
+from gateway.pipeline.shadow import Answered
 from gateway.pipeline.steps.admit import admit_decoding, admit_parsing, admit_upload, expect_reply
 from gateway.pipeline.steps.authenticate import authenticate, prioritise
 from gateway.pipeline.steps.decode import decode, parse
@@ -36,6 +37,7 @@ from gateway.pipeline.steps.restrict import (
     restrict_parameters,
     with_private_id,
 )
+from gateway.pipeline.steps.rollout import count_for_rollouts
 from gateway.pipeline.steps.send import new_attempt, send, send_streaming
 from gateway.pipeline.steps.split import (
     refuse_if_unsplittable,
@@ -66,6 +68,8 @@ async def serve(services: Services, context: RequestContext, downstream: Downstr
         record(services, context, error)  # metrics and the log line
         if context.span:
             end_span(services, context, downstream, error)
+        if services.trials.by_name:
+            count_for_rollouts(services, context, downstream, error)
         context.claim.release(keep=reply.size if reply else 0)  # only the reply is in memory
         await downstream.finish(reply, error)
     finally:
@@ -149,6 +153,8 @@ async def _infer(
     else:
         expect_reply(services, context, model, codec, request)
         reply = await send(services, new_attempt(services, context, model, request))
+    if services.trials.by_name:
+        context.answered = Answered(model, codec, request, reply)
     return await encode(services, context, codec, request, reply)
 
 

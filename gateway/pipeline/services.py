@@ -9,6 +9,7 @@ from gateway.admission.replies import ReplyForecasts
 from gateway.context.deadline import Deadline
 from gateway.loading.resolver import Resolver
 from gateway.pipeline.arrival_order import ArrivalOrder
+from gateway.rollouts.trials import Trials
 from gateway.routing.plans import Plans
 from gateway.routing.router import Router
 from gateway.routing.sequence_targets import SequenceTargets
@@ -36,6 +37,7 @@ class Services:
     admission: AdmissionController
     router: Router
     plans: Plans
+    trials: Trials  # the rollouts that run
     arrival_order: ArrivalOrder  # of steps, until their model is known
     sequences: FifoQueues  # the steps of each sequence, by model
     metrics: Metrics

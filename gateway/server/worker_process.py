@@ -87,7 +87,9 @@ class WorkerProcess:
             if self._relay:
                 os.close(self._relay.worker_end)
         arguments = {
-            "settings": self._settings.current.model_dump(),
+            "settings": self._settings.current.model_dump(
+                by_alias=True,
+            ),
             "log_format": chosen_format(self._settings.current.log),
             "coordinator": self._coordinator,
             "sockets": self._sockets,

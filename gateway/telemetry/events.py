@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from gateway.runtime.board import Table
 
-Kind = Literal["health", "ejection", "restart", "load", "reload", "store"]
+Kind = Literal["health", "ejection", "restart", "load", "reload", "store", "rollout"]
 
 MAX_EVENTS = 4000
 _MAX_DETAIL = 500

@@ -203,7 +203,7 @@ class Gateway(Server):
             headers = {"Authorization": f"Bearer {key[1]}"}
         return self.http.get(url, headers=headers).raise_for_status().text
 
-    def metric(self, name, **labels):
+    def metric(self, name, /, **labels):
         """The sum of the samples of `gateway_<name>` that have these labels."""
         require_known(f"gateway_{name}", labels)
         return sum(

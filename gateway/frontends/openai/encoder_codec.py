@@ -16,7 +16,7 @@ from gateway.runtime.executor import pause_point
 from gateway.tensors.json_reply import JSON_BYTES_PER_VALUE
 from gateway.tensors.model import Model
 from gateway.tensors.offload import require_thread
-from gateway.tensors.tensor import Array, Reply, Request
+from gateway.tensors.tensor import Array, Reply, Request, Tensor, raw
 from gateway.text.long_text import Text, prefixed
 from gateway.text.tokens import Side, Tokens
 
@@ -192,6 +192,12 @@ class EncoderCodec(TextCodec):
     def results(self, reply: Reply) -> Array:
         """[texts, width]"""
         return self._batch.in_request_order(reply)
+
+    def compared(self, reply: Reply) -> list[Tensor]:
+        """A query's scores are one item, since it is their order that matters."""
+        rows = self.results(reply).astype(np.float32)
+        shape = rows.shape if self.query is None else (1, rows.size)
+        return [Tensor(self.task, "FP32", shape, [raw(rows)])]
 
     def refuse_if_not_finite(self, rows: Array) -> None:
         if np.count_nonzero(finite := np.isfinite(rows)) < rows.size:

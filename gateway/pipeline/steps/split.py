@@ -27,7 +27,7 @@ _POLL_TIMEOUT = 1.0
 _LOOK_FOR_ROOM_EVERY = 0.01
 
 
-class _Rows(Pieces):
+class Rows(Pieces):
     """For tensors that are cut as they are."""
 
     def __init__(self, model: Model, rows: int, cut: Callable[[int, int], Request]) -> None:
@@ -76,7 +76,7 @@ async def send_in_pieces(
     keep_version(context, model)
     if not (pieces := codec.pieces):
         work = batches.split_work(decoded)
-        pieces = _Rows(
+        pieces = Rows(
             model,
             decoded.rows,
             await services.cpu.decoding.run(work, batches.cutter, decoded, model),
