@@ -5,6 +5,7 @@ from itertools import pairwise
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic_settings import NoDecode
 
 from gateway.config.numbers import read_decimal
 from gateway.config.types import Count, Millis, MillisOrZero, Number, Section, Word, as_list
@@ -101,7 +102,7 @@ Aliases = Annotated[dict[Name, Targets], Field(max_length=10_000), AfterValidato
 
 
 class Compare(Section):
-    tolerance: Annotated[float, Number, Field(ge=0, le=1e9)] | None = None
+    tolerance: Annotated[float, Number, Field(ge=0, le=1e9)] | None = None  # with none, 0.0001
     cosine: Annotated[float, Number, Field(gt=0, le=1)] | None = None
     top: Count | None = None
 
@@ -132,13 +133,14 @@ def _rising(steps: list[float]) -> list[float]:
     return steps
 
 
+Steps = Annotated[list[Percentage], NoDecode, BeforeValidator(_as_steps), AfterValidator(_rising)]
+
+
 class Rollout(Section):
     from_: Annotated[ModelVersion, BeforeValidator(_as_target)] = Field(alias="from")
     to: Annotated[ModelVersion, BeforeValidator(_as_target)]
     shadow: Share = 0.2
-    steps: Annotated[list[Percentage], BeforeValidator(_as_steps), AfterValidator(_rising)] = Field(
-        [5, 25, 100], min_length=1, max_length=100
-    )
+    steps: Steps = Field([5, 25, 100], min_length=1, max_length=100)
     step_requests: Count = 200
     step_ms: MillisOrZero = 300_000
     compare: Annotated[Compare | Literal["off"], Word] = Compare()

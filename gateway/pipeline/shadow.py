@@ -4,7 +4,6 @@ It begins once the caller's answer is complete, and shares nothing with it that 
 bypasses the router, since it is never retried, and its errors must cast no suspicion on a caller.
 """
 
-import asyncio
 import copy
 import dataclasses
 from collections.abc import Callable
@@ -17,7 +16,7 @@ from gateway.config.rollout import Compare
 from gateway.context import RequestContext
 from gateway.context.caller import Caller
 from gateway.context.progress import Progress
-from gateway.errors import DeadlineExceeded, GatewayError, InvalidRequest, ModelError
+from gateway.errors import GatewayError, InvalidRequest, ModelError
 from gateway.pipeline.codec import Codec
 from gateway.pipeline.downstream import Downstream
 from gateway.pipeline.services import Services
@@ -38,7 +37,6 @@ from gateway.tensors.tensor import Reply, Request
 T = TypeVar("T")
 
 _BYTES = 1 / 8  # of limits.max_queued_bytes, and beside it
-_LATE_AFTER, _LATE_FACTOR = 5.0, 20  # seconds, and times as long as `from` took
 _supervised = Supervised("shadows")
 
 
@@ -133,27 +131,22 @@ class _Shadow:
         self._services, self._trial, self._answered, self._model = services, trial, answered, model
         self._settings, self._captured = context.settings, captured
         self._caller = Caller(context.caller.request_id, priority=Priority.LOW)
-        self._timeout = max(_LATE_AFTER, _LATE_FACTOR * context.progress.ran)
+        self._timeout = context.deadline.timeout
         self._progress = Progress(monotonic())
-        self._is_counted = False
         # Only here, so that both sides are timed on the same requests.
         trial.tally.old.add_time(context.progress.ran, context.progress.cost)
 
     async def run(self, request: Request, size: int) -> None:
-        """A late one is counted, but keeps its place and its bytes for as long as Triton has it."""
+        """It keeps its place and its bytes for as long as Triton has it. Health finds a hang."""
         job_owner.set(("", Priority.LOW))
-        late = partial(self.count_failure, DeadlineExceeded("the shadow is late"))
-        timer = asyncio.get_running_loop().call_later(self._timeout, late)
         try:
             with _supervised:
                 try:
                     codec, reply = await self._infer(request)
-                    timer.cancel()
                     self._count(await self._in_thread(partial(self._compare, codec, reply)))
                 except GatewayError as error:
                     self.count_failure(error)
         finally:
-            timer.cancel()
             self._services.trials.held_bytes -= size
             self._trial.allowance.end(self._progress.arrived, monotonic())
 
@@ -214,10 +207,8 @@ class _Shadow:
         return compare(rule, old.codec.compared(old.reply), found, old.model.max_batch > 0)
 
     def _count(self, comparison: Comparison | None) -> None:
-        if self._is_counted:
-            return
         tally, result = self._trial.tally, "answered"
-        tally.new.requests += 1
+        self._trial.add_answer(True)
         tally.new.add_time(self._progress.ran, self._progress.cost)
         if comparison:
             tally.compared += 1
@@ -230,19 +221,13 @@ class _Shadow:
         self._report(result)
 
     def count_failure(self, error: GatewayError) -> None:
-        if self._is_counted:
-            return
-        waited = self._progress.spent().get("triton", 0.0)
-        self._trial.add_failure(True, error, waited, monotonic())
-        is_late = isinstance(error, DeadlineExceeded) and waited
-        if is_late or isinstance(error, ModelError | InvalidRequest):
+        self._trial.add_failure(True, error, 0.0)
+        if isinstance(error, ModelError | InvalidRequest):
             self._report("failed")
         else:
-            self._is_counted = True
             _drop(self._services, self._trial)
 
     def _report(self, result: str) -> None:
-        self._is_counted = True
         self._services.metrics.rollout_compared.add(self._trial.name, result)
         if result in ("failed", "disagreed"):
             self._services.trials.report_bad_news()

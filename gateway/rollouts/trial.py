@@ -16,8 +16,6 @@ from gateway.rollouts.spare import Allowance
 from gateway.rollouts.tally import Side, Tally, note
 from gateway.triton.failures import SequenceLost
 
-_ONE_LOSS = 1.0  # seconds
-
 
 @dataclass(eq=False, slots=True)
 class Trial:
@@ -26,7 +24,7 @@ class Trial:
     stage: Stage
     tally: Tally = field(default_factory=Tally)  # since the last report
     allowance: Allowance = field(default_factory=Allowance)
-    _lost_at: dict[bool, float] = field(default_factory=dict)
+    _stalled: set[bool] = field(default_factory=set)  # the sides with no answer since
 
     @property
     def shadows(self) -> bool:
@@ -49,18 +47,23 @@ class Trial:
         is_first = self.stage.weight == self.rollout.steps[0] and not self.rollout.shadow
         return not self.shadows and (self.stage.weight < 100 or is_first)
 
-    def add_failure(self, is_new: bool, error: GatewayError, waited: float, now: float) -> None:
+    def add_answer(self, is_new: bool) -> None:
+        self.side(is_new).requests += 1
+        self._stalled.discard(is_new)
+
+    def add_failure(self, is_new: bool, error: GatewayError, waited: float) -> None:
         """`waited` is its time in Triton. Overload and missing replicas count for nobody."""
         side = self.side(is_new)
-        if isinstance(error, DeadlineExceeded | HungUp) and waited:
-            note(side.unanswered, waited)
-            return
-        if isinstance(error, ReplicaLost) and not isinstance(error, SequenceLost):
-            # A crash fails all that were inside, and at most one of them has caused it.
-            last, self._lost_at[is_new] = self._lost_at.get(is_new), now
-            if last is not None and now < last + _ONE_LOSS:
+        is_late = isinstance(error, DeadlineExceeded | HungUp) and waited > 0
+        if is_late or (isinstance(error, ReplicaLost) and not isinstance(error, SequenceLost)):
+            # A crash or a freeze of Triton fails all that is inside, so that counts once.
+            if is_new in self._stalled:
                 return
+            self._stalled.add(is_new)
         elif not isinstance(error, ModelError | InvalidRequest):
             return
-        side.requests += 1
-        side.errors += 1
+        if is_late:
+            note(side.unanswered, waited)
+        else:
+            side.requests += 1
+            side.errors += 1

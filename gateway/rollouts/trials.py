@@ -102,5 +102,5 @@ class Trials:
                 for trial in self.by_name.get(name, ()):
                     is_new = trial.is_new(call.model.name, call.model.version)
                     if is_new is not None and not trial.shadows:
-                        trial.side(is_new).requests += 1
+                        trial.add_answer(is_new)
                         trial.side(is_new).add_time(permit.ran, per_row * attempt.rows)

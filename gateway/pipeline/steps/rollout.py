@@ -1,7 +1,6 @@
 """Counts a request that has ended for its rollout, and may have it shadowed."""
 
 import random
-from time import monotonic
 
 from gateway.context import RequestContext
 from gateway.errors import GatewayError, HungUp, InvalidRequest
@@ -25,13 +24,13 @@ def count_for_rollouts(
             continue
         in_triton = progress.seconds.get("triton", 0.0)
         if error is None:
-            trial.side(is_new).requests += 1
+            trial.add_answer(is_new)
             if not trial.shadows:  # a stream's call may end after its request
                 trial.side(is_new).add_time(progress.ran or in_triton, progress.cost or in_triton)
             elif answered and random.random() < trial.rollout.shadow:
                 offer_shadow(services, trial, context, downstream, answered, _was_captured(context))
         elif _counts(services, trial, context, error):
-            trial.add_failure(is_new, error, in_triton, monotonic())
+            trial.add_failure(is_new, error, in_triton)
             if is_new:
                 services.trials.report_bad_news()
 
