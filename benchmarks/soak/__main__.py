@@ -17,7 +17,7 @@ import numpy as np
 import uvloop
 
 from benchmarks.measure import print_table
-from benchmarks.soak import grpc_callers, resources
+from benchmarks.soak import grpc_callers, resources, rollouts
 from benchmarks.soak.callers import KINDS, PATIENT_MS, Caller, PatientCaller, Results
 from benchmarks.soak.changes import REFUSAL, Operator, shared_settings
 from benchmarks.soak.faults import Faults
@@ -89,14 +89,15 @@ def check_merging(gateway, results):
         results.violate("nothing was merged", "use more callers")
 
 
-def start_servers(folder, stack):
+def start_servers(folder, stack, seconds):
     flags = FEW_THREADS, "--model-control-mode=explicit", *(f"--load-model={m}" for m in MODELS)
-    tritons = [stack.enter_context(Triton(folder / n, MODELS | ON_DEMAND, *flags)) for n in "ab"]
+    tritons = [Triton(folder / name, MODELS | ON_DEMAND, *flags) for name in "ab"]
+    tritons = [stack.enter_context(rollouts.with_versions(each)) for each in tritons]
     models = {name: {"keep_loaded": True} for name in MODELS}
     models["capped"]["max_inflight"] = MAX_INFLIGHT
     models["batched"]["split"] = True
     models["merged"]["merge"] = models["embed"]["merge"] = True
-    settings = shared_settings(folder / "gateway")
+    settings = shared_settings(folder / "gateway") | rollouts.settings(seconds)
     settings |= {"workers": WORKERS, "models": models, "grpc_port": free_port()}
     settings |= own_tmpdir(folder) or sys.exit("The soak needs a tmpfs under `unshare`")
     gateway = stack.enter_context(Gateway(folder / "gateway", *tritons, **settings))
@@ -106,7 +107,7 @@ def start_servers(folder, stack):
 
 def soak(options, folder, results):
     with contextlib.ExitStack() as stack:
-        tritons, gateway, grpc_port = start_servers(folder, stack)
+        tritons, gateway, grpc_port = start_servers(folder, stack, options.seconds)
         seeds = iter(np.random.default_rng(options.seed).spawn(options.callers + 8))
         faults = Faults(gateway, tritons, next(seeds))
         operator = Operator(gateway, next(seeds), faults, results)
@@ -134,6 +135,7 @@ def soak(options, folder, results):
         check_leaks(read, warm, results)
         uvloop.run(check_recovery(callers[0], results))
         uvloop.run(by_grpc[0].check_recovery())
+        uvloop.run(rollouts.check(gateway, callers[0], results))
         expected = MAX_INFLIGHT * len(tritons)
         permits = resources.usable_permits(gateway, tritons, "capped", expected)
         print(f"Permits that can be used: {permits:.0f} of {expected}. Faults: {dict(faults.done)}")

@@ -60,6 +60,7 @@ class Operator:
     async def change_weights(self):
         weight = int(self._rng.choice([0, 10, 50, 100]))
         self._settings["aliases"] = alias_with(weights := [weight, 100 - weight])
+        self._settings["rollouts"]["bad"]["attempt"] += 1
         self._settings["tenants"]["search"]["share"] = self._rng.uniform(1, 5)
         for target, own in zip(TARGETS, weights, strict=True):
             ends = min(self._in_use_until[target], monotonic() + APPLIES_WITHIN)

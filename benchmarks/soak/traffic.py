@@ -11,6 +11,7 @@ import numpy as np
 from benchmarks.soak.client import Answer
 from tests.frontends.openai.setting import MODELS as TEXT_MODELS
 from tests.merging.calls import SOURCES
+from tests.rollouts.rig import CANDIDATE
 from tests.support import repository
 from tests.support.client import binary_outputs, binary_request, events, fp32_request
 from tests.tenants.teams import as_tenant
@@ -25,6 +26,7 @@ MODELS = {
     "merged": SOURCES["batching"],
     "long": repository.puppet(instances=4),
     "green": repository.ModelSource("echo", repository.both("TEXT", "BYTES", [-1])),
+    "rolling": CANDIDATE,
     **{name: TEXT_MODELS[name] for name in ("embed", "pairs", "vllm")},
 }
 ON_DEMAND = {f"cold{number}": repository.puppet() for number in range(4)}
@@ -100,6 +102,18 @@ def through_alias(rng):
     headers = {"X-Routing-Key": rng.integers(100)} if rng.random() < 0.5 else {}
     body = _infer(ALIAS, {"TEXT": texts})
     return Case("/infer", body, lambda answer: _outputs(answer)["TEXT"] == texts, headers)
+
+
+def through_rollout(rng, name=None):
+    """Version 2 adds a millionth. Version 3 adds 1 as well, and only ever runs as a shadow."""
+    name, x = name or str(rng.choice(["good", "bad", "endless"])), rng.random((1, 8), np.float32)
+    expected = {"1": x, "2": x + np.float32(1e-6)} if name == "good" else {"1": x}
+
+    def is_right(answer):
+        reply = json.loads(answer.body)
+        return _same(reply["outputs"]["Y"], expected[reply["version"]])
+
+    return Case("/infer", _infer(name, {"X": x.tolist()}), is_right)
 
 
 def long_batch(rng):
@@ -235,6 +249,7 @@ KINDS = [
     long_batch,
     *[merged_rows] * 6,  # often enough that they meet in one worker
     through_alias,
+    *[through_rollout] * 2,
     json_v2,
     binary,
     uneven_outputs,

@@ -2,6 +2,12 @@
 
 import itertools
 
+from gateway.config.settings import Settings
+from gateway.rollouts.judge import Cause
+from gateway.rollouts.published import STANDINGS
+from gateway.rollouts.standing import Standing, State
+from gateway.rollouts.tally import Side, Tally
+from gateway.runtime.setup import Setup, first_board
 from tests.loading.rig import ALL_VERSIONS, XY, Site, bearer
 from tests.support import repository as models
 from tests.support.servers import FEW_THREADS, Triton, wait_for
@@ -32,6 +38,15 @@ def rollout(model="price", **own):
         "require": {"latency_ratio": 1000},
         "attempt": next(_attempts),
     } | own
+
+
+def board_with_a_rollback():
+    settings = Settings.model_validate({"store": "store", "rollouts": {"price": rollout()}})
+    tally = Tally(Side(9, ran={99: 9}), Side(9, ran={99: 9}), compared=9, disagreed=9)
+    standing = Standing(State.ROLLED_BACK, cause=Cause.DISAGREEMENT, tally=tally)
+    board = first_board(Setup(), settings)
+    board.put(STANDINGS, "price", (settings.rollouts["price"].key, standing))
+    return board
 
 
 class RollingSite(Site):

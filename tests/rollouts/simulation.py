@@ -82,15 +82,16 @@ def exchange(member, stored, now, number=1):
 def run(world, seed, rollout=DEFAULTS):
     rng, member, stored = np.random.default_rng(seed), Member("only", rollout), Stored("price")
     exchange(member, stored, now := 0.0)
-    on_to = 0
+    on_to = while_sound = 0
     while (standing := member.known).runs:
         extra = world.extra_errors * (on_to >= world.breaks_after)
         tally = _until_next_look(rng, world, rollout, standing, extra)
+        while_sound += tally.new.requests * (on_to < world.breaks_after)
         on_to += tally.new.requests
         now += (tally.old.requests + tally.new.requests * bool(standing.stage)) / world.rate
         member.add(standing.stage, tally, now)
         exchange(member, stored, now, on_to)
-    return Result(standing, on_to - world.breaks_after)
+    return Result(standing, on_to - while_sound)
 
 
 def share_rolled_back(world, seeds, rollout=DEFAULTS, within=math.inf):

@@ -58,10 +58,11 @@ def test_a_good_version_goes_through_its_stages_to_done(site):
     def said():
         return [each["message"] for each in site.report()["events"] if each["kind"] == "rollout"]
 
-    assert wait_for(lambda: len(said()) == 3 and said()) == [
+    assert wait_for(lambda: len(said()) >= 4 and said()) == [
         'rollout "price" is done',
         'rollout "price" sends 100% of its callers to the new version',
         'rollout "price" sends 50% of its callers to the new version',
+        'rollout "price" is shadowing',
     ]
 
 
@@ -75,8 +76,7 @@ def test_shadows_reach_no_caller_and_are_charged_to_nobody(site, price):
     after = site.metric("tenant_items_total"), site.metric("requests_total")
     assert after == tuple(each + len(versions) for each in before)
     assert 'tenant=""' not in site.scrape()
-    metadata = site.http.get("/v2/models/price/config").json()
-    assert metadata["name"] == "price" and site.version(version=2) == 2
+    assert site.http.get("/v2/models/price/ready").is_success and site.version(version=2) == 2
 
 
 def test_one_wrong_row_of_a_split_batch_rolls_it_back(site, price):
