@@ -2,12 +2,17 @@
 
 import contextlib
 import re
+import shutil
 
+import huggingface_hub
 import pytest
 
 from tests.docs.reader import Reader, blocks, exchanges
+from tests.support.servers import wait_for
 
 pytestmark = pytest.mark.slow
+
+DOWNLOAD = r"curl -fL --create-dirs -o (\S+) https://huggingface.co/(\S+)/resolve/main/(\S+)"
 
 
 @pytest.mark.parametrize("page", ["rollout.md", "loading.md"])
@@ -25,4 +30,25 @@ def test_the_guide_works_as_written(page, tmp_path):
             else:
                 assert language == "sh", f"this test cannot follow the block:\n{text}"
                 for command in text.splitlines():
-                    reader.run(command)
+                    if download := re.fullmatch(DOWNLOAD, command):
+                        fetch(reader, *download.groups())
+                    elif command.startswith("seq "):
+                        send_until_it_ends(reader, command)
+                    else:
+                        reader.run(command)
+
+
+def fetch(reader, path, repository, name):
+    """The same file, but through the hub's cache."""
+    (reader.folder / path).parent.mkdir(parents=True, exist_ok=True)
+    shutil.copy(huggingface_hub.hf_hub_download(repository, name), reader.folder / path)
+
+
+def send_until_it_ends(reader, command):
+    """In smaller rounds, so that it stops sooner."""
+
+    def has_ended():
+        reader.run(re.sub(r"\d+", "50", command, count=1))
+        return re.search(r'minilm\\?" (is done|was rolled)', (reader.folder / "log").read_text())
+
+    wait_for(has_ended, timeout=240)
