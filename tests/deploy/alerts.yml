@@ -180,6 +180,20 @@ tests:
             exp_annotations: {summary: The loop poll of the gateway at g keeps failing.}
       - {alertname: GatewayLoopFailing, eval_time: 7m}
 
+  - name: two gateways show one rollback, until the rollout is tried again
+    interval: 1m
+    input_series:
+      - {series: 'gateway_rollout_rolled_back{instance="g", name="price", cause="errors"}', values: _ _ 1x3 stale}
+      - {series: 'gateway_rollout_rolled_back{instance="h", name="price", cause="errors"}', values: _ _ 1x3 stale}
+    alert_rule_test:
+      - {alertname: GatewayRolloutRolledBack, eval_time: 1m}
+      - alertname: GatewayRolloutRolledBack
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: warning, name: price, cause: errors}
+            exp_annotations: {summary: The rollout price was rolled back for errors.}
+      - {alertname: GatewayRolloutRolledBack, eval_time: 7m}
+
   - name: the store of rates stays away
     interval: 1m
     input_series:
