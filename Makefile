@@ -8,7 +8,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 APT = $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive apt-get --quiet
 
 .PHONY: run test test-slow lint check-package check-page check-redis check-images check-deploy check-examples
-.PHONY: check-newer-triton check-typed-client bench-login bench-onnx
+.PHONY: check-newer-triton check-typed-client bench-login bench-onnx bench-rollouts
 .PHONY: run-examples fuzz bench bench-batch bench-grpc bench-overload bench-faults bench-fleet bench-loading bench-openai bench-status soak clean
 
 run: $(VENV)/.run
@@ -95,6 +95,9 @@ bench-onnx: $(VENV)/.dev
 
 bench-openai: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.openai_api $(ARGS)
+
+bench-rollouts: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.rollouts $(ARGS)
 
 bench-status: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.status $(ARGS)

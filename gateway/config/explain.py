@@ -54,8 +54,9 @@ def walk_settings(
     """Each setting's dotted name and default."""
     for key, field in _fields(section).items():
         inner = _section_in(field.annotation)
-        if inner is None or not isinstance(field.default, BaseModel | dict):
-            yield prefix + key, field.default
+        required = field.is_required()
+        if inner is None or not (required or isinstance(field.default, BaseModel | dict)):
+            yield prefix + key, None if required else field.default
         if inner is not None:
             named = ".NAME." if get_origin(field.annotation) is dict else "."
             yield from walk_settings(inner, prefix + key + named)

@@ -42,6 +42,8 @@ def gateway(triton, tmp_path_factory):
         "auth": {"oidc": {"issuer": ISSUER, "audience": AUDIENCE, "jwks_file": "jwks"}},
         "tenants": with_keys(folder, ops={"admin": True}, slow={"requests_per_second": 0.001}),
         "aliases": {"rolled": "puppet"},
+        "store": "store",
+        "rollouts": {"next": {"from": "puppet", "to": "cold"}},
         "models": {"embed": {"merge": True}, "vllm": {"chat_template": "chat.jinja"}},
     }
     with Gateway(folder, triton, grpc_port=grpc_port, **settings) as server:

@@ -31,7 +31,7 @@ def load(monkeypatch):
 
 def look_up(value, name, model):
     for key in name.split("."):
-        value = value[model] if key == "NAME" else getattr(value, key)
+        value = value[model] if key == "NAME" else getattr(value, key + "_" * (key == "from"))
     return portable(value)
 
 

@@ -17,6 +17,7 @@ _TEXT, _OFF = {"type": "string"}, {"const": False}
 # pydantic leaves its own words for the bounds that follow a validator.
 _BOUNDS = {"gt": "exclusiveMinimum", "ge": "minimum", "lt": "exclusiveMaximum", "le": "maximum"}
 _ALSO = {"shm.file_mode": _TEXT, "shm.mode": _OFF, "models.NAME.probe": _OFF}
+_ALSO |= {"rollouts.NAME.compare": _OFF, "rollouts.NAME.from": _TEXT, "rollouts.NAME.to": _TEXT}
 _AS_THEY_ARE = ("file_mode", "NAME")  # the last is a probe's parameter
 
 
@@ -52,6 +53,8 @@ def build():
             node["type"] = ["object", "null"]
         if also := _ALSO.get(name, _TEXT if "array" in kinds else None):
             node = {"anyOf": [node, also]}
+        if name.startswith("rollouts.") and path[-1] == "version":
+            node["type"] = ["integer", "string"]
         if name == "aliases":  # a lone target needs no list, and a target may be only a name
             targets = node["additionalProperties"]
             targets["items"]["properties"]["version"]["type"] = ["integer", "string"]

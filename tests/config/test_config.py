@@ -137,7 +137,13 @@ def test_the_docs_give_every_setting_with_its_default():
             tree = {section: tree}
         if sections == ["tenants", "NAME"]:  # only this tenant needs no keys file
             tree, name = {"tenants": {"default": {key: value}}}, name.replace("NAME", "default")
+        if sections[:1] == ["rollouts"]:  # it needs a store, and its two models
+            if key == "model":
+                continue
+            for side in ("from", "to"):
+                tree["rollouts"]["NAME"].setdefault(side, {})["model"] = side
+            tree["store"] = "store"
         found = Settings.model_validate(tree)
-        for part in name.split("."):
+        for part in name.replace(".from.", ".from_.").split("."):
             found = getattr(found, part) if isinstance(found, BaseModel) else found[part]
         assert found == defaults[name.replace(".default.", ".NAME.")], name

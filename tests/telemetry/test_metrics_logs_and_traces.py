@@ -12,9 +12,9 @@ from gateway.coordinator.scrape import Collector
 from gateway.coordinator.totals import COUNTS
 from gateway.health.published import HEALTH, REPLICA_HEALTH, ReplicaVerdict
 from gateway.health.state import ModelHealth
-from gateway.runtime.board import Board
 from gateway.telemetry.metrics import Counter, Gauge, Histogram, Metrics
 from gateway.telemetry.reports import FAILING_LOOPS
+from tests.rollouts.rig import board_with_a_rollback
 from tests.support import repository as models
 from tests.support.metrics import documented_metrics
 from tests.support.servers import Gateway, Triton, free_port, wait_for
@@ -39,7 +39,7 @@ def gateway(triton, tmp_path_factory):
 
 
 def test_the_table_in_the_docs_is_what_a_gateway_exports():
-    metrics, board = Metrics(), Board()
+    metrics, board = Metrics(), board_with_a_rollback()
     for each in (*metrics.all(Counter), *metrics.all(Histogram)):
         amounts = (0,) * (len(each.bounds) + 2) if isinstance(each, Histogram) else (0,)
         board.put(COUNTS, (each.name, each.labels), amounts)

@@ -43,6 +43,12 @@ http:
     send: {json: {model: vllm, prompt: x, n: 2}}
     status: 400
     body: {error: {message: <text>, type: invalid_request_error, param: n, code: invalid_request}}
+  - route: GET /status
+    body:
+      rollouts:
+        - {name: next, state: shadowing, weight: 0, reason: <text>, cause: null, why_not_shadowed: null,
+           from: &side {model: <text>, requests: 0, errors: 0, p50_ms: null, p95_ms: null}, to: *side,
+           compared: 0, disagreed: 0, agreement: null, dropped: 0, disagreeing_requests: []}
 
 over its rate: {status: 429, body: {code: rate_limited}, headers: {retry-after: '~[1-9]\d*$'}}
 
@@ -64,6 +70,10 @@ metrics:
   gateway_tenant_seconds_total: [counter, [model, tenant]]
   gateway_tenant_tokens_total: [counter, [kind, model, tenant]]
   gateway_rate_limit_store_down: [gauge, []]
+  gateway_rollout_state: [gauge, [name, state]]
+  gateway_rollout_weight: [gauge, [name]]
+  gateway_rollout_requests: [gauge, [name, side]]
+  gateway_rollout_errors: [gauge, [name, side]]
   gateway_store_down: [gauge, []]
   gateway_config_reloads_total: [counter, [result]]
   gateway_config_refused: [gauge, []]
@@ -74,11 +84,16 @@ metrics:
   gateway_log_lines_dropped_total: [counter, []]
 # These need a fault. The tests that bring it about can read only the metrics that the docs list.
 metrics of faults:
+  gateway_rollout_rolled_back: [gauge, [cause, name]]
+  gateway_rollout_latency_seconds: [gauge, [name, side]]
+  gateway_rollout_agreement: [gauge, [name]]
+  gateway_rollout_compared_total: [counter, [name, result]]
   gateway_loop_failures_total: [counter, [loop]]
   gateway_loop_failing: [gauge, [loop]]
   gateway_dropped_replies_total: [counter, [model]]
   gateway_ejections_total: [counter, [model]]
 label_values:
+  gateway_rollout_state: {state: [shadowing, stepping, done, rolled_back]}
   gateway_tenant_requests_total: {code: [ok, rate_limited]}
   gateway_tenant_tokens_total: {kind: [prompt, completion]}
   gateway_config_reloads_total: {result: [ok, error]}

@@ -21,6 +21,17 @@ aliases:
     - {model: detector, version: 1, weight: 90}
     - {model: detector, version: 2, weight: 10}
   plain: detector
+rollouts:
+  detector:
+    from: {model: old, version: 1}
+    to: {model: new, version: 2}
+    shadow: 0.5
+    steps: [10, 100]
+    step_requests: 50
+    step_ms: 60000
+    compare: {cosine: 0.98}
+    require: {agreement: 0.9, extra_errors: 0.02, latency_ratio: 2}
+    attempt: 2
 loading:
   on_demand: true
   max_models: 5

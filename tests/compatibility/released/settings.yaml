@@ -85,6 +85,21 @@ optional:
     - >-
       {"plain": "detector", "split": [{"model": "detector", "version": 1, "weight": 90},
       {"model": "detector", "version": 2, "weight": 10}]}
+  rollouts.NAME.from.model: [null, old, old]
+  rollouts.NAME.from.version: ["", "1", "1"]
+  rollouts.NAME.to.model: [null, new, new]
+  rollouts.NAME.to.version: ["", "2", "2"]
+  rollouts.NAME.shadow: [0.2, 0.5, "0.5"]
+  rollouts.NAME.steps: [[5, 25, 100], [10, 100], "10,100"]
+  rollouts.NAME.step_requests: [200, 50, "50"]
+  rollouts.NAME.step_ms: [300000, 60000, "60000"]
+  rollouts.NAME.compare.tolerance: [null, null, ""]
+  rollouts.NAME.compare.cosine: [null, 0.98, "0.98"]
+  rollouts.NAME.compare.top: [null, null, ""]
+  rollouts.NAME.require.agreement: [0.99, 0.9, "0.9"]
+  rollouts.NAME.require.extra_errors: [0.01, 0.02, "0.02"]
+  rollouts.NAME.require.latency_ratio: [1.5, 2, "2"]
+  rollouts.NAME.attempt: [1, 2, "2"]
   loading.on_demand: [false, true, "true"]
   loading.max_models: [null, 5, "5"]
   loading.max_overlap: [0, 2, "2"]
