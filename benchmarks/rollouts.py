@@ -45,8 +45,10 @@ def goodput(folder, load, seconds, rounds):
         sampled = gateway.metric("rollout_compared_total")
     plain, shadowed = (statistics.mean(rates[name]) for name in ("old", "rolled"))
     kept = shadowed / plain
+    kept_by_round = [a / b for a, b in zip(rates["rolled"], rates["old"], strict=True)]
+    shown = f"{kept:.1%} ({min(kept_by_round):.0%} to {max(kept_by_round):.0%})"
     shadows = f"{ran:.0f} of {sampled:.0f}"
-    return [title, f"{plain:.1f}", f"{shadowed:.1f}", f"{kept:.1%}", shadows, met(kept >= 0.98)]
+    return [title, f"{plain:.1f}", f"{shadowed:.1f}", shown, shadows, met(kept >= 0.98)]
 
 
 def verdicts(runs):

@@ -11,7 +11,7 @@ from gateway.health.view import HealthView
 from gateway.loading.load_requests import LoadRequests
 from gateway.loading.published import LEDGER, LISTING, MISSED
 from gateway.loading.use import Uses
-from gateway.routing.aliases import Choice, by_weight
+from gateway.routing.aliases import Choice, by_weight, ranked, sole
 from gateway.runtime.board import Board
 from gateway.tensors.model import Model
 from gateway.triton.mirror import MirroredCluster
@@ -96,6 +96,11 @@ class Resolver:
                 return choice
             unfit[choice] = fitness
         return min(unfit, key=unfit.__getitem__)
+
+    def first(self, settings: Settings, name: str, version: str, key: bytes) -> Choice:
+        """Where a new request to an alias goes. One target in use needs no weighing."""
+        only = sole(settings.aliases, name) if not version else None
+        return only or self.choose(settings, ranked(settings.aliases, name, version, key))
 
     def another(
         self, settings: Settings, choices: Iterable[Choice], tried: Container[tuple[str, str]]

@@ -56,6 +56,8 @@ def offer_shadow(
     captured: bool,
 ) -> None:
     """It never raises, since the caller is yet to get its answer."""
+    if monotonic() < trial.rests_until:  # at full load, this must cost next to nothing
+        return _drop(services, trial)
     with _supervised:
         settings, trials, (old, codec, request, reply) = context.settings, services.trials, answered
         new = _candidate(services, trial, context)
@@ -85,6 +87,9 @@ def _candidate(services: Services, trial: Trial, context: RequestContext) -> Mod
     """None if it cannot run now. One that loads on demand is asked for."""
     resolver, choice = services.resolver, Choice(trial.rollout.to.model, trial.rollout.to.version)
     if model := resolver.known(choice):
+        if context.settings.loading.on_demand:  # so that it is not unloaded as idle
+            (use := resolver.uses[model.name]).begin()
+            use.end()
         return model if services.admission.available(model) else None
     if resolver.is_cold(context.settings, choice):
         resolver.on_demand.begin(choice.model)

@@ -24,6 +24,7 @@ class Trial:
     stage: Stage
     tally: Tally = field(default_factory=Tally)  # since the last report
     allowance: Allowance = field(default_factory=Allowance)
+    rests_until: float = 0.0  # no shadow begins before this
     _stalled: set[bool] = field(default_factory=set)  # the sides with no answer since
 
     @property

@@ -22,6 +22,7 @@ from gateway.runtime.setup import WORKERS
 from gateway.tensors.model import Model
 from gateway.triton.mirror import MirroredCluster, MirroredReplica
 
+_FULL_FOR = 0.02  # seconds for which a finding of full load holds
 _AT_ONCE_EVERY = 0.002  # bad news does not wait for the worker's tick
 
 
@@ -74,7 +75,10 @@ class Trials:
 
     def may_shadow(self, trial: Trial, old: Model, new: Model) -> bool:
         sharers = trial.stage.gateways * max(len(self._link.board.get(WORKERS)), 1)
-        return trial.allowance.admits(self._is_full(old, new), sharers, monotonic())
+        is_full, now = self._is_full(old, new), monotonic()
+        if not (admitted := trial.allowance.admits(is_full, sharers, now)) and is_full:
+            trial.rests_until = now + _FULL_FOR
+        return admitted
 
     def _is_full(self, old: Model, new: Model) -> bool:
         """Triton's counters are up to half a second old, so it also looks at what waits now."""

@@ -27,6 +27,17 @@ def ranked(aliases: Aliases, name: str, version: str = "", key: bytes = b"") -> 
     return _walk(aliases, Choice(name, version), lambda alias, t: _draw(key, alias, t), set())
 
 
+def sole(aliases: Aliases, name: str) -> Choice | None:
+    """The alias's only choice, if it leads straight to one model."""
+    found = None
+    for target in aliases[name]:
+        if target.weight or target.stands_by:
+            if found or (target.model != name and target.model in aliases):
+                return None
+            found = Choice(target.model, target.version)
+    return found
+
+
 def by_weight(aliases: Aliases, name: str, version: str = "") -> list[Choice]:
     """The same choices, the heaviest first."""
     return list(_walk(aliases, Choice(name, version), lambda _, target: -target.weight, set()))

@@ -27,17 +27,22 @@ def count_for_rollouts(
             trial.add_answer(is_new)
             if not trial.shadows:  # a stream's call may end after its request
                 trial.side(is_new).add_time(progress.ran or in_triton, progress.cost or in_triton)
-            elif answered and random.random() < trial.rollout.shadow:
-                offer_shadow(services, trial, context, downstream, answered, _was_captured(context))
+            elif answered:
+                draw, captured = _as_captured(context)
+                if draw < trial.rollout.shadow:
+                    offer_shadow(services, trial, context, downstream, answered, captured)
         elif _counts(services, trial, context, error):
             trial.add_failure(is_new, error, in_triton)
             if is_new:
                 services.trials.report_bad_news()
 
 
-def _was_captured(context: RequestContext) -> bool:
-    """Whether `requests --id` will find it."""
-    return False
+def _as_captured(context: RequestContext) -> tuple[float, bool]:
+    """Its draw for a sample, and whether `requests --id` will find it.
+
+    With one draw for both samples, as many shadows as can be are of captured requests.
+    """
+    return random.random(), False
 
 
 def _counts(services: Services, trial: Trial, context: RequestContext, error: GatewayError) -> bool:
