@@ -1,11 +1,14 @@
 """Rollouts from start to end, on a real Triton."""
 
+import numpy as np
 import pytest
+from tritonclient.grpc import InferenceServerClient, InferInput
 
 from tests.loading.rig import ALL_VERSIONS, XY, bearer, together
 from tests.rollouts.rig import CANDIDATE, ZERO, RollingSite, has_ended, rollout, triton_with
 from tests.support import repository as models
-from tests.support.servers import wait_for
+from tests.support.client import fp32_request
+from tests.support.servers import Gateway, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -19,6 +22,7 @@ STATEFUL = models.ModelSource(
 )
 OTHER = models.ModelSource("candidate", XY + "max_batch_size: 2")
 ENDLESS = 10**9
+PATH = "/v2/models/price/infer"
 
 
 @pytest.fixture(scope="module")
@@ -77,6 +81,34 @@ def test_shadows_reach_no_caller_and_are_charged_to_nobody(site, price):
     assert after == tuple(each + len(versions) for each in before)
     assert 'tenant=""' not in site.scrape()
     assert site.http.get("/v2/models/price/ready").is_success and site.version(version=2) == 2
+
+
+def test_large_tensors_are_compared_over_http_and_grpc(site):
+    site.begin(step_requests=ENDLESS)
+    x = np.random.default_rng(0).random((1, 200_000), np.float32)
+    tensor = InferInput("X", x.shape, "FP32")
+    tensor.set_data_from_numpy(x)
+    key = {"authorization": bearer("user")["Authorization"]}
+    with InferenceServerClient(site.grpc_address) as client:
+        for send in (
+            lambda: np.array_equal(client.infer("price", [tensor], headers=key).as_numpy("Y"), x),
+            lambda: x.tobytes() in site.http.post(PATH, **fp32_request(x)).content,
+        ):
+            wanted = site.standing()["compared"] + 3
+            standing, right = site.send_until(lambda s, n=wanted: s["compared"] >= n, send=send)
+            assert all(right) and standing["agreement"] == 1
+
+
+def test_doctor_examines_rollouts(tmp_path, triton):
+    missing = {"to": {"model": "price", "version": 3}}
+    rollouts = {"good": rollout(), "early": rollout(**missing), "kept": rollout("stateful")}
+    doctor = Gateway(tmp_path, triton, arguments=["doctor"], store="store", rollouts=rollouts)
+    doctor.launch().process.wait(120)
+    said = " ".join(doctor.log().split())
+    assert 'from model "price" version 1 to model "price" version 2' in said
+    assert 'version 3 of "price" is not loaded' in said
+    assert "it is not shadowed, as the model keeps state" in said
+    assert not (tmp_path / "store").exists()
 
 
 def test_one_wrong_row_of_a_split_batch_rolls_it_back(site, price):

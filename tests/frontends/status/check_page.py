@@ -416,6 +416,18 @@ def test_try_links_to_the_models_document_with_and_without_a_key(visit, triton, 
         expect(popup.value.locator("body")).to_contain_text('"title":"Model worker"')
 
 
+def test_a_rollout_shows_its_figures_and_why_it_was_rolled_back(visit, triton, tmp_path):
+    rollouts = {MARKUP: {"from": "worker", "to": "words", "steps": [100], "shadow": 0}}
+    with Gateway(tmp_path, triton, store="store", rollouts=rollouts) as gateway:
+        page = visit(None, server=gateway)
+        table = page.locator("table.rollouts")
+        expect(table.locator("tbody th")).to_have_text(MARKUP)
+        expect(table).to_contain_text("Not shadowed, as the model is a generator")
+        wait_for(lambda: gateway.infer(MARKUP, {"X": [1]}).is_success)  # only `from` takes X
+        expect(table.locator(".badge")).to_contain_text("rolled back")
+        expect(table).to_contain_text(re.compile(r"fails more often: to failed \d+ of \d+"))
+
+
 def test_names_errors_and_outputs_stay_text(visit):
     page = visit()
     expect(page.locator("table.aliases tbody th").first).to_have_text(MARKUP)
