@@ -26,7 +26,7 @@ async def resolve(
     settings, resolver, may_use = context.settings, services.resolver, context.tenant.may_use(name)
     context.target.asked = name, version
     if name in settings.aliases:
-        choice = resolver.choose(settings, _choices(context, None))
+        choice = resolver.first(settings, name, version, context.caller.routing_key)
     else:
         choice = Choice(name, version)
     if may_use and (model := resolver.known(choice)):
