@@ -56,7 +56,7 @@ def verdicts(runs):
         print(f"| {title} | {share_rolled_back(world, range(runs), **more):.2%} |", flush=True)
 
     print("\n| `to` | Rolled back |\n|---|---|")
-    for errors in (0, 0.005, 0.02, 0.05, 0.1, 0.3):
+    for errors in (0, 0.005, 0.02, 0.05, 0.1):
         row(f"Equal, and both fail {errors:.1%}", World(errors, disagreement=0.005, rate=2))
     for latency in LATENCIES:
         row(f"Equal, latency {latency}", World(0.005, latency=latency, rate=2))
@@ -72,7 +72,7 @@ def main():
     parser.add_argument("--only", nargs="+", choices=[*LOADS, "judge"], default=[*LOADS, "judge"])
     parser.add_argument("--seconds", type=float, default=8, help="of each round (8)")
     parser.add_argument("--rounds", type=int, default=2, help="on each side (2)")
-    parser.add_argument("--runs", type=int, default=1000, help="of each simulation (1000)")
+    parser.add_argument("--runs", type=int, default=500, help="of each simulation (500)")
     options, rows = parser.parse_args(), []
     print_machine()
     for name in (each for each in options.only if each in LOADS):

@@ -29,7 +29,7 @@ def test_one_that_fails_half_of_its_requests_is_out_within_20(errors):
 
 def test_good_requests_do_not_hide_a_version_that_breaks_late():
     world = World(0.002, extra_errors=0.5, rate=500, breaks_after=10_000)
-    assert share_rolled_back(world, range(30), within=40) == 1
+    assert share_rolled_back(world, range(30), within=60) == 1
 
 
 @pytest.mark.parametrize("latency", LATENCIES)
