@@ -7,9 +7,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 APT = $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive apt-get --quiet
 
-.PHONY: run test test-slow lint check-package check-page check-redis check-images check-deploy check-examples
-.PHONY: check-newer-triton check-typed-client bench-login bench-onnx
-.PHONY: run-examples fuzz bench bench-batch bench-capture bench-grpc bench-overload bench-faults bench-fleet bench-loading bench-openai bench-status soak clean
+.PHONY: $(shell sed -n "s/^\([a-z][a-z-]*\):.*/\1/p" Makefile)
 
 run: $(VENV)/.run
 	@exec $(BIN)/triton-gateway demo $(ARGS)
@@ -98,6 +96,9 @@ bench-onnx: $(VENV)/.dev
 
 bench-openai: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.openai_api $(ARGS)
+
+bench-rollouts: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.rollouts $(ARGS)
 
 bench-status: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.status $(ARGS)

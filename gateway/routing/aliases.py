@@ -27,6 +27,17 @@ def ranked(aliases: Aliases, name: str, version: str = "", key: bytes = b"") -> 
     return _walk(aliases, Choice(name, version), lambda alias, t: _draw(key, alias, t), set())
 
 
+def sole(aliases: Aliases, name: str) -> Choice | None:
+    """The alias's only choice, if it leads straight to one model."""
+    found = None
+    for target in aliases[name]:
+        if target.weight or target.stands_by:
+            if found or (target.model != name and target.model in aliases):
+                return None
+            found = Choice(target.model, target.version)
+    return found
+
+
 def by_weight(aliases: Aliases, name: str, version: str = "") -> list[Choice]:
     """The same choices, the heaviest first."""
     return list(_walk(aliases, Choice(name, version), lambda _, target: -target.weight, set()))
@@ -35,6 +46,16 @@ def by_weight(aliases: Aliases, name: str, version: str = "") -> list[Choice]:
 def listed(aliases: Aliases, name: str) -> list[Choice]:
     """The same choices in the order of the settings, and also those with a weight of 0."""
     return list(_walk(aliases, Choice(name), lambda *_: 0, set(), weightless=True))
+
+
+def leads_through(aliases: Aliases, name: str) -> set[str]:
+    """The alias, and every alias below it."""
+    found, todo = set[str](), [name]
+    while todo:
+        if (name := todo.pop()) in aliases and name not in found:
+            found.add(name)
+            todo += [target.model for target in aliases[name]]
+    return found
 
 
 def _walk(
@@ -48,7 +69,10 @@ def _walk(
     if name not in aliases:
         yield asked
         return
-    targets = [each for each in aliases[name] if each.weight or version or weightless]
+    if version:
+        targets = [each for each in aliases[name] if each.takes_versions]
+    else:
+        targets = [each for each in aliases[name] if each.weight or weightless or each.stands_by]
     if len(targets) > 1:
         targets.sort(key=lambda target: rank(name, target))
     if version:  # the targets that have this version, or may have it, come first
