@@ -42,15 +42,16 @@ class Recorder:
     def start(self) -> None:
         self._background.repeat("capture", 0, self._step)
 
-    def add(self, row: Row) -> None:
+    def add(self, row: Row) -> bool:
         if self.held + (size := size_of(row)) > BUFFER_BYTES:
             self.count(row.model, NO_BUFFER)
-            return
+            return False
         self._rows.append(row)
         self.held += size
         self._size += size
         if self._size > _WRITE_AT_BYTES:
             self._much.set()
+        return True
 
     async def _step(self) -> None:
         if self._settings.current.capture.dir:

@@ -36,6 +36,7 @@ class RequestContext:
     forecast: ReplyForecast | None = None  # of its reply's size
     # steps/capture.py
     recording: Recording | None = None  # set once it is decoded, if it is being captured
+    is_captured = False  # its record is on its way to the disk
     capture_draw: float | None = None  # it is in the sample if this is below the model's share
 
     def __init__(self, caller: Caller, settings: Settings, budget: ByteBudget) -> None:

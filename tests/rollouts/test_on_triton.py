@@ -1,5 +1,8 @@
 """Rollouts from start to end, on a real Triton."""
 
+import json
+import subprocess
+
 import numpy as np
 import pytest
 from tritonclient.grpc import InferenceServerClient, InferInput
@@ -8,7 +11,7 @@ from tests.loading.rig import ALL_VERSIONS, XY, bearer, together
 from tests.rollouts.rig import CANDIDATE, ZERO, RollingSite, has_ended, rollout, triton_with
 from tests.support import repository as models
 from tests.support.client import fp32_request
-from tests.support.servers import Gateway, wait_for
+from tests.support.servers import COMMAND, Gateway, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -127,6 +130,22 @@ def test_one_wrong_row_of_a_split_batch_rolls_it_back(site, price):
     assert site.metric("rollout_compared_total", name="price", result="disagreed") > 0
     assert site.metric("rollout_rolled_back", name="price", cause="disagreement") == 1
     assert 'rollout "price" was rolled back' in [each["what"] for each in site.report()["problems"]]
+
+
+def test_the_requests_that_it_names_were_captured(site, price):
+    price.set("wrong-2")
+    capture = {"capture": {"dir": "captured"}, "models": {"price": {"capture": 0.5}}}
+    site.begin(settings=capture, require={"agreement": 0.5}, step_requests=ENDLESS)
+    ids = site.send_until(has_ended)[0]["disagreeing_requests"]
+    command = [*COMMAND, "requests", "--dir", site.folder / "captured"]
+
+    def captured():
+        lines = subprocess.run(command, capture_output=True).stdout.splitlines()
+        return {json.loads(line)["id"] for line in lines}
+
+    assert ids and wait_for(lambda: captured() >= set(ids))
+    wait_for(lambda: any(ids[-1] in (each["detail"] or "") for each in site.report()["events"]))
+    assert site.standing(tenant="user")["disagreeing_requests"] is None
 
 
 def test_one_that_fails_half_of_its_requests_is_out_within_20(site, price):

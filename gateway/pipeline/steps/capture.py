@@ -115,7 +115,7 @@ def end_capture(
         requests,
         responses,
     )
-    recorder.add(tuple.__new__(Row, row))  # twice as fast as Row(...)
+    context.is_captured = recorder.add(tuple.__new__(Row, row))  # twice as fast as Row(...)
 
 
 def _is_sampled(context: RequestContext, model: str) -> bool:

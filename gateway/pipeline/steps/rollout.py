@@ -42,7 +42,8 @@ def _as_captured(context: RequestContext) -> tuple[float, bool]:
 
     With one draw for both samples, as many shadows as can be are of captured requests.
     """
-    return random.random(), False
+    draw = context.capture_draw
+    return random.random() if draw is None else draw, context.is_captured
 
 
 def _counts(services: Services, trial: Trial, context: RequestContext, error: GatewayError) -> bool:
