@@ -48,6 +48,7 @@ class ReplicaCapacity:
     sequence_steps: int = 0  # later steps of sequences, which do not count against it
     inflight: int = 0  # calls
     jobs: int = 0  # in those
+    granted: int = 0  # calls so far
     streams: int = 0  # those in flight that have begun to respond
     closed_until: float = 0.0  # so that nothing joins the batch of a request that must be alone
     alone_inside: int = 0
@@ -185,6 +186,8 @@ class ReplicaCapacity:
         if not self.load and not job.probe and not self.limit.side_by_side:
             self.latency.resume(now)
         permit.stretch = self.stretch(job, self.load)
+        permit.first_in_line = self.inflight == self.streams
+        self.granted += 1
         self._count(permit, 1)
         self.last_granted, self.passed_over = now, 0
         permit.position, permit.beside = self.load, self.limit.workers.load

@@ -10,7 +10,7 @@ from gateway.admission.cpu import CpuLoad
 from gateway.admission.job import Job
 from gateway.admission.limit import OtherWorkers
 from gateway.admission.max_inflight import MaxInflight
-from gateway.admission.scheduler import Scheduler
+from gateway.admission.scheduler import OnRelease, Scheduler
 from gateway.admission.split_batch import SplitBatch
 from gateway.config.live import LiveSettings
 from gateway.errors import Unavailable
@@ -41,6 +41,7 @@ class AdmissionController:
     ) -> None:
         self.schedulers: dict[str, Scheduler] = {}  # by model key
         self.on_change: Callable[[Scheduler], None] = lambda _: None  # its jobs need a tick
+        self.on_release: OnRelease = lambda *_: None
         self.advice: Callable[[str, Model], Advice] = lambda address, model: Advice()
         self.called = defaultdict[str, set[str]](set)  # by replica: the keys since its last poll
         self._settings = settings
@@ -149,6 +150,7 @@ class AdmissionController:
         if model := replica.catalog.by_key.get(key) if replica and replica.up else None:
             if key not in self.schedulers:
                 self.schedulers[key] = Scheduler(model, self._numbers, self._cpu.wait)
+                self.schedulers[key].on_release = self.on_release
             if settings.tenants:
                 self.schedulers[key].share_among_tenants()
             self.schedulers[key].add_replica(address, model)

@@ -76,6 +76,7 @@ class Permit:
     stretch: float = 1.0  # how much longer the weights there should make it take
     load_found: float = 0.0  # the items of all workers, with its own
     items_ended: float = 0.0  # on that replica, up to then
+    first_in_line: bool = False  # all of this worker's other calls there had begun to respond
     charged: float = 0.0  # the estimate of `seconds` that its tenants have paid
 
     # Its holder writes these two.

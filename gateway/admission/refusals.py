@@ -53,6 +53,14 @@ def over_max_wait(model: str, max_wait: float, wait: float) -> Overloaded:
     )
 
 
+def none_to_wait_for(waiting: int) -> Overloaded:
+    return Overloaded(
+        f"no Triton with this model has come yet, and {waiting} requests are waiting for one "
+        "(limits.max_queued_requests); retry later",
+        reason="queue_full",
+    )
+
+
 def queue_full(model: str, waiting: int, wait: float = 1.0, where: str = "") -> Overloaded:
     return Overloaded(
         f'model "{model}" is overloaded: {waiting} requests are waiting{where} '

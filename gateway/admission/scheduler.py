@@ -29,6 +29,8 @@ _TICK, _TICK_WHEN_BLOCKED, _TICK_WHEN_CAPPED = 0.05, 0.005, 0.001
 _REVIEW_PER_JOB = 0.00004  # a longer queue is reviewed less often, so the cost stays the same
 _DEADLINE = attrgetter("deadline")
 
+OnRelease = Callable[[Permit, ReplicaCapacity, float], None]  # is told of callers' calls
+
 
 class Scheduler:
     def __init__(
@@ -38,6 +40,7 @@ class Scheduler:
         self.replicas = Replicas()
         self.waiting = FairQueue()
         self.wake_at = math.inf
+        self.on_release: OnRelease = lambda *_: None
         self._numbers = numbers
         self._merging = Merging()
         self._sizes = SizeCosts()
@@ -100,6 +103,7 @@ class Scheduler:
         if not lead.probe:
             self._sizes.record(permit, ran)
             self.waiting.correct(permit)
+            self.on_release(permit, capacity, now)
         if lead.merge_key is not None:
             self._merging.call_ended(lead, now - permit.granted_at)
         self._let_go_due(now)

@@ -239,6 +239,8 @@ class HealthEvaluator:
             why = snapshot.why_not_ready(
                 required, settings.aliases, around.may_be_absent, on_demand, around.missing
             )
+            if settings.scale_to_zero and not snapshot.has_broken_model():
+                why = ""  # only a gateway that gets requests can ask for a Triton
             self._readiness = facts, why
         snapshot.not_ready = self._readiness[1] or around.problem
 

@@ -63,6 +63,9 @@ class HealthSnapshot:
     def names(self) -> set[str]:
         return {health.name for health in self.all_models()}
 
+    def has_broken_model(self) -> bool:
+        return any(each.state in (State.HUNG, State.FAILED) for each in self.all_models())
+
     def needs_restart(self) -> str:
         return next((r.needs_restart for r in self.replicas.values() if r.needs_restart), "")
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections import Counter
+from collections.abc import Callable
 from time import monotonic
 
 from gateway.admission.capacity import Standby
@@ -39,6 +40,7 @@ class HealthView:
         self.snapshot = HealthSnapshot()
         self.draining = False
         self.proven: set[str] = set()  # the keys of models that have answered since they came
+        self.held: Callable[[], Counter[str]] = Counter  # requests that wait for a Triton
         self._only_fails_until: dict[str, float] = {}  # by model key
         self._settings = settings
         self._link, self._board = link, link.board
@@ -87,7 +89,7 @@ class HealthView:
             return
         dispatcher, cluster, now = self._dispatcher, self._cluster, monotonic()
         observations = dispatcher.take_observations(self._told[0] != self._link.connections)
-        busy, queued = dispatcher.busy_models() & self._admission.schedulers.keys(), Counter[str]()
+        busy, queued = dispatcher.busy_models() & self._admission.schedulers.keys(), self.held()
         for scheduler in map(self._admission.schedulers.__getitem__, busy):
             queued[scheduler.name] += scheduler.queued
         loads, uses_shm = self._admission.loads(busy), bool(self._shm.pool.regions)
@@ -107,7 +109,9 @@ class HealthView:
         for replica in self._cluster.replicas.values():
             if replica.up and not (problem := self._shm.problem(replica)):
                 return ""
-        return f"shm.mode is required, but {problem}" if problem else "no Triton is reachable"
+        if problem:
+            return f"shm.mode is required, but {problem}"
+        return "" if self._settings.current.scale_to_zero else "no Triton is reachable"
 
     def _advice(self, address: str, model: Model) -> Advice:
         settings, health = self._settings.current, self._board[HEALTH].get((address, model.key))

@@ -18,16 +18,28 @@ class Counters(NamedTuple):
     finished: int = 0  # requests, whether they succeeded or not
     last_inference_ms: int = 0  # by the wall clock of Triton's machine
     failed_rows: int = 0  # of requests that ran and then failed, where the backend counts those
+    cache_hits: int = 0
+    # Sums over the executions, which are all that a line through their rows and times needs.
+    batches: int = 0
+    rows: int = 0
+    rows_squared: int = 0
+    batch_ns: int = 0
+    row_ns: int = 0  # of their rows times their time
 
     @classmethod
     def of(cls, stats: Any) -> "Counters":
         times = stats.inference_stats
-        compute = times.compute_input.ns + times.compute_infer.ns + times.compute_output.ns
-        queue, fail = times.queue, times.fail
-        rows = sum(each.batch_size * each.compute_infer.count for each in stats.batch_stats)
+        queue, fail, compute = times.queue, times.fail, _compute_ns(times)
+        batches = rows = rows_squared = batch_ns = row_ns = 0
+        for each in stats.batch_stats:
+            size, count, ns = each.batch_size, each.compute_infer.count, _compute_ns(each)
+            batches, rows = batches + count, rows + size * count
+            rows_squared += size * size * count
+            batch_ns, row_ns = batch_ns + ns, row_ns + size * ns
         finished, failed_rows = times.success.count + fail.count, rows - stats.inference_count
-        more = fail.ns, finished, stats.last_inference, failed_rows
-        return cls(stats.execution_count, fail.count, queue.count, queue.ns, compute, *more)
+        more = fail.ns, finished, stats.last_inference, failed_rows, times.cache_hit.count
+        sums = batches, rows, rows_squared, batch_ns, row_ns
+        return cls(stats.execution_count, fail.count, queue.count, queue.ns, compute, *more, *sums)
 
     def since(self, earlier: "Counters") -> "Counters":
         if self.restarted_since(earlier):
@@ -44,6 +56,10 @@ class Counters(NamedTuple):
             return None
         queue, compute = self.queue_ns - earlier.queue_ns, self.compute_ns - earlier.compute_ns
         return Timing(queue / scale, compute / scale, (queue + compute) / 1e9)
+
+
+def _compute_ns(times: Any) -> int:
+    return int(times.compute_input.ns + times.compute_infer.ns + times.compute_output.ns)
 
 
 class Catalog:

@@ -137,6 +137,7 @@ class MirroredCluster(Cluster[MirroredReplica]):
         # Is told where models have come, gone or changed, and which replicas have new counters.
         self.on_change: Callable[[Collection[Place], list[MirroredReplica]], None]
         self.in_use: Callable[[Replica], bool] = lambda _: False
+        self.serves_since: float | None = None  # some replica is up, and has or may load models
         self._settings, self._link, self._board = settings, link, link.board
         self._draining: list[MirroredReplica] = []
         self._untold: set[Place] = set()
@@ -190,11 +191,18 @@ class MirroredCluster(Cluster[MirroredReplica]):
         for replica in polled:
             address = replica.address
             replica.catalog.change_counters(counters[address], board[COUNTED_AT][address])
-        self.on_change(places, polled)
+        self._tell(places, polled)
         self._untold = set()
 
     def _went_up_or_down(self, replica: MirroredReplica) -> None:
-        self.on_change(_places(replica), [])
+        self._tell(_places(replica), [])
+
+    def _tell(self, places: Collection[Place], polled: list[MirroredReplica]) -> None:
+        # A Triton that is stopping still answers for a while, and lists no model.
+        on_demand = self._settings.current.loading.on_demand
+        serves = any(on_demand or each.catalog.by_key for each in self.live())
+        self.serves_since = (self.serves_since or monotonic()) if serves else None
+        self.on_change(places, polled)
 
     def _keep_alive(self) -> None:
         for replica in self.live():
