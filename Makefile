@@ -9,7 +9,7 @@ APT = $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive 
 
 .PHONY: run test test-slow lint check-package check-page check-redis check-images check-deploy check-examples
 .PHONY: check-newer-triton check-typed-client bench-login bench-onnx
-.PHONY: run-examples fuzz bench bench-batch bench-grpc bench-overload bench-faults bench-fleet bench-loading bench-openai bench-status soak clean
+.PHONY: run-examples fuzz bench bench-autoscale bench-batch bench-grpc bench-overload bench-faults bench-fleet bench-loading bench-openai bench-status soak clean
 
 run: $(VENV)/.run
 	@exec $(BIN)/triton-gateway demo $(ARGS)
@@ -68,6 +68,11 @@ fuzz: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.throughput $(ARGS)
+
+bench-autoscale: $(VENV)/.dev
+	command -v prometheus || test -x .tools/prometheus/bin/prometheus || \
+		micromamba create --yes --quiet --prefix .tools/prometheus --override-channels --channel conda-forge prometheus
+	PATH="$$PATH:$(CURDIR)/.tools/prometheus/bin" $(BIN)/python -m benchmarks.autoscale $(ARGS)
 
 bench-batch: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.batch $(ARGS)

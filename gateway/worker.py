@@ -14,6 +14,8 @@ from gateway.admission.cpu import CpuLoad
 from gateway.admission.replies import ReplyForecasts
 from gateway.config.live import LiveSettings
 from gateway.config.reload import without_restart
+from gateway.demand.estimator import Demand
+from gateway.demand.pace import Rules
 from gateway.health.prober import Prober
 from gateway.health.view import HealthView
 from gateway.loading.activity import Activity
@@ -24,6 +26,7 @@ from gateway.loading.resolver import Resolver
 from gateway.loading.use import Uses
 from gateway.pipeline.arrival_order import ArrivalOrder
 from gateway.pipeline.services import Services
+from gateway.pipeline.waiting_room import WaitingRoom
 from gateway.routing.dispatcher import Dispatcher
 from gateway.routing.plans import Plans
 from gateway.routing.router import Router
@@ -45,6 +48,7 @@ from gateway.tenants.keys_file import KEYS
 from gateway.tenants.rate_store import RateStore
 from gateway.tenants.rates import Rates
 from gateway.tenants.signing_keys import REFETCH, SIGNING_KEYS, Refetcher
+from gateway.tensors.model import Model
 from gateway.triton.mirror import MirroredCluster, MirroredReplica
 from gateway.triton.published import Place
 from gateway.triton.shm.registry import ShmRegistry
@@ -90,7 +94,7 @@ class Worker(Services):
     def gauges(self) -> Counts:
         """For a scrape."""
         metrics, regions = self.metrics, self.shm.pool.regions
-        queued, inflight, limit = Counter[str](), Counter[str](), Counter[str]()
+        queued, inflight, limit = self.waiting_room.by_model(), Counter[str](), Counter[str]()
         for scheduler in self.admission.schedulers.values():
             replicas = scheduler.replicas.values()
             queued[name := scheduler.name] += scheduler.queued
@@ -99,6 +103,7 @@ class Worker(Services):
         metrics.queued.set_all(queued)
         metrics.inflight.set_all(inflight)
         metrics.limit.set_all(limit)
+        metrics.replicas_wanted.set_all(self.demand.wanted(monotonic()))
         metrics.held_bytes.set(self.budget.held)
         metrics.shm_reserved.set(sum(region.size for region in regions))
         metrics.shm_used.set(sum(region.slots.used for region in regions))
@@ -133,6 +138,13 @@ async def run_worker(settings: LiveSettings, link: Link, keys: ApiKeys) -> Async
         resolver = Resolver(cluster, admission, health, board, uses, on_demand)
         router.rerouting.load_again = resolver.load_again
         names = ModelNames(settings, board, cluster)
+
+        def rules(model: Model) -> Rules:
+            merged = not plans.of(model, settings.current).why_not_merged
+            return Rules(merged, settings.current.for_model(model.name).max_inflight)
+
+        demand = Demand(rules)
+        admission.on_release = demand.call_ended
         worker = Worker(
             keys=keys,
             rates=rates,
@@ -143,6 +155,8 @@ async def run_worker(settings: LiveSettings, link: Link, keys: ApiKeys) -> Async
             replies=ReplyForecasts(),
             cpu=cpu,
             admission=admission,
+            demand=demand,
+            waiting_room=WaitingRoom(),
             router=router,
             plans=plans,
             arrival_order=ArrivalOrder(),
@@ -180,11 +194,13 @@ async def run_worker(settings: LiveSettings, link: Link, keys: ApiKeys) -> Async
         def follow_cluster(places: Collection[Place], polled: list[MirroredReplica]) -> None:
             if places:
                 follow_names()  # first, so that no new model gets another's settings
+                demand.follow({each.address: each.catalog for each in cluster.live()})
                 dispatcher.stirred.update(places)
                 dispatcher.at_work.set()  # the next report may make the gateway ready
             admission.follow(places)
             for replica in polled:
                 admission.adapt(replica)
+                demand.polled(replica.address, replica.catalog)
             dispatcher.review_calls()
 
         keys.refetcher = Refetcher(partial(link.ask, REFETCH))
@@ -192,6 +208,7 @@ async def run_worker(settings: LiveSettings, link: Link, keys: ApiKeys) -> Async
         board.watch("settings", follow_settings, SETTINGS, KEYS, SIGNING_KEYS)
         cluster.start()
         board.watch("model names", follow_names, LEDGER, LISTING)
+        health.held = worker.waiting_room.by_model
         health.start()
         Prober(settings, link, cluster, dispatcher, metrics)
         link.handlers.add(SYNC, worker.report_now)

@@ -224,6 +224,7 @@ class Settings(Section):
         [], max_length=64
     )
     channels: Annotated[int, Number, Field(gt=0, le=64)] = 2
+    scale_to_zero: bool = False
     timeout_ms: Millis = 60_000
     max_timeout_ms: Millis = 3_600_000
     max_queue_ms: Millis | None = None

@@ -11,6 +11,7 @@ from gateway.context.caller import Caller
 from gateway.context.deadline import Deadline
 from gateway.context.progress import Progress
 from gateway.context.target import Target
+from gateway.demand.offers import Offer
 from gateway.runtime.fifo import Position
 from gateway.tenants.tenant import NOBODY
 from gateway.triton.restrictions import FULL_ACCESS
@@ -31,6 +32,9 @@ class RequestContext:
     sequence_ids: tuple[int | str, int | str] | None = None  # as given, and in Triton
     # steps/admit.py
     forecast: ReplyForecast | None = None  # of its reply's size
+    body_size = 0  # once it has been read
+    # steps/offer.py
+    offer: Offer | None = None
 
     def __init__(self, caller: Caller, settings: Settings, budget: ByteBudget) -> None:
         self.settings = settings  # the one snapshot that this request sees

@@ -64,6 +64,9 @@ class Resolver:
         may_exist = not version or (version.isascii() and version.isdigit())
         return may_exist and not self.known(Choice(name))
 
+    def is_coming(self, name: str) -> bool:
+        return name in self._board.get(MISSED).union(self._board.get(LEDGER).being_loaded())
+
     async def needs_load(self, settings: Settings, choice: Choice) -> bool:
         if settings.loading.on_demand and not self.known(choice):
             if choice.model not in self._board.get(LISTING).names:
@@ -126,8 +129,7 @@ class Resolver:
         try:
             model = await cluster.find(*choice, may_use, others)
         except NotFound as error:
-            coming = self._board.get(MISSED).union(self._board.get(LEDGER).being_loaded())
-            if choice.model in coming and not cluster.holders(choice.model):
+            if self.is_coming(choice.model) and not cluster.holders(choice.model):
                 raise Unavailable(f'model "{choice.model}" is being loaded; retry') from None
             if settings.loading.on_demand and (unlisted := self._board.get(LISTING).error):
                 raise Unavailable(f"no model can be loaded: {unlisted}") from None

@@ -19,6 +19,8 @@ from gateway.pipeline.steps.authenticate import authenticate, prioritise
 from gateway.pipeline.steps.decode import decode, parse
 from gateway.pipeline.steps.encode import encode, encode_streamed
 from gateway.pipeline.steps.forward import forward_headers
+from gateway.pipeline.steps.hold import hold, must_hold
+from gateway.pipeline.steps.offer import end_offer, offer
 from gateway.pipeline.steps.order import join_sequence, leave_position, parse_in_order
 from gateway.pipeline.steps.recheck import another_model, changed_too_late
 from gateway.pipeline.steps.record import (
@@ -63,6 +65,7 @@ async def serve(services: Services, context: RequestContext, downstream: Downstr
     leave_position(context)
     context.target.release()
     try:
+        end_offer(services, context, downstream, error)
         record(services, context, error)  # metrics and the log line
         if context.span:
             end_span(services, context, downstream, error)
@@ -84,7 +87,8 @@ async def _handle(
     over_rate = None
     if context.settings.tenants:
         over_rate = restrict_arrival(services, context, name, downstream.body_size())
-    model = await resolve(services, context, name, version) if name else None
+    held = context.settings.scale_to_zero and name and must_hold(services, context, name, version)
+    model = await resolve(services, context, name, version) if name and not held else None
     admit_upload(services, context, model, downstream)
 
     # The body may name the model too, and state a deadline.
@@ -97,6 +101,8 @@ async def _handle(
         body = []  # the codec keeps what it needs, and frees that once it is decoded
     downstream.watch_for_hang_up()
     if model is None or codec.version != version or codec.sequence_id:
+        if context.settings.scale_to_zero:
+            await hold(services, context, codec.model, codec.version)
         model = await resolve_body(services, context, codec)
     context.deadline.check()
     if model.hidden_steps and codec.sequence_id and not model.sequence_slots:
@@ -123,6 +129,7 @@ async def _handle(
                 call = with_private_id(context, call)
             if 0 < model.max_batch < request.rows:
                 refuse_if_unsplittable(context, model, codec, request.rows)
+            offer(services, context, codec.pieces.rows if codec.pieces else request.rows)
             if not streams:
                 reply = await _infer(services, context, model, codec, call)
                 return await downstream.compress(reply)

@@ -7,8 +7,10 @@ from gateway.admission.controller import AdmissionController
 from gateway.admission.cpu import CpuLoad
 from gateway.admission.replies import ReplyForecasts
 from gateway.context.deadline import Deadline
+from gateway.demand.estimator import Demand
 from gateway.loading.resolver import Resolver
 from gateway.pipeline.arrival_order import ArrivalOrder
+from gateway.pipeline.waiting_room import WaitingRoom
 from gateway.routing.plans import Plans
 from gateway.routing.router import Router
 from gateway.routing.sequence_targets import SequenceTargets
@@ -34,6 +36,8 @@ class Services:
     replies: ReplyForecasts
     cpu: CpuLoad
     admission: AdmissionController
+    demand: Demand
+    waiting_room: WaitingRoom
     router: Router
     plans: Plans
     arrival_order: ArrivalOrder  # of steps, until their model is known

@@ -123,6 +123,8 @@ class Metrics:
         self.inflight = Gauge("inflight_requests", "Requests inside Triton.", "model")
         self.queued = Gauge("queued_requests", "Requests waiting in the gateway.", "model")
         self.limit = Gauge("concurrency_limit", "Batch items allowed inside Triton.", "model")
+        text = "Replicas that the offered work would keep fully busy."
+        self.replicas_wanted = Gauge("replicas_wanted", text, "model")
         self.held_bytes = Gauge("queued_bytes", "Bytes claimed from limits.max_queued_bytes.")
         self.shm_reserved = Gauge("shm_reserved_bytes", "Size of the shared-memory regions.")
         self.shm_used = Gauge("shm_used_bytes", "Shared memory in live slots.")

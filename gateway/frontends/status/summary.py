@@ -10,11 +10,13 @@ from gateway.frontends.status.model_report import DEGRADED, LOADING, SERVING, UN
 from gateway.frontends.status.problems import problem_for
 from gateway.health import explain
 from gateway.health.state import ModelHealth, State
+from gateway.health.worker_news import QUEUED
 from gateway.loading.published import LEDGER, may_be_absent
 from gateway.runtime.setup import SUPERVISOR
 from gateway.runtime.supervised import failing_loops
 from gateway.telemetry.recent import LAST_SECONDS, STEP
 from gateway.telemetry.reports import FAILING_LOOPS
+from gateway.triton.failures import RESTRICTION
 
 _ADMIN_ONLY = "an admin sees why"
 # A model that passes its probes is still not working if this many of its requests go wrong.
@@ -48,7 +50,9 @@ def summarize(
         problems.insert(0, _unready(directory, not_ready, models))
 
     serves = any(each["state"] in SERVING for each in (*models, *aliases))
-    if not problems:
+    if not problems and _is_scaled_to_zero(directory):
+        state, sentence = "ok", "Scaled to zero: no Triton serves, so a request would wait for one"
+    elif not problems:
         state, sentence = "ok", f"Working: {_counted([each['state'] for each in models])}"
     elif serves and not monitor.draining:
         state, sentence = DEGRADED, f"Partly working: {problems[0].what}"
@@ -61,6 +65,15 @@ def summarize(
         fix = "correct the file; `triton-gateway check --config FILE` tests it"
         problems.append(Problem("the config file was refused, so the old settings stay", why, fix))
     return {"state": state, "ready": not not_ready, "summary": f"{sentence}.", "problems": problems}
+
+
+def _is_scaled_to_zero(directory: Directory) -> bool:
+    """A Triton that is frozen, or refuses the gateway's secret, is there and has a fault."""
+    cluster = directory.worker.cluster
+    faulty = (
+        r.frozen_since or r.problem.startswith(RESTRICTION) for r in cluster.replicas.values()
+    )
+    return directory.settings.scale_to_zero and not (cluster.serves_since or any(faulty))
 
 
 def _counted(states: list[str]) -> str:
@@ -79,7 +92,14 @@ def _of_replicas(directory: Directory) -> Iterator[Problem]:
     fix = "start Triton, or check that the gateway was given its gRPC port"
     if directory.worker.link.board.get(SUPERVISOR).repository:
         fix = "wait, as the gateway starts it; if this lasts, read the events and the log"
-    for address, replica in directory.worker.health.snapshot.replicas.items():
+    replicas = directory.worker.health.snapshot.replicas
+    if _is_scaled_to_zero(directory):
+        if directory.worker.link.board[QUEUED]:
+            why = "; ".join(f"{at}: {each.problem or 'no model'}" for at, each in replicas.items())
+            fix = "wait while one starts; if none does, check the autoscaler and the setting triton"
+            yield Problem("requests are waiting for a Triton", why, fix)
+        return
+    for address, replica in replicas.items():
         if not replica.up:
             what, since = f"Triton at {address} is not reachable", explain.wall_time(replica.since)
             yield Problem(what, replica.problem, fix, since, replica=address)

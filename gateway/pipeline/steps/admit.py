@@ -34,7 +34,8 @@ def admit_upload(
 def admit_parsing(
     services: Services, context: RequestContext, model: Model | None, downstream: Downstream
 ) -> None:
-    work = downstream.parse_work(context.claim.size)
+    context.body_size = context.claim.size
+    work = downstream.parse_work(context.body_size)
     if work >= INLINE_BYTES:
         services.cpu.forget_body(context.claim)
         if model and _deadline_is_final(context, downstream):

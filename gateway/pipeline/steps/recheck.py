@@ -7,6 +7,7 @@ from gateway.context import RequestContext
 from gateway.errors import GatewayError, Unavailable
 from gateway.pipeline.codec import Codec
 from gateway.pipeline.services import Services
+from gateway.pipeline.steps.hold import hold_again
 from gateway.pipeline.steps.resolve import another_target
 from gateway.routing.retry import Allowance, Outcome, Retry
 from gateway.tensors.model import Model
@@ -31,6 +32,9 @@ async def another_model(
         other := await another_target(services, context, codec, refusal)
     ):
         return other
+    may_hold = context.settings.scale_to_zero and Retry.ON_ANOTHER_TARGET in options
+    if may_hold and (model := await hold_again(services, context, codec, refusal)):
+        return model
     raise refusal
 
 

@@ -8,6 +8,7 @@ from gateway.errors import GatewayError, NotFound, Unavailable
 from gateway.loading.resolver import Fitness
 from gateway.pipeline.codec import Codec
 from gateway.pipeline.services import Services
+from gateway.pipeline.steps.offer import offer
 from gateway.pipeline.steps.order import leave_position, wait_for_earlier_bodies
 from gateway.routing.aliases import Choice, listed, ranked
 from gateway.tensors.model import Model
@@ -174,6 +175,7 @@ async def _go_to(
 async def _load(services: Services, context: RequestContext, choice: Choice, codec: Codec) -> Model:
     resolver, settings = services.resolver, context.settings
     _name(context, choice)
+    offer(services, context)
     context.claim.assign(choice.model, context.priority)
     leave_position(context)  # or other models' sequences would wait for this load
     context.progress.enter("load")
@@ -199,10 +201,13 @@ async def _load(services: Services, context: RequestContext, choice: Choice, cod
 
 def _name(context: RequestContext, choice: Choice) -> None:
     (context.target.name, context.target.version), context.target.found_version = choice, ""
+    apply_timeout(context, context.target.asked[0], choice.model)
+
+
+def apply_timeout(context: RequestContext, asked: str, model: str) -> None:
     settings = context.settings
     if settings.models and (
-        timeout_ms := settings.for_model(context.target.asked[0]).timeout_ms
-        or settings.for_model(choice.model).timeout_ms
+        timeout_ms := settings.for_model(asked).timeout_ms or settings.for_model(model).timeout_ms
     ):
         context.deadline.default_to(timeout_ms / 1000)
 

@@ -70,6 +70,7 @@ metrics:
   gateway_model_loads_total: [counter, [model, result]]
   gateway_model_unloads_total: [counter, [model, reason]]
   gateway_first_token_seconds: [histogram, [model]]
+  gateway_replicas_wanted: [gauge, [model]]
   gateway_merged_call_requests: [histogram, [model]]
   gateway_log_lines_dropped_total: [counter, []]
 # These need a fault. The tests that bring it about can read only the metrics that the docs list.

@@ -1,5 +1,6 @@
 # The settings that gateway.yaml lacks, none at its default. settings.yaml says what each must come to.
 grpc_port: 9092
+scale_to_zero: true
 forward_headers: [X-Team]
 triton_metadata: {triton-grpc-protocol-admin: secret}
 models:

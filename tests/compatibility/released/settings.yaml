@@ -64,6 +64,7 @@ settings:
 # The same, for optional.yaml.
 optional:
   grpc_port: [null, 9092, "9092"]
+  scale_to_zero: [false, true, "true"]
   forward_headers: [[], [x-team], X-Team]
   triton_metadata: [{}, {triton-grpc-protocol-admin: secret}, '{"triton-grpc-protocol-admin": "secret"}']
   models.NAME.merge: [auto, true, "true"]
