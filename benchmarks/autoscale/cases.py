@@ -18,13 +18,15 @@ class Case:
     per_row: float = 0.0
     batch: int = 1
     instances: int = 1
+    batcher: str = ""  # the settings of its dynamic batcher
     merge: bool = False
     rows: int = 1  # of each request
     deadline: float = 2.0
     stated: bool = True  # or else callers hang up at their deadline
 
     def add_to(self, triton):
-        config = f"max_batch_size: {self.batch}" + " dynamic_batching {}" * (self.batch > 1)
+        config = f"max_batch_size: {self.batch}"
+        config += f" dynamic_batching {{ {self.batcher} }}" * (self.batch > 1)
         config += " instance_group { kind: KIND_CPU }\n" * (self.instances - 1)
         config += "\n" + parameters(fixed=self.fixed, per_row=self.per_row)
         add_model(triton, self.name, "sleeping", [1], [1], config)

@@ -13,6 +13,7 @@ import yaml
 
 from benchmarks.autoscale.cases import Case
 from benchmarks.servers import program
+from gateway.demand.offers import WINDOW
 from tests.support.servers import Gateway, Server, Triton, free_port
 
 CASE = Case("model", 0.06, 0.01, batch=8, deadline=15)
@@ -107,7 +108,7 @@ async def _drive(controller, gateways, rate, seed):
 
 def _report(history, stages, rate):
     print(f"\nOne replica serves {rate:.0f} requests a second.\n")
-    print("| Load | Reading at the end | Replicas | Last change after | Goodput | Within 1 s |")
+    print("| Load | Reading (real load) | Replicas | Last change after | Goodput | Within 1 s |")
     print("|---|---|---|---|---|---|")
     misses, before = [], 0
     for (times, seconds, expected), (began, samples) in zip(STAGES, stages, strict=True):
@@ -118,7 +119,12 @@ def _report(history, stages, rate):
         served = [each for each in samples if each.outcome == "ok"]
         quick = [each for each in served if each.latency < QUICK]
         shares = [f"{len(each) / len(samples):.1%}" if samples else "" for each in (served, quick)]
-        print(f"| {times} | {own[-1][1]:.2f} | {path} | {settled} |", " | ".join(shares), "|")
+        sent = sum(0 < own[-1][0] - each.due < WINDOW for each in samples) / WINDOW / rate
+        print(
+            f"| {times} | {own[-1][1]:.2f} ({sent:.2f}) | {path} | {settled} |",
+            " | ".join(shares),
+            "|",
+        )
         if counts != sorted(counts, reverse=expected < before) or counts[-1] != expected:
             misses.append(f"at a load of {times} the replicas went {path}, and not to {expected}")
         before = counts[-1]

@@ -15,6 +15,7 @@ CASES = (
     Case("two_instances", 0.1, instances=2),
     Case("batching", 0.4, batch=16),
     Case("costly_rows", 0.05, 0.02, batch=16),
+    Case("preferred_size", 0.2, batch=16, batcher="preferred_batch_size: 4"),
     Case("merged", 0.1, 0.02, batch=16, merge=True),
     Case("three_rows", 0.1, 0.01, batch=16, merge=True, rows=3),
     Case("short_deadline", 0.05, 0.02, batch=16, deadline=0.1),

@@ -82,6 +82,8 @@ class Pace:
         if not (rules.merged or model.mixes_requests):
             return 1.0
         most = min(model.max_batch // rows, self._fullest / rows)
+        if model.preferred_batch and not (rules.merged or model.batch_delay):
+            most = min(most, model.preferred_batch // rows)  # only a delay makes Triton go past it
         if rules.max_inflight and not rules.merged:
             most = min(most, rules.max_inflight / model.instances)
         return max(most, 1.0)

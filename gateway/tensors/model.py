@@ -54,6 +54,7 @@ class Model:
     capacity: int = 1  # the batch items that all instances together run at once
     mixes_requests: bool = False  # one batch may hold several callers' requests
     batch_delay: float = 0.0  # how long Triton may hold a request to fill a batch
+    preferred_batch: int = 0  # the largest that its config names
     decoupled: bool = False
     backend: str = ""  # empty for an ensemble
     sequence_slots: int = 0  # 0 for a stateless model

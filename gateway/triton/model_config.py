@@ -42,6 +42,7 @@ def _describe(config: Any, version: str, others: dict[tuple[str, str], tuple[Any
         capacity=instances * (config.max_batch_size if dynamic else 1),
         mixes_requests=dynamic or (stateful and batching),
         batch_delay=batcher.max_queue_delay_microseconds / 1e6,
+        preferred_batch=max(batcher.preferred_batch_size, default=0),
         decoupled=config.model_transaction_policy.decoupled,
         sequence_slots=instances * slots if stateful else 0,
         sequence_idle=sequences.max_sequence_idle_microseconds / 1e6,

@@ -73,6 +73,7 @@ def test_a_request_counts_once_and_not_at_all_if_it_proves_bad():
         (BATCHING, 1, Rules(), 0.18 / 8),
         (BATCHING, 5, Rules(), 0.15),
         (BATCHING, 20, Rules(), 2.5 * 0.18),
+        (replace(BATCHING, preferred_batch=4), 1, Rules(), 0.14 / 4),
         (BATCHING, 1, Rules(max_inflight=2), 0.12 / 2),
         (replace(PLAIN, max_batch=8), 2, Rules(), 0.12),
         (replace(PLAIN, max_batch=8), 2, Rules(merged=True), 0.18 / 4),
