@@ -41,7 +41,7 @@ def run(folder, seed):
 
 async def _measure(triton, gateways, seed):
     rates = await asyncio.gather(*(case.full_rate(triton) for case in CASES))
-    cells, misses = {case: [] for case in CASES}, []
+    cells, misses, late = {case: [] for case in CASES}, [], 0.0
     for step, times in enumerate(LOADS):
         offers = asyncio.gather(
             *(
@@ -53,6 +53,7 @@ async def _measure(triton, gateways, seed):
         since, wanted = monotonic() - WINDOW, await asyncio.to_thread(_wanted, gateways)
         for case, rate, samples in zip(CASES, rates, await offers, strict=True):
             sent = sum(each.due > since for each in samples) / WINDOW / rate
+            late = max([late, *(each.late for each in samples)])
             cells[case].append(f"{wanted[case.name]:.2f} ({sent:.2f})")
             if abs(wanted[case.name] - times) > TOLERANCE * times:
                 misses.append(f"{case.name} read {wanted[case.name]:.2f} at {times}")
@@ -61,6 +62,8 @@ async def _measure(triton, gateways, seed):
     print("|---" * (2 + len(LOADS)) + "|")
     for case, rate in zip(CASES, rates, strict=True):
         print(f"| {case.name} | {rate:.1f}/s |", " | ".join(cells[case]), "|")
+    # On a machine that is short of CPU, callers give up before they have sent their requests.
+    print(f"\nThe load generator was at most {late * 1000:.0f} ms late.")
     return misses
 
 
