@@ -67,6 +67,11 @@ fuzz: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.throughput $(ARGS)
 
+bench-autoscale: $(VENV)/.dev
+	command -v prometheus || test -x .tools/prometheus/bin/prometheus || \
+		micromamba create --yes --quiet --prefix .tools/prometheus --override-channels --channel conda-forge prometheus
+	PATH="$$PATH:$(CURDIR)/.tools/prometheus/bin" $(BIN)/python -m benchmarks.autoscale $(ARGS)
+
 bench-batch: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.batch $(ARGS)
 

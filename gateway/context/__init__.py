@@ -12,6 +12,7 @@ from gateway.context.caller import Caller
 from gateway.context.deadline import Deadline
 from gateway.context.progress import Progress
 from gateway.context.target import Target
+from gateway.demand.offers import Offer
 from gateway.runtime.fifo import Position
 from gateway.tenants.tenant import NOBODY
 from gateway.triton.restrictions import FULL_ACCESS
@@ -34,10 +35,13 @@ class RequestContext:
     answered: Any = None  # what a shadow needs
     # steps/admit.py
     forecast: ReplyForecast | None = None  # of its reply's size
+    body_size = 0  # once it has been read
     # steps/capture.py
     recording: Recording | None = None  # set once it is decoded, if it is being captured
     is_captured = False  # its record is on its way to the disk
     capture_draw: float | None = None  # it is in the sample if this is below the model's share
+    # steps/offer.py
+    offer: Offer | None = None
 
     def __init__(self, caller: Caller, settings: Settings, budget: ByteBudget) -> None:
         self.settings = settings  # the one snapshot that this request sees

@@ -8,9 +8,11 @@ from gateway.admission.cpu import CpuLoad
 from gateway.admission.replies import ReplyForecasts
 from gateway.capture.recorder import Recorder
 from gateway.context.deadline import Deadline
+from gateway.demand.estimator import Demand
 from gateway.loading.resolver import Resolver
 from gateway.pipeline.arrival_order import ArrivalOrder
 from gateway.pipeline.step_numbers import StepNumbers
+from gateway.pipeline.waiting_room import WaitingRoom
 from gateway.rollouts.trials import Trials
 from gateway.routing.plans import Plans
 from gateway.routing.router import Router
@@ -37,6 +39,8 @@ class Services:
     replies: ReplyForecasts
     cpu: CpuLoad
     admission: AdmissionController
+    demand: Demand
+    waiting_room: WaitingRoom
     router: Router
     plans: Plans
     trials: Trials  # the rollouts that run
