@@ -70,14 +70,25 @@ groups:
         annotations:
           summary: "The gateway at {{ $labels.instance }} limits rates without the store."
       - alert: GatewayNoReplica
-        # Not `== 0`: a gateway that has not polled yet has no gateway_replica_up series.
+        # `unless`, since a gateway that has not polled yet has no gateway_replica_up series.
+        # With scale_to_zero a gateway is ready without a Triton, and the next alert applies.
         expr: >-
-          max by (namespace, instance) (gateway_ready)
+          max by (namespace, instance) (gateway_ready) == 0
           unless on (namespace, instance) gateway_replica_up == 1
         for: 1m
         labels: {severity: critical}
         annotations:
           summary: "The gateway at {{ $labels.instance }} reaches no Triton."
+      - alert: GatewayStuckAtZero
+        # Over a window, since callers who get no answer may try only now and then.
+        expr: >-
+          max by (namespace, instance) (max_over_time(gateway_replicas_wanted[5m])) > 0
+          and on (namespace, instance) gateway_ready == 1
+          unless on (namespace, instance) gateway_replica_up == 1
+        for: 15m
+        labels: {severity: critical}
+        annotations:
+          summary: "The gateway at {{ $labels.instance }} has requests, and no Triton has come."
       - alert: GatewayDown
         expr: up{job="triton-gateway"} == 0 or absent(up{job="triton-gateway"})
         for: 2m

@@ -125,6 +125,7 @@ tests:
       - {series: 'gateway_ready{instance="half"}', values: 1x5}
       - {series: 'gateway_replica_up{instance="half", replica="a"}', values: 0x5}
       - {series: 'gateway_replica_up{instance="half", replica="b"}', values: 1x5}
+      - {series: 'gateway_ready{instance="scaled to zero"}', values: 1x5}
     alert_rule_test:
       - {alertname: GatewayNoReplica, eval_time: 0m}
       - alertname: GatewayNoReplica
@@ -134,6 +135,25 @@ tests:
             exp_annotations: {summary: The gateway at down reaches no Triton.}
           - exp_labels: {severity: critical, instance: unresolved}
             exp_annotations: {summary: The gateway at unresolved reaches no Triton.}
+
+  - name: at zero, only demand that no Triton meets is a fault
+    interval: 1m
+    input_series:
+      - {series: 'gateway_ready{instance="idle"}', values: 1x20}
+      - {series: 'gateway_replicas_wanted{instance="idle", model="m"}', values: 1x2 0x18}
+      - {series: 'gateway_ready{instance="started"}', values: 1x20}
+      - {series: 'gateway_replicas_wanted{instance="started", model="m"}', values: 1x20}
+      - {series: 'gateway_replica_up{instance="started", replica="a"}', values: _x10 1x10}
+      - {series: 'gateway_ready{instance="stuck"}', values: 1x20}
+      - {series: 'gateway_replicas_wanted{instance="stuck", model="m"}', values: 1x8 0x2 1x9}
+    alert_rule_test:
+      - {alertname: GatewayStuckAtZero, eval_time: 14m}
+      - {alertname: GatewayNoReplica, eval_time: 18m}
+      - alertname: GatewayStuckAtZero
+        eval_time: 18m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: stuck}
+            exp_annotations: {summary: "The gateway at stuck has requests, and no Triton has come."}
 
   - name: a gateway that stops answering, and then leaves the targets
     interval: 1m

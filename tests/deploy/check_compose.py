@@ -111,17 +111,20 @@ def test_only_the_gateway_and_prometheus_can_reach_triton():
     assert "ports" not in services["triton"] and "ports" not in services["valkey"]
 
 
-def test_valkey_is_off_until_it_is_asked_for():
+@pytest.mark.parametrize("name", ["GATEWAY_STORE", "GATEWAY_RATE_LIMIT_STORE"])
+def test_valkey_is_off_until_it_is_asked_for(name):
     services = compose_services()
     assert "valkey" not in services
-    assert not services["gateway"]["environment"]["GATEWAY_RATE_LIMIT_STORE"]
-    services = compose_services("--profile=valkey", GATEWAY_RATE_LIMIT_STORE="redis://valkey:6379")
-    assert services["gateway"]["environment"]["GATEWAY_RATE_LIMIT_STORE"] == "redis://valkey:6379"
+    assert not services["gateway"]["environment"][name]
+    services = compose_services("--profile=valkey", **{name: "redis://valkey:6379"})
+    assert services["gateway"]["environment"][name] == "redis://valkey:6379"
     assert services["valkey"]["networks"].keys() <= services["gateway"]["networks"].keys()
 
 
 def test_the_gateways_image_has_the_extras(programs):
-    run(programs["gateway"] / "python", "-c", "import jinja2, opentelemetry, redis, tokenizers")
+    run(
+        programs["gateway"] / "python", "-c", "import jinja2, jwt, opentelemetry, redis, tokenizers"
+    )
 
 
 def test_the_published_grpc_port_serves(stack):
@@ -136,6 +139,17 @@ def test_the_gpu_file_keeps_downloads_and_tritons_guard(tmp_path):
     for name in "HF_HOME", "XDG_CACHE_HOME":
         assert triton["environment"][name].startswith(tuple(kept))
     assert "prefix-name=triton_python_backend_shm_region_" in " ".join(triton["command"])
+
+
+@pytest.mark.parametrize(
+    ("variables", "image"),
+    [
+        ({"TRITON_VERSION": "26.04"}, "nvcr.io/nvidia/tritonserver:26.04-py3"),
+        ({"TRITON_VERSION": "26.04", "TRITON_IMAGE": "own/vllm:1"}, "own/vllm:1"),
+    ],
+)
+def test_the_gpu_file_takes_a_release_or_an_image(variables, image):
+    assert compose_services(*GPU, MODEL_REPOSITORY="/m", **variables)["triton"]["image"] == image
 
 
 def test_a_large_tensor_goes_through_shared_memory(stack):

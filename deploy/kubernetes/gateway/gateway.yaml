@@ -1,20 +1,26 @@
+# Written by `make render-deploy` from deploy/chart. Do not edit.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: triton-gateway
+  labels:
+    app.kubernetes.io/name: triton-gateway
 spec:
-  selector:
-    matchLabels: {app.kubernetes.io/name: triton-gateway}
+  replicas: 2
+  # Gateways are not ready before a Triton is.
+  progressDeadlineSeconds: 4200
   strategy:
     rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: triton-gateway
   template:
     metadata:
-      labels: {app.kubernetes.io/name: triton-gateway}
+      labels:
+        app.kubernetes.io/name: triton-gateway
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
-      # The gateway's delay (5 s), drain (25 s) and clean-up (5 s), then time for Triton.
-      terminationGracePeriodSeconds: 70
       securityContext:
         runAsNonRoot: true
         runAsUser: 10001
@@ -26,36 +32,53 @@ spec:
           topologyKey: kubernetes.io/hostname
           whenUnsatisfiable: ScheduleAnyway
           labelSelector:
-            matchLabels: {app.kubernetes.io/name: triton-gateway}
+            matchLabels:
+              app.kubernetes.io/name: triton-gateway
+      terminationGracePeriodSeconds: 70
       containers:
         - name: gateway
-          image: triton-gateway:0.1.0
-          command: [triton-gateway, serve, --host, 0.0.0.0]
+          image: "triton-gateway:0.1.0"
+          imagePullPolicy: IfNotPresent
+          command: [triton-gateway, serve, --host, "0.0.0.0"]
           env:
-            - {name: GATEWAY_GRPC_PORT, value: "8081"}
-            - {name: GATEWAY_METRICS__PORT, value: "8082"}
-            - {name: GATEWAY_WORKERS, value: "2"}
-            - {name: GATEWAY_SHUTDOWN__DELAY_MS, value: "5000"}
+            - name: GATEWAY_GRPC_PORT
+              value: "8081"
+            - name: GATEWAY_METRICS__PORT
+              value: "8082"
+            - name: GATEWAY_HEALTH__REQUIRED_MODELS
+              value: any
+            - name: GATEWAY_SHM__MODE
+              value: "off"
+            - name: GATEWAY_SHUTDOWN__DELAY_MS
+              value: "5000"
+            - name: GATEWAY_WORKERS
+              value: "2"
+            - name: GATEWAY_TRITON
+              value: ""
           ports:
             - {name: http, containerPort: 8080}
             - {name: grpc, containerPort: 8081}
             - {name: metrics, containerPort: 8082}
           startupProbe:
-            httpGet: {path: /health/live, port: http}
+            httpGet: {path: /health/live, port: http, scheme: HTTP}
             periodSeconds: 2
             failureThreshold: 30
           readinessProbe:
-            httpGet: {path: /health/ready, port: http}
+            httpGet: {path: /health/ready, port: http, scheme: HTTP}
             periodSeconds: 2
             timeoutSeconds: 2
             failureThreshold: 2
           livenessProbe:
-            httpGet: {path: /health/live, port: http}
+            httpGet: {path: /health/live, port: http, scheme: HTTP}
             periodSeconds: 10
             timeoutSeconds: 5
           resources:
-            requests: {cpu: "1", memory: 1Gi}
-            limits: {cpu: "2", memory: 3Gi}
+            limits:
+              cpu: "2"
+              memory: 3Gi
+            requests:
+              cpu: "1"
+              memory: 1Gi
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
@@ -66,13 +89,48 @@ spec:
         - name: gateway-tmp
           emptyDir: {medium: Memory, sizeLimit: 128Mi}
 ---
+# Only Prometheus may read the gateway's metrics.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: triton-gateway
+  labels:
+    app.kubernetes.io/name: triton-gateway
+spec:
+  podSelector:
+    matchLabels: {"app.kubernetes.io/name":"triton-gateway"}
+  ingress:
+    - ports: [{port: http}, {port: grpc}]
+    - ports: [{port: metrics}]
+      from:
+        - namespaceSelector: {}
+          podSelector:
+            matchLabels:
+              app.kubernetes.io/name: prometheus
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: triton-gateway
+  labels:
+    app.kubernetes.io/name: triton-gateway
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: triton-gateway
+---
 apiVersion: v1
 kind: Service
 metadata:
   name: triton-gateway
-  labels: {app.kubernetes.io/name: triton-gateway}
+  labels:
+    app.kubernetes.io/name: triton-gateway
 spec:
-  selector: {app.kubernetes.io/name: triton-gateway}
+  type: ClusterIP
+  selector:
+    app.kubernetes.io/name: triton-gateway
   ports:
     - {name: http, port: 8080, targetPort: http}
     - {name: grpc, port: 8081, targetPort: grpc, appProtocol: kubernetes.io/h2c}
@@ -82,35 +140,11 @@ apiVersion: v1
 kind: Service
 metadata:
   name: triton-gateway-metrics
-  labels: {app.kubernetes.io/name: triton-gateway}
+  labels:
+    app.kubernetes.io/name: triton-gateway
 spec:
   clusterIP: None
-  selector: {app.kubernetes.io/name: triton-gateway}
+  selector:
+    app.kubernetes.io/name: triton-gateway
   ports:
     - {name: metrics, port: 8082, targetPort: metrics}
----
-# Anyone may call the gateway, and only Prometheus may scrape it.
-apiVersion: networking.k8s.io/v1
-kind: NetworkPolicy
-metadata:
-  name: triton-gateway
-spec:
-  podSelector:
-    matchLabels: {app.kubernetes.io/name: triton-gateway}
-  ingress:
-    - ports: [{port: http}, {port: grpc}]
-    - ports: [{port: metrics}]
-      from:
-        - namespaceSelector: {}
-          podSelector:
-            matchLabels: {app.kubernetes.io/name: prometheus}
----
-apiVersion: policy/v1
-kind: PodDisruptionBudget
-metadata:
-  name: triton-gateway
-spec:
-  maxUnavailable: 1
-  unhealthyPodEvictionPolicy: AlwaysAllow
-  selector:
-    matchLabels: {app.kubernetes.io/name: triton-gateway}

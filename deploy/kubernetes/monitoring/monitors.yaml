@@ -1,10 +1,14 @@
+# Written by `make render-deploy` from deploy/chart. Do not edit.
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
 metadata:
-  name: triton-gateway
+  labels:
+    app.kubernetes.io/name: triton
+  name: triton
 spec:
   selector:
-    matchLabels: {app.kubernetes.io/name: triton-gateway}
+    matchLabels:
+      app.kubernetes.io/name: triton
   jobLabel: app.kubernetes.io/name # the alerts expect the job `triton-gateway`
   endpoints:
     - {port: metrics, interval: 15s}
@@ -12,9 +16,13 @@ spec:
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
 metadata:
-  name: triton
+  labels:
+    app.kubernetes.io/name: triton-gateway
+  name: triton-gateway
 spec:
   selector:
-    matchLabels: {app.kubernetes.io/name: triton}
+    matchLabels:
+      app.kubernetes.io/name: triton-gateway
+  jobLabel: app.kubernetes.io/name # the alerts expect the job `triton-gateway`
   endpoints:
     - {port: metrics, interval: 15s}

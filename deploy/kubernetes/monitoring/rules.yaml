@@ -1,91 +1,105 @@
-# A copy of deploy/prometheus/alerts.yml; `make check-deploy` fails if they differ.
+# Written by `make render-deploy` from deploy/chart. Do not edit.
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
+  labels:
+    app.kubernetes.io/name: triton-gateway
   name: triton-gateway
 spec:
   groups:
-    - name: triton-gateway
-      rules:
-        - alert: GatewayModelHung
-          # Over a window, so that restarts between one hang and the next do not reset the alert.
-          expr: >-
-            max by (namespace, model, replica)
-            (avg_over_time(gateway_model_health{state="hung"}[5m])
-            or avg_over_time(gateway_version_health{state="hung"}[5m])) > 0.2
-          for: 1m
-          labels: {severity: critical}
-          annotations:
-            summary: "{{ $labels.model }} hangs on {{ $labels.replica }}."
-        - alert: GatewayModelFailed
-          expr: >-
-            max by (namespace, model, replica)
-            (gateway_model_health{state="failed"} or gateway_version_health{state="failed"}) == 1
-          for: 2m
-          labels: {severity: critical}
-          annotations:
-            summary: "{{ $labels.model }} has failed on {{ $labels.replica }}."
-        - alert: GatewayModelErrors
-          expr: >-
-            sum by (namespace, model) (rate(gateway_requests_total{code="model_error"}[2m]))
-            / sum by (namespace, model) (rate(gateway_requests_total[2m])) > 0.05
-          for: 5m
-          labels: {severity: warning}
-          annotations:
-            summary: "Over 5% of the requests for {{ $labels.model }} fail in the model."
-        - alert: GatewayShedding
-          expr: >-
-            sum by (namespace, model) (rate(gateway_shed_total[2m]))
-            / sum by (namespace, model) (rate(gateway_requests_total[2m])) > 0.05
-          for: 10m
-          labels: {severity: warning}
-          annotations:
-            summary: "Over 5% of the requests for {{ $labels.model }} are refused with 429."
-        - alert: GatewayMissingDeadlines
-          expr: >-
-            sum by (namespace, model) (rate(gateway_requests_total{code="deadline_exceeded"}[2m]))
-            / sum by (namespace, model) (rate(gateway_requests_total[2m])) > 0.01
-          for: 5m
-          labels: {severity: warning}
-          annotations:
-            summary: "Over 1% of the requests for {{ $labels.model }} miss their deadline."
-        - alert: GatewaySharedMemoryFallback
-          expr: sum by (namespace, reason) (rate(gateway_shm_fallbacks_total[5m])) > 0
-          for: 15m
-          labels: {severity: warning}
-          annotations:
-            summary: "Large tensors bypass shared memory: {{ $labels.reason }}."
-        - alert: GatewayConfigRefused
-          expr: >-
-            max by (namespace, instance) (increase(gateway_config_reloads_total{result="error"}[5m])) > 0
-            or max by (namespace, instance) (gateway_config_refused) > 0
-          labels: {severity: warning}
-          annotations:
-            summary: "The gateway at {{ $labels.instance }} has refused its config file."
-        - alert: GatewayLoopFailing
-          expr: max by (namespace, instance, loop) (gateway_loop_failing) > 0
-          for: 2m
-          labels: {severity: warning}
-          annotations:
-            summary: "The loop {{ $labels.loop }} of the gateway at {{ $labels.instance }} keeps failing."
-        - alert: GatewayRateLimitStoreDown
-          expr: max by (namespace, instance) (gateway_rate_limit_store_down) > 0
-          for: 5m
-          labels: {severity: warning}
-          annotations:
-            summary: "The gateway at {{ $labels.instance }} limits rates without the store."
-        - alert: GatewayNoReplica
-          # Not `== 0`: a gateway that has not polled yet has no gateway_replica_up series.
-          expr: >-
-            max by (namespace, instance) (gateway_ready)
-            unless on (namespace, instance) gateway_replica_up == 1
-          for: 1m
-          labels: {severity: critical}
-          annotations:
-            summary: "The gateway at {{ $labels.instance }} reaches no Triton."
-        - alert: GatewayDown
-          expr: up{job="triton-gateway"} == 0 or absent(up{job="triton-gateway"})
-          for: 2m
-          labels: {severity: critical}
-          annotations:
-            summary: A gateway cannot be scraped.
+  - name: triton-gateway
+    rules:
+    - alert: GatewayModelHung
+      annotations:
+        summary: '{{ $labels.model }} hangs on {{ $labels.replica }}.'
+      expr: max by (namespace, model, replica) (avg_over_time(gateway_model_health{state="hung"}[5m])
+        or avg_over_time(gateway_version_health{state="hung"}[5m])) > 0.2
+      for: 1m
+      labels:
+        severity: critical
+    - alert: GatewayModelFailed
+      annotations:
+        summary: '{{ $labels.model }} has failed on {{ $labels.replica }}.'
+      expr: max by (namespace, model, replica) (gateway_model_health{state="failed"}
+        or gateway_version_health{state="failed"}) == 1
+      for: 2m
+      labels:
+        severity: critical
+    - alert: GatewayModelErrors
+      annotations:
+        summary: Over 5% of the requests for {{ $labels.model }} fail in the model.
+      expr: sum by (namespace, model) (rate(gateway_requests_total{code="model_error"}[2m]))
+        / sum by (namespace, model) (rate(gateway_requests_total[2m])) > 0.05
+      for: 5m
+      labels:
+        severity: warning
+    - alert: GatewayShedding
+      annotations:
+        summary: Over 5% of the requests for {{ $labels.model }} are refused with 429.
+      expr: sum by (namespace, model) (rate(gateway_shed_total[2m])) / sum by (namespace,
+        model) (rate(gateway_requests_total[2m])) > 0.05
+      for: 10m
+      labels:
+        severity: warning
+    - alert: GatewayMissingDeadlines
+      annotations:
+        summary: Over 1% of the requests for {{ $labels.model }} miss their deadline.
+      expr: sum by (namespace, model) (rate(gateway_requests_total{code="deadline_exceeded"}[2m]))
+        / sum by (namespace, model) (rate(gateway_requests_total[2m])) > 0.01
+      for: 5m
+      labels:
+        severity: warning
+    - alert: GatewaySharedMemoryFallback
+      annotations:
+        summary: 'Large tensors bypass shared memory: {{ $labels.reason }}.'
+      expr: sum by (namespace, reason) (rate(gateway_shm_fallbacks_total[5m])) > 0
+      for: 15m
+      labels:
+        severity: warning
+    - alert: GatewayConfigRefused
+      annotations:
+        summary: The gateway at {{ $labels.instance }} has refused its config file.
+      expr: max by (namespace, instance) (increase(gateway_config_reloads_total{result="error"}[5m]))
+        > 0 or max by (namespace, instance) (gateway_config_refused) > 0
+      labels:
+        severity: warning
+    - alert: GatewayLoopFailing
+      annotations:
+        summary: The loop {{ $labels.loop }} of the gateway at {{ $labels.instance }}
+          keeps failing.
+      expr: max by (namespace, instance, loop) (gateway_loop_failing) > 0
+      for: 2m
+      labels:
+        severity: warning
+    - alert: GatewayRateLimitStoreDown
+      annotations:
+        summary: The gateway at {{ $labels.instance }} limits rates without the store.
+      expr: max by (namespace, instance) (gateway_rate_limit_store_down) > 0
+      for: 5m
+      labels:
+        severity: warning
+    - alert: GatewayNoReplica
+      annotations:
+        summary: The gateway at {{ $labels.instance }} reaches no Triton.
+      expr: max by (namespace, instance) (gateway_ready) == 0 unless on (namespace,
+        instance) gateway_replica_up == 1
+      for: 1m
+      labels:
+        severity: critical
+    - alert: GatewayStuckAtZero
+      annotations:
+        summary: The gateway at {{ $labels.instance }} has requests, and no Triton has
+          come.
+      expr: max by (namespace, instance) (max_over_time(gateway_replicas_wanted[5m]))
+        > 0 and on (namespace, instance) gateway_ready == 1 unless on (namespace, instance)
+        gateway_replica_up == 1
+      for: 15m
+      labels:
+        severity: critical
+    - alert: GatewayDown
+      annotations:
+        summary: A gateway cannot be scraped.
+      expr: up{job="triton-gateway"} == 0 or absent(up{job="triton-gateway"})
+      for: 2m
+      labels:
+        severity: critical

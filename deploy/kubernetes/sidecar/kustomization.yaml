@@ -1,6 +1,4 @@
 # Each pod holds a Triton and its gateway, which share memory.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
-resources: [../gateway, metrics.yaml, network-policy.yaml, autoscaler.yaml]
-patches:
-  - path: triton.yaml
+resources: [sidecar.yaml]

@@ -1,0 +1,11 @@
+# Written by `make render-deploy` from gateway/config/reload.py. Do not edit.
+- host
+- port
+- grpc_port
+- workers
+- channels
+- store
+- tls
+- triton_tls
+- metrics.port
+- log.format
