@@ -1,4 +1,5 @@
-# Triton on the example models, the gateway and Prometheus. See docs/deployment.md.
+# Triton on the example models, the gateway and Prometheus, for Docker or Podman. See
+# docs/deployment.md. No service waits for another's health: Podman without systemd never checks it.
 name: triton-gateway
 
 x-confined: &confined
@@ -6,7 +7,8 @@ x-confined: &confined
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
   logging:
-    driver: local # rotates the logs
+    driver: json-file
+    options: {max-size: 100m}
 
 x-ours: &ours
   <<: *confined
@@ -27,16 +29,12 @@ services:
     volumes:
       - shm:/dev/shm:nocopy
       - weights:/var/cache/huggingface
-      - ./deploy/watchdog.py:/opt/watchdog.py:ro
+      - ./deploy/watchdog.py:/opt/watchdog.py:ro,z # `z` lets it be read under SELinux
     healthcheck:
-      test:
-        - CMD
-        - python3
-        - -c
-        - import urllib.request as r; r.urlopen("http://127.0.0.1:8000/v2/health/ready")
+      test: python3 -c 'import urllib.request as r; r.urlopen("http://127.0.0.1:8000/v2/health/ready")'
       interval: 5s
       timeout: 5s
-      start_period: 10m # time to download or load large models
+      start_period: 1h # time to download or load large models
 
   gateway:
     <<: *ours
@@ -46,27 +44,23 @@ services:
       GATEWAY_TRITON: triton:8001
       GATEWAY_GRPC_PORT: "8081"
       GATEWAY_METRICS__PORT: "8082" # it checks no keys, so it is not published
-      GATEWAY_RATE_LIMIT_STORE: ${GATEWAY_RATE_LIMIT_STORE:-} # see the `valkey` service
+      GATEWAY_STORE: ${GATEWAY_STORE:-} # see the `valkey` service
+      GATEWAY_RATE_LIMIT_STORE: ${GATEWAY_RATE_LIMIT_STORE:-}
       GATEWAY_WORKERS: ${GATEWAY_WORKERS:-2}
     ports: ["127.0.0.1:8080:8080", "127.0.0.1:8081:8081"]
     networks: [default, triton]
     tmpfs: ["/tmp:mode=1777"]
     volumes: ["shm:/dev/shm:nocopy"]
-    depends_on:
-      triton: {condition: service_healthy}
+    depends_on: [triton]
     healthcheck:
-      test:
-        - CMD
-        - python3
-        - -c
-        - import urllib.request as r; r.urlopen("http://127.0.0.1:8080/health/ready")
+      test: python3 -c 'import urllib.request as r; r.urlopen("http://127.0.0.1:8080/health/ready")'
       interval: 5s
       timeout: 5s
-      start_period: 1m
+      start_period: 1h # it is not ready before Triton is
 
   prometheus:
     <<: *confined
-    image: prom/prometheus:v3.5.0
+    image: docker.io/prom/prometheus:v3.5.0
     command:
       - --config.file=/etc/prometheus/prometheus.yml
       - --storage.tsdb.path=/prometheus
@@ -74,9 +68,8 @@ services:
     ports: ["127.0.0.1:9090:9090"]
     networks: [default, triton]
     volumes:
-      - ./deploy/prometheus:/etc/prometheus:ro
+      - ./deploy/prometheus:/etc/prometheus:ro,z
       - metrics:/prometheus
-    # Does not wait for the gateway to be healthy: its metrics matter most when it is not.
     depends_on: [gateway]
     healthcheck:
       test: [CMD, promtool, query, instant, "http://127.0.0.1:9090", up]
@@ -87,28 +80,28 @@ services:
   grafana:
     <<: *confined
     profiles: [grafana]
-    image: grafana/grafana:12.1.0
+    image: docker.io/grafana/grafana:12.1.0
     environment:
       GF_AUTH_ANONYMOUS_ENABLED: "true"
       GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
       GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/dashboards/gateway.json
     ports: ["127.0.0.1:3000:3000"]
     volumes:
-      - ./deploy/grafana/datasource.yml:/etc/grafana/provisioning/datasources/prometheus.yml:ro
-      - ./deploy/grafana/provider.yml:/etc/grafana/provisioning/dashboards/gateway.yml:ro
-      - ./deploy/grafana/dashboard.json:/etc/dashboards/gateway.json:ro
-    depends_on:
-      prometheus: {condition: service_healthy}
+      - ./deploy/grafana/datasource.yml:/etc/grafana/provisioning/datasources/prometheus.yml:ro,z
+      - ./deploy/grafana/provider.yml:/etc/grafana/provisioning/dashboards/gateway.yml:ro,z
+      - ./deploy/grafana/dashboard.json:/etc/dashboards/gateway.json:ro,z
+    depends_on: [prometheus]
 
-  # Makes tenants' rates hold over several gateways:
-  #   GATEWAY_RATE_LIMIT_STORE=redis://valkey:6379 docker compose --profile valkey up
+  # Keeps what must outlive a restart, or hold over several gateways:
+  #   GATEWAY_STORE=redis://valkey:6379 docker compose --profile valkey up
   valkey:
     <<: *confined
     profiles: [valkey]
-    image: valkey/valkey:8.1-alpine
+    image: docker.io/valkey/valkey:8.1-alpine
     user: valkey
     read_only: true
-    command: [valkey-server, --save, "", --maxmemory, 64mb] # the counts need not outlive it
+    command: [valkey-server, --appendonly, "yes", --maxmemory, 64mb]
+    volumes: ["store:/data"]
     healthcheck:
       test: [CMD, valkey-cli, ping]
       interval: 5s
@@ -120,6 +113,8 @@ networks:
 volumes:
   # A volume, because `ipc: service:triton` would stop sharing when Triton's container restarts.
   shm:
-    driver_opts: {type: tmpfs, device: tmpfs, o: "size=${SHM_SIZE:-2g},mode=1777"}
+    # Without `uid`, Podman would give it the owner and mode of the image's folder.
+    driver_opts: {type: tmpfs, device: tmpfs, o: "size=${SHM_SIZE:-2g},mode=1777,uid=10001"}
   weights:
   metrics:
+  store:

@@ -3,11 +3,13 @@
 services:
   triton:
     build: !reset null
-    image: nvcr.io/nvidia/tritonserver:${TRITON_VERSION:-25.08}-py3
-    # From release 26.04 on, shared memory needs TRITON_ARGS=--allow-client-shm=true.
+    # vLLM and TensorRT-LLM have images of their own, whose tags end in -vllm-python-py3 and
+    # -trtllm-python-py3.
+    image: ${TRITON_IMAGE:-nvcr.io/nvidia/tritonserver:${TRITON_VERSION:-25.08}-py3}
+    # From release 26.04 on, shared memory needs a flag that older releases reject.
     # The prefix begins with Triton's default one, under which no client may register a region.
     command: >-
-      python3 /opt/watchdog.py
+      python3 /opt/watchdog.py --if-known=--allow-client-shm=true
       --leftovers /dev/shm/triton_python_backend_shm_region_triton-models_*
       http://gateway:8080/health/triton
       tritonserver --model-repository=/models

@@ -32,6 +32,15 @@ def wants_restart(url: str) -> bool:
     return False
 
 
+def with_flag_if_known(command: list[str], flag: str) -> list[str]:
+    """Adds it if Triton's help names it, and the command does not."""
+    name = flag.partition("=")[0]
+    if any(word.startswith(name) for word in command):
+        return command
+    usage = subprocess.run([command[0], "--help"], capture_output=True)
+    return [*command, flag] if name.encode() in usage.stdout + usage.stderr else command
+
+
 def watch(triton: "subprocess.Popen[bytes]", url: str) -> int:
     failures = 0
     while failures < FAILURE_THRESHOLD:
@@ -46,11 +55,14 @@ def watch(triton: "subprocess.Popen[bytes]", url: str) -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--leftovers", metavar="GLOB", help="files of a killed run, to remove")
+    parser.add_argument("--if-known", metavar="FLAG", help="a flag that only some Tritons take")
     parser.add_argument("url", help="the gateway's /health/triton")
     parser.add_argument("command", nargs=argparse.REMAINDER, help="the command that runs Triton")
     options = parser.parse_args()
     for path in glob.glob(options.leftovers or ""):
         os.unlink(path)
+    if options.if_known:
+        options.command = with_flag_if_known(options.command, options.if_known)
     triton = subprocess.Popen(options.command, start_new_session=True)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda received, _: triton.send_signal(received))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.deploy.stack import ROOT, readdress, run
+from tests.deploy.stack import ROOT, as_command, readdress, run
 from tests.support.servers import Server
 
 _PYTHON = "python3,python3-venv,libpython3.11,python-is-python3"
@@ -72,7 +72,7 @@ class Service(Server):
             return [*buildah.command, "run", *options, container, "--", *words]
 
         super().__init__(folder / name, inside(service["command"].split()))
-        self.health_check = inside(service["healthcheck"]["test"][1:])
+        self.health_check = inside(as_command(service["healthcheck"]["test"]))
 
     def main_process(self):
         """The one that Compose would signal."""
