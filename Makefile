@@ -9,6 +9,7 @@ APT = $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive 
 
 .PHONY: run test test-slow lint check-package check-page check-redis check-images check-deploy check-examples
 .PHONY: check-newer-triton check-typed-client bench-login bench-onnx
+.PHONY: check-compose render-deploy
 .PHONY: run-examples fuzz bench bench-batch bench-grpc bench-overload bench-faults bench-fleet bench-loading bench-openai bench-status soak clean
 
 run: $(VENV)/.run
@@ -59,6 +60,13 @@ check-examples: $(VENV)/.examples $(CLIENTS)/.installed
 
 check-deploy: $(VENV)/.dev
 	VENV=$(VENV) deploy/check $(ARGS)
+
+check-compose: $(VENV)/.dev
+	VENV=$(VENV) tests/images/check-compose $(ARGS)
+
+render-deploy: $(VENV)/.dev
+	set -e; . deploy/tools.sh; once helm from_conda_forge kubernetes-helm
+	PATH="$(CURDIR)/.tools/helm/bin:$$PATH" $(BIN)/python -m deploy.render
 
 fuzz: $(VENV)/.dev
 	$(PIP) --editable '.[fuzz]'
