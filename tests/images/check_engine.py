@@ -46,8 +46,9 @@ def compose_command(folder):
 def compose(tmp_path_factory):
     assert "COMPOSE_PROJECT_NAME" in os.environ, "run `make check-compose`"
     with compose_command(tmp_path_factory.mktemp("engine")) as command:
+        build = "--no-build" if os.environ.get("COMPOSE_IMAGES_ARE_BUILT") else "--build"
         try:
-            run(*command, "up", "--detach", "--build")
+            run(*command, "up", "--detach", build)
             wait_for(lambda: HTTP.get(f"{URL}/health/ready").is_success, timeout=180, every=1)
             yield lambda *words: run(*command, *words)
         finally:
