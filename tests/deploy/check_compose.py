@@ -33,8 +33,19 @@ NOT_IN_THE_DEMO = {
     f"gateway_{x}_total" for x in ("shed", "retries", "ejections", "dropped_replies")
 }
 NOT_IN_THE_DEMO |= {f"gateway_{x}_total" for x in ("model_loads", "model_unloads", "tenant_tokens")}
-FAILING = "gateway_loop_failing"  # which the coordinator adds
-NOT_IN_THE_DEMO |= {FAILING, "gateway_loop_failures_total", "gateway_first_token_seconds"}
+NOT_IN_THE_DEMO |= {"gateway_loop_failures_total", "gateway_first_token_seconds"}
+NOT_IN_THE_DEMO |= {"gateway_captured_total", "gateway_rollout_compared_total"}
+OF_A_ROLLOUT = (
+    "state",
+    "weight",
+    "rolled_back",
+    "requests",
+    "errors",
+    "latency_seconds",
+    "agreement",
+)
+OF_THE_COORDINATOR = {"gateway_loop_failing", *(f"gateway_rollout_{x}" for x in OF_A_ROLLOUT)}
+NOT_IN_THE_DEMO |= OF_THE_COORDINATOR
 
 
 @pytest.fixture(scope="module")
@@ -174,7 +185,8 @@ def test_queries_and_docs_name_metrics_that_exist(stack):
         return set(ask_prometheus(stack, "label/__name__/values"))
 
     wait_for(lambda: {"gateway_shm_requests_total", "nv_inference_count"} <= scraped())
-    assert {metric.name for metric in Metrics().all(Metric)} >= NOT_IN_THE_DEMO - {FAILING}
+    wait_for(lambda: "gateway_replicas_wanted" in scraped())
+    assert {metric.name for metric in Metrics().all(Metric)} >= NOT_IN_THE_DEMO - OF_THE_COORDINATOR
     known = scraped() | NOT_IN_THE_DEMO
     for query in shipped_queries():
         ask_prometheus(stack, "query", query=query)
