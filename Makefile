@@ -58,6 +58,13 @@ check-examples: $(VENV)/.examples $(CLIENTS)/.installed
 check-deploy: $(VENV)/.dev
 	VENV=$(VENV) deploy/check $(ARGS)
 
+check-compose: $(VENV)/.dev
+	VENV=$(VENV) tests/images/check-compose $(ARGS)
+
+render-deploy: $(VENV)/.dev
+	set -e; . deploy/tools.sh; once helm from_conda_forge kubernetes-helm
+	PATH="$(CURDIR)/.tools/helm/bin:$$PATH" $(BIN)/python -m deploy.render
+
 fuzz: $(VENV)/.dev
 	$(PIP) --editable '.[fuzz]'
 	FUZZ_ROUNDS=100000 $(BIN)/pytest -s --timeout 1800 tests/frontends/test_fuzz.py tests/frontends/*/test_fuzz.py \
