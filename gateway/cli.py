@@ -7,9 +7,9 @@ import signal
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
-from pathlib import Path
 from typing import NoReturn
 
+from gateway.batch.flags import batch_flags, run_batch_command
 from gateway.config.settings import Settings
 from gateway.config.sources import SettingsSource
 from gateway.demo import demo_repository
@@ -34,7 +34,7 @@ def main() -> NoReturn:
     except SetupError as error:
         sys.exit(f"triton-gateway: {error}")
     except KeyboardInterrupt:
-        sys.exit(130 if options.run in (_doctor, _batch, run_keys) else 0)
+        sys.exit(130 if options.run in (_doctor, run_batch_command, run_keys) else 0)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -137,8 +137,8 @@ def _parser() -> argparse.ArgumentParser:
         ),
         (
             "batch",
-            _batch,
-            [_batch_flags()],
+            run_batch_command,
+            [batch_flags()],
             "score a file through a running gateway",
             "Run each row of a .csv or .jsonl file, or each file of a folder, and write\n"
             "JSON lines in the same order. Run again, it goes on where it stopped. Exit\n"
@@ -178,47 +178,6 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--host", default="127.0.0.1", help=host_help)
     add_commands(commands)
     return parser
-
-
-def _batch_flags() -> argparse.ArgumentParser:
-    def whole_number(text: str) -> int:
-        if not re.fullmatch("[0-9]{1,9}", text):
-            raise argparse.ArgumentTypeError("give a whole number of up to 9 digits")
-        return int(text)
-
-    def separator(text: str) -> str:
-        text = "\t" if text in ("tab", "\\t") else text
-        if len(text) != 1 or text in '"\r\n':
-            raise argparse.ArgumentTypeError("give one character, such as ';', or the word tab")
-        return text
-
-    flags = argparse.ArgumentParser(add_help=False)
-    add = flags.add_argument
-    add("input", type=Path, metavar="INPUT", help="a .csv, .tsv or .jsonl file, or a folder")
-    add("--model", required=True, metavar="NAME", help="a model, or an alias")
-    add("--out", required=True, type=Path, metavar="FILE", help="where the answers go")
-    add("--url", default="http://localhost:8080", help="the gateway (default: %(default)s)")
-    add(
-        "--keep",
-        action="append",
-        default=[],
-        metavar="COLUMN",
-        help="copy this column to the output; repeat the flag for more",
-    )
-    add(
-        "--timeout-ms",
-        type=whole_number,
-        default=600_000,
-        metavar="MS",
-        help="the deadline of each request (default: %(default)s)",
-    )
-    add = flags.add_argument_group("only if the file's format is not clear").add_argument
-    add("--encoding", metavar="NAME", help="for text that is not Unicode, such as cp1252")
-    add("--separator", type=separator, metavar="CHARACTER", help="between cells, or the word tab")
-    add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark: . or ,")
-    add("--quotes", choices=["csv", "none"], help="none, if they are ordinary characters")
-    add("--header", type=whole_number, metavar="LINE", help="the header's line, or 0 for none")
-    return flags
 
 
 def _flags(options: argparse.Namespace) -> dict[str, object]:
@@ -308,23 +267,6 @@ def _check(options: argparse.Namespace, _: Sequence[str]) -> int:
         print(f"warning: {warning}", file=sys.stderr)
     print(f"{source.path} is valid")
     return 0
-
-
-def _batch(options: argparse.Namespace, for_triton: Sequence[str]) -> int:
-    from gateway.batch.command import run_batch
-    from gateway.batch.table import Format
-
-    if for_triton:
-        raise SetupError("batch starts no Triton, so it takes no arguments after --")
-    if not options.timeout_ms:
-        raise SetupError("--timeout-ms must be above 0")
-    said = Format(
-        options.encoding, options.separator, options.decimal, options.header, options.quotes
-    )
-    keep = list(dict.fromkeys(options.keep))
-    return run_batch(
-        options.input, options.model, options.out, options.url, keep, said, options.timeout_ms
-    )
 
 
 def _triton(options: argparse.Namespace, for_triton: Sequence[str]) -> int:

@@ -68,6 +68,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The rollout {{ $labels.name }} was rolled back for {{ $labels.cause }}."
+      - alert: GatewayStoreDown
+        expr: max by (namespace, instance) (gateway_store_down) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "The gateway at {{ $labels.instance }} cannot use its store."
       - alert: GatewayRateLimitStoreDown
         expr: max by (namespace, instance) (gateway_rate_limit_store_down) > 0
         for: 5m

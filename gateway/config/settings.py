@@ -1,6 +1,5 @@
 """Every setting, with its default. docs/configuration.md explains them."""
 
-import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -38,14 +37,12 @@ from gateway.config.types import (
     as_list,
     as_word,
 )
+from gateway.config.upstream import Address, ForwardedHeader, Metadata
 
 MIB = 2**20
 MAX_INFLIGHT = 4096
 SECRETS = "triton_metadata"  # its values are text, whatever they look like, and are never shown
 NO_SETTING = "from_variables"  # the one field that no user sets
-_RESERVED_PARAMETER = re.compile(
-    "priority|timeout|headers|binary_data_output|sequence_(id|start|end)|(triton|shared_memory)_.*"
-)
 
 
 def _switch(value: object) -> object:
@@ -55,13 +52,6 @@ def _switch(value: object) -> object:
         return TypeAdapter(bool).validate_python(value)
     except ValidationError:
         raise ValueError("expected auto, true or false") from None
-
-
-def _address(text: str) -> str:
-    match = re.fullmatch(r"(\[[0-9a-f:.]+\]|[\w.-]+)(?::(\d{1,5}))?", text.strip().lower())
-    if not match or not 0 < int(match[2] or 8001) < 65536:
-        raise ValueError("write Triton's gRPC address as HOST:PORT, such as localhost:8001")
-    return f"{match[1]}:{int(match[2] or 8001)}"
 
 
 def _octal(value: object) -> object:
@@ -75,35 +65,6 @@ def _file_mode(mode: int) -> int:
     if mode not in (0o600, 0o660, 0o666):
         raise ValueError('expected "0600", "0660" or "0666"')
     return mode
-
-
-def _forwarded_header(text: str) -> str:
-    name = text.strip().lower()
-    if not re.fullmatch(r"[a-z0-9][a-z0-9_.-]*", name):
-        raise ValueError("write a header's whole name, such as x-tenant, and not a pattern")
-    if _RESERVED_PARAMETER.fullmatch(name):
-        raise ValueError("Triton gives a parameter of that name a meaning; use another header")
-    return name
-
-
-def _metadata(given: dict[str, str]) -> dict[str, str]:
-    """Its messages never hold a value, which may be a secret."""
-    metadata = {name.lower(): value for name, value in given.items()}
-    if len(metadata) < len(given):
-        raise ValueError("two names differ only in letter case; keep one")
-    for name, value in metadata.items():
-        if not re.fullmatch(r"(?!grpc-)[a-z0-9_.-]+(?<!-bin)", name):
-            raise ValueError(
-                "a name may hold only letters, digits and _.-, and may neither begin with grpc- "
-                "nor end in -bin; write NAME: VALUE"
-            )
-        if not re.fullmatch(r"[ -~]+", value):
-            raise ValueError(f"the value of {name} must be one line of ASCII text, and not empty")
-    return metadata
-
-
-Address = Annotated[str, AfterValidator(_address)]
-ForwardedHeader = Annotated[str, AfterValidator(_forwarded_header)]
 
 
 class Probe(Section):
@@ -221,7 +182,7 @@ class Settings(Section):
     triton: Annotated[list[Address], NoDecode, BeforeValidator(as_list)] = Field(
         ["localhost:8001"], min_length=1
     )
-    triton_metadata: Annotated[dict[str, str], AfterValidator(_metadata)] = Field({}, repr=False)
+    triton_metadata: Metadata = Field({}, repr=False)
     forward_headers: Annotated[list[ForwardedHeader], NoDecode, BeforeValidator(as_list)] = Field(
         [], max_length=64
     )

@@ -218,7 +218,14 @@ tests:
     interval: 1m
     input_series:
       - {series: 'gateway_rate_limit_store_down{instance="g"}', values: 0 1x9}
+      - {series: 'gateway_store_down{instance="g"}', values: 0 1x9}
     alert_rule_test:
+      - {alertname: GatewayStoreDown, eval_time: 2m}
+      - alertname: GatewayStoreDown
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: g}
+            exp_annotations: {summary: The gateway at g cannot use its store.}
       - {alertname: GatewayRateLimitStoreDown, eval_time: 4m}
       - alertname: GatewayRateLimitStoreDown
         eval_time: 7m

@@ -118,6 +118,7 @@ class TestAdmins:
         with store.away():
             wait_until_store_is(sites, down=1)
             assert [each.ran("m5") for each in sites] == ["m5/1"] * 3
+            assert "the store is away" in sites[0].http.get("/status").json()["problems"][0]["what"]
             assert sites[0].control("unload", "m0").json()["store"] == "away"
             assert sites[2].control("load", "m4").json()["store"] == "away"
         self.wait_until_held(tritons, "m4")

@@ -64,6 +64,17 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The loop {{ $labels.loop }} of the gateway at {{ $labels.instance }} keeps failing."
+      - alert: GatewayRolloutRolledBack
+        expr: max by (namespace, name, cause) (gateway_rollout_rolled_back) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The rollout {{ $labels.name }} was rolled back for {{ $labels.cause }}."
+      - alert: GatewayStoreDown
+        expr: max by (namespace, instance) (gateway_store_down) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "The gateway at {{ $labels.instance }} cannot use its store."
       - alert: GatewayRateLimitStoreDown
         expr: max by (namespace, instance) (gateway_rate_limit_store_down) > 0
         for: 5m

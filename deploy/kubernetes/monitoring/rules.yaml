@@ -71,6 +71,20 @@ spec:
       for: 2m
       labels:
         severity: warning
+    - alert: GatewayRolloutRolledBack
+      annotations:
+        summary: The rollout {{ $labels.name }} was rolled back for {{ $labels.cause
+          }}.
+      expr: max by (namespace, name, cause) (gateway_rollout_rolled_back) > 0
+      labels:
+        severity: warning
+    - alert: GatewayStoreDown
+      annotations:
+        summary: The gateway at {{ $labels.instance }} cannot use its store.
+      expr: max by (namespace, instance) (gateway_store_down) > 0
+      for: 2m
+      labels:
+        severity: warning
     - alert: GatewayRateLimitStoreDown
       annotations:
         summary: The gateway at {{ $labels.instance }} limits rates without the store.

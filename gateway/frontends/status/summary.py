@@ -14,6 +14,7 @@ from gateway.health.worker_news import QUEUED
 from gateway.loading.published import LEDGER, may_be_absent
 from gateway.runtime.setup import SUPERVISOR
 from gateway.runtime.supervised import failing_loops
+from gateway.store.documents import STORE_PROBLEM
 from gateway.telemetry.recent import LAST_SECONDS, STEP
 from gateway.telemetry.reports import FAILING_LOOPS
 from gateway.triton.failures import RESTRICTION
@@ -69,6 +70,9 @@ def summarize(
         why = refused if tenant.sees_errors else _ADMIN_ONLY
         fix = "correct the file; `triton-gateway check --config FILE` tests it"
         problems.append(Problem("the config file was refused, so the old settings stay", why, fix))
+    if away := directory.worker.link.board.get(STORE_PROBLEM):
+        why, fix = away if tenant.sees_errors else _ADMIN_ONLY, "bring the store back"
+        problems.append(Problem("the store is away, so gateways do not act as one", why, fix))
     for each in (each for each in rollouts if each["state"] == "rolled_back"):
         fix = f"name a better version as rollouts.{each['name']}.to, or raise its attempt"
         what = f'rollout "{each["name"]}" was rolled back'
