@@ -1,5 +1,6 @@
 """Each spelling of a number, from each source. tests/safety has some of them on a live gateway."""
 
+import functools
 import json
 
 import pytest
@@ -88,10 +89,14 @@ def test_every_setting_that_is_a_number_takes_an_exponent(load):
     ]
     names = [name for name in names if name not in ("shm.file_mode", "health.required_models")]
     assert len(names) > 30
+    rollout = {"from": {"model": "a"}, "to": {"model": "b"}}
     for name in names:
-        keys = name.split(".")
-        text = "".join(f"{{{key}: " for key in keys) + "%s" + "}" * len(keys)
-        assert load(text % "1e0") == load(text % "1"), name
+        *sections, key = name.split(".")
+        tree = {"store": "s", "capture": {"dir": "c"}, "rollouts": {"default": rollout.copy()}}
+        functools.reduce(lambda inner, each: inner.setdefault(each, {}), sections, tree)[key] = "N"
+        text = json.dumps(tree).replace('"N"', "%s")
+        least = 7 if sections == ["capture"] else 0
+        assert load(text % f"1e{least}") == load(text % 10**least), name
 
 
 def test_flags(load):

@@ -21,6 +21,7 @@ def test_it_accepts_the_released_file_and_every_example_in_the_docs():
     for page in (*DOCS.glob("*.md"), DOCS.parent / "README.md"):
         texts += re.findall(r"^```yaml\n(.*?)^```", page.read_text(), re.M | re.S)
     examples = [tree for tree in map(yaml.safe_load, texts) if tree.keys() & Settings.model_fields]
+    examples = [each for each in examples if not isinstance(each.get("triton"), dict)]  # Helm's
     assert len(examples) >= 8
     for tree in examples:
         VALIDATOR.validate(tree)
