@@ -93,7 +93,7 @@ async def _handle(
     prioritise(context)
     over_rate = None
     if context.settings.tenants:
-        over_rate = restrict_arrival(services, context, name, downstream.body_size())
+        over_rate = restrict_arrival(services, context, name, version, downstream.body_size())
     held = context.settings.scale_to_zero and name and must_hold(services, context, name, version)
     model = await resolve(services, context, name, version) if name and not held else None
     admit_upload(services, context, model, downstream)
@@ -103,7 +103,7 @@ async def _handle(
     admit_parsing(services, context, model, downstream)
     codec = await parse_in_order(services, context, model, downstream, body)
     if over_rate:
-        refuse_over_rate(services, context, codec.model, over_rate)
+        refuse_over_rate(services, context, codec.model, codec.version, over_rate)
     if context.claim.size > _KEEP_BODY_BYTES:
         body = []  # the codec keeps what it needs, and frees that once it is decoded
     downstream.watch_for_hang_up()

@@ -62,6 +62,11 @@ class Grouped:
         totals = self._steps[:, -steps:, count].sum(axis=1)
         return dict(zip(self._groups, totals.tolist(), strict=True))
 
+    def with_trouble(self) -> dict[Any, Array]:
+        """The counts by step, of the groups that have had an error or a refusal."""
+        bad = self._steps[:, :, [Count.ERRORS, Count.REFUSALS]].any(axis=(1, 2))
+        return {key: self._steps[n] for n, key in enumerate(self._groups) if bad[n]}
+
     def figures(self, history: bool = False) -> dict[Any, Figures]:
         """NaN, which orjson writes as null, stands for a latency with no requests."""
         totals = self._steps.sum(axis=1).astype(np.int64)

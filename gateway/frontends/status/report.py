@@ -25,10 +25,11 @@ from gateway.frontends.status.summary import summarize
 from gateway.health import explain
 from gateway.health.worker_news import QUEUED
 from gateway.loading.published import LISTING
-from gateway.runtime.setup import RELOADS, WORKERS
+from gateway.runtime.setup import WORKERS
 from gateway.telemetry.events import EVENTS
-from gateway.telemetry.recent import MINUTE, STEP, Count, Traffic, unknown_traffic
+from gateway.telemetry.recent import MINUTE, STEP, Count, Series, Traffic, unknown_traffic
 from gateway.telemetry.reports import TRAFFIC
+from gateway.tenants.tenant import Tenant
 
 _VERSION = version("triton-gateway")
 # A body is used again for this many times the CPU time that it took, and for a second at most.
@@ -110,10 +111,9 @@ def _report(directory: Directory, traffic: Traffic, loadable: frozenset[str]) ->
     report = ModelReport(directory, traffic, queued, loadable)
     models, aliases = report.models(), AliasReport(directory, traffic, report).aliases()
     rollouts = describe_rollouts(directory, report)
-    refused = board.get(RELOADS).problem
-    everything = Grouped(traffic, lambda _: True).figures(history=True)
+    everything = Grouped(traffic, lambda series: _is_shown(tenant, series) or None)
     return {
-        **summarize(directory, models, aliases, rollouts, refused),
+        **summarize(directory, traffic, models, aliases, rollouts),
         "time": explain.wall_time(monotonic()),
         "gateway_version": _VERSION,
         "workers": len(board.get(WORKERS)),
@@ -121,7 +121,7 @@ def _report(directory: Directory, traffic: Traffic, loadable: frozenset[str]) ->
         "own_traffic_only": not tenant.sees_errors,
         "complete": traffic.complete,
         "history_step_seconds": STEP,
-        "total": everything.get(True, NO_TRAFFIC),
+        "total": everything.figures(history=True).get(True, NO_TRAFFIC),
         "replicas": [
             {"replica": address, "up": each.up, "since": explain.wall_time(each.since)}
             for address, each in worker.health.snapshot.replicas.items()
@@ -132,6 +132,12 @@ def _report(directory: Directory, traffic: Traffic, loadable: frozenset[str]) ->
         "tenants": _tenants(directory, traffic),
         "events": describe_events(sorted(board[EVENTS].values()), tenant),
     }
+
+
+def _is_shown(tenant: Tenant, series: Series) -> bool:
+    """An admin may have a `models` list too. Its total must then agree with its rows."""
+    names = filter(None, (series.model, series.alias))
+    return tenant.has_all_models or series.tenant == tenant.name or any(map(tenant.may_use, names))
 
 
 def _tenants(directory: Directory, traffic: Traffic) -> list[dict[str, Any]]:

@@ -39,11 +39,17 @@ async def resolve(
     return await _go_to(services, context, choice)
 
 
-def name_if_known(services: Services, context: RequestContext, name: str) -> None:
+def name_if_known(
+    services: Services, context: RequestContext, name: str, version: str = ""
+) -> None:
     """For a request that is refused before it is resolved, so that it is counted for its model."""
     known = name in context.settings.aliases or services.cluster.known(name)
     if known and context.tenant.may_use(name):
         context.target.name = name
+        if name not in context.settings.aliases and (
+            model := services.cluster.known(name, version)
+        ):
+            context.target.found_version = model.version
 
 
 def keep_version(context: RequestContext, model: Model) -> None:

@@ -14,7 +14,7 @@ from gateway.tensors.tensor import Parameters, Reply, Request
 
 
 def restrict_arrival(
-    services: Services, context: RequestContext, name: str, body_size: int
+    services: Services, context: RequestContext, name: str, version: str, body_size: int
 ) -> RateLimited | None:
     """A small body that names the model is still parsed, so that its refusal is counted there."""
     tenant = context.tenant
@@ -24,15 +24,15 @@ def restrict_arrival(
             services.rates.take(tenant.name, tenant.rate, bool(context.settings.rates_url))
     except RateLimited as refusal:
         if name or not 0 < body_size <= TINY:
-            refuse_over_rate(services, context, name, refusal)
+            refuse_over_rate(services, context, name, version, refusal)
         return refusal
     return None
 
 
 def refuse_over_rate(
-    services: Services, context: RequestContext, name: str, refusal: RateLimited
+    services: Services, context: RequestContext, name: str, version: str, refusal: RateLimited
 ) -> NoReturn:
-    name_if_known(services, context, name)
+    name_if_known(services, context, name, version)
     raise refusal
 
 

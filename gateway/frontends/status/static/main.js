@@ -10,7 +10,7 @@ import { closeTry, openTry } from "./try.js";
 
 const EVERY_MS = 2000;
 const TIMEOUT_MS = 4000;
-const MARKS = { ok: "✓", degraded: "!", down: "✕", unreachable: "✕", locked: "?" };
+const MARKS = { ok: "✓", degraded: "!", down: "✕", unreachable: "✕", locked: "?", starting: "…" };
 
 let report = null;
 let receivedAt = 0;

@@ -1,0 +1,64 @@
+"""The rule behind the first sentence, as a table."""
+
+import numpy as np
+import pytest
+
+from gateway.frontends.status.outlook import Lately, lately, outlook, overall
+from gateway.telemetry.recent import STEPS, Count
+
+KINDS = {
+    ".": [],
+    "e": [Count.ERRORS],
+    "o": [Count.REFUSALS],
+    "r": [Count.REFUSALS, Count.RATE_LIMITED],
+    "i": [Count.INVALID],
+}
+
+
+def got(history):
+    """Steps are divided by |, and the current one is last. Each letter is one request."""
+    steps = np.zeros((STEPS, len(Count)))
+    for step, requests in zip(steps[::-1], history.split("|")[::-1], strict=False):
+        for request in requests:
+            step[[Count.REQUESTS, *KINDS[request]]] += 1
+    return lately(steps)
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        ([], "ok"),
+        ([("healthy", ""), ("unloaded", "")], "ok"),
+        ([("healthy", "eeee|e"), ("healthy", "")], "degraded"),  # it is called every 2.5 s
+        ([("healthy", "e|||e|||e|||"), ("healthy", "")], "degraded"),  # or every 30 s
+        ([("healthy", "e" * 96)], "down"),
+        ([("healthy", "eee" + "i" * 90)], "down"),
+        ([("healthy", "i" * 90)], "ok"),
+        ([("healthy", "ee")], "ok"),
+        ([("healthy", "eee" + "." * 40)], "ok"),
+        ([("healthy", "eee" + "." * 20)], "degraded"),
+        ([("healthy", "o" * 50)], "degraded"),
+        ([("healthy", "r" * 50)], "ok"),  # another tenant's
+        ([("healthy", "r" * 50 + "eee")], "down"),
+        ([("healthy", "e" * 50 + "|...|..")], "ok"),  # it has recovered
+        ([("healthy", "e" * 50 + "||")], "ok"),  # its callers have left
+        ([("degraded", "")], "degraded"),
+        ([("hung", ""), ("healthy", "")], "degraded"),
+        ([("hung", "....."), ("absent", ""), ("healthy", "eeeee")], "down"),
+        ([("starting", ""), ("starting", "")], "starting"),
+        ([("starting", ""), ("hung", "")], "down"),
+        ([("starting", ""), ("healthy", "")], "ok"),
+    ],
+)
+def test_the_rule(names, expected):
+    outlooks = [outlook(state, got(history), state == "starting") for state, history in names]
+    assert overall(outlooks, Lately()) == expected
+
+
+@pytest.mark.parametrize(("own", "expected"), [("rrrr.", "degraded"), ("rrr" + "." * 40, "ok")])
+def test_the_viewers_own_rate_counts(own, expected):
+    assert overall([outlook("healthy", got(own))], got(own)) == expected
+
+
+def test_how_long_it_has_been_so_grows():
+    assert [got("..|" + "eee|" * n + "eee").bad_for for n in (0, 1, 4)] == [0, 10, 40]
