@@ -19,14 +19,17 @@ from gateway.config.rollout import Rollout
 from gateway.rollouts.tally import Durations, Side, Tally, count_above, quantile
 
 _BAR = 10.0
-_BAR_AT_FIRST = 5.0  # the first requests give few looks, and a broken version must go at once
-_FIRST_REQUESTS, _SOUND_ERRORS = 20, 0.05  # that holds only while `from` fails less than this
+# A broken version must go within a stage's first requests, which give few looks. So the bar for
+# errors sinks towards the last of them, as in O'Brien and Fleming's test, while `from` is sound.
+_FIRST_REQUESTS, _BAR_AT_FIRST = 20, 3.5
+_SOUND_ERRORS, _SOUND_EARLIER = 0.05, 0.02
+_BAR_AT_LAST = 3.0  # once more requests would settle nothing, which makes it a single look
 _BAR_FOR_RECENT = 17.0  # a long stage has thousands of such stretches
 _QUANTILES = {0.5: "median", 0.95: "95th percentile"}
 _LATENCY_MARGIN = 0.02  # a share; without it a quantile between two clusters would never settle
 _NOISE = 0.002  # seconds; the gateway cannot time a model more finely
 _AMPLE, _AMPLE_AT_LEAST = 4, 0.1  # times, and seconds; Triton's own queue holds a few batches
-_SETTLED = 4  # times the requests of the stage before
+_SETTLED, _SETTLED_AT_LEAST = 4, 100  # times the requests of the stage before, and requests
 _WARM_UP = 0.1  # of a stage, before latency can roll it back
 
 
@@ -72,25 +75,34 @@ class Judge:
 
     def fault(self, tally: Tally, lasted: float) -> Fault | None:
         """Why `to` must be rolled back. The stage has `lasted` so many seconds."""
-        old, new, rollout = self.reference(tally), tally.new, self.rollout
-        if not old.requests and self.weight < 100 and new.requests < _FIRST_REQUESTS:
+        new, rollout = tally.new, self.rollout
+        if not tally.old.requests and self.weight < 100 and new.requests < _FIRST_REQUESTS:
             return None  # `from` is about to have figures
         is_warm = (
             new.requests >= rollout.step_requests and lasted >= _WARM_UP * rollout.step_ms / 1000
         )
-        is_sound = old.errors <= _SOUND_ERRORS * old.requests
-        at_first = new.requests <= _FIRST_REQUESTS and is_sound and not self.earlier.requests
         for fault, found in self._excesses(tally, latency=is_warm):
-            if found >= (_BAR_AT_FIRST if at_first and fault.cause is Cause.ERRORS else _BAR):
+            if found >= (self._bar_for_errors(tally) if fault.cause is Cause.ERRORS else _BAR):
                 return fault
         return None
+
+    def _bar_for_errors(self, tally: Tally) -> float:
+        old, earlier, requests = self.reference(tally), self.earlier, tally.new.requests
+        is_sound = old.errors <= max(_SOUND_ERRORS * old.requests, 1)
+        was_sound = earlier.errors <= _SOUND_EARLIER * earlier.requests
+        if requests <= _FIRST_REQUESTS and is_sound and was_sound:
+            return _BAR_AT_FIRST * _FIRST_REQUESTS / max(requests, _FIRST_REQUESTS / 2)
+        return _BAR_AT_LAST if self._is_settled(tally) else _BAR
+
+    def _is_settled(self, tally: Tally) -> bool:
+        """The figures of the stage before do not grow, so in the end more requests show nothing."""
+        enough = max(_SETTLED * self.earlier.requests, _SETTLED_AT_LEAST)
+        return self.weight == 100 and self.earlier.requests > 0 and tally.new.requests >= enough
 
     def passes(self, tally: Tally, lasted: float) -> bool:
         rollout = self.rollout
         enough = tally.new.requests >= rollout.step_requests and lasted >= rollout.step_ms / 1000
-        # The figures of the stage before do not grow, so in the end more requests settle nothing.
-        settled = self.weight == 100 and tally.new.requests >= _SETTLED * self.earlier.requests > 0
-        return enough and (settled or not self.doubt(tally))
+        return enough and (self._is_settled(tally) or not self.doubt(tally))
 
     def doubt(self, tally: Tally) -> Fault | None:
         """A requirement that is missed so far, perhaps by chance."""

@@ -1,5 +1,7 @@
 """The judge's promises, under the default settings. `make bench-rollouts` has many more runs."""
 
+import statistics
+
 import pytest
 
 from gateway.rollouts.judge import Cause, Judge
@@ -29,7 +31,24 @@ def test_one_that_fails_half_of_its_requests_is_out_within_20(errors):
 
 def test_good_requests_do_not_hide_a_version_that_breaks_late():
     world = World(0.002, extra_errors=0.5, rate=500, breaks_after=10_000)
-    assert share_rolled_back(world, range(30), within=60) == 1
+    results = [run(world, seed) for seed in range(30)]
+    assert {each.standing.cause for each in results} == {Cause.ERRORS}
+    requests = [each.requests for each in results]
+    assert statistics.median(requests) <= 20 and max(requests) <= 60
+
+
+@pytest.mark.parametrize("earlier", [Side(), Side(1000, 5)])
+@pytest.mark.parametrize(("old", "new"), [(Side(20), Side(20, 6)), (Side(20, 1), Side(20, 8))])
+def test_that_holds_in_any_stage_and_with_as_few_requests_on_from(earlier, old, new):
+    assert Judge(DEFAULTS, 50, earlier).fault(Tally(old, new), 1).cause is Cause.ERRORS
+
+
+def test_a_short_stage_before_does_not_let_a_failing_version_be_done():
+    judge = Judge(DEFAULTS, 100, Side(7))
+    assert not judge.passes(Tally(new=Side(28, 10)), 300)
+    assert judge.fault(Tally(new=Side(100, 50)), 300).cause is Cause.ERRORS
+    chance = Tally(new=Side(100, 10))
+    assert judge.passes(chance, 300) and not judge.fault(chance, 300)
 
 
 @pytest.mark.parametrize("latency", LATENCIES)
@@ -73,6 +92,7 @@ def test_a_missed_deadline_counts_only_if_it_was_ample(waited, cause):
 def test_a_burst_of_bad_callers_that_has_yet_to_reach_from_proves_nothing():
     judge, burst = Judge(DEFAULTS, 75, Side(1000)), Tally(new=Side(6, 6))
     assert judge.watch(burst, Tally(Side(1000), Side(3000)) + burst) == (None, burst)
+    assert not judge.fault(burst, 1), "nor at the start of a stage"
 
 
 def test_a_stage_needs_its_requests_its_time_and_figures_within_the_limits():
