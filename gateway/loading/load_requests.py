@@ -48,18 +48,12 @@ class LoadRequests:
         """Returns once a replica has the model. The load goes on if the caller leaves."""
         if (waiting := self._uses[name].requests - 1) >= max_waiting:
             raise refusals.queue_full(name, waiting, where=" for its load")
-        if failure := self.begin(name):
-            raise failure
-        if error := await asyncio.shield(self._loads[name][1]):
-            raise copy.copy(error)
-
-    def begin(self, name: str) -> Unavailable | None:
-        """Asks for the load, or returns why not."""
         if name not in self._loads:
             if failure := self.failure(name):
-                return failure
+                raise failure
             self._loads[name] = monotonic(), self._background.start(self._ask(name))
-        return None
+        if error := await asyncio.shield(self._loads[name][1]):
+            raise copy.copy(error)
 
     async def _ask(self, name: str) -> GatewayError | None:
         try:

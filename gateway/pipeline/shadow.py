@@ -4,8 +4,10 @@ It begins once the caller's answer is complete, and shares nothing with it that 
 bypasses the router, since it is never retried, and its errors must cast no suspicion on a caller.
 """
 
+import contextlib
 import copy
 import dataclasses
+import math
 from collections.abc import Callable
 from functools import partial
 from time import monotonic
@@ -21,6 +23,7 @@ from gateway.pipeline.codec import Codec
 from gateway.pipeline.downstream import Downstream
 from gateway.pipeline.services import Services
 from gateway.pipeline.steps.forward import forward_headers
+from gateway.pipeline.steps.restrict import with_private_id
 from gateway.pipeline.steps.split import Rows, refuse_if_unsplittable
 from gateway.rollouts.limits import why_not_shadowed
 from gateway.rollouts.tally import MAX_IDS
@@ -32,11 +35,12 @@ from gateway.runtime.supervised import Supervised
 from gateway.tensors import batches
 from gateway.tensors.compare import Comparison, Rule, compare
 from gateway.tensors.model import Model, fits
-from gateway.tensors.tensor import Reply, Request
+from gateway.tensors.tensor import PROBE_ID, Reply, Request
 
 T = TypeVar("T")
 
 _BYTES = 1 / 8  # of limits.max_queued_bytes, and beside it
+_ASK_AGAIN_AFTER = 1.0  # seconds after a load, which may have found no room
 _supervised = Supervised("shadows")
 
 
@@ -60,7 +64,7 @@ def offer_shadow(
         return _drop(services, trial)
     with _supervised:
         settings, trials, (old, codec, request, reply) = context.settings, services.trials, answered
-        new = _candidate(services, trial, context)
+        new = _candidate(services, trial, context, old)
         if codec.sequence_id or why_not_shadowed(trial.rollout, settings, [old, new or old]):
             return
         size = max(request.size, context.claim.size) + 2 * reply.size
@@ -83,17 +87,29 @@ def offer_shadow(
         trials.tasks.start(shadow.run(request, size))
 
 
-def _candidate(services: Services, trial: Trial, context: RequestContext) -> Model | None:
+def _candidate(services: Services, trial: Trial, context: RequestContext, old: Model) -> Model | None:
     """None if it cannot run now. One that loads on demand is asked for."""
     resolver, choice = services.resolver, Choice(trial.rollout.to.model, trial.rollout.to.version)
     if model := resolver.known(choice):
-        if context.settings.loading.on_demand:  # so that it is not unloaded as idle
-            (use := resolver.uses[model.name]).begin()
-            use.end()
+        if context.settings.loading.on_demand:  # it is not idle, but leaves before `from` does
+            resolver.uses[model.name].touch()
+            resolver.uses[old.name].touch()
         return model if services.admission.available(model) else None
     if resolver.is_cold(context.settings, choice):
-        resolver.on_demand.begin(choice.model)
+        trial.rests_until = math.inf
+        services.trials.tasks.start(_load(services, trial, old))
     return None
+
+
+async def _load(services: Services, trial: Trial, old: Model) -> None:
+    """`from` counts as busy meanwhile, or it could be evicted to make the room."""
+    (use := services.resolver.uses[old.name]).begin()
+    try:
+        with contextlib.suppress(GatewayError):  # the status page shows `to` as not loaded
+            await services.resolver.on_demand.load(trial.rollout.to.model, max_waiting=1)
+    finally:
+        use.end()
+        trial.rests_until = monotonic() + _ASK_AGAIN_AFTER
 
 
 def _drop(services: Services, trial: Trial) -> None:
@@ -109,6 +125,8 @@ def _as_for(
         own = {key: value for key, value in request.parameters.items() if key not in names}
         request = dataclasses.replace(request, parameters=own)
         request = forward_headers(context, downstream, model, request)
+    if request.id == PROBE_ID:
+        request = with_private_id(context, request)
     if codec.decodes_again:
         return request
     for tensor in request.inputs:
