@@ -87,7 +87,9 @@ def offer_shadow(
         trials.tasks.start(shadow.run(request, size))
 
 
-def _candidate(services: Services, trial: Trial, context: RequestContext, old: Model) -> Model | None:
+def _candidate(
+    services: Services, trial: Trial, context: RequestContext, old: Model
+) -> Model | None:
     """None if it cannot run now. One that loads on demand is asked for."""
     resolver, choice = services.resolver, Choice(trial.rollout.to.model, trial.rollout.to.version)
     if model := resolver.known(choice):

@@ -78,7 +78,8 @@ class RolloutKeeper:
     async def _exchange(self, name: str, member: Member) -> None:
         store, rollout, where = self._store, member.rollout, document.document_name(name)
         assert store
-        if member.known and member.known.runs and (fault := health_fault(rollout, self._health)):
+        runs = member.known and member.known.runs
+        if runs and (fault := health_fault(rollout, self._health, time.monotonic())):
             member.roll_back(fault, time.time())
             self._publish(name, member)
         loaded = self._cluster.peek(sides(rollout))

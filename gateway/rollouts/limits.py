@@ -9,6 +9,8 @@ from gateway.health.state import ModelHealth, newest_version
 from gateway.rollouts.judge import Cause, Fault
 from gateway.tensors.model import Model
 
+_RECOVERS_WITHIN = 10.0  # seconds after `from`, if one cause had both down
+
 
 def sides(rollout: Rollout) -> list[tuple[str, str]]:
     return [(each.model, each.version) for each in (rollout.from_, rollout.to)]
@@ -30,11 +32,16 @@ def why_not_shadowed(rollout: Rollout, settings: Settings, loaded: Iterable[Mode
     return ""
 
 
-def health_fault(rollout: Rollout, snapshot: HealthSnapshot) -> Fault | None:
-    """A sick target gets no requests, so its figures would never show it."""
-    new = _health_of(rollout.to, snapshot)
-    is_down = new and all(each.down for each in new)
-    if is_down and any(each.ready for each in _health_of(rollout.from_, snapshot)):
+def health_fault(rollout: Rollout, snapshot: HealthSnapshot, now: float) -> Fault | None:
+    """A sick target gets no requests, so its figures would never show it.
+
+    What stops both sides is not found in both at the same moment, and neither is its end.
+    """
+    if not ((new := _health_of(rollout.to, snapshot)) and all(each.down for each in new)):
+        return None
+    by = max(now - _RECOVERS_WITHIN, *(each.since for each in new))
+    old = _health_of(rollout.from_, snapshot)
+    if any(each.ready and each.since <= by and not each.evidence.stalled for each in old):
         return Fault(Cause.HEALTH, f"to is {new[0].state} on every replica that has it")
     return None
 

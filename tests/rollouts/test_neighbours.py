@@ -1,7 +1,8 @@
-"""What shadows mean for loading on demand, for capture and for autoscaling."""
+"""Rollouts beside loading on demand, capture, autoscaling and health."""
 
 import json
 import subprocess
+import time
 
 import pytest
 
@@ -72,3 +73,29 @@ def test_a_shadow_is_no_demand_no_record_and_no_probe(site, triton):
         return len(lines) >= sent and [json.loads(line)["model"] for line in lines]
 
     assert wait_for(captured) == ["old"] * sent
+
+
+def test_a_hang_of_both_sides_rolls_nothing_back(site, triton):
+    site.change(loading=room_for(3), health={"hung_after_ms": 4000, "probe_interval_ms": 200})
+    shadow(site, 1)
+    old, new = triton.control("old"), triton.control("new")
+
+    def wait_until(side, state):
+        def is_so():
+            standing = site.standing("shop")
+            assert standing["state"] == "shadowing", standing["reason"]
+            return standing[side]["state"] == state
+
+        wait_for(is_so)
+
+    def leave_waiting(name, timeout_ms):
+        assert site.infer(name, ZERO, {"X-Timeout-Ms": str(timeout_ms)}).status_code == 504
+
+    old.set("hang-1"), new.set("hang-1")
+    leave_waiting("new", 900), leave_waiting("old", 300)
+    wait_until("to", "hung"), wait_until("from", "hung")
+    old.clear("hang-1")
+    wait_until("from", "healthy")
+    time.sleep(1)  # two looks of the coordinator's
+    new.clear("hang-1")
+    wait_until("to", "healthy")
