@@ -25,7 +25,7 @@ class Trial:
     tally: Tally = field(default_factory=Tally)  # since the last report
     allowance: Allowance = field(default_factory=Allowance)
     rests_until: float = 0.0  # no shadow begins before this
-    _stalled: set[bool] = field(default_factory=set)  # the sides with no answer since
+    _stalled: set[bool] = field(default_factory=set)  # those sides, since the last answer
 
     @property
     def shadows(self) -> bool:
@@ -50,7 +50,7 @@ class Trial:
 
     def add_answer(self, is_new: bool) -> None:
         self.side(is_new).requests += 1
-        self._stalled.discard(is_new)
+        self._stalled.clear()  # an answer of either side shows that Triton runs
 
     def add_failure(self, is_new: bool, error: GatewayError, waited: float) -> None:
         """`waited` is its time in Triton. Overload and missing replicas count for nobody."""

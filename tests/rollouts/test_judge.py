@@ -44,7 +44,7 @@ def test_that_holds_in_any_stage_and_with_as_few_requests_on_from(earlier, old, 
 
 
 def test_a_short_stage_before_does_not_let_a_failing_version_be_done():
-    judge = Judge(DEFAULTS, 100, Side(7))
+    judge = Judge(DEFAULTS.model_copy(update={"step_requests": 10}), 100, Side(7))
     assert not judge.passes(Tally(new=Side(28, 10)), 300)
     assert judge.fault(Tally(new=Side(100, 50)), 300).cause is Cause.ERRORS
     chance = Tally(new=Side(100, 10))

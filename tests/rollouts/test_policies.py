@@ -142,3 +142,11 @@ def test_overload_counts_for_nobody_and_a_stall_counts_once():
             trial.add_failure(True, error, 1.0)
         trial.add_answer(True)
     assert (trial.tally.new.errors, sum(trial.tally.new.unanswered.values())) == (11, 1)
+
+
+def test_each_missed_deadline_counts_while_the_other_side_answers():
+    trial = Trial("shop", DEFAULTS, Stage(DEFAULTS.key, 50, True, 1))
+    for _ in range(10):
+        trial.add_failure(True, DeadlineExceeded(""), 1.0)
+        trial.add_answer(False)
+    assert sum(trial.tally.new.unanswered.values()) == 10
