@@ -4,13 +4,14 @@ import json
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from gateway.config.numbers import read_decimal
 from gateway.config.settings import Probe, Settings
 from gateway.errors import SetupError
 from gateway.health import samples
 from gateway.tensors import json_body
 from gateway.tensors.array_text import decode_value
-from gateway.tensors.compare import Rule, compare
 from gateway.tensors.files import Upload, decode_file
 from gateway.tensors.model import Model, TensorSpec
 from gateway.tensors.named_inputs import decode_inputs
@@ -63,8 +64,9 @@ class SuppliedProbe:
         wanted = Tensor(spec.name, spec.datatype, shape, chunks)
         if wanted.count != found.count or spec.datatype not in FLOATS:
             return bytes(wanted.data()) == bytes(found.data())
-        wanted.shape = found.shape  # the settings may leave axes out
-        return compare(Rule("tolerance", self.settings.tolerance), [wanted], [found]).agree
+        sides = (tensor.array().astype(np.float64).ravel() for tensor in (found, wanted))
+        tolerance = self.settings.tolerance
+        return np.allclose(next(sides), next(sides), tolerance, tolerance, equal_nan=True)
 
 
 def supplied_probes(settings: Settings) -> dict[str, SuppliedProbe]:

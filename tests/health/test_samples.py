@@ -4,8 +4,11 @@ import wave
 import numpy as np
 from PIL import Image
 
+from gateway.config.settings import Probe
 from gateway.health import samples
+from gateway.health.supplied import SuppliedProbe
 from gateway.tensors.model import Model, TensorSpec, WarmupInput
+from gateway.tensors.tensor import Reply, Tensor, raw
 
 
 def model(*specs, **more):
@@ -72,3 +75,15 @@ def test_integers_for_a_cached_model_are_new_each_time_and_as_small_as_can_be():
     assert not samples.needs_random_integers(
         model(TensorSpec("X", "FP32", (1,)), cached=True), "zeros"
     )
+
+
+def test_a_supplied_probe_judges_values_and_not_the_datatype_that_they_come_in():
+    """Triton lets a Python model give another one than its config names."""
+    declared = Model("m", "1", {}, {"Y": TensorSpec("Y", "FP32", (2,))})
+    probe = SuppliedProbe("m", Probe(outputs={"Y": [1, 2]}))
+
+    def fault(*values):
+        found = Tensor("Y", "FP64", (2,), [raw(np.array(values, np.float64))])
+        return probe.fault(declared, Reply("1", [found]))
+
+    assert fault(1, 2) is None and 'output "Y"' in fault(1, 3)
