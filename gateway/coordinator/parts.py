@@ -112,10 +112,10 @@ class Coordinator:
             background.repeat("config file", _FILES_EVERY, self._config.look)
         background.repeat("metrics", HEARTBEAT, self._totals.add_own)
         background.repeat("watchdog", HEARTBEAT, self._watchdog.look)
-        background.repeat("capture folder", HEARTBEAT, Sweeper(self._settings).sweep)
         await self._cluster.start()
         await self._rollouts.start()
         if not self._setup.looks_only:
+            background.repeat("capture folder", HEARTBEAT, Sweeper(self._settings).sweep)
             await self._upkeep.start()
             self._health.control = self._upkeep
         elif settings.loading.on_demand:

@@ -1,13 +1,14 @@
-"""Kills, a full disk, reloads, and two gateways in one folder."""
+"""Kills, a full disk, reloads, `doctor`, and two gateways in one folder."""
 
 import contextlib
 import shutil
+import time
 from pathlib import Path
 
 import pytest
 import yaml
 
-from tests.capture.rig import ids, record_of, size_of
+from tests.capture.rig import ids, record_of, row, run, size_of, write
 from tests.support.servers import Gateway, wait_for
 from tests.support.surroundings import own_tmpdir
 
@@ -66,3 +67,12 @@ def test_a_full_disk_drops_and_counts_and_heals(triton, tmp_path):
         wait_for(lambda: gateway.metric("captured_total", result="kept") == 2)
         # SQLite follows the link in /proc, and so would look outside the namespace.
         assert ids(shutil.copytree(folder, tmp_path / "copy")) == sent
+
+
+def test_doctor_removes_nothing(triton, tmp_path):
+    """It may be trying out settings that no gateway has."""
+    write(tmp_path / "capture", [row("old", time=time.time() - 3600)])
+    settings = {"triton": [triton.address], "capture": {"dir": "capture", "keep_ms": 1000}}
+    (config := tmp_path / "gateway.yaml").write_text(yaml.safe_dump(settings))
+    assert "puppet" in run("doctor", "--config", config).stdout
+    assert ids(tmp_path / "capture") == ["old"]
