@@ -32,7 +32,7 @@ def test_the_guide_works_as_written(page, tmp_path):
                 for command in text.splitlines():
                     if download := re.fullmatch(DOWNLOAD, command):
                         fetch(reader, *download.groups())
-                    elif command.startswith("seq "):
+                    elif command.startswith("seq ") and "curl" in command:
                         send_until_it_ends(reader, command)
                     else:
                         reader.run(command)
