@@ -18,7 +18,12 @@ from tests.support.repository import Control, puppet, write_repository
 from tests.support.servers import is_running, wait_for
 
 PROGRAMS = Path(sys.executable).parent
-RESERVED = "triton_python_backend_shm_region_"
+
+
+def regions(processes):
+    """The Python backend's files in /dev/shm, under whichever prefix."""
+    mapped = {each.path for process in processes for each in process.memory_maps()}
+    return [Path(path) for path in mapped if path.startswith("/dev/shm/triton_python_backend_")]
 
 
 @pytest.mark.parametrize("image", ["ours", "nvidia"])
@@ -42,8 +47,9 @@ def test_a_hung_triton_exits_and_serves_again_once_restarted(image, tmp_path):
     control = Control(repository, "puppet")
 
     with triton, gateway:
-        family, files = triton.family(), list(Path("/dev/shm").glob(f"{RESERVED}{prefix}*"))
-        assert files or image == "ours"
+        family = triton.family()
+        files = regions(family)
+        assert files and all(file.exists() for file in files)
         assert triton.process.poll() is None  # though it began with no gateway to ask
         control.set("hang")
         assert triton.process.wait(60) == 1
