@@ -21,6 +21,10 @@ image:
 #       search: {claims: {groups: ml-search}}
 config:
 
+# A token belongs to the first tenant whose claims it has, and Helm sorts a map. So if several
+# tenants in the map `config.tenants` have claims, list those here, in their order.
+tenantOrder: []
+
 keys:
   # Names of Secrets. Their files appear beside the config file, which names them as in
   # `keys_file: ops.keys`. That also serves for the files of `tls` and `triton_tls`.
@@ -123,5 +127,5 @@ networkPolicy:
 
 fullnameOverride: ""
 # For manifests that Helm does not manage, with one installation in a namespace: Triton's objects
-# are named `triton`, and nothing names the release or the namespace.
+# are named `triton`, and no object has a namespace. KEDA's query still needs `--namespace`.
 standalone: false

@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from gateway.config.sources import load_settings
+from gateway.tenants.claims import ClaimRules
 from tests.deploy.chart import CHART, kustomize, render
 from tests.deploy.stack import ROOT, run
 
@@ -29,6 +30,12 @@ models:
 """
 KEDA = {"mode": "keda", "keda": {"prometheus": "http://prometheus:9090"}}
 OIDC = {"auth": {"oidc": {"issuer": "https://login.example.com", "audience": "triton"}}}
+TEAMS = {
+    "search": {"claims": {"groups": "search"}},
+    "default": {"share": 2},
+    "no": {"claims": {"groups": "no", "level": "010"}},
+    "admins": {"claims": {"groups": "admins"}, "admin": True},
+}
 
 
 def in_values(config):
@@ -87,6 +94,43 @@ def test_a_config_file_arrives_unchanged(loaded, tmp_path):
     objects = render({}, f"--set-file=config={tmp_path}/own.yaml")
     assert objects.one("ConfigMap")["data"] == {"gateway.yaml": text}
     assert loaded(objects).workers == 10
+
+
+@pytest.mark.parametrize("order", [["search", "no", "admins"], ["no", "admins", "search"]])
+@pytest.mark.parametrize("form", ["map", "text"])
+def test_a_token_goes_to_the_tenant_that_was_put_first(loaded, order, form):
+    config = OIDC | {"tenants": TEAMS, "models": {"m": {"prompt": "a\n\n"}}}
+    values = {"config": config, "tenantOrder": order}
+    if form == "text":
+        config["tenants"] = {name: TEAMS[name] for name in [*order, "default"]}
+        values = {"config": yaml.safe_dump(config, sort_keys=False)}
+    settings = loaded(render(values))
+    assert list(settings.tenants) == [*order, "default"]
+    assert ClaimRules(settings.tenants).tenant_of({"groups": order, "level": "010"}) == order[0]
+    assert settings.models["m"].prompt == "a\n\n"
+
+
+def test_the_kubelet_opens_the_keys_to_the_pods_group_and_leaves_the_models_alone():
+    triton = {"repository": {"volume": {"persistentVolumeClaim": {"claimName": "models"}}}}
+    values = {"config": {"auth": {"api_keys_file": "k"}}, "keys": {"secrets": ["k"]}}
+    pod = render(values | {"triton": triton}).container("gateway")[1]
+    volumes = {each["name"]: each for each in pod["volumes"]}
+    assert volumes["gateway-config"]["projected"]["defaultMode"] == 0o440
+    assert pod["securityContext"]["fsGroup"] == pod["securityContext"]["runAsGroup"]
+    assert volumes["models"]["persistentVolumeClaim"] == {"claimName": "models", "readOnly": True}
+
+
+def test_keda_waits_its_time_before_the_first_stop_too():
+    values = {"layout": "tier", "autoscaling": {**KEDA, "minReplicas": 0}}
+    spec = render(values, "--set=autoscaling.keda.idleSeconds=2000000").one("ScaledObject")["spec"]
+    assert spec["initialCooldownPeriod"] == spec["cooldownPeriod"] == 2_000_000
+
+
+@pytest.mark.parametrize("release", ["ml.prod", "2024-models"])
+def test_a_release_whose_name_no_service_can_have_needs_another(release):
+    with pytest.raises(AssertionError, match="set fullnameOverride"):
+        render(release=release)
+    assert "ml" in render({"fullnameOverride": "ml"}, release=release).all("Service")
 
 
 def test_the_config_overrides_the_charts_defaults(loaded):
@@ -156,7 +200,16 @@ def test_a_releases_alerts_see_only_its_own_gateways(tmp_path):
         ({"config": "a: b: c"}, "not a map of settings"),
         (in_values("\nmodels: {m: {probe: {inputs: {X: [9007199254740993]}}}}"), "rounded"),
         (in_values("\nmodels: {m: {probe: {outputs: {Y: 1}}}}"), "put it in quotes"),
+        ({"config": {"tenants": TEAMS}}, "(admins, no, search) in tenantOrder"),
+        ({"config": {"tenants": TEAMS}, "tenantOrder": ["search", "no"]}, "in tenantOrder"),
+        ({"config": {"tenants": TEAMS}, "tenantOrder": ["serach", "no", "admins"]}, "exactly"),
+        ({"config": OIDC, "tenantOrder": ["search"]}, "(none) in tenantOrder"),
+        ({"config": "workers: 1", "tenantOrder": ["search"]}, "text keeps its own order"),
+        (in_values("\ntenants: {a: {claims: {country: NO}}}"), "claims.country"),
+        (in_values("\ntenants: {a: {claims: {level: 010}}}"), "claims.level"),
         ({"config": {"port": 9000}}, "config.port must be 8080"),
+        ({"gateway": {"env": [{"name": "GATEWAY_PORT", "value": "1"}]}}, "follow GATEWAY_PORT"),
+        ({"gateway": {"env": [{"name": "GATEWAY_TLS__CERT_FILE", "value": "a"}]}}, "use config"),
         ({"config": {"triton": "a:1"}}, "layout=external"),
         ({"layout": "external"}, "config.triton"),
         ({"config": "capture: {dir: /capture}"}, "on no volume"),
@@ -185,6 +238,10 @@ def test_a_releases_alerts_see_only_its_own_gateways(tmp_path):
         ({"autoscaling": {**KEDA, "maxReplicas": 1}}, "above autoscaling.maxReplicas"),
         ({"autoscaling": {"mode": "keda"}}, "autoscaling.keda.prometheus"),
         ({"gateway": {"autoscaling": {"enabled": True}}}, "scale with their Tritons"),
+        (
+            {"layout": "tier", "gateway": {"replicas": 9, "autoscaling": {"enabled": True}}},
+            "above gateway.autoscaling.maxReplicas",
+        ),
     ],
 )
 def test_refusals(values, message):

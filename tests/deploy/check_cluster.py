@@ -43,6 +43,7 @@ INSTALLS = {
     "defaults": {},
     "sidecar-with-everything": {**EVERYTHING, "autoscaling": KEDA},
     "tier-with-everything": {**EVERYTHING, "layout": "tier", "autoscaling": {"mode": "hpa"}},
+    "to-zero": {"layout": "tier", "autoscaling": {**KEDA, "minReplicas": 0}},
     "external": {"layout": "external", "config": {"triton": "triton.ml:8001"}},
 }
 # What users' patches name. A Deployment's selector cannot be changed.
@@ -113,16 +114,18 @@ def test_the_api_server_refuses_what_it_should(cluster):
             create(cluster, "refusals", [wrong])
 
 
-def test_two_releases_share_a_namespace_and_an_upgrade_keeps_the_password(cluster):
+def test_releases_share_a_namespace_and_an_upgrade_keeps_the_password(cluster):
     values = {**INSTALLS["tier-with-everything"], "autoscaling": KEDA}
     long, namespace = "x" * 53, cluster.namespace("two")
     install(cluster, namespace, values, long)
+    install(cluster, namespace, values, f"{long[:-1]}y")
     install(cluster, namespace, values)
     before = cluster.objects(namespace)
     install(cluster, namespace, values)
     secret = "Secret", "triton-gateway-valkey"
     assert cluster.objects(namespace).content(*secret) == before.content(*secret)
-    assert before.content(*secret) != before.content("Secret", f"{long[:45]}-valkey")
+    passwords = [name for name in before.all("Secret") if name.endswith("-valkey")]
+    assert len({before.content("Secret", name)["password"] for name in passwords}) == 3
     labels = [pod["metadata"]["labels"] for pod in before.pods().values()]
     for service in before.all("Service").values():
         assert sum(service["spec"]["selector"].items() <= each.items() for each in labels) == 1

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import stat
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -12,6 +13,7 @@ from tritonclient.grpc import InferenceServerClient
 
 from gateway.telemetry.metrics import Metric, Metrics
 from tests.deploy import images
+from tests.deploy.chart import PROGRAMS
 from tests.deploy.stack import (
     GPU,
     HTTP,
@@ -22,6 +24,7 @@ from tests.deploy.stack import (
     readdress,
     run,
 )
+from tests.docs.reader import blocks
 from tests.support.servers import wait_for
 
 pytestmark = pytest.mark.timeout(900)  # the first check installs both images' packages
@@ -112,6 +115,20 @@ def test_ports_stay_on_loopback_and_mounted_files_exist(options, tmp_path):
     assert triton["user"] == gateway["user"] == dict(images.instructions("gateway"))["USER"]
     assert gateway["volumes"][0] in triton["volumes"]
     assert ("build" in triton) != ("image" in triton)
+
+
+def test_the_guides_keys_file_is_mounted_and_another_user_may_read_it(tmp_path):
+    texts = [text for _, text in blocks("deployment.md")]
+    [override] = [text for text in texts if text.startswith("# docker-compose.override.yml")]
+    (tmp_path / "docker-compose.override.yml").write_text(override)
+    shutil.copy(ROOT / "docker-compose.yml", tmp_path)
+    commands = texts[texts.index(override) - 1].replace(".venv/bin/", f"PATH={PROGRAMS!r} ")
+    run("bash", "-ec", commands, cwd=tmp_path)
+    gateway = compose_services("--project-directory", tmp_path)["gateway"]
+    mounts = {each["target"]: each["source"] for each in gateway["volumes"]}
+    keys = tmp_path / mounts[gateway["environment"]["GATEWAY_AUTH__API_KEYS_FILE"]]
+    assert keys.stat().st_mode & stat.S_IROTH and "/dev/shm" in mounts
+    assert (tmp_path / "ops.key").read_text().strip() not in keys.read_text()
 
 
 def test_only_the_gateway_and_prometheus_can_reach_triton():

@@ -1,6 +1,16 @@
 {{- define "gateway.configText" -}}
-{{- if kindIs "string" .Values.config }}{{ .Values.config }}
-{{- else if .Values.config }}{{ toYaml .Values.config }}
+{{- $config := .Values.config }}
+{{- if kindIs "string" $config }}{{ $config }}
+{{- else if and $config .Values.tenantOrder (kindIs "map" $config.tenants) }}
+{{- /* toYaml would sort the tenants. */ -}}
+tenants:
+{{ range concat .Values.tenantOrder (keys $config.tenants | sortAlpha) | uniq }}
+{{- with pick $config.tenants . }}{{ toYaml . | indent 2 }}
+{{ end }}
+{{- end }}
+{{- with omit $config "tenants" }}{{ toYaml . }}
+{{ end }}
+{{- else if $config }}{{ toYaml $config }}
 {{ end }}
 {{- end }}
 

@@ -1,7 +1,10 @@
 {{/* Short enough for a suffix, and for the labels that a StatefulSet derives from its name. */}}
 {{- define "gateway.name" -}}
 {{- $name := ternary .Release.Name (printf "%s-%s" .Release.Name .Chart.Name) (contains .Chart.Name .Release.Name) -}}
-{{- .Values.fullnameOverride | default $name | trunc 45 | trimSuffix "-" -}}
+{{- if gt (len $name) 45 }}{{/* Long names may differ only at their ends. */}}
+  {{- $name = printf "%s-%s" (trunc 36 $name | trimSuffix "-") (sha256sum $name | trunc 8) }}
+{{- end }}
+{{- .Values.fullnameOverride | default $name | trimSuffix "-" -}}
 {{- end }}
 
 {{- define "triton.name" -}}

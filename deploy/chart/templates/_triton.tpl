@@ -96,7 +96,12 @@ failureThreshold: {{ div (add (int .Values.triton.startupSeconds) 4) 5 }}
   {{- .Values.triton.cache | default (dict "emptyDir" dict) | toYaml | nindent 2 }}
 {{- with .Values.triton.repository.volume }}
 - name: models
-  {{- toYaml . | nindent 2 }}
+  {{- $volume := deepCopy . }}
+  {{- /* Or the kubelet would give the models to fsGroup, and let it write them. A read-only mount does not stop that. */}}
+  {{- range pick $volume "persistentVolumeClaim" "csi" }}
+    {{- if not (hasKey . "readOnly") }}{{ $_ := set . "readOnly" true }}{{ end }}
+  {{- end }}
+  {{- toYaml $volume | nindent 2 }}
 {{- end }}
 {{- with .Values.triton.volumes }}
 {{ toYaml . }}

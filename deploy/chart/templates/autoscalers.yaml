@@ -39,6 +39,8 @@ spec:
   {{- if include "triton.scalesToZero" . }}
   pollingInterval: 5 # requests wait meanwhile
   cooldownPeriod: {{ int $scaling.keda.idleSeconds }}
+  # Or KEDA would stop all Tritons at once, if it has not yet seen a request.
+  initialCooldownPeriod: {{ int $scaling.keda.idleSeconds }}
   {{- end }}
   advanced:
     horizontalPodAutoscalerConfig:

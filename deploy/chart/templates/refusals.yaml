@@ -6,6 +6,10 @@
 {{- $variables := "" }}
 {{- range .Values.gateway.env }}{{ $variables = printf "%s %s " $variables .name }}{{ end }}
 
+{{- if not (regexMatch `^[a-z][-a-z0-9]*$` (include "gateway.name" .)) }}
+  {{- fail (printf "the release's name %s does not suit a Service, which begins with a letter and has no dot; choose another, or set fullnameOverride" .Release.Name) }}
+{{- end }}
+
 {{- /* The config */}}
 {{- with $config.Error }}{{ fail (printf "config is not a map of settings in YAML: %s" .) }}{{ end }}
 {{- if kindIs "map" .Values.config }}{{ include "gateway.refuseChanged" (list "config" .Values.config) }}{{ end }}
@@ -13,6 +17,9 @@
   {{- if not (has (include "gateway.setting" (list $ $name)) (append $allowed "")) }}
     {{- fail (printf "config.%s must be %s, which the Services and probes use; remove it" $name (first $allowed)) }}
   {{- end }}
+{{- end }}
+{{- with regexFind ` GATEWAY_(PORT|GRPC_PORT|METRICS__PORT|TLS|TLS__CERT_FILE) ` (upper $variables) }}
+  {{- fail (printf "the probes and Services would not follow %s; remove it from gateway.env, and use config" (trim .)) }}
 {{- end }}
 {{- if and $config.triton (ne $layout "external") }}
   {{- fail "config.triton is set, but this layout runs its own Triton; remove it, or set layout=external" }}
@@ -28,6 +35,24 @@
   {{- if not $mounted }}
     {{- fail "config.capture.dir is on no volume; mount one there with gateway.volumes and gateway.volumeMounts" }}
   {{- end }}
+{{- end }}
+
+{{- /* Tokens. Neither the order of a map nor the spelling of its numbers reaches a template. */}}
+{{- $withClaims := list }}
+{{- if kindIs "map" .Values.config }}
+  {{- range $name, $tenant := .Values.config.tenants }}
+    {{- range $claim, $value := ($tenant | default dict).claims }}
+      {{- $withClaims = append $withClaims $name | uniq }}
+      {{- if has (kindOf $value) (list "bool" "float64") }}
+        {{- fail (printf "Helm may have changed config.tenants.%s.claims.%s, as it reads NO as false and 010 as 8; put it in quotes" $name $claim) }}
+      {{- end }}
+    {{- end }}
+  {{- end }}
+{{- else if .Values.tenantOrder }}
+  {{- fail "tenantOrder is only for a config that is a map, since text keeps its own order; remove it" }}
+{{- end }}
+{{- if and (or .Values.tenantOrder (gt (len $withClaims) 1)) (ne (deepCopy .Values.tenantOrder | sortAlpha | toJson) (toJson $withClaims)) }}
+  {{- fail (printf "a token goes to the first tenant whose claims it has, but Helm sorts config.tenants; list exactly those with claims (%s) in tenantOrder, in the order that you mean" (join ", " $withClaims | default "none")) }}
 {{- end }}
 
 {{- /* Secrets */}}
@@ -108,4 +133,6 @@
 {{- end }}
 {{- if and .Values.gateway.autoscaling.enabled (eq $layout "sidecar") }}
   {{- fail "in layout=sidecar the gateways scale with their Tritons; set autoscaling.mode, and not gateway.autoscaling" }}
+{{- else if and .Values.gateway.autoscaling.enabled (gt (int .Values.gateway.replicas) (int .Values.gateway.autoscaling.maxReplicas)) }}
+  {{- fail "gateway.replicas is above gateway.autoscaling.maxReplicas; lower it" }}
 {{- end }}

@@ -26,7 +26,8 @@ spec:
         runAsNonRoot: true
         runAsUser: 10001
         runAsGroup: 10001
-        fsGroup: 10001
+        fsGroup: 10001 # which lets the gateway read its Secrets
+        fsGroupChangePolicy: OnRootMismatch # or each start would walk every file of a volume
         seccompProfile: {type: RuntimeDefault}
       topologySpreadConstraints:
         - maxSkew: 1
