@@ -1,5 +1,7 @@
 // Calls to the gateway, and the key that they carry.
 
+import { drafts } from "./drafts.js";
+
 const NAME = "triton-gateway-key";
 
 // sessionStorage belongs to one tab, and ends with it.
@@ -8,6 +10,14 @@ export const key = {
   set: (text) => sessionStorage.setItem(NAME, text.trim().replace(/^bearer\s+/i, "")),
   forget: () => sessionStorage.removeItem(NAME),
 };
+
+// Forgets the key and what was typed with it. False if the user would rather keep them.
+export function signOut() {
+  if (drafts.exist() && !confirm("Forget the key, and the requests that you have edited?")) return false;
+  drafts.clear();
+  key.forget();
+  return true;
+}
 
 // Relative to this file, so that it holds behind a proxy that adds a prefix.
 export const urlOf = (path) => new URL(`../../${path}`, import.meta.url).href;

@@ -1,7 +1,8 @@
 // Asks for /status every two seconds while the page is visible, and shows it.
 
-import { ask, errorOf, isRefusal, key } from "./api.js";
+import { ask, errorOf, isRefusal, key, signOut } from "./api.js";
 import { byId, h, update } from "./dom.js";
+import { drafts } from "./drafts.js";
 import { clock, counted } from "./format.js";
 import { models, totals } from "./models.js";
 import { rollouts } from "./rollouts.js";
@@ -87,6 +88,7 @@ function askForKey(why = "") {
 
 function showReport(found) {
   [report, receivedAt] = [found, Date.now()];
+  drafts.belongTo(report.tenant);
   const up = report.replicas.filter((replica) => replica.up).length;
   const facts = [
     `${up} of ${counted(report.replicas.length, "replica")} up`,
@@ -147,7 +149,7 @@ byId("key-form").addEventListener("submit", (event) => {
 });
 
 byId("forget-key").addEventListener("click", () => {
-  key.forget();
+  if (!signOut()) return;
   askForKey();
   refresh();
 });

@@ -2,6 +2,7 @@
 
 import { ask, key, urlOf } from "./api.js";
 import { byId, h, update } from "./dom.js";
+import { drafts } from "./drafts.js";
 import { counted, millis, number } from "./format.js";
 import { Unsendable, buildRequest, curlCommand, indent, zerosFile } from "./request.js";
 
@@ -9,7 +10,6 @@ const MAX_SHOWN = 200000; // characters of an answer, or of a whole stream
 const MAX_LINES = 500;
 const DRAW_EVERY_MS = 100;
 
-const drafts = new Map(); // edited requests by model, so that closing the view loses none
 let model = null;
 let running = new AbortController();
 
@@ -35,10 +35,9 @@ export async function openTry(name) {
   }
 }
 
-// Also forgets what this key has seen.
+// Also takes what this key has seen out of the page.
 export function closeTry() {
   byId("try").close();
-  drafts.clear();
   byId("request").value = "";
   byId("show-key").checked = false;
   byId("openapi").removeAttribute("href");
@@ -60,6 +59,8 @@ function show(found) {
   for (const id of ["answer", "timing"]) byId(id).replaceChildren();
   byId("show-key-label").hidden = !key.get();
   byId("try-content").hidden = false;
+  byId("stop").disabled = true;
+  offerFiles();
   fillIn();
   byId("send").focus();
 }
@@ -88,12 +89,28 @@ function tensors(title, specs) {
   return h("div", h("h3", title), h("ul.tensors", rows.length ? rows : h("li.muted", "None")));
 }
 
+const edited = () => ["edited", model.name];
+const setAside = () => ["set aside", model.name];
+
 function fillIn() {
   const example = model.example ?? JSON.stringify({ model: model.name, inputs: {} });
-  byId("request").value = drafts.get(model.name) ?? indent(example);
+  byId("request").value = drafts.get(edited()) ?? indent(example);
+  byId("undo-reset").hidden = drafts.get(setAside()) == null;
+  showCurl();
+}
+
+// The edited text is set aside, so that Undo can bring it back. A text of null is the example.
+function replaceDraft(text) {
+  const old = drafts.get(edited());
+  if (old === text) return;
+  drafts.set(setAside(), old);
+  drafts.set(edited(), text);
+  fillIn();
+}
+
+function offerFiles() {
   for (const link of byId("files").querySelectorAll("a")) URL.revokeObjectURL(link.href);
   byId("files").replaceChildren(...model.inputs.flatMap(filePicker));
-  showCurl();
 }
 
 // An input that is too large to edit begins with a file of zeros.
@@ -135,7 +152,7 @@ async function send() {
   const signal = restart();
   byId("answer").replaceChildren();
   update(byId("timing"), "Waiting…");
-  byId("stop").hidden = false;
+  byId("stop").disabled = false;
   byId("timing").scrollIntoView({ block: "nearest" });
   let began = performance.now();
   const elapsed = () => millis(performance.now() - began);
@@ -153,7 +170,7 @@ async function send() {
     else showTiming(false, "no answer", `the connection to the gateway failed after ${elapsed()}`);
   }
   if (document.activeElement === byId("stop")) byId("send").focus();
-  byId("stop").hidden = true;
+  byId("stop").disabled = true;
 }
 
 async function showAnswer(reply, elapsed) {
@@ -231,11 +248,16 @@ byId("try-form").addEventListener("submit", (event) => {
 byId("request").addEventListener("keydown", (event) => {
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) send();
 });
-byId("request").addEventListener("input", () => drafts.set(model.name, byId("request").value));
+byId("request").addEventListener("input", () => drafts.set(edited(), byId("request").value));
 byId("try").addEventListener("input", showCurl);
 byId("reset-request").addEventListener("click", () => {
-  drafts.delete(model.name);
-  fillIn();
+  offerFiles();
+  replaceDraft(null);
+  showCurl();
+});
+byId("undo-reset").addEventListener("click", () => {
+  replaceDraft(drafts.get(setAside()));
+  byId("request").focus();
 });
 byId("stop").addEventListener("click", () => running.abort());
 byId("openapi").addEventListener("click", saveDocument);

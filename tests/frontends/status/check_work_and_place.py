@@ -1,0 +1,86 @@
+"""The page keeps people's work and place, in Chromium. `make check-page` runs this."""
+
+import json
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.frontends.status import check_page
+from tests.frontends.status.check_page import enter_key, names, open_try, run_curl, send
+from tests.frontends.status.many import many_models
+from tests.support import repository as models
+from tests.support.repository import ModelSource, both
+from tests.support.servers import FEW_THREADS, Gateway, Triton, wait_for
+from tests.tenants.teams import as_tenant, with_keys
+
+browser, visit = check_page.browser, check_page.visit
+PHONE = {"viewport": {"width": 320, "height": 568}}
+SOURCES = {
+    **many_models(40),
+    "worker": models.puppet(),
+    "words": models.counter(),
+    "step": ModelSource("echo", both("X", "FP32", [-1]) + both("TEXT", "BYTES", [1])),
+}
+
+
+@pytest.fixture(scope="module")
+def triton(tmp_path_factory):
+    flags = FEW_THREADS, "--disable-auto-complete-config"
+    with Triton(tmp_path_factory.mktemp("triton"), SOURCES, *flags) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def gateway(triton, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gateway")
+    tenants = with_keys(folder, ops={"admin": True}, small={"models": ["w*"]})
+    with Gateway(folder, triton, tenants=tenants) as server:
+        yield server
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def test_a_late_click_on_stop_a_reset_and_a_reload_lose_nothing(visit):
+    page = visit()
+    open_try(page, "words")
+    request = page.locator("#request")
+    example, typed = request.input_value(), '{"model": "words", "parameters": {"stall_at": 1}}'
+    request.fill(typed)
+    button(page, "Send").click()
+    expect(button(page, "Stop")).to_be_enabled()
+    stop = button(page, "Stop").bounding_box()
+    for _ in range(2):
+        page.mouse.click(stop["x"] + stop["width"] / 2, stop["y"] + stop["height"] / 2)
+        expect(page.locator("#timing")).to_contain_text("stopped")
+    expect(request).to_have_value(typed)
+
+    button(page, "Reset").dblclick()
+    expect(request).to_have_value(example)
+    request.fill("second")
+    page.goto(page.url + "?again")
+    open_try(page, "words")
+    expect(request).to_have_value("second")
+    for text in typed, "second":
+        button(page, "Undo").click()
+        expect(request).to_have_value(text)
+
+
+def test_a_draft_outlives_a_refused_key_and_only_its_tenant_gets_it(visit):
+    page = visit()
+    open_try(page, "words")
+    page.locator("#request").fill("private")
+    for key, is_shown in ("small-key", False), ("ops-key", True):
+        page.evaluate("sessionStorage.setItem('triton-gateway-key', 'revoked')")
+        enter_key(page, key)
+        open_try(page, "words")
+        assert (page.locator("#request").input_value() == "private") == is_shown
+    button(page, "Close").click()
+
+    page.evaluate("() => { window.confirm = () => window.agrees }")
+    button(page, "Forget key").click()
+    assert "private" in page.evaluate("Object.values(sessionStorage)")
+    page.evaluate("window.agrees = true")
+    button(page, "Forget key").click()
+    assert page.evaluate("sessionStorage.length") == 0
