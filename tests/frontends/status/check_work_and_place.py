@@ -84,3 +84,25 @@ def test_a_draft_outlives_a_refused_key_and_only_its_tenant_gets_it(visit):
     page.evaluate("window.agrees = true")
     button(page, "Forget key").click()
     assert page.evaluate("sessionStorage.length") == 0
+
+
+def test_logout_on_docs_forgets_the_one_key(visit, gateway):
+    page = visit(path="/docs")
+    page.locator("button.authorize").click()
+    page.get_by_text("Logout").click()
+    expect(page.get_by_label("API key")).to_be_visible()
+    page.reload()
+    enter_key(page, "small-key")
+    page.wait_for_selector(".opblock")
+    page.goto(gateway.url)
+    expect(page.locator("#facts")).to_contain_text("tenant small")
+
+
+def test_a_key_that_is_given_to_swagger_is_the_tabs_key(visit, triton, tmp_path):
+    with Gateway(tmp_path, triton) as without_keys:
+        page = visit(None, "/docs", without_keys)
+        page.locator("button.authorize").click()
+        page.locator(".auth-container input").fill("Bearer new-key")
+        page.keyboard.press("Enter")
+        expect(page.get_by_text("Logout")).to_be_visible()
+        assert page.evaluate("Object.values(sessionStorage)") == ["new-key"]

@@ -19,6 +19,13 @@ export function signOut() {
   return true;
 }
 
+// Back can bring a page out of the browser's memory, with all that an earlier key has shown it.
+let keyOnLeaving = "";
+addEventListener("pagehide", () => (keyOnLeaving = key.get()));
+addEventListener("pageshow", ({ persisted }) => {
+  if (persisted && key.get() !== keyOnLeaving) location.reload();
+});
+
 // Relative to this file, so that it holds behind a proxy that adds a prefix.
 export const urlOf = (path) => new URL(`../../${path}`, import.meta.url).href;
 

@@ -1,7 +1,21 @@
 // Starts Swagger UI, with the tab's key where one is needed.
 
-import { asUtf8, ask, errorOf, isRefusal, key, urlOf } from "./api.js";
+import { asUtf8, ask, errorOf, isRefusal, key, signOut, urlOf } from "./api.js";
 import { byId } from "./dom.js";
+
+// Swagger UI's Authorize and Logout act on the tab's one key.
+const wrapActions = {
+  authorize: (original) => (given) => {
+    if (given.bearer?.value) key.set(given.bearer.value);
+    return original(given.bearer?.value ? { ...given, bearer: { ...given.bearer, value: key.get() } } : given);
+  },
+  logout: (original) => (names) => {
+    if (!names.includes("bearer")) return original(names);
+    if (!signOut()) return;
+    original(names);
+    location.reload();
+  },
+};
 
 async function start() {
   const reply = await ask("openapi.json");
@@ -26,6 +40,7 @@ async function start() {
     },
     showMutatedRequest: false, // so that its curl command has the key as it was typed
     ...parameters,
+    plugins: [() => ({ statePlugins: { auth: { wrapActions } } })],
   });
   if (oauth) ui.initOAuth(oauth);
   if (key.get()) {
@@ -37,6 +52,7 @@ async function start() {
 byId("key-form").addEventListener("submit", (event) => {
   event.preventDefault();
   key.set(byId("key").value);
+  byId("key").value = "";
   start();
 });
 start();
