@@ -106,3 +106,45 @@ def test_a_key_that_is_given_to_swagger_is_the_tabs_key(visit, triton, tmp_path)
         page.keyboard.press("Enter")
         expect(page.get_by_text("Logout")).to_be_visible()
         assert page.evaluate("Object.values(sessionStorage)") == ["new-key"]
+
+
+def test_a_reload_and_back_keep_the_filter_the_open_rows_and_the_scroll_position(visit):
+    page = visit()
+    page.locator("#filter").fill("model_0")
+    row = page.locator("[data-open=model_025]")
+    row.click()
+    top = row.bounding_box()["y"]
+    assert page.evaluate("scrollY") > 500
+
+    def to_docs_and_back():
+        page.goto(page.url + "docs")
+        page.go_back()
+
+    for leave_and_return in page.reload, to_docs_and_back:
+        leave_and_return()
+        expect(row).to_have_attribute("aria-expanded", "true")
+        expect(page.locator("#filter")).to_have_value("model_0")
+        assert row.bounding_box()["y"] == pytest.approx(top, abs=2)
+
+
+def test_a_link_to_a_section_scrolls_to_it(visit):
+    expect(visit(path="/#events").locator("#events-title")).to_be_in_viewport()
+
+
+def test_back_closes_try_and_a_reload_keeps_it(visit):
+    page = visit()
+    open_try(page, "worker")
+    page.locator("#request").fill("typed")
+    page.reload()
+    expect(page.locator("#request")).to_have_value("typed")
+    page.go_back()
+    expect(page.locator("#try")).to_be_hidden()
+    expect(page.get_by_label("Try worker")).to_be_in_viewport()
+    page.go_forward()
+    expect(page.locator("#request")).to_be_visible()
+
+    page.locator("#try-close").evaluate("close => { close.click(); close.click() }")
+    expect(page.locator("#try")).to_be_hidden()
+    expect(page.locator("#filter")).to_be_visible()
+    page.go_back()
+    assert page.url == "about:blank"

@@ -5,9 +5,10 @@ import { byId, h, update } from "./dom.js";
 import { drafts } from "./drafts.js";
 import { clock, counted } from "./format.js";
 import { models, totals } from "./models.js";
+import { openModels, scrollToPlace, wholeLists } from "./place.js";
 import { rollouts } from "./rollouts.js";
 import { aliases, events, problems, tenants } from "./sections.js";
-import { closeTry, openTry } from "./try.js";
+import { closeTry, followHistory, openTry } from "./try.js";
 
 const EVERY_MS = 2000;
 const TIMEOUT_MS = 4000;
@@ -17,8 +18,6 @@ let report = null;
 let receivedAt = 0;
 let timer = null;
 let turn = 0;
-const openModels = new Set();
-const wholeLists = new Set();
 
 async function refresh() {
   clearTimeout(timer);
@@ -87,6 +86,7 @@ function askForKey(why = "") {
 }
 
 function showReport(found) {
+  const isFirst = !receivedAt;
   [report, receivedAt] = [found, Date.now()];
   drafts.belongTo(report.tenant);
   const up = report.replicas.filter((replica) => replica.up).length;
@@ -101,6 +101,10 @@ function showReport(found) {
   say(report.state, report.summary, facts.filter(Boolean).join(" · "));
   markStale(false);
   draw();
+  if (isFirst) {
+    scrollToPlace();
+    followHistory();
+  }
 }
 
 function matching(entries) {
@@ -162,6 +166,8 @@ document.addEventListener("keydown", (event) => {
     byId("filter").focus();
   }
 });
+
+addEventListener("popstate", () => report && followHistory());
 
 document.addEventListener("visibilitychange", () => {
   if (report && Date.now() - receivedAt > EVERY_MS + TIMEOUT_MS) markStale(true);

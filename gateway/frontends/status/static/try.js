@@ -19,7 +19,24 @@ function restart() {
   return running.signal;
 }
 
-export async function openTry(name) {
+// The view is an entry in the history, so Back closes it and a reload keeps it.
+export function openTry(name) {
+  history.pushState({ trying: name }, "");
+  followHistory();
+}
+
+export function followHistory() {
+  if (history.state?.trying == null) byId("try").close();
+  else load(history.state.trying);
+}
+
+function leave() {
+  if (history.state?.trying == null) return;
+  history.replaceState(null, ""); // or a double click would go back twice
+  history.back();
+}
+
+async function load(name) {
   const signal = restart();
   update(byId("try-title"), h("span.muted", "Try "), name);
   update(byId("try-problem"), h("span.muted", "Asking for the model…"));
@@ -262,7 +279,13 @@ byId("undo-reset").addEventListener("click", () => {
 byId("stop").addEventListener("click", () => running.abort());
 byId("openapi").addEventListener("click", saveDocument);
 byId("copy").addEventListener("click", copy);
-byId("try-close").addEventListener("click", () => byId("try").close());
+byId("try-close").addEventListener("click", leave);
+byId("try").addEventListener("cancel", (event) => {
+  event.preventDefault();
+  leave();
+});
 byId("try").addEventListener("close", () => {
-  if (!byId("try").open) running.abort();
+  if (byId("try").open) return;
+  running.abort();
+  leave();
 });
