@@ -148,3 +148,34 @@ def test_back_closes_try_and_a_reload_keeps_it(visit):
     expect(page.locator("#filter")).to_be_visible()
     page.go_back()
     assert page.url == "about:blank"
+
+
+def test_the_filter_finds_part_of_a_state_and_the_state_of_one_replica(visit, triton, tmp_path):
+    flags = FEW_THREADS, "--disable-auto-complete-config"
+    with (
+        Triton(tmp_path / "other", {"worker": models.puppet()}, *flags) as other,
+        Gateway(tmp_path, triton, other, models={"worker": {"hung_after_ms": 1000}}) as gateway,
+    ):
+        page = visit(None, server=gateway)
+        other.control("worker").set("hang")
+        try:
+            expect(page.locator("h1")).to_contain_text('"worker" is hung')
+            for text in "hung", "HUN", "degr", "wor hung":
+                page.locator("#filter").fill(text)
+                assert names(page) == ["worker"]
+        finally:
+            other.control("worker").clear("hang")
+
+
+def test_on_a_phone_the_keys_button_and_the_best_match_are_on_screen(visit):
+    for path in "/docs", "/":
+        page = visit(None, path, **PHONE)
+        expect(button(page, "Use key")).to_be_in_viewport(ratio=1)
+    enter_key(page, "ops-key")
+    for text, best in ("step", "step"), ("model", "model_000"), ("d", "model_000"):
+        page.locator("table.models tbody").last.scroll_into_view_if_needed()
+        page.locator("#filter").fill(text)
+        assert names(page)[0] == best
+        row, box = (page.locator(s).first.bounding_box() for s in (".models tbody", "#filter"))
+        assert box["y"] + box["height"] <= row["y"] < 200
+        page.locator("#filter").fill("")

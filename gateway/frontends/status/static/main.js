@@ -3,6 +3,7 @@
 import { ask, errorOf, isRefusal, key, signOut } from "./api.js";
 import { byId, h, update } from "./dom.js";
 import { drafts } from "./drafts.js";
+import { isFiltering, matching, scrollToBest } from "./filter.js";
 import { clock, counted } from "./format.js";
 import { models, totals } from "./models.js";
 import { openModels, scrollToPlace, wholeLists } from "./place.js";
@@ -107,11 +108,6 @@ function showReport(found) {
   }
 }
 
-function matching(entries) {
-  const words = byId("filter").value.toLowerCase().split(/\s+/);
-  return entries.filter(({ name, state }) => words.every((word) => name.toLowerCase().includes(word) || state === word));
-}
-
 function draw() {
   const note = (text) => h("p.pad.muted", text);
   const shown = matching(report?.models ?? []);
@@ -131,7 +127,7 @@ function draw() {
   byId("report").hidden = !report;
   const all = report?.models.length ?? 0;
   update(byId("models-count"), shown.length < all ? `${shown.length} of ${all}` : `${all}`);
-  update(byId("totals"), report && totals(report));
+  update(byId("totals"), report && !isFiltering() && totals(report));
   if (byId("stale").hidden) update(byId("problems"), report && problems(report, wholeLists));
 }
 
@@ -158,7 +154,10 @@ byId("forget-key").addEventListener("click", () => {
   refresh();
 });
 
-byId("filter").addEventListener("input", draw);
+byId("filter").addEventListener("input", () => {
+  draw();
+  if (isFiltering()) scrollToBest(report);
+});
 
 document.addEventListener("keydown", (event) => {
   if (event.key === "/" && !event.target.closest("input, textarea, dialog")) {
