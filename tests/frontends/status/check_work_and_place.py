@@ -46,7 +46,7 @@ def test_a_late_click_on_stop_a_reset_and_a_reload_lose_nothing(visit):
     page = visit()
     open_try(page, "words")
     request = page.locator("#request")
-    example, typed = request.input_value(), '{"model": "words", "parameters": {"stall_at": 1}}'
+    example, typed = request.input_value(), '{"model": "words", "parameters": {"count": 9, "stall_at": 1}}'
     request.fill(typed)
     button(page, "Send").click()
     expect(button(page, "Stop")).to_be_enabled()
@@ -139,7 +139,7 @@ def test_back_closes_try_and_a_reload_keeps_it(visit):
     expect(page.locator("#request")).to_have_value("typed")
     page.go_back()
     expect(page.locator("#try")).to_be_hidden()
-    expect(page.get_by_label("Try worker")).to_be_in_viewport()
+    expect(button(page, "Try worker")).to_be_in_viewport()
     page.go_forward()
     expect(page.locator("#request")).to_be_visible()
 
