@@ -17,6 +17,7 @@ import numpy as np
 from gateway.errors import InvalidRequest
 from gateway.tensors import fast_values, json_body, values
 from gateway.tensors.json_body import ArrayText
+from gateway.tensors.json_faults import NotJson
 from gateway.tensors.offload import require_thread, stop_if_abandoned
 from gateway.tensors.tensor import MAX_RANK, Buffer, Shape, raw
 
@@ -43,15 +44,17 @@ def decode_value(value: Any, datatype: str, label: str) -> tuple[Shape, list[Buf
         return values.decode_nested(value, datatype, label)
     try:
         return _decode_text(value, datatype, label)
-    except _Irregular:
+    except (_Irregular, NotJson) as fault:  # only the whole array can say where its mistake is
         require_thread()
         span = value.start, value.end
         if json_body.count_values(value.body, *span, value.max_values) > value.max_values:
+            if isinstance(fault, NotJson):
+                raise
             raise InvalidRequest(
                 f"{label}: the list is ragged, too deeply nested or not valid JSON; "
                 "give every row the same length"
             ) from None
-        return values.decode_nested(json_body.loads(value.body[slice(*span)]), datatype, label)
+        return values.decode_nested(value.load(), datatype, label)
 
 
 def _decode_text(text: ArrayText, datatype: str, label: str) -> tuple[Shape, list[Buffer]]:

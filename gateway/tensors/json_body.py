@@ -14,6 +14,7 @@ from decimal import Decimal
 from typing import Any
 
 from gateway.errors import InvalidRequest, TooLarge, quoted
+from gateway.tensors.json_faults import NotJson, cause_of
 from gateway.tensors.offload import MANY, require_thread
 from gateway.tensors.tensor import MAX_RANK
 
@@ -43,16 +44,34 @@ class ArrayText:
     end: int
     max_values: int
 
+    def load(self) -> Any:
+        try:
+            return loads(self.body[self.start : self.end])
+        except NotJson as error:
+            raise error.at(self.body, self.start + error.offset) from None
+
 
 def parse(body: bytes, max_values: int) -> Any:
-    if len(body) < min(LONG_ARRAY_BYTES, max_values):
-        return loads(body)
-    arrays = _find_long_arrays(body, max_values)
-    if not arrays:
-        return loads(body)
+    is_short = len(body) < min(LONG_ARRAY_BYTES, max_values)
+    arrays = [] if is_short else _find_long_arrays(body, max_values)
+    try:
+        return _loads_around(body, arrays) if arrays else loads(body)
+    except NotJson as error:
+        offset = error.offset
+        for index, array in enumerate(arrays):
+            if array.start < offset:
+                offset += array.end - array.start - len(_placeholder(index))
+        raise error.at(body, offset) from None
+
+
+def _placeholder(index: int) -> bytes:
+    return f'{{"{_MARKER}":{index}}}'.encode()
+
+
+def _loads_around(body: bytes, arrays: list[ArrayText]) -> Any:
     rest, position = [], 0
     for index, array in enumerate(arrays):
-        rest += [body[position : array.start], f'{{"{_MARKER}":{index}}}'.encode()]
+        rest += [body[position : array.start], _placeholder(index)]
         position = array.end
 
     def restore(pairs: list[tuple[str, Any]]) -> Any:
@@ -88,14 +107,19 @@ def loads(text: bytes, decoder: json.JSONDecoder = _PLAIN) -> Any:
             "in the query and set Content-Type: application/octet-stream"
         ) from None
     except json.JSONDecodeError as error:
-        before = _PLACEHOLDER.sub("[...]", error.doc[max(error.pos - 200, 0) : error.pos])
-        near = before[-20:] + _PLACEHOLDER.sub("[...]", error.doc[error.pos : error.pos + 200])[:20]
-        where = f"near {quoted(near)}" if near.strip() else "(it is empty)"
-        raise InvalidRequest(f"the body is not valid JSON: {error.msg} {where}") from None
+        raise _not_json(error, text.startswith(codecs.BOM_UTF8)) from None
     except RecursionError:
         raise too_deep("the body") from None
     except ValueError:
         raise InvalidRequest(_TOO_LONG) from None
+
+
+def _not_json(error: json.JSONDecodeError, has_bom: bool) -> NotJson:
+    text, at = error.doc, error.pos
+    before = _PLACEHOLDER.sub("[...]", text[max(at - 200, 0) : at])
+    near = before[-20:] + _PLACEHOLDER.sub("[...]", text[at : at + 200])[:20]
+    offset = len(codecs.BOM_UTF8) * has_bom + len(text[:at].encode())
+    return NotJson(cause_of(error), near, offset)
 
 
 def exact(value: Any) -> Any:

@@ -38,6 +38,5 @@ def _array_text(array: ArrayText) -> str:
             f"an array inside an object holds more than {limit} values (limits.max_json_values); "
             "send the object as a string of JSON"
         )
-    text = array.body[array.start : array.end]
-    json_body.loads(text)  # nothing has checked its syntax yet
-    return text.decode()
+    array.load()  # nothing has checked its syntax yet
+    return array.body[array.start : array.end].decode()

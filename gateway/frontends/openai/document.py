@@ -11,6 +11,7 @@ from typing import Any
 
 from gateway.errors import TooLarge
 from gateway.tensors import json_body
+from gateway.tensors.json_faults import NotJson
 from gateway.tensors.offload import require_thread, stop_if_abandoned
 from gateway.text.long_text import LongText
 
@@ -44,7 +45,10 @@ def parse(body: bytes, max_values: int) -> Any:
             "send fewer in one request"
         )
     rest, texts = _lift_texts(body, max_values)
-    document = [json_body.parse(rest, max_values)]
+    try:
+        document = [json_body.parse(rest, max_values)]
+    except NotJson as error:  # the placeholders have moved its column
+        raise error.without_place() if texts else error from None
     _put_back(document, texts)
     return document[0]
 

@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 from gateway.frontends.openai.body import read_text, refusal
-from gateway.tensors import json_body
 from gateway.tensors.json_body import ArrayText, FloatText
 from gateway.tensors.offload import MANY, require_thread, stop_if_abandoned
 from gateway.text.long_text import LongText
@@ -25,7 +24,7 @@ class Values:
             raise refusal(param, f"is nested more than {MAX_DEPTH} levels deep; flatten it")
         if type(value) is ArrayText:
             self._take(value.end - value.start, param)
-            value = json_body.loads(value.body[value.start : value.end])
+            value = value.load()
         self._take(len(value) if isinstance(value, str | LongText) else _SIZE_OF_A_VALUE, param)
         if type(value) is dict:
             return {self.read(k, param): self.read(v, param, depth + 1) for k, v in value.items()}
