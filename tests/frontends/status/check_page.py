@@ -434,7 +434,7 @@ def test_names_errors_and_outputs_stay_text(visit):
     open_try(page, MARKUP)
     assert json.loads(run_curl(page))["model"] == "worker"
     body = {"model": MARKUP, "inputs": {"X": [1]}, "parameters": {"fail": MARKUP}}
-    assert MARKUP in json.loads(send(page, body, "502"))["error"]
+    assert MARKUP in send(page, body, "502")
     assert "<img" in send(page, {"model": "words", "parameters": {"tag": MARKUP}})
     page.keyboard.press("Escape")
     page.locator("[data-open=worker]").click()

@@ -1,6 +1,8 @@
 """The page keeps people's work and place, in Chromium. `make check-page` runs this."""
 
 import json
+import os
+import re
 
 import pytest
 from playwright.sync_api import expect
@@ -179,3 +181,41 @@ def test_on_a_phone_the_keys_button_and_the_best_match_are_on_screen(visit):
         row, box = (page.locator(s).first.bounding_box() for s in (".models tbody", "#filter"))
         assert box["y"] + box["height"] <= row["y"] < 200
         page.locator("#filter").fill("")
+
+
+def test_errors_are_sentences_and_a_missing_brace_has_its_place(visit):
+    page = visit()
+    open_try(page, "words")
+    page.locator("#request").fill('{\n  "model": "words",\n  "inputs": {}')
+    said = send(page, outcome="400")
+    assert said.startswith("The body is not valid JSON: a closing } or ] is missing at line 3, col")
+    assert re.search(r"invalid_request · request \w+", said)
+    said = send(page, {"model": "words", "parameters": {"count": 3, "fail_at": 2}}, "error")
+    assert "as ordered" in said and '"error"' not in said
+
+
+def test_a_file_that_has_changed_on_disk_is_named(visit, tmp_path):
+    (file := tmp_path / "note.txt").write_text("one")
+    page = visit()
+    open_try(page, "step")
+    page.get_by_label("A file for TEXT").set_input_files(file)
+    send(page)
+    file.write_text("two")
+    os.utime(file, (0, file.stat().st_mtime + 10))
+    send(page, outcome="not sent")
+    expect(page.locator("#timing")).to_contain_text("note.txt has changed")
+    page.get_by_label("A file for TEXT").set_input_files(file)
+    assert "two" in send(page)
+
+
+def test_a_stream_whose_connection_breaks_is_cut_off(visit, triton, tmp_path):
+    with Gateway(tmp_path, triton) as gateway:
+        page = visit(None, server=gateway)
+        open_try(page, "words")
+        stalling = {"model": "words", "parameters": {"count": 9, "stall_at": 2}}
+        page.locator("#request").fill(json.dumps(stalling))
+        button(page, "Send").click()
+        expect(page.locator("#answer > div")).to_have_count(2)
+        for worker in gateway.workers():
+            worker.kill()
+        expect(page.locator("#timing")).to_contain_text(re.compile("cut off.*2 responses"))

@@ -32,6 +32,15 @@ const inForm = (text) => `"${text.replace(/["\\]/g, "\\$&")}"`;
 // Its message is for the user.
 export class Unsendable extends Error {}
 
+// A browser will not read a file that has changed since it was chosen. To fetch, that is a lost connection.
+export async function checkReadable(files) {
+  for (const file of files.values()) {
+    await file.slice(0, 1).arrayBuffer().catch(() => {
+      throw new Unsendable(`${file.name} has changed or gone since you chose it. Choose it again.`);
+    });
+  }
+}
+
 function parseObject(text) {
   try {
     const parsed = parseExactly(text);

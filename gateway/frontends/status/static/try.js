@@ -1,14 +1,11 @@
 // The view in which to try a model. The page's refresh never touches it.
 
+import { showAnswer, showStream, showTiming } from "./answer.js";
 import { ask, key, urlOf } from "./api.js";
 import { byId, h, update } from "./dom.js";
 import { drafts } from "./drafts.js";
-import { counted, millis, number } from "./format.js";
-import { Unsendable, buildRequest, curlCommand, indent, zerosFile } from "./request.js";
-
-const MAX_SHOWN = 200000; // characters of an answer, or of a whole stream
-const MAX_LINES = 500;
-const DRAW_EVERY_MS = 100;
+import { millis } from "./format.js";
+import { Unsendable, buildRequest, checkReadable, curlCommand, indent, zerosFile } from "./request.js";
 
 let model = null;
 let running = new AbortController();
@@ -144,11 +141,12 @@ function filePicker({ name, takes_file: takesFile }) {
   return [label, h("p.muted", `This input is too large to edit, so ${file.name} holds zeros. `, link, ".")];
 }
 
-function currentRequest() {
+function chosenFiles() {
   const chosen = [...byId("files").querySelectorAll("input")].filter((picker) => picker.files.length);
-  const files = new Map(chosen.map((picker) => [picker.dataset.input, picker.files[0]]));
-  return buildRequest(byId("request").value, files, model);
+  return new Map(chosen.map((picker) => [picker.dataset.input, picker.files[0]]));
 }
+
+const currentRequest = () => buildRequest(byId("request").value, chosenFiles(), model);
 
 function showCurl() {
   const shownKey = key.get() ? (byId("show-key").checked ? key.get() : "") : null;
@@ -160,11 +158,6 @@ function showCurl() {
   byId("copy").textContent = "Copy";
 }
 
-function showTiming(good, outcome, ...parts) {
-  const sign = h(`span.badge.${good ? "good" : "bad"}`, h("span", { "aria-hidden": "true" }, good ? "✓" : "✕"), outcome);
-  update(byId("timing"), sign, " ", parts.filter(Boolean).join(" · "));
-}
-
 async function send() {
   const signal = restart();
   byId("answer").replaceChildren();
@@ -173,83 +166,23 @@ async function send() {
   byId("timing").scrollIntoView({ block: "nearest" });
   let began = performance.now();
   const elapsed = () => millis(performance.now() - began);
+  let reply = null;
   try {
+    await checkReadable(chosenFiles());
     const body = await currentRequest().body();
     const headers = model.decoupled ? { Accept: "text/event-stream" } : {};
     began = performance.now();
-    const reply = await ask("infer", { method: "POST", headers, body, signal });
+    reply = await ask("infer", { method: "POST", headers, body, signal });
     const streams = reply.headers.get("content-type")?.startsWith("text/event-stream");
     await (streams ? showStream : showAnswer)(reply, elapsed, signal);
   } catch (error) {
     if (signal !== running.signal) return;
     if (signal.aborted) showTiming(false, "stopped", `after ${elapsed()}`);
     else if (error instanceof Unsendable) showTiming(false, "not sent", error.message);
-    else showTiming(false, "no answer", `the connection to the gateway failed after ${elapsed()}`);
+    else showTiming(false, reply ? "cut off" : "no answer", `the connection to the gateway failed after ${elapsed()}`);
   }
   if (document.activeElement === byId("stop")) byId("send").focus();
   byId("stop").disabled = true;
-}
-
-async function showAnswer(reply, elapsed) {
-  const text = await reply.text();
-  const stages = [...(reply.headers.get("server-timing") ?? "").matchAll(/(\w+);dur=([\d.]+)/g)];
-  showTiming(reply.ok, `${reply.status}`, `${elapsed()} in all`, ...stages.map(([, stage, ms]) => `${stage} ${millis(+ms)}`.replaceAll(" ", "\u00a0")));
-  const shown = text.slice(0, MAX_SHOWN);
-  byId("answer").append(text.startsWith("{") ? indent(shown) : shown, whatIsCut(text));
-}
-
-const whatIsCut = ({ length }) => (length > MAX_SHOWN ? `\n… and ${number(length - MAX_SHOWN)} more characters` : "");
-
-// Draws on a timer: a layout for each response of a fast stream would freeze the tab.
-async function showStream(reply, elapsed, signal) {
-  const lines = []; // the latest
-  let [count, first, size, dropped, end, timer] = [0, "", 0, 0, "", null];
-  function draw() {
-    clearTimeout(timer);
-    timer = null;
-    if (signal.aborted) return;
-    const answer = byId("answer");
-    const following = answer.scrollTop + answer.clientHeight >= answer.scrollHeight - 20;
-    update(answer,
-      dropped > 0 && h("p.muted", `… ${counted(dropped, "earlier response")}`),
-      lines.map(({ at, text }, n) => h("div", { "data-key": dropped + n }, h("span.muted", `${at}  `), text)),
-    );
-    if (following) answer.scrollTop = answer.scrollHeight;
-  }
-
-  update(byId("timing"), "Receiving…");
-  for await (const { name, data } of serverSentEvents(reply)) {
-    if (name) end = name;
-    else [count, first] = [count + 1, first || elapsed()];
-    if (name === "done") continue;
-    // The id, the model and the version are the same in each response, so only the first shows them.
-    const whole = count > 1 && !name ? data.replace(/^\{"id":.*?,"outputs":/, '{…,"outputs":') : data;
-    const text = whole.slice(0, MAX_SHOWN) + whatIsCut(whole);
-    lines.push({ at: elapsed(), text });
-    size += text.length;
-    for (; lines.length > (size > MAX_SHOWN ? 1 : MAX_LINES); dropped++) size -= lines.shift().text.length;
-    timer ??= setTimeout(draw, DRAW_EVERY_MS);
-  }
-  const took = elapsed();
-  draw();
-  const outcome = { done: `${reply.status}`, error: "error" }[end] ?? "cut off";
-  showTiming(end === "done", outcome, counted(count, "response"), first && `the first after ${first}`, `${took} in all`);
-}
-
-// The gateway gives each event one line of data, after its name if it has one.
-async function* serverSentEvents(reply) {
-  const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();
-  let [rest, name] = ["", ""];
-  for (let read = await reader.read(); !read.done; read = await reader.read()) {
-    const lines = read.value.split("\n");
-    lines[0] = rest + lines[0];
-    rest = lines.pop();
-    for (const line of lines) {
-      if (line.startsWith("event: ")) name = line.slice("event: ".length);
-      else if (line.startsWith("data: ")) yield { name, data: line.slice("data: ".length) };
-      else if (!line) name = "";
-    }
-  }
 }
 
 // The clipboard's own API is missing on plain HTTP, which is how most gateways are reached.
