@@ -306,7 +306,7 @@ def test_a_file_and_the_other_inputs_arrive_exactly_from_the_page_and_curl(visit
     (file := tmp_path / "it's a; file,1.bin").write_bytes(bytes([0, 255, 13, 10, 7]))
     page = visit()
     open_try(page, "mixed")
-    expect(page.locator("#files input")).to_have_count(2)
+    expect(page.locator("#files input")).to_have_count(3)
     page.get_by_label("A file for FILE").set_input_files(file)
     answer = send(page, {"model": "mixed", "inputs": {"FILE": [0], "BIG": 2**63 - 1, **more}})
     wanted = {"FILE": [0, 255, 13, 10, 7], "BIG": [2**63 - 1]}

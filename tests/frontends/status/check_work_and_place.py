@@ -4,6 +4,7 @@ import json
 import os
 import re
 
+import numpy as np
 import pytest
 from playwright.sync_api import expect
 
@@ -219,3 +220,34 @@ def test_a_stream_whose_connection_breaks_is_cut_off(visit, triton, tmp_path):
         for worker in gateway.workers():
             worker.kill()
         expect(page.locator("#timing")).to_contain_text(re.compile("cut off.*2 responses"))
+
+
+def test_a_numeric_input_takes_a_file_that_says_what_it_replaces_and_can_go_alone(visit, tmp_path):
+    np.save(tmp_path / "x.npy", np.array([1.5, 2.5]))
+    (tmp_path / "note.txt").write_text("filed")
+    page = visit()
+    open_try(page, "step")
+    note = page.get_by_text("sent in place of any X")
+    expect(note).to_be_hidden()
+    page.get_by_label("A .npy file for X").set_input_files(tmp_path / "x.npy")
+    page.get_by_label("A file for TEXT").set_input_files(tmp_path / "note.txt")
+    expect(note).to_be_visible()
+    body = {"model": "step", "inputs": {"X": [7], "TEXT": "typed"}}
+    for answer in send(page, body), run_curl(page, tmp_path):
+        assert json.loads(answer)["outputs"] == {"X": [1.5, 2.5], "TEXT": ["filed"]}
+    button(page, "Remove the file of X").click()
+    expect(note).to_be_hidden()
+    for answer in send(page), run_curl(page, tmp_path):
+        assert json.loads(answer)["outputs"] == {"X": [7], "TEXT": ["filed"]}
+
+
+def test_copy_keeps_no_break_spaces_and_the_page_says_to_set_the_key(visit):
+    page = visit(permissions=["clipboard-read"])
+    open_try(page, "step")
+    page.locator("#request").fill('{"inputs": {"TEXT": "10\u00a0km"}}')
+    button(page, "Copy").click()
+    copied = page.evaluate("navigator.clipboard.readText()")
+    assert "10\u00a0km" in copied and copied == page.locator("#curl").text_content()
+    expect(page.get_by_text("export KEY=")).to_be_visible()
+    page.get_by_label("Include my key").check()
+    expect(page.get_by_text("export KEY=")).to_be_hidden()

@@ -5,7 +5,8 @@ import { ask, key, urlOf } from "./api.js";
 import { byId, h, update } from "./dom.js";
 import { drafts } from "./drafts.js";
 import { millis } from "./format.js";
-import { Unsendable, buildRequest, checkReadable, curlCommand, indent, zerosFile } from "./request.js";
+import { chosenFiles, offerFiles } from "./pickers.js";
+import { Unsendable, buildRequest, checkReadable, curlCommand, indent } from "./request.js";
 
 let model = null;
 let running = new AbortController();
@@ -74,7 +75,7 @@ function show(found) {
   byId("show-key-label").hidden = !key.get();
   byId("try-content").hidden = false;
   byId("stop").disabled = true;
-  offerFiles();
+  offerFiles(model);
   fillIn();
   byId("send").focus();
 }
@@ -122,30 +123,6 @@ function replaceDraft(text) {
   fillIn();
 }
 
-function offerFiles() {
-  for (const link of byId("files").querySelectorAll("a")) URL.revokeObjectURL(link.href);
-  byId("files").replaceChildren(...model.inputs.flatMap(filePicker));
-}
-
-// An input that is too large to edit begins with a file of zeros.
-function filePicker({ name, takes_file: takesFile }) {
-  const zeros = model.zeros.find((each) => each.name === name);
-  if (!takesFile && !zeros && model.example) return [];
-  const picker = h("input", { type: "file", "data-input": name });
-  const label = h("label.file", h("span", "A file for ", h("code", name)), picker);
-  if (!zeros) return [label];
-  const [file, chosen] = [zerosFile(zeros), new DataTransfer()];
-  chosen.items.add(file);
-  picker.files = chosen.files;
-  const link = h("a", { href: URL.createObjectURL(file), download: file.name }, "Save it for curl");
-  return [label, h("p.muted", `This input is too large to edit, so ${file.name} holds zeros. `, link, ".")];
-}
-
-function chosenFiles() {
-  const chosen = [...byId("files").querySelectorAll("input")].filter((picker) => picker.files.length);
-  return new Map(chosen.map((picker) => [picker.dataset.input, picker.files[0]]));
-}
-
 const currentRequest = () => buildRequest(byId("request").value, chosenFiles(), model);
 
 function showCurl() {
@@ -156,6 +133,7 @@ function showCurl() {
     byId("curl").textContent = `# ${error.message.replace(/\s/g, " ")}`;
   }
   byId("copy").textContent = "Copy";
+  byId("set-key").hidden = shownKey !== "";
 }
 
 async function send() {
@@ -191,6 +169,14 @@ function copy() {
   byId("copy").textContent = document.execCommand("copy") ? "Copied" : "Press Ctrl+C";
 }
 
+// Left to itself, the browser would turn no-break spaces into plain ones.
+function copyExactly(event) {
+  const selected = getSelection().rangeCount ? getSelection().getRangeAt(0) : null;
+  if (!byId("curl").contains(selected?.commonAncestorContainer ?? null)) return;
+  event.clipboardData.setData("text/plain", selected.toString());
+  event.preventDefault();
+}
+
 byId("try-form").addEventListener("submit", (event) => {
   event.preventDefault();
   send();
@@ -201,7 +187,7 @@ byId("request").addEventListener("keydown", (event) => {
 byId("request").addEventListener("input", () => drafts.set(edited(), byId("request").value));
 byId("try").addEventListener("input", showCurl);
 byId("reset-request").addEventListener("click", () => {
-  offerFiles();
+  offerFiles(model);
   replaceDraft(null);
   showCurl();
 });
@@ -212,6 +198,7 @@ byId("undo-reset").addEventListener("click", () => {
 byId("stop").addEventListener("click", () => running.abort());
 byId("openapi").addEventListener("click", saveDocument);
 byId("copy").addEventListener("click", copy);
+document.addEventListener("copy", copyExactly);
 byId("try-close").addEventListener("click", leave);
 byId("try").addEventListener("cancel", (event) => {
   event.preventDefault();
