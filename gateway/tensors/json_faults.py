@@ -31,7 +31,7 @@ class NotJson(InvalidRequest):
 
     def at(self, body: bytes, offset: int) -> "NotJson":
         """The same, with the line and the column of that byte."""
-        if not offset and not self.near.strip():
+        if offset <= len(codecs.BOM_UTF8) and not self.near.strip():
             return self
         line = body.count(b"\n", 0, offset) + 1
         before = body[body.rfind(b"\n", 0, offset) + 1 : offset].removeprefix(codecs.BOM_UTF8)

@@ -201,6 +201,7 @@ byId("copy").addEventListener("click", copy);
 document.addEventListener("copy", copyExactly);
 byId("try-close").addEventListener("click", leave);
 byId("try").addEventListener("cancel", (event) => {
+  if (event.target !== byId("try")) return; // a file picker's own
   event.preventDefault();
   leave();
 });
