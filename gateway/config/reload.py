@@ -1,5 +1,6 @@
 """The rules of a reload: what it may change. No I/O."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from pydantic import BaseModel
@@ -48,6 +49,27 @@ def without_restart(in_use: Settings, new: Settings) -> tuple[Settings, list[str
 def differences(old: Settings, new: Settings) -> list[str]:
     names = [name for name in Settings.model_fields if name != NO_SETTING]
     return [name for name in names if getattr(old, name) != getattr(new, name)]
+
+
+def changes(old: Settings, new: Settings) -> list[str]:
+    """Such as "adds aliases.shop". No values, since one may be a secret."""
+    return [
+        change
+        for name in differences(old, new)
+        for change in _changes(name, getattr(old, name), getattr(new, name))
+    ]
+
+
+def _changes(path: str, old: Any, new: Any) -> Iterator[str]:
+    if isinstance(old, BaseModel | dict) and type(old) is type(new):
+        old, new = dict(old), dict(new)
+        for key in old | new:
+            if key in old and key in new:
+                yield from _changes(f"{path}.{key}", old[key], new[key])
+            else:
+                yield f"{'adds' if key in new else 'removes'} {path}.{key}"
+    elif old != new:
+        yield f"changes {path}"
 
 
 def _get(section: Any, name: str) -> object:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from time import monotonic
 
 from gateway.config.followed_file import Content, FollowedFile, read_content
-from gateway.config.reload import differences, refuse_if_keys_go_off, without_restart
+from gateway.config.reload import changes, differences, refuse_if_keys_go_off, without_restart
 from gateway.config.settings import Settings
 from gateway.config.sources import SettingsSource
 from gateway.config.variables import fitted
@@ -78,7 +78,8 @@ class ConfigFollower:
     ) -> None:
         changed, board = ",".join(differences(in_use, settings)), self._hub.board
         log.info("reloaded %s", self._source.path, extra=fields(changed=changed))
-        events.add("reload", "the config file was reloaded", changed and f"it changes {changed}")
+        what = ", ".join(changes(in_use, settings)) or "changes no setting in use"
+        events.add("reload", "the config file was reloaded", f"it {what}")
         if postponed:
             log.warning("a change of %s needs a restart", " and ".join(postponed))
             events.add("reload", "a change needs a restart", ", ".join(postponed), warning=True)

@@ -107,7 +107,7 @@ def _log_model(
     if not new or new.state == (old.state if old else State.ABSENT):
         return
     details = fields(model=new.name, version=new.version, replica=address, state=new.state)
-    why = "; ".join(filter(None, [explain.reason(new), explain.fix(new)]))
+    why = "; ".join(filter(None, [explain.reason(new, grows=False), explain.fix(new)]))
     versions = (int(each.version) for each in replica.models.values() if each.name == new.name)
     label = explain.label(new, newest=max(versions) == int(new.version))
     level = logging.WARNING if new.down else logging.INFO
@@ -127,5 +127,6 @@ def _log_readiness(before: str, not_ready: str) -> None:
 
 def _add_event(kind: Kind, text: str, address: str, health: ModelHealth) -> None:
     where = {"model": health.name, "version": health.version, "replica": address}
-    detail = explain.reason(health) if kind == "health" and health.state != State.HEALTHY else ""
+    is_unwell = kind == "health" and health.state != State.HEALTHY
+    detail = explain.reason(health, grows=False) if is_unwell else ""
     events.add(kind, text, detail, warning=health.down, **where)

@@ -17,7 +17,7 @@ _WORDS: dict[str, tuple[str, str]] = {
         f"restart Triton, and {_GIVE_A_PROBE}",
     ),
     Cause.STALLED: (
-        "work is waiting, and none has completed for {hung_for:.3g} s",
+        "work is waiting, and none has completed for {silence:g} s",
         "restart Triton; if the model is only slow, set models.{name}.hung_after_ms",
     ),
     Cause.PROBE_FAILS: (
@@ -67,10 +67,16 @@ _WORDS: dict[str, tuple[str, str]] = {
 }
 
 
-def reason(health: ModelHealth, quote: bool = True) -> str:
-    """`quote`: with the model's own error, which may hold any tenant's input."""
+def reason(health: ModelHealth, quote: bool = True, grows: bool = True) -> str:
+    """`quote`: with the model's own error, which may hold any tenant's input.
+
+    `grows`: a hang's length is counted up to now. That does not suit a text that is kept.
+    """
+    silence = round(health.evidence.hung_for, 2)
+    if grows and (since_then := time.monotonic() - health.since) >= 1:
+        silence = round(silence + since_then)
     error = health.probes.error if quote else WITHHELD
-    return _WORDS[health.cause][0].format(hung_for=health.evidence.hung_for, error=error)
+    return _WORDS[health.cause][0].format(silence=silence, error=error)
 
 
 def request_error(health: ModelHealth, admin: bool, quote: bool) -> str:

@@ -78,7 +78,7 @@ class Restarts:
                 newest = ReplicaHealth(models=models).newest().get(health.name, health)
                 label = explain.label(health, newest.version == health.version)
                 tried = "; a reload did not cure it" * (health.name in healing.reloads)
-                return f"{label} is {health.state}: {explain.reason(health)}{tried}"
+                return f"{label} is {health.state}: {explain.reason(health, grows=False)}{tried}"
         return ""
 
     def of_frozen(self, replica: ReplicaView, now: float) -> str:

@@ -111,7 +111,7 @@ class HealthSnapshot:
                 )
                 return f'model "{name}" is absent: it {why}'
             if not health.ready:
-                return f'model "{name}" is {health.state}: {explain.reason(health)}'
+                return f'model "{name}" is {health.state}: {explain.reason(health, grows=False)}'
         # A step that is probed only through its ensemble does not count. The ensemble does.
         serves = any(h.ready and (h.probes.sample or not h.evidence.step) for h in best.values())
         emptied = may_be_absent and all(h.state == State.ABSENT for h in best.values())
