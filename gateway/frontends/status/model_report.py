@@ -1,5 +1,6 @@
 """The models in /status."""
 
+import re
 from collections import Counter, defaultdict
 from typing import Any
 
@@ -119,13 +120,18 @@ class ModelReport:
         return LOADING if is_new and name in self._not_loaded else state
 
 
+def name_order(name: str) -> list[str]:
+    """Puts shop-2 before shop-10."""
+    return [re.sub(r"\d+", lambda digits: digits[0].zfill(20), name), name]
+
+
 def sick_first(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """The rest stay in order of name, so that rows do not move while someone reads them."""
 
-    def rank(entry: dict[str, Any]) -> tuple[int, str]:
+    def rank(entry: dict[str, Any]) -> tuple[int, list[str]]:
         state = entry["state"]
         place = WORST_FIRST.index(State.HEALTHY if state in WELL and state != UNLOADED else state)
-        return place, entry["name"]
+        return place, name_order(entry["name"])
 
     return sorted(entries, key=rank)
 

@@ -19,7 +19,7 @@ from gateway.frontends.directory import Directory
 from gateway.frontends.status.alias_report import AliasReport
 from gateway.frontends.status.event_report import describe_events
 from gateway.frontends.status.figures import NO_TRAFFIC, Grouped
-from gateway.frontends.status.model_report import ModelReport, sick_first
+from gateway.frontends.status.model_report import ModelReport, name_order, sick_first
 from gateway.frontends.status.rollout_report import describe_rollouts
 from gateway.frontends.status.summary import summarize
 from gateway.health import explain
@@ -158,6 +158,6 @@ def _tenants(directory: Directory, traffic: Traffic) -> list[dict[str, Any]]:
             "model_seconds": round(seconds.get(name, 0.0), 3),
             "real_share": round(seconds.get(name, 0.0) / whole, 4) if whole else None,
         }
-        for name, own in sorted(named.items())
+        for name, own in sorted(named.items(), key=lambda each: name_order(each[0]))
         if caller.admin or name == caller.name
     ]

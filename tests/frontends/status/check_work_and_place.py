@@ -3,18 +3,21 @@
 import json
 import os
 import re
+import signal
 
 import numpy as np
 import pytest
+import yaml
 from playwright.sync_api import expect
 
 from tests.frontends.status import check_page
 from tests.frontends.status.check_page import enter_key, names, open_try, run_curl, send
 from tests.frontends.status.many import many_models
+from tests.loading.rig import CONTROL
 from tests.support import repository as models
 from tests.support.repository import ModelSource, both
-from tests.support.servers import FEW_THREADS, Gateway, Triton, wait_for
-from tests.tenants.teams import as_tenant, with_keys
+from tests.support.servers import FEW_THREADS, Gateway, Triton
+from tests.tenants.teams import with_keys
 
 browser, visit = check_page.browser, check_page.visit
 PHONE = {"viewport": {"width": 320, "height": 568}}
@@ -153,7 +156,7 @@ def test_back_closes_try_and_a_reload_keeps_it(visit):
     assert page.url == "about:blank"
 
 
-def test_the_filter_finds_part_of_a_state_and_the_state_of_one_replica(visit, triton, tmp_path):
+def test_the_filter_finds_a_hang_on_one_replica_whose_length_grows(visit, triton, tmp_path):
     flags = FEW_THREADS, "--disable-auto-complete-config"
     with (
         Triton(tmp_path / "other", {"worker": models.puppet()}, *flags) as other,
@@ -166,6 +169,7 @@ def test_the_filter_finds_part_of_a_state_and_the_state_of_one_replica(visit, tr
             for text in "hung", "HUN", "degr", "wor hung":
                 page.locator("#filter").fill(text)
                 assert names(page) == ["worker"]
+            expect(page.locator("#problems")).to_contain_text(re.compile(r"for ([5-9]|\d\d) s"))
         finally:
             other.control("worker").clear("hang")
 
@@ -251,3 +255,23 @@ def test_copy_keeps_no_break_spaces_and_the_page_says_to_set_the_key(visit):
     expect(page.get_by_text("export KEY=")).to_be_visible()
     page.get_by_label("Include my key").check()
     expect(page.get_by_text("export KEY=")).to_be_hidden()
+
+
+def test_a_failed_load_and_a_reload_explain_themselves_and_numbers_sort_by_value(visit, tmp_path):
+    shops = dict.fromkeys(["shop-10", "shop-2"], models.puppet())
+    with Triton(tmp_path / "triton", shops, *CONTROL) as triton:
+        settings = {"loading": {"on_demand": True}, "models": {"shop-2": {"timeout_ms": 5000}}}
+        with Gateway(tmp_path, triton, **settings) as gateway:
+            page = visit(None, server=gateway)
+            expect(page.locator("button.name > span")).to_have_text(["shop-2", "shop-10"])
+
+            (triton.repository / "shop-10/1/model.py").write_text("import no_such_module")
+            gateway.infer("shop-10", {"X": [1]})
+            expect(page.locator(".models [data-key=shop-10]")).to_contain_text("no_such_module")
+
+            config = yaml.safe_load((file := tmp_path / "gateway.yaml").read_text())
+            config |= {"aliases": {"shop": "shop-2"}, "models": {"shop-2": {"timeout_ms": 6000}}}
+            file.write_text(yaml.safe_dump(config))
+            gateway.process.send_signal(signal.SIGHUP)
+            for change in "adds aliases.shop", "changes models.shop-2.timeout_ms":
+                expect(page.locator("#events")).to_contain_text(change)

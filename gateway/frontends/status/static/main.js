@@ -114,7 +114,7 @@ function draw() {
   const shownAliases = matching(report?.aliases ?? []);
   const nothing = report?.models.length ? "No model matches the filter." : "There are no models.";
   const sections = {
-    models: report && (shown.length ? models(shown, openModels, report.time) : note(nothing)),
+    models: report && (shown.length ? models(shown, openModels, report) : note(nothing)),
     rollouts: report?.rollouts.length > 0 && rollouts(report.rollouts),
     aliases: report?.aliases.length > 0 && (shownAliases.length ? aliases(shownAliases) : note("No alias matches the filter.")),
     tenants: report?.tenants.length > 0 && tenants(report.tenants),

@@ -30,14 +30,14 @@ export function totals({ total }) {
 }
 
 // `opened` holds the names of those whose versions and replicas are shown.
-export function models(shown, opened, now) {
-  return table("models", COLUMNS, shown.map((model) => modelRows(model, opened.has(model.name), now)));
+export function models(shown, opened, report) {
+  return table("models", COLUMNS, shown.map((model) => modelRows(model, opened.has(model.name), report)));
 }
 
 export const stateOn = (replica) => (replica.ejected && !replica.fix ? "ejected" : replica.state);
 const isWell = (replica) => ["healthy", "unverified"].includes(stateOn(replica));
 
-function modelRows(model, open, now) {
+function modelRows(model, open, { problems, time }) {
   const replicas = model.versions.flatMap((version) => version.replicas);
   const all = new Set(replicas.map((each) => each.replica));
   const sick = new Set(replicas.filter((each) => !isWell(each)).map((each) => each.replica));
@@ -49,9 +49,11 @@ function modelRows(model, open, now) {
   );
   const queued = h(model.queued ? "span" : "span.muted", number(model.queued));
   const cells = [queued, model.merged === null ? orNone(null) : yesOrNo(model.merged), yesOrNo(model.shared_memory), tryButton(model.name)];
+  const failures = all.size ? [] : problems.filter((problem) => problem.model === model.name);
   return h("tbody", { "data-key": model.name, "data-state": model.state },
     row(COLUMNS, [name, badge(model.state), ...figureCells(model), ...cells]),
-    open && wideRow(COLUMNS, "details", details(model, now)),
+    failures.length > 0 && wideRow(COLUMNS, "failures", failures.map(({ what, reason }) => h("p.error-text", `${capital(what)}: ${reason}`))),
+    open && wideRow(COLUMNS, "details", details(model, time)),
   );
 }
 
