@@ -9,19 +9,25 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from gateway.config.settings import Settings
+from gateway.config.settings import Probe, Settings
 from gateway.errors import SetupError
 from gateway.runtime.scratch import Scratch
 
 _WEIGHTS = "Xenova/all-MiniLM-L6-v2"
 _REVISION = "751bff37182d3f1213fa05d7196b954e230abad9"
 
-_EMBED_EXAMPLE = {"model": "embed", "inputs": {"TEXT": ["a cat", "a kitten"]}}
-_AUDIO_EXAMPLE = {
-    "model": "audio_segments",
-    "inputs": {"AUDIO": [0, 0, 0.5, -0.4, 0, 0, 0.3, 0], "SAMPLE_RATE": 50},
+# The models' probes. The status page offers them as requests, so each should show something.
+_INPUTS: dict[str, dict[str, Any]] = {
+    "audio_segments": {"AUDIO": [0, 0, 0.5, -0.4, 0, 0, 0.3, 0], "SAMPLE_RATE": 50},
+    "embed": {"TEXT": ["a cat", "a kitten"]},
+    "shout": {"text_input": "hello there"},
+    "spell": {"TEXT": "cat"},
+    "word_overlap": {"QUERY": "black cat", "DOCUMENT": "a cat sleeps"},
 }
+_EMBED_EXAMPLE = {"model": "embed", "inputs": _INPUTS["embed"]}
+_AUDIO_EXAMPLE = {"model": "audio_segments", "inputs": _INPUTS["audio_segments"]}
 
 
 @dataclass(frozen=True)
@@ -30,16 +36,22 @@ class Demo:
     example: str  # a request body that works
 
     def with_defaults(self, settings: Settings) -> Settings:
-        """Merges the demo's own `embed`, which treats each text by itself, unless the user objects.
+        """Gives the demo's own models the settings that the user has not set for them.
 
-        Triton serves no name that two repositories hold. So that name can lead to a user's model
+        Triton serves no name that two repositories hold. So such a name can lead to a user's model
         only if the demo has started without its own, or through an alias.
         """
-        embed = settings.for_model("embed")
-        is_ours = Path(self.repository, "embed").is_dir() and "embed" not in settings.aliases
-        if not is_ours or "merge" in embed.model_fields_set:
-            return settings
-        models = {**settings.models, "embed": embed.model_copy(update={"merge": True})}
+        defaults: dict[str, dict[str, object]] = {
+            name: {"probe": Probe(inputs=inputs)} for name, inputs in _INPUTS.items()
+        }
+        defaults["embed"]["merge"] = True  # it treats each text by itself
+        defaults["shout"]["chat_template"] = Path(self.repository, "shout/chat.jinja")
+        models = dict(settings.models)
+        for name, ours in defaults.items():
+            if Path(self.repository, name).is_dir() and name not in settings.aliases:
+                given = settings.for_model(name)
+                unset = {key: ours[key] for key in ours.keys() - given.model_fields_set}
+                models[name] = given.model_copy(update=unset)
         return settings.model_copy(update={"models": models})
 
 

@@ -87,6 +87,25 @@ def test_the_streaming_model_spells(demo):
     assert words == [["Golf"], ["Oscar"]]
 
 
+def test_every_example_in_the_openapi_document_works(demo):
+    tried = set()
+    for path, operations in demo.http.get("/openapi.json").json()["paths"].items():
+        post = operations.get("post", {})
+        body = post.get("requestBody", {}).get("content", {}).get("application/json", {})
+        url = (
+            path.format_map({p["name"]: p.get("example") for p in post.get("parameters", [])})
+            if body
+            else ""
+        )
+        examples = [each["value"] for each in body.get("examples", {}).values()]
+        for example in filter(None, [*examples, body.get("example")]):
+            if example.get("model") != "embed" or "Starting without" not in demo.log():
+                reply = demo.http.post(url, json=example)
+                assert reply.status_code == 200 and '"error"' not in reply.text, (url, reply.text)
+                tried.add(url)
+    assert {"/v1/rerank", "/v1/chat/completions", "/v2/models/shout/infer"} < tried
+
+
 def test_a_grpc_client_can_use_the_printed_address(demo):
     line = wait_for(lambda: re.search(r"gRPC clients can connect to (\S+)\.", demo.log()))
     with InferenceServerClient(line[1]) as client:

@@ -32,6 +32,11 @@ _EXAMPLES = {
 }
 _QUERY = {"model": TEXT, "version": TEXT, "timeout_ms": MILLIS}
 _FILE = {"type": "string", "format": "binary"}
+# Swagger UI offers a file picker only for a part that has a name.
+_FORM = api.map_of(_FILE) | {
+    "description": "One part for each input, named after it. IMAGE is that of `image_summary`.",
+    "properties": {"IMAGE": _FILE},
+}
 _COLLECTED = api.object_of(["responses"], responses=api.list_of(api.ref("InferReply")))
 
 PATHS = {
@@ -43,7 +48,7 @@ PATHS = {
             api.ref("InferRequest"),
             examples={name: {"value": value} for name, value in _EXAMPLES.items()},
         )
-        | {"multipart/form-data": {"schema": api.map_of(_FILE)}}
+        | {"multipart/form-data": {"schema": _FORM}}
         | {"application/octet-stream": {"schema": _FILE}},
         api.as_json({"anyOf": [api.ref("InferReply"), _COLLECTED]}) | api.EVENTS,
     )

@@ -31,17 +31,28 @@ SCHEMAS = {
     ),
 }
 
-_ANY = api.as_json({"type": "object"})
+_OBJECT = {"type": "object"}
 _V2_REPLY: api.Schema = api.as_json(api.ref("V2Reply")) | {"application/octet-stream": {}}
 _ACTIONS = (
-    ("infer", "Run a model", api.as_json(api.ref("V2Request")), _V2_REPLY),
-    ("generate", "Run a model on named values", _ANY, _ANY),
-    ("generate_stream", "The same, as server-sent events", _ANY, api.EVENTS),
+    ("infer", "Run a model", api.ref("V2Request"), _V2_REPLY),
+    ("generate", "Run a model on named values", _OBJECT, api.as_json(_OBJECT)),
+    ("generate_stream", "The same, as server-sent events", _OBJECT, api.EVENTS),
 )
+# For the demo's models.
+_TEXT_INPUT = {"name": "text_input", "datatype": "BYTES", "shape": [1], "data": ["hello"]}
+_EXAMPLES = {
+    "infer": {"name": "shout", "version": "1", "body": {"inputs": [_TEXT_INPUT]}},
+    "generate": {"name": "shout", "version": "1", "body": {"text_input": "hello"}},
+    "generate_stream": {"name": "spell", "version": "1", "body": {"TEXT": "cat"}},
+}
 
 PATHS = {
     f"/v2/models/{{name}}{middle}/{action}": api.post(
-        "KServe v2", summary, [api.parameter(name, "path", TEXT) for name in names], body, reply
+        "KServe v2",
+        summary,
+        [api.parameter(n, "path", TEXT) | {"example": _EXAMPLES[action][n]} for n in names],
+        api.as_json(body, example=_EXAMPLES[action]["body"]),
+        reply,
     )
     for action, summary, body, reply in _ACTIONS
     for middle, names in (("", ["name"]), ("/versions/{version}", ["name", "version"]))

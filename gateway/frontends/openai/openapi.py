@@ -116,15 +116,15 @@ def _post(summary: str, name: str, example: Schema, streams: bool = False) -> Sc
     return api.post("OpenAI", summary, [], body, reply)
 
 
-_RERANK = {"model": "reranker", "query": "a cat", "documents": ["a truck", "a kitten"]}
-_CHAT = {"model": "writer", "messages": [{"role": "user", "content": "Name a colour."}]}
+_RERANK = {"model": "word_overlap", "query": "a cat", "documents": ["a truck", "a black cat"]}
+_CHAT = {"model": "shout", "messages": [{"role": "user", "content": "Name a colour."}]}
 
 PATHS = {
     "/v1/embeddings": _post("Embed texts", "Embeddings", {"model": "embed", "input": "a cat"}),
     "/v1/rerank": _post("Sort documents by how well they fit a query", "Rerank", _RERANK),
     "/v2/rerank": _post("The same, for Cohere's newer clients", "Rerank", _RERANK),
     "/v1/completions": _post(
-        "Continue a text", "Completion", {"model": "writer", "prompt": "Once"}, streams=True
+        "Continue a text", "Completion", {"model": "shout", "prompt": "Once"}, streams=True
     ),
     "/v1/chat/completions": _post("Answer a conversation", "Chat", _CHAT, streams=True),
 }

@@ -10,13 +10,14 @@ import pytest
 import yaml
 from playwright.sync_api import expect
 
+from gateway.health.samples import FILES
 from tests.frontends.status import check_page
 from tests.frontends.status.check_page import enter_key, names, open_try, run_curl, send
 from tests.frontends.status.many import many_models
 from tests.loading.rig import CONTROL
 from tests.support import repository as models
 from tests.support.repository import ModelSource, both
-from tests.support.servers import FEW_THREADS, Gateway, Triton
+from tests.support.servers import FEW_THREADS, Gateway, Triton, wait_for
 from tests.tenants.teams import with_keys
 
 browser, visit = check_page.browser, check_page.visit
@@ -52,7 +53,10 @@ def test_a_late_click_on_stop_a_reset_and_a_reload_lose_nothing(visit):
     page = visit()
     open_try(page, "words")
     request = page.locator("#request")
-    example, typed = request.input_value(), '{"model": "words", "parameters": {"count": 9, "stall_at": 1}}'
+    example, typed = (
+        request.input_value(),
+        '{"model": "words", "parameters": {"count": 9, "stall_at": 1}}',
+    )
     request.fill(typed)
     button(page, "Send").click()
     expect(button(page, "Stop")).to_be_enabled()
@@ -275,3 +279,25 @@ def test_a_failed_load_and_a_reload_explain_themselves_and_numbers_sort_by_value
             gateway.process.send_signal(signal.SIGHUP)
             for change in "adds aliases.shop", "changes models.shop-2.timeout_ms":
                 expect(page.locator("#events")).to_contain_text(change)
+
+
+def test_the_demos_requests_show_something_and_docs_uploads_a_file(visit, tmp_path):
+    with Gateway(tmp_path, arguments=["demo"], env={"HF_HUB_OFFLINE": "1"}) as demo:
+        wait_for(
+            lambda: {m["health"] for m in demo.http.get("/models").json()["models"]} == {"healthy"}
+        )
+        page = visit(None, server=demo)
+        for name, shown in ("spell", "Charlie"), ("audio_segments", "-0.4"), ("shout", "HELLO"):
+            open_try(page, name)
+            assert shown in send(page)
+            button(page, "Close").click()
+
+        page.get_by_role("link", name="API", exact=True).click()
+        page.locator(".opblock-summary-path[data-path='/infer']").click()
+        button(page, "Try it out").click()
+        page.get_by_label("Request content type").select_option("multipart/form-data")
+        page.get_by_placeholder("model", exact=True).fill("image_summary")
+        picture = {"name": "a.jpg", "mimeType": "image/jpeg", "buffer": FILES["jpeg"]}
+        page.locator("input[type=file]").set_input_files(picture)
+        button(page, "Execute").click()
+        expect(page.locator(".live-responses-table")).to_contain_text("MEAN_RGB")
