@@ -38,7 +38,8 @@ check-typed-client: $(VENV)/.dev $(GENERATOR)/.installed
 check-page: $(VENV)/.dev
 	command -v chromium || command -v chromium-browser || command -v google-chrome || \
 		{ $(APT) update && $(APT) install --yes --no-install-recommends chromium fonts-dejavu-core; }
-	$(BIN)/pytest tests/frontends/status/check_page.py tests/frontends/status/check_work_and_place.py $(ARGS)
+	command -v nginx || { $(APT) update && $(APT) install --yes --no-install-recommends nginx-light; }
+	$(BIN)/pytest tests/frontends/status/check_*.py $(ARGS)
 
 check-redis: $(VENV)/.dev
 	command -v redis-server || command -v valkey-server || test -x .tools/valkey/bin/valkey-server || \
