@@ -38,6 +38,7 @@ class Scraper:
     def __init__(self, hub: Hub, totals: Totals, metrics: Metrics) -> None:
         self._hub, self._totals, self._metrics = hub, totals, metrics
         self._gauges: dict[Member, Counts] = {}
+        self._asking: dict[Member, asyncio.Task[None]] = {}
         self._turn = asyncio.Lock()
         self._text, self._begun_at = b"", 0.0
 
@@ -57,9 +58,17 @@ class Scraper:
             return self._text
 
     async def _read_gauges(self, worker: Member) -> None:
-        with contextlib.suppress(PeerLost, TimeoutError):
-            async with asyncio.timeout(_WAITS_FOR_WORKERS):
+        """A late answer serves the next scrape, or an overload would hide itself from them all."""
+        if worker not in self._asking:
+            self._asking[worker] = asyncio.create_task(self._ask(worker))
+        await asyncio.wait([self._asking[worker]], timeout=_WAITS_FOR_WORKERS)
+
+    async def _ask(self, worker: Member) -> None:
+        try:
+            with contextlib.suppress(PeerLost):
                 self._gauges[worker] = await worker.peer.ask(GAUGES)
+        finally:
+            del self._asking[worker]
 
 
 @dataclass(frozen=True, slots=True)
