@@ -41,6 +41,7 @@ class RequestContext:
     is_captured = False  # its record is on its way to the disk
     capture_draw: float | None = None  # it is in the sample if this is below the model's share
     # steps/offer.py
+    is_demand = False  # until its key, its priority and its rate have been checked
     offer: Offer | None = None
 
     def __init__(self, caller: Caller, settings: Settings, budget: ByteBudget) -> None:

@@ -9,6 +9,7 @@ import dataclasses
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
+from gateway.admission.priority import Priority
 from gateway.context import RequestContext
 from gateway.errors import GatewayError
 from gateway.pipeline.codec import Codec, Encoded
@@ -94,6 +95,7 @@ async def _handle(
     over_rate = None
     if context.settings.tenants:
         over_rate = restrict_arrival(services, context, name, downstream.body_size())
+    context.is_demand = context.priority is not Priority.LOW and not over_rate
     held = context.settings.scale_to_zero and name and must_hold(services, context, name, version)
     model = await resolve(services, context, name, version) if name and not held else None
     admit_upload(services, context, model, downstream)
