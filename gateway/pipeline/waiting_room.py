@@ -1,43 +1,59 @@
 """Where requests wait for a Triton, under `scale_to_zero`."""
 
 import asyncio
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 
 from gateway.admission import refusals
+from gateway.admission.priority import Priority
+from gateway.errors import Overloaded
 
 _LOOK_EVERY = 0.05
+_Turn = asyncio.Future[Overloaded | None]
+_Turns = dict[_Turn, None]  # in order of arrival
 
 
 class WaitingRoom:
     """One timer looks for all, and only while someone waits. They leave in order of arrival."""
 
     def __init__(self) -> None:
-        self._waiting: dict[asyncio.Future[None], tuple[Hashable, Callable[[], bool]]] = {}
-        self._counts = Counter[tuple[str, str]]()
+        self._waiting: dict[_Turn, tuple[Hashable, Callable[[], bool]]] = {}
+        self._lines = defaultdict[tuple[str, str], dict[Priority, _Turns]](dict)
         self._timer: asyncio.TimerHandle | None = None
 
     async def wait(
-        self, tenant: str, model: str, most: int, asked: Hashable, must_wait: Callable[[], bool]
+        self,
+        line: tuple[str, str],
+        priority: Priority,
+        most: int,
+        asked: Hashable,
+        must_wait: Callable[[], bool],
     ) -> None:
-        """`must_wait` is the same for all that have `asked` for the same."""
-        if (count := self._counts[tenant, model]) >= most:
-            raise refusals.none_to_wait_for(count)
-        turn = asyncio.get_running_loop().create_future()
+        """`line` is a tenant and a model. `must_wait` is alike for all that `asked` the same."""
+        by_priority = self._lines[line]
+        if (count := sum(map(len, by_priority.values()))) >= most:
+            lowest = max((each for each, turns in by_priority.items() if turns), default=priority)
+            if lowest <= priority:
+                raise refusals.none_to_wait_for(count)
+            # As in a model's queue, one that matters less gives way.
+            if not (shed := by_priority[lowest].popitem()[0]).done():
+                shed.set_result(refusals.none_to_wait_for(count))
+        turn: _Turn = asyncio.get_running_loop().create_future()
         self._waiting[turn] = asked, must_wait
-        self._counts[tenant, model] += 1
+        by_priority.setdefault(priority, {})[turn] = None
         self._look_soon()
         try:
-            await turn
+            if refusal := await turn:
+                raise refusal
         finally:
             del self._waiting[turn]
-            self._counts[tenant, model] -= 1
+            by_priority[priority].pop(turn, None)
 
     def by_model(self) -> Counter[str]:
         found = Counter[str]()
-        for (_, model), count in (+self._counts).items():
-            found[model] += count
-        return found
+        for (_, model), by_priority in self._lines.items():
+            found[model] += sum(map(len, by_priority.values()))
+        return +found
 
     def _look_soon(self) -> None:
         if self._waiting and not self._timer:

@@ -7,6 +7,7 @@ import pytest
 from grpc_health.v1 import health_pb2
 from tritonclient.grpc import service_pb2 as pb
 
+from tests.capture.rig import records
 from tests.frontends.openai.setting import MODELS as TEXT_MODELS
 from tests.support import repository as models
 from tests.support.client import assert_error, open_request
@@ -141,6 +142,70 @@ def test_held_requests_keep_to_the_limits_and_a_hang_up_frees_its_place(tmp_path
                 wait_for(lambda: gateway.metric("queued_requests") == 2)
                 assert_error(gateway.infer("o", X), 429, "overloaded", "max_queued_requests")
         wait_for(lambda: gateway.metric("queued_requests") + gateway.metric("queued_bytes") == 0)
+
+
+def test_a_held_request_gives_way_to_one_that_matters_more(tmp_path):
+    with (
+        ThreadPoolExecutor() as pool,
+        Gateway(
+            tmp_path, nowhere(), scale_to_zero=True, limits={"max_queued_requests": 1}
+        ) as gateway,
+    ):
+        low = pool.submit(gateway.infer, "m", X, {"X-Priority": "low"})
+        wait_for(lambda: gateway.metric("queued_requests") == 1)
+        with open_request(gateway.port, {"model": "m", "inputs": X}):
+            assert_error(low.result(), 429, "overloaded", "max_queued_requests")
+            assert_error(gateway.infer("m", X, {"X-Priority": "low"}), 429, "overloaded")
+            assert gateway.metric("queued_requests") == 1
+
+
+def test_a_worker_that_is_late_for_every_scrape_still_shows_its_demand(tmp_path):
+    with Gateway(tmp_path, nowhere(), scale_to_zero=True, metrics={"port": free_port()}) as gateway:
+        (worker,) = gateway.workers()
+
+        def wanted_while_it_stalls():
+            worker.suspend()
+            try:
+                return gateway.metric("replicas_wanted")
+            finally:
+                worker.resume()
+
+        assert gateway.infer("m", X, SOON).status_code == 504
+        wait_for(wanted_while_it_stalls, 20)
+
+
+def test_a_request_that_waits_in_vain_is_captured(tmp_path):
+    settings = {"aliases": {"price": "old"}, "capture": {"dir": "kept"}}
+    settings["models"] = {"price": {"capture": 1}, "m": {"capture": 1}}
+    with Gateway(tmp_path, nowhere(), scale_to_zero=True, **settings) as gateway:
+        for name in ("price", "m", "made-up"):
+            assert gateway.infer(name, X, SOON).status_code == 504
+        assert "made-up" not in gateway.scrape()
+    assert [each["model"] for each in records(tmp_path / "kept")] == ["old", "m"]
+
+
+def test_requests_over_their_rate_are_no_demand_when_they_find_no_room_either(tmp_path):
+    for name in ("team", "hasty"):
+        (tmp_path / name).write_text(f"{name}-key")
+    tenants = {
+        "team": {"keys_file": "team"},
+        "hasty": {"keys_file": "hasty", "requests_per_second": 0.001},
+    }
+    settings = {"tenants": tenants, "limits": {"max_queued_bytes": "256KiB"}}
+    triton = Triton(tmp_path / "triton", {"puppet": models.puppet()})
+    hasty, team = {"Authorization": "Bearer hasty-key"}, "Authorization: Bearer team-key\r\n"
+    inputs = {"X": [1] * 4000}  # too large for the room that a full budget keeps
+    with Gateway(tmp_path, triton, scale_to_zero=True, **settings) as gateway:
+        with triton:
+            gateway.infer("puppet", inputs, hasty, parameters={"sleep_ms": 300}).raise_for_status()
+            wait_for(lambda: gateway.metric("replicas_wanted") not in (0, 0.01))  # its cost
+        filling = {"model": "m", "inputs": {"X": "x" * 300_000}}
+        with open_request(gateway.port, filling, headers=team):
+            wait_for(lambda: gateway.metric("queued_requests") == 1)
+            before = gateway.metric("replicas_wanted", model="puppet")
+            for _ in range(10):
+                assert_error(gateway.infer("puppet", inputs, hasty), 429, "overloaded")
+            assert gateway.metric("replicas_wanted", model="puppet") <= before
 
 
 def test_a_held_request_loads_its_model_on_demand_and_a_broken_one_is_still_unready(tmp_path):

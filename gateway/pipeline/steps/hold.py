@@ -3,7 +3,6 @@
 from functools import partial
 from time import monotonic
 
-from gateway.admission.priority import Priority
 from gateway.config.settings import Settings
 from gateway.context import RequestContext
 from gateway.errors import DeadlineExceeded, GatewayError
@@ -30,9 +29,10 @@ async def hold_again(
     """For one that has not run, as the last Triton has just left. A sequence has gone with it."""
     if isinstance(refusal, ModelGone):
         await refresh(services.cluster.live(), REFRESH_TIMEOUT)
-    if codec.sequence_id or not await hold(services, context, *context.target.asked):
+    asked = context.target.asked
+    if codec.sequence_id or not await hold(services, context, *asked):
         return None
-    (codec.model, codec.version), context.target.asked = context.target.asked, ("", "")
+    codec.model, codec.version = asked
     return await resolve_body(services, context, codec)
 
 
@@ -45,21 +45,24 @@ async def hold(services: Services, context: RequestContext, name: str, version: 
     seen = model in services.demand.newest or services.resolver.is_coming(model)
     if seen or name in settings.aliases:  # else the caller may have made it up
         context.target.name = context.target.name or model
-    label = context.target.name
+    label, context.target.asked = context.target.name, (name, version)
     apply_timeout(context, name, model)
     if not context.offer:
         offer(services, context)
-    if context.priority is not Priority.LOW:
+    if context.is_demand:
         services.demand.wake(label, monotonic())
     context.claim.assign(label, context.priority)
     context.progress.enter("load")
     tenant, most = context.tenant.name, settings.limits.max_queued_requests
     is_awaited = partial(_is_awaited, services, settings, name, version)
     try:
-        await services.waiting_room.wait(tenant, label, most, (name, version), is_awaited)
+        await services.waiting_room.wait(
+            (tenant, label), context.priority, most, (name, version), is_awaited
+        )
     finally:
         if isinstance(late := context.deadline.interruption, DeadlineExceeded):
             late.message = f"no Triton with this model has come yet, and {late.message}"
+    context.target.asked = "", ""  # so that it is resolved among the models that have come
     context.progress.enter("decode")
     return True
 

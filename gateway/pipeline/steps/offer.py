@@ -2,7 +2,6 @@
 
 from time import monotonic
 
-from gateway.admission.priority import Priority
 from gateway.context import RequestContext
 from gateway.demand.offers import UNREAD
 from gateway.errors import (
@@ -25,7 +24,7 @@ _CALLERS_FAULT = InvalidRequest, NotFound, Forbidden, TooLarge
 
 def offer(services: Services, context: RequestContext, rows: int = UNREAD) -> None:
     """Once it is decoded, and before that if it must wait for its model."""
-    if context.priority is Priority.LOW or not context.target.name:
+    if not (context.is_demand and context.target.name):
         return
     offers, target = services.demand.offers, (context.target.name, context.target.found_version)
     if context.offer:
@@ -41,7 +40,7 @@ def end_offer(
     is_bad = isinstance(error, _CALLERS_FAULT) and not context.progress.answered
     if context.offer:
         offers.end(context.offer, counts=not is_bad)
-    if not error or context.priority is Priority.LOW:
+    if not (error and context.is_demand):
         return
     name, version = context.target.name, context.target.found_version
     if version and isinstance(error, Overloaded):
