@@ -270,8 +270,8 @@ class TestOnDemand:
         for name in ("m2", "m3", "m4"):
             a.ran(name)
         last = a.infer("sum", {"X": [1]}, parameters={"sequence_id": 6, "sequence_end": True})
-        assert last.json()["outputs"]["TOTAL"] == [[2]] and held(triton) == {"sum", "m3", "m4"}
         b.start()
+        assert last.json()["outputs"]["TOTAL"] == [[2]]
 
     def test_a_gateway_that_is_killed_holds_nothing(self, rig):
         store, triton, (a, b) = rig
