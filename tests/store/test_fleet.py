@@ -270,8 +270,11 @@ class TestOnDemand:
         for name in ("m2", "m3", "m4"):
             a.ran(name)
         last = a.infer("sum", {"X": [1]}, parameters={"sequence_id": 6, "sequence_end": True})
+        loaded = held(triton)
         b.start()
         assert last.json()["outputs"]["TOTAL"] == [[2]]
+        # Its last probes may look like another client's calls, and so decide which third one stays.
+        assert len(loaded) == 3 and {"sum", "m4"} < loaded
 
     def test_a_gateway_that_is_killed_holds_nothing(self, rig):
         store, triton, (a, b) = rig
