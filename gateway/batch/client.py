@@ -126,11 +126,8 @@ class Client:
         self._headers += f"Authorization: Bearer {key}\r\n" if key else ""
         self._idle: list[_Connection] = []
 
-    async def request(
-        self, path: str, body: bytes | None = None, content_type: str = "application/json"
-    ) -> Reply:
-        """A GET, or with a body a POST."""
-        return await self.send(await self.connect(), path, body, content_type)
+    async def get(self, path: str) -> Reply:
+        return await self.send(await self.connect(), path, None, "")
 
     async def connect(self) -> _Connection:
         while self._idle:

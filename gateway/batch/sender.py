@@ -106,7 +106,7 @@ class Sender:
         """Behind a proxy, each request to a gateway that is down would look like a lost one."""
         while True:
             with contextlib.suppress(NotSent, Lost):
-                reply = await self._client.request(f"/models/{self._name}")
+                reply = await self._client.get(f"/models/{self._name}")
                 if reply.status < 500 or "code" in reply.json():
                     return
             self._on_wait(why)

@@ -52,7 +52,7 @@ async def find_target(
 ) -> Target:
     """Waits for a model that is not ready, but not for a gateway that is not there."""
     try:
-        while (reply := await client.request(f"/models/{escaped(name)}")).status in (429, 503):
+        while (reply := await client.get(f"/models/{escaped(name)}")).status in (429, 503):
             on_wait(str(reply.json().get("error", f"status {reply.status}")))
             await asyncio.sleep(1)
         if reply.status != 200 or "max_batch_size" not in (shown := reply.json()):
@@ -68,7 +68,7 @@ async def find_target(
                 "apart; send each sequence to /infer"
             )
         behind = await _behind(client, shown, _DEEPEST_ALIAS)
-        platform = (await client.request(f"/v2/models/{escaped(name)}")).json().get("platform")
+        platform = (await client.get(f"/v2/models/{escaped(name)}")).json().get("platform")
     except (NotSent, Lost) as error:
         raise SetupError(f"{error}; start the gateway, or give its HTTP address as --url") from None
     finally:
@@ -96,7 +96,7 @@ async def _behind(client: Client, shown: dict[str, Any], depth: int) -> list[dic
     found = [shown]
     for name in names:
         visible = name != shown["name"] and depth
-        other = (await client.request(f"/models/{escaped(name)}")).json() if visible else {}
+        other = (await client.get(f"/models/{escaped(name)}")).json() if visible else {}
         if "name" in other:
             found += await _behind(client, other, depth - 1)
         elif len(names) > 1:

@@ -102,7 +102,7 @@ async def _find(client: Client, to: str, on_wait: Callable[[str], None]) -> Targ
         return await find_target(client, to, on_wait, allow_state=True)
     target = await find_target(client, parts[1], on_wait, allow_state=True)
     try:
-        reply = await client.request(model_path(parts[1], parts[2]))
+        reply = await client.get(model_path(parts[1], parts[2]))
     except (NotSent, Lost) as error:
         raise SetupError(f"{error}; start the gateway") from None
     if reply.status != 200:

@@ -71,11 +71,11 @@ def read_timeout(value: Any, what: str) -> float:
     return number / 1000
 
 
-def read_parameters(value: Any, what: str = '"parameters"') -> Parameters:
+def read_parameters(value: Any) -> Parameters:
     if value is None:
         return {}
-    if len(read_object(value, what)) > MAX_PARAMETERS:
-        raise TooLarge(f"{what} has more than {MAX_PARAMETERS} entries; send fewer")
+    if len(read_object(value, '"parameters"')) > MAX_PARAMETERS:
+        raise TooLarge(f'"parameters" has more than {MAX_PARAMETERS} entries; send fewer')
     return {read_text(key, "a parameter's name"): _parameter(key, x) for key, x in value.items()}
 
 

@@ -25,7 +25,6 @@ MEMORY_CAP = 4 * 2**30
 # For a Triton with many models. Each starts 32 threads, whose stacks count against the cap.
 FEW_THREADS = "--backend-config=python,thread-pool-size=2"
 COMMAND = [sys.executable, "-m", "gateway"]
-_WORKER_MODULE = "gateway.server.worker_main"
 # The last would have each of some hundred processes compile the gateway anew.
 _NOT_INHERITED = ("GATEWAY_", "OTEL_", "PYTHONDONTWRITEBYTECODE")
 
