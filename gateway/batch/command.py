@@ -9,13 +9,12 @@ from itertools import islice
 from pathlib import Path
 from time import monotonic
 
-import orjson
 import uvloop
 
 from gateway.batch.client import Client
 from gateway.batch.folder import Folder
 from gateway.batch.json_lines import JsonLines
-from gateway.batch.output import FIELDS, Job, Output
+from gateway.batch.output import FIELDS, Job, Output, error_in
 from gateway.batch.progress import Progress, counted
 from gateway.batch.rows import Misfit, Source
 from gateway.batch.scoring import Scoring
@@ -119,8 +118,7 @@ def _sum_up(output: Output, scored: int, seconds: float) -> None:
     else:
         text += "Nothing was left to do."
     if line := output.first_error:
-        # The kept values between them may be numbers that no parser takes.
-        number, error = line[7 : line.index(b",")], b"{" + line[line.rindex(b'"error":') :]
-        text += f"\nThe first to fail is row {number.decode()}: {orjson.loads(error)['error']}"
+        number = line[7 : line.index(b",")].decode()
+        text += f"\nThe first to fail is row {number}: {error_in(line)}"
     with contextlib.suppress(OSError):
         os.write(1, f"{text}\n".encode(errors="replace"))

@@ -41,6 +41,20 @@ def _is_error(line: bytes) -> bool:
     return line.endswith(b'"}\n')  # an answer ends with an object or a list
 
 
+def _is_whole(line: bytes, start: bytes) -> bool:
+    """Without parsing an answer, which may be large. A power cut can leave a hole of NULs."""
+    is_framed = line.startswith(start) and line.endswith(b"}\n") and b"\0" not in line
+    return is_framed and (not _is_error(line) or error_in(line) is not None)
+
+
+def error_in(line: bytes) -> str | None:
+    """The kept values before it may be numbers that no parser takes."""
+    try:
+        return str(orjson.loads(b"{" + line[line.rindex(b'"error":') :])["error"])
+    except ValueError:
+        return None
+
+
 class Output:
     def __init__(self, path: Path, job: Job) -> None:
         self.path, self.written, self.failed, self.held_bytes = path, 0, 0, 0
@@ -84,7 +98,7 @@ class Output:
                     self._file.truncate(size)  # a kill or a full disk tore it
                     return
                 same_first = self.written or _digest(line) == self._state.fields["first"]
-                if not (line.startswith(start) and line.endswith(b"}\n") and same_first):
+                if not (same_first and _is_whole(line, start)):
                     raise SetupError(
                         f"line {self.written + 1} of {self.path} is not as this command wrote it; "
                         "to start again, remove the file or give another --out"

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Protocol
 
 import orjson
@@ -46,7 +45,6 @@ class Row:
 
 
 class Source(Protocol):
-    path: Path
     total: int
     fingerprint: str
 

@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,15 @@ _SIZE = 4096  # one page, which a kill cannot leave half written
 
 def state_path(output: Path) -> Path:
     return output.with_name(f"{output.name}.state")
+
+
+def _is_whole(fields: dict[str, Any]) -> bool:
+    match fields:
+        case {"input": str(), "model": str(), "flags": str(), "first": str()}:
+            settled, sent = fields.get("settled"), fields.get("sent")
+            is_hex = type(sent) is str and re.fullmatch("[0-9a-f]+", sent)
+            return type(settled) is int and settled >= 0 and bool(is_hex)
+    return False
 
 
 class State:
@@ -39,11 +49,13 @@ class State:
             ) from None
         text = os.pread(self._file, _SIZE, 0)
         try:
-            if not text or text.startswith(_MARK):
-                return dict(orjson.loads(text or b"{}"))
+            if not text:
+                return {}
+            if text.startswith(_MARK) and _is_whole(fields := dict(orjson.loads(text))):
+                return fields
         except ValueError:
             pass
-        raise SetupError(f"{self.path} is in the way; move it, or give another --out")
+        raise SetupError(f"{self.path} is damaged, or in the way; move it, or give another --out")
 
     def save(self, **changes: Any) -> None:
         self.fields |= changes

@@ -15,7 +15,7 @@ LEASE = 6.0  # a gateway whose row stands still for so long has gone
 Calls = tuple[float, float]  # how many have begun, and how many have ended
 
 
-class Row(BaseModel):
+class Row(BaseModel, allow_inf_nan=False):
     at: float = 0.0
     replicas: list[str] = []
     asked_at: float = 0.0  # its peers answer with a new row

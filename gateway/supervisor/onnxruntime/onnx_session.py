@@ -1,5 +1,6 @@
 """Opens a model's ONNX file, with the options in its config."""
 
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -76,9 +77,9 @@ def _open(
     folder: Path, config: Config, options: Any, providers: list[Any]
 ) -> tuple[Any, Signature]:
     file = folder / (config.get("default_model_filename") or "model.onnx")
-    if file.is_dir():  # for a model whose weights are in further files
+    if os.path.isdir(file):  # for a model whose weights are in further files
         file /= "model.onnx"
-    if not file.exists():
+    if not os.path.exists(file):  # Path's own raises for a name that is too long
         raise CannotLoad(f"there is no {file}; rename your file, or set default_model_filename")
     try:
         session = onnxruntime.InferenceSession(file, options, providers)
