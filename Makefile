@@ -70,7 +70,8 @@ fuzz: $(VENV)/.dev
 	$(PIP) --editable '.[fuzz]'
 	FUZZ_ROUNDS=100000 $(BIN)/pytest -s --timeout 1800 tests/frontends/test_fuzz.py tests/frontends/*/test_fuzz.py \
 		tests/tensors/test_values.py tests/tensors/test_array_text.py tests/text/test_generated.py \
-		tests/capture/test_fuzz.py tests/fuzz/*.py tests/frontends/openai/check_openapi.py $(ARGS)
+		tests/capture/test_fuzz.py tests/fuzz/*.py \
+		tests/frontends/openai/test_document.py tests/frontends/openai/check_openapi.py $(ARGS)
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.throughput $(ARGS)

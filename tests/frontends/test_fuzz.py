@@ -14,11 +14,11 @@ from gateway.frontends.infer import multipart
 from gateway.frontends.infer.codec import InferCodec, form_body
 from gateway.frontends.kserve.codec import V2Codec
 from gateway.frontends.kserve.generate import GenerateCodec
-from gateway.tensors import json_body
+from gateway.tensors import json_body, sequence_search
 from gateway.tensors.model import Model, TensorSpec
 from gateway.tensors.tensor import Reply, byte_size, pack_elements
 from gateway.triton import wire
-from tests.support.damage import ROUNDS, damage
+from tests.support.damage import ROUNDS, damage, splice
 
 TYPES = {"F": "FP16", "I": "INT8", "S": "BYTES", "B": "BOOL", "U": "UINT8"}
 SPECS = {n: TensorSpec(n, t, (-1,), batched=True, optional=True) for n, t in TYPES.items()}
@@ -100,3 +100,22 @@ def test_damaged_requests(case):
             json.loads(error.body("id"))["error"].encode()
             refused += 1
     assert ROUNDS / 4 < refused < ROUNDS
+
+
+def test_the_search_never_rules_out_the_sequence_of_a_damaged_body(monkeypatch):
+    monkeypatch.setattr(sequence_search, "SLICE_BYTES", 16)
+    valid = [b'{"model": "m", "parameters": {"sequence_id": %b}}' % n for n in (b"37", b'"ab"')]
+    splinters = [b" " * 300, b"0", b".0", b"e0", b"\\u0061", b"\\/", b"\xc3\xa9", b"-", b"\n"]
+    rng, steps = random.Random(0), 0
+    for _ in range(ROUNDS):
+        body = splice(rng.choice(valid), rng, splinters)
+        try:
+            sequence = infer(body).decode(MODEL, "id").parameters.get("sequence_id")
+        except GatewayError:
+            continue
+        search = sequence_search.SequenceSearch([body])
+        while not search.done:
+            search.advance()
+        assert not sequence or search.could_be(sequence), body
+        steps += bool(sequence)
+    assert steps > ROUNDS / 100

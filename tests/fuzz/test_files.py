@@ -9,17 +9,18 @@ from pathlib import Path
 import pytest
 import yaml
 
+from gateway.capture.folder import check_folder
 from gateway.config.explain import walk_settings
 from gateway.config.settings import Settings
 from gateway.config.sources import load_settings
 from gateway.config.text import TextOfModel
-from gateway.errors import InvalidRequest, SetupError
+from gateway.errors import InvalidRequest
 from gateway.server.preflight import check_files
 from gateway.tenants.keys_file import read_keys_file
 from gateway.text import assets
 from gateway.text.chat import Chat, Message
 from gateway.triton.ensemble_files import read_steps
-from tests.support.damage import ROUNDS, SPLINTERS, damage, splice, swap_a_value
+from tests.support.damage import ROUNDS, SPLINTERS, damage, refusals, rewrite, splice, swap_a_value
 from tests.support.shared import keys_of
 from tests.text.samples import TEMPLATE, write_tokenizer
 
@@ -53,6 +54,23 @@ CONFIG = {
         "n": {"task": "chat", "tokenizer": "./tokenizer", "chat_template": "chat.jinja"},
     },
 }
+ROLLOUTS = {
+    "store": f"redis://:{SECRET}@host:1/2",
+    "scale_to_zero": True,
+    "capture": {"dir": "capture", "max_bytes": "2GiB", "keep_ms": 9000},
+    "models": {"m": {"capture": 0.5, "split": True, "prompt": "q: ", "truncate": "end"}},
+    "rollouts": {
+        "m": {
+            "from": {"model": "m", "version": 1},
+            "to": {"model": "m", "version": 2},
+            "shadow": 0.2,
+            "steps": [5, "25%", 100],
+            "compare": {"cosine": 0.99},
+            "require": {"agreement": 0.99, "extra_errors": 0.01, "latency_ratio": 1.5},
+        },
+        "n": {"from": "a", "to": "b", "steps": "5, 100", "step_ms": 0, "compare": "off"},
+    },
+}
 
 
 @pytest.fixture
@@ -61,6 +79,11 @@ def folder(tmp_path, monkeypatch):
         monkeypatch.delenv(name)
     # A damaged folder's name is taken for a name on the hub, which must not be asked.
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    # A damaged capture.dir may lie anywhere, and the check makes it.
+    monkeypatch.setattr(
+        "gateway.server.preflight.check_folder",
+        lambda path: Path(os.path.normpath(path)).is_relative_to(tmp_path) and check_folder(path),
+    )
     (tmp_path / "keys").write_text(f"{SECRET}\n")
     (tmp_path / "t.keys").write_text("other\n")
     (tmp_path / "chat.jinja").write_text(TEMPLATE)
@@ -68,43 +91,28 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
-def refusals(read, inputs):
-    """The share of the inputs that are refused."""
-    refused = []
-    for each in inputs:
-        try:
-            read(each)
-            refused.append(False)
-        except SetupError as error:
-            assert SECRET not in str(error), each
-            refused.append(True)
-        except Exception as error:
-            error.add_note(f"the input: {each!r:.2000}")
-            raise
-    return sum(refused) / len(refused)
-
-
 def start_with(path=None):
     """What a gateway does with its settings, up to handing them to a worker."""
     settings, _ = load_settings(None, path)
     check_files(settings)
     keys_of(pickle.loads(pickle.dumps(settings)))
-    Settings.model_validate(json.loads(json.dumps(settings.model_dump(), default=str)))
+    Settings.model_validate(json.loads(json.dumps(settings.model_dump(by_alias=True), default=str)))
 
 
-def test_damaged_config_files(folder):
+@pytest.mark.parametrize("config", [CONFIG, ROLLOUTS], ids=["general", "rollouts"])
+def test_damaged_config_files(folder, config):
     def read(content):
-        (folder / "gateway.yaml").write_bytes(content)
+        rewrite(folder / "gateway.yaml", content)
         start_with(str(folder / "gateway.yaml"))
 
     def damaged():
         if rng.random() < 0.5:
             return splice(valid, rng, IN_YAML)
-        return swap_a_value(json.loads(json.dumps(CONFIG)), rng, IN_YAML)
+        return swap_a_value(json.loads(json.dumps(config)), rng, IN_YAML)
 
-    rng, valid = random.Random(0), yaml.safe_dump(CONFIG).encode()
+    rng, valid = random.Random(0), yaml.safe_dump(config).encode()
     read(valid)
-    assert 0.5 < refusals(read, (damaged() for _ in range(ROUNDS // 10))) < 1
+    assert 0.5 < refusals(read, (damaged() for _ in range(ROUNDS // 10)), secret=SECRET) < 1
 
 
 def test_damaged_variables(folder, monkeypatch):
@@ -116,21 +124,21 @@ def test_damaged_variables(folder, monkeypatch):
 
     def variable():
         path = rng.choice(paths)[: rng.choice([1, 2, 9, 9])]
-        whole = json.dumps(CONFIG.get(path[0], "1")).encode()
+        whole = json.dumps((ROLLOUTS | CONFIG).get(path[0], "1")).encode()
         value = rng.choice([damage(whole, rng), rng.choice(IN_YAML), b"1"])
         return "__".join(["GATEWAY_" + path[0], *path[1:]]).upper(), value
 
     monkeypatch.chdir(folder)
     rng, paths = random.Random(0), [name.split(".") for name, _ in walk_settings()]
     sets = ([variable() for _ in range(rng.randint(1, 2))] for _ in range(ROUNDS // 10))
-    assert 0.5 < refusals(read, sets) < 1
+    assert 0.5 < refusals(read, sets, secret=SECRET) < 1
 
 
 def test_damaged_keys_files(folder):
     rng, valid = random.Random(0), f"# a comment\r\n{SECRET}\n\n  second \n".encode()
     with_errors = 0
     for _ in range(ROUNDS):
-        (folder / "keys").write_bytes(splice(valid, rng, [b" #", b"\n", b"\xef\xbb\xbf", b"\0"]))
+        rewrite(folder / "keys", splice(valid, rng, [b" #", b"\n", b"\xef\xbb\xbf", b"\0"]))
         found = read_keys_file("auth.api_keys_file", "t", folder / "keys")
         assert found.lines or found.errors
         assert SECRET not in "".join(found.errors)
@@ -141,7 +149,7 @@ def test_damaged_keys_files(folder):
 @pytest.mark.parametrize("name", ["tokenizer_config.json", "chat_template.jinja"])
 def test_damaged_files_of_a_tokenizer(folder, name):
     def read(content):
-        file.write_bytes(content)
+        rewrite(file, content)
         loaded = assets.load("m", TextOfModel(tokenizer=str(file.parent)))
         try:
             loaded.template and loaded.template.render(Chat([Message("user", ["a"])]), 100)
@@ -161,6 +169,6 @@ def test_damaged_configs_of_an_ensemble(folder):
     rng, splinters = random.Random(0), [*SPLINTERS, b"{", b"}", b"x {" * 2000, b"a" * 300]
     found = set()
     for _ in range(ROUNDS // 10):
-        (folder / "m/config.pbtxt").write_bytes(splice(valid, rng, splinters))
+        rewrite(folder / "m/config.pbtxt", splice(valid, rng, splinters))
         found.add(frozenset(read_steps(str(folder), "m")))
     assert {frozenset(), frozenset("a")} < found

@@ -22,6 +22,7 @@ HEADERS = (
     b"Host: t\r\nAuthorization: Bearer key\r\nX-Timeout-Ms: 9000, 8000\r\nX-Priority: low\r\n"
     b"X-Request-Id: a\r\nX-Routing-Key: b\r\nX-Team: c\r\nAccept-Encoding: gzip;q=0.5, deflate\r\n"
     b"traceparent: 00-" + b"1" * 32 + b"-" + b"2" * 16 + b"-01\r\n"
+    b"tracestate: a=b,c=d\r\nX-Split-Batch: true\r\n"
 )
 INFER = b'{"inputs": {"X": [1]}}'
 V2 = b'{"inputs": [{"name": "X", "datatype": "FP32", "shape": [1], "data": [1]}]}'
@@ -51,7 +52,11 @@ REQUESTS = [
     ),
     *(
         (b"GET %b HTTP/1.1\r\nAuthorization: Bearer key\r\n\r\n" % target, b"")
-        for target in (b"/status/example?model=puppet", b"/v2/models/rolled/versions/1/config")
+        for target in (
+            b"/status/example?model=puppet",
+            b"/v2/models/rolled/versions/1/config",
+            b"/models/puppet/openapi.json?version=1",
+        )
     ),
     (b"GET /status HTTP/1.1\r\n%b\r\n" % HEADERS, b""),
 ]

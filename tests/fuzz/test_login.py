@@ -10,11 +10,12 @@ from jwt.utils import base64url_decode, base64url_encode
 from gateway.config.followed_file import Content
 from gateway.config.settings import Settings
 from gateway.errors import Forbidden, SetupError, Unauthorized
+from gateway.tenants import provider
 from gateway.tenants.jwks import parse_jwks
 from gateway.tenants.keys import ApiKeys
 from gateway.tenants.keys_file import digest_of, parse_keys_file
 from gateway.tenants.signing_keys import KeySet
-from tests.support.damage import ROUNDS, SPLINTERS, damage, splice
+from tests.support.damage import ROUNDS, SPLINTERS, damage, refusals, splice
 from tests.tenants.tokens import AUDIENCE, ISSUER, Signer, key_set
 
 SIGNERS = [Signer(name, name) for name in ("RS256", "ES256", "EdDSA")]
@@ -82,6 +83,21 @@ def test_damaged_key_sets():
         except SetupError:
             found["refused"] += 1
     assert found.keys() == {200, 401, "refused"}
+
+
+def test_damaged_discovery_documents(monkeypatch):
+    def get(url, issuer):
+        provider._require_safe(url, issuer)
+        return served.pop()
+
+    def read(document):
+        served[:] = keys, document
+        assert provider.fetch_signing_keys(ISSUER)
+
+    monkeypatch.setattr(provider, "_get", get)  # a damaged address must not be called
+    valid = json.dumps({"issuer": ISSUER, "jwks_uri": "https://[::1]:1/keys", "a": [1]}).encode()
+    rng, served, keys = random.Random(0), [], key_set(SIGNERS[2])
+    assert 0.5 < refusals(read, (damage(valid, rng, IN_JSON) for _ in range(ROUNDS // 3))) < 1
 
 
 def test_damaged_lines_of_hashes():

@@ -109,9 +109,9 @@ def test_a_verdict_outlasts_a_long_time_with_no_gateway():
 
 def test_the_stored_sample_opens():
     """Never change the sample: add another."""
-    sample = json.loads((Path(__file__).parent / "stored.json").read_text())
-    assert document.document_name("price") == sample["name"]
-    stored = document.parse("price", sample["document"]["data"])
+    folder = Path(__file__).parents[1] / "compatibility/stored/store-1"
+    sample = json.loads((folder / f"{document.document_name('price')}.json").read_text())
+    stored = document.parse("price", sample["data"])
     assert document.parse("price", document.dump(stored)) == stored
     found = []
     for rollout in (DEFAULTS, AGAIN):

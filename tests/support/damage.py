@@ -6,6 +6,8 @@ import os
 
 from hypothesis import settings
 
+from gateway.errors import SetupError
+
 _ASKED = int(os.environ.get("FUZZ_ROUNDS", 0))
 ROUNDS = _ASKED or 3000
 SPLINTERS = [
@@ -18,6 +20,34 @@ SPLINTERS = [
 def examples(usual):
     """For a property test. Hypothesis is much slower than `damage`."""
     return settings(max_examples=max(usual, _ASKED // 20))
+
+
+def refusals(read, inputs, refusal=SetupError, secret=None):
+    """The share of the inputs that are refused. Any other exception fails the test."""
+    refused = []
+    for each in inputs:
+        try:
+            read(each)
+            refused.append(False)
+        except refusal as error:
+            assert not secret or secret not in str(error), each
+            refused.append(True)
+        except BaseException as error:  # a panic in Rust is no Exception
+            error.add_note(f"the input: {each!r:.2000}")
+            raise
+    return sum(refused) / len(refused)
+
+
+def rewrite(path, content):
+    """Far quicker than to truncate it, which makes some file systems write to the disk."""
+    path.unlink(missing_ok=True)
+    path.write_bytes(content)
+
+
+def in_chunks(whole, rng):
+    at, longest = 0, rng.choice([1, 5, 50])
+    while at < len(whole):
+        yield whole[at : (at := at + rng.randint(1, longest))]
 
 
 def damage(body, rng, splinters=SPLINTERS):
@@ -40,7 +70,7 @@ def swap_a_value(document, rng, splinters=SPLINTERS):
     node = document
     while True:
         key = rng.choice(list(node) if isinstance(node, dict) else range(len(node)))
-        if not isinstance(node[key], dict | list) or rng.random() < 0.3:
+        if not (node[key] and isinstance(node[key], dict | list)) or rng.random() < 0.3:
             node[key] = "HERE"
             return json.dumps(document).encode().replace(b'"HERE"', rng.choice(splinters))
         node = node[key]

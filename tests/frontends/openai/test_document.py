@@ -9,7 +9,7 @@ from gateway.errors import GatewayError, TooLarge
 from gateway.frontends.openai import document
 from gateway.tensors import json_body
 from gateway.text.long_text import LongText
-from tests.support.damage import damage
+from tests.support.damage import ROUNDS, damage
 
 CHARACTERS = ['"', "\\", "u", "\n", "é", "語", "🐈", ":", "d83d", "a" * 255]
 
@@ -44,7 +44,7 @@ def test_the_same_document_or_the_same_refusal(escaped):
     def text(most):
         return "".join(rng.choices(rng.sample(CHARACTERS, 3), k=rng.randrange(most)))
 
-    for _ in range(60):
+    for _ in range(ROUNDS // 50):
         given = {"input": [text(9), text(20_000), {"text": text(900)}], text(900): text(900)}
         body = json.dumps(given, ensure_ascii=escaped).encode()
         assert plain(document.parse(body, 10_000)) == given
