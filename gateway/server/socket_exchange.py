@@ -46,6 +46,7 @@ class SocketExchange(HttpExchange):
             "http_version": self.http_version,
             "method": self.method,
             "scheme": "https" if self._wire.secure else "http",
+            "client": self.peer or None,
             "path": self.path,
             "raw_path": self._raw_path,
             "query_string": self.query_string,
