@@ -21,7 +21,7 @@ def triton(tmp_path_factory):
         "counter": models.counter(),
         "total": models.total(),
     }
-    forward = "--grpc-header-forward-pattern=traceparent|x-request-id"
+    forward = "--grpc-header-forward-pattern=traceparent|tracestate|x-request-id"
     with Triton(tmp_path_factory.mktemp("triton"), sources, forward) as server:
         yield server
 

@@ -25,6 +25,19 @@ def assert_holds(found, released):
     assert not problems, "\n".join(problems)
 
 
+def fields_of(value, place="", found=None):
+    """The keys of each object in a document, by its place."""
+    found = {} if found is None else found
+    if isinstance(value, dict):
+        found.setdefault(place, set()).update(value)
+        for key, each in value.items():
+            fields_of(each, f"{place}.{key}".lstrip("."), found)
+    elif isinstance(value, list):
+        for each in value:
+            fields_of(each, f"{place}[]", found)
+    return found
+
+
 def differences(found, released, path=""):
     if isinstance(released, dict) and "<includes>" not in released and isinstance(found, dict):
         for key, value in released.items():

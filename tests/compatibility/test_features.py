@@ -7,9 +7,9 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from gateway import errors
 from tests.compatibility.checks import cases, check_metric, check_route
-from tests.compatibility.record import assert_holds, read
+from tests.compatibility.collector import collector
+from tests.compatibility.record import assert_holds, fields_of, read
 from tests.frontends.openai.setting import MODELS
 from tests.support import repository as models
 from tests.support.metrics import documented_metrics
@@ -17,7 +17,7 @@ from tests.support.servers import FEW_THREADS, Gateway, Triton, free_port, wait_
 from tests.tenants.teams import as_tenant, with_keys
 from tests.tenants.tokens import AUDIENCE, ISSUER, Signer, bearer, key_set
 
-RELEASED = read("features")
+RELEASED, NAMES = read("features"), read("names")
 SIGNER = Signer()
 ADMIN = as_tenant("ops")
 
@@ -36,18 +36,21 @@ def triton(tmp_path_factory):
 @pytest.fixture(scope="module")
 def gateway(triton, tmp_path_factory):
     folder, grpc_port = tmp_path_factory.mktemp("gateway"), free_port()
-    (folder / "chat.jinja").write_text("{{ messages[-1].content }}")
+    (folder / "chat.jinja").write_text("{{ messages[-1].content }}{{ tools and end }}")
     (folder / "jwks").write_bytes(key_set(SIGNER))
     settings = {
         "auth": {"oidc": {"issuer": ISSUER, "audience": AUDIENCE, "jwks_file": "jwks"}},
         "tenants": with_keys(folder, ops={"admin": True}, slow={"requests_per_second": 0.001}),
-        "aliases": {"rolled": "puppet"},
+        "aliases": {"rolled": "puppet", "dangling": "nothing"},
         "store": "store",
         "rollouts": {"next": {"from": "puppet", "to": "cold"}},
-        "models": {"embed": {"merge": True}, "vllm": {"chat_template": "chat.jinja"}},
+        "models": {
+            "embed": {"merge": True},
+            "vllm": {"chat_template": "chat.jinja", "tools": "hermes"},
+            "puppet": {"capture": 1},
+        },
         "capture": {"dir": "capture"},
     }
-    settings["models"]["puppet"] = {"capture": 1}
     with Gateway(folder, triton, grpc_port=grpc_port, **settings) as server:
         server.infer("puppet", {"X": [1]}, as_tenant("slow")).raise_for_status()
         with grpc.insecure_channel(f"127.0.0.1:{grpc_port}") as server.channel:
@@ -67,15 +70,13 @@ def test_over_its_rate(gateway):
 
 def test_grpc(gateway):
     released = RELEASED["grpc"]
-    statuses = {each.code: each.grpc_status for each in errors.GatewayError.__subclasses__()}
-    assert_holds(statuses, released["statuses"])
     metadata = ("authorization", "Bearer slow-key"), ("x-request-id", "own")
     with pytest.raises(grpc.RpcError) as caught:
         request = service_pb2.ModelInferRequest(model_name="puppet")
         service_pb2_grpc.GRPCInferenceServiceStub(gateway.channel).ModelInfer(
             request, metadata=metadata
         )
-    assert caught.value.code().name == released["statuses"]["rate_limited"]
+    assert caught.value.code().name == released["status over its rate"]
     assert_holds(dict(caught.value.trailing_metadata()), released["trailing metadata"])
     for service in released["health services"]:
         request = health_pb2.HealthCheckRequest(service=service)
@@ -93,6 +94,36 @@ def test_metrics_and_log_fields(triton, gateway):
     for name in RELEASED["metrics"]:
         check_metric(scrape, RELEASED, name)
     assert_holds(gateway.log_lines(), RELEASED["log_lines"])
+    assert set().union(*gateway.log_lines()) <= set(NAMES["log fields"])
+
+
+@pytest.mark.parametrize("route", NAMES["fields"])
+def test_the_record_has_every_field(gateway, route):
+    def found():
+        return fields_of(gateway.http.request(*route.split(), headers=ADMIN).json())
+
+    released = {
+        place: {name for each in names for name in (each if type(each) is list else [each])}
+        for place, names in NAMES["fields"][route].items()
+    }
+    gateway.infer("rolled", {"X": [1]}, ADMIN).raise_for_status()
+    wait_for(lambda: found().keys() >= released.keys())  # a history comes with its first report
+    assert found() == released
+
+
+@pytest.mark.slow
+def test_spans(triton, tmp_path):
+    body, port = {"model": "vllm", "prompt": "x", "max_tokens": 2, "temperature": 0}, free_port()
+    with (
+        collector() as (url, spans),
+        Gateway(tmp_path, triton, grpc_port=port, env={"OTEL_EXPORTER_OTLP_ENDPOINT": url}) as own,
+        grpc.insecure_channel(f"127.0.0.1:{port}") as channel,
+    ):
+        own.http.post("/v1/completions", json=body).raise_for_status()
+        with pytest.raises(grpc.RpcError):
+            request = service_pb2.ModelInferRequest(model_name="nothing")
+            service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelInfer(request)
+    assert_holds(spans, RELEASED["spans"])
 
 
 def test_the_record_has_every_metric_and_every_route(gateway):

@@ -1,10 +1,12 @@
 import gzip
+import shutil
 import zlib
 
 import pytest
 
+from tests.batch.rig import Run
 from tests.compatibility.checks import cases, check_route
-from tests.compatibility.record import FOLDER, read
+from tests.compatibility.record import FOLDER, assert_holds, read
 from tests.support.servers import Gateway
 
 KEY = {"Authorization": "Bearer first-key"}
@@ -45,3 +47,13 @@ def test_the_keys_file(gateway):
     for key in keys["accepted"] + keys["refused"]:
         reply = gateway.http.get("/models", headers={"Authorization": f"Bearer {key}"})
         assert reply.status_code == (200 if key in keys["accepted"] else 401), key
+
+
+def test_batch_goes_on_from_a_stored_output(gateway, tmp_path):
+    folder = shutil.copytree(FOLDER.with_name("stored") / "batch-1", tmp_path / "batch")
+    begun, env = (folder / "out.jsonl").read_bytes(), {"TRITON_GATEWAY_KEY": "first-key"}
+    run = Run(folder, gateway.url, "puppet", "--keep", "id", env=env).ended(1)
+    assert run.out.read_bytes().startswith(begun)
+    answer, error = run.lines()[1:]
+    assert_holds(answer, {"row": 2, "id": "b", "outputs": {"Y": [2]}})
+    assert_holds(error, {"row": 3, "id": "c", "error": "<text>", "code": "invalid_request"})

@@ -21,6 +21,7 @@ def test_metric(aftermath, name):
 def test_log_fields(aftermath):
     for line in aftermath.log:
         assert_holds(line, RELEASED["every_log_line"])
+    assert set().union(*aftermath.log) <= set(read("names")["log fields"])
     for line in RELEASED["log_lines"]:
         assert_holds(aftermath.log, [line])
 

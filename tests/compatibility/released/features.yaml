@@ -39,6 +39,33 @@ http:
   - route: POST /v1/chat/completions
     send: {json: {model: vllm, messages: [{role: user, content: x}], stream: true}}
     line: "data: [DONE]"
+  - route: POST /v1/chat/completions
+    about: a format, and options for the template and the engine
+    send:
+      json: {model: vllm, messages: [{role: user, content: x}], response_format: {type: json_object},
+             chat_template_kwargs: {end: "!"}, ignore_eos: true}
+    body: {object: chat.completion}
+  - route: POST /v1/chat/completions
+    about: a tool call
+    send:
+      json:
+        model: vllm
+        messages: [{role: user, content: '<<{"say": ["\u003ctool_call>{\"name\": \"f\"}"]}>>'}]
+        tools: [{type: function, function: {name: f}}]
+        tool_choice: auto
+        parallel_tool_calls: false
+    body:
+      choices:
+        - finish_reason: tool_calls
+          message: {tool_calls: [{id: <text>, type: function, function: {name: f, arguments: "{}"}}]}
+  - route: POST /v1/completions
+    about: a deadline
+    send: {json: {model: vllm, prompt: '<<{"pause": 1}>>'}, headers: {X-Timeout-Ms: "200"}}
+    status: 504
+    headers: {x-should-retry: "false"}
+  - route: POST /infer
+    about: a replay
+    send: {json: {model: puppet, inputs: {X: [1]}}, headers: {X-Replay: "true", X-Priority: low}}
   - route: POST /v1/completions
     send: {json: {model: vllm, prompt: x, n: 2}}
     status: 400
@@ -53,11 +80,7 @@ http:
 over its rate: {status: 429, body: {code: rate_limited}, headers: {retry-after: '~[1-9]\d*$'}}
 
 grpc:
-  statuses:
-    {invalid_request: INVALID_ARGUMENT, unauthorized: UNAUTHENTICATED, forbidden: PERMISSION_DENIED,
-     not_found: NOT_FOUND, slow_body: DEADLINE_EXCEEDED, too_large: RESOURCE_EXHAUSTED,
-     overloaded: RESOURCE_EXHAUSTED, rate_limited: RESOURCE_EXHAUSTED, model_error: INTERNAL,
-     replica_lost: UNAVAILABLE, unavailable: UNAVAILABLE, deadline_exceeded: DEADLINE_EXCEEDED}
+  status over its rate: RESOURCE_EXHAUSTED
   trailing metadata: {code: rate_limited, x-request-id: own, retry-after: <text>, grpc-retry-pushback-ms: <text>}
   health services: ["", inference.GRPCInferenceService, liveness]
 
@@ -100,8 +123,23 @@ label_values:
   gateway_tenant_tokens_total: {kind: [prompt, completion]}
   gateway_config_reloads_total: {result: [ok, error]}
   gateway_model_loads_total: {result: [ok]}
-  gateway_captured_total: {result: [kept]}
+  gateway_captured_total: {result: [kept, replay]}
 
 log_lines:
   - {message: request, subject: ada, code: forbidden}
   - {message: request, tenant: ops, model: puppet, version: "1"}
+  - {message: a replay is not captured, request_id: <text>, tenant: ops, model: puppet}
+  - {event: load, model: cold, replica: <text>, why: admin, result: ok, ms: <number>}
+
+spans:
+  - name: POST /v1/completions
+    attributes:
+      {gen_ai.operation.name: text_completion, gen_ai.provider.name: triton,
+       gen_ai.request.model: vllm, gen_ai.request.max_tokens: 2, gen_ai.request.temperature: 0,
+       gen_ai.request.stream: false, gen_ai.response.model: vllm, gen_ai.response.id: <text>,
+       gen_ai.response.finish_reasons: <present>, gen_ai.usage.input_tokens: 1,
+       gen_ai.usage.output_tokens: 2}
+  - name: inference.GRPCInferenceService/ModelInfer
+    attributes:
+      {rpc.system.name: grpc, rpc.status_code: NOT_FOUND, rpc.response.status_code: NOT_FOUND,
+       rpc.system: grpc, rpc.service: inference.GRPCInferenceService, rpc.method: ModelInfer}

@@ -94,10 +94,11 @@
       X-Request-Id: r2
       X-Priority: normal
       traceparent: 00-abababababababababababababababab-cdcdcdcdcdcdcdcd-01
+      tracestate: vendor=7
   body:
     outputs:
       PARAMETERS:
-        - '~(?=.*"word": "w")(?=.*"id": "own")(?=.*"x-request-id": "r2")(?=.*"00-(ab)+-(cd)+-01")'
+        - '~(?=.*"word": "w")(?=.*"id": "own")(?=.*"x-request-id": "r2")(?=.*"00-(ab)+-(cd)+-01")(?=.*"vendor=7")'
 - route: POST /infer
   about: an unknown priority
   send: {json: {model: puppet, inputs: {X: [1]}}, headers: {X-Priority: soon}}
@@ -110,6 +111,11 @@
   about: a batch that is split
   send: {json: {model: text, inputs: {TEXT: [a, b, c]}}, headers: {X-Split-Batch: "true"}}
   body: {outputs: {TEXT: [[a], [b], [c]]}}
+- route: POST /infer
+  about: a batch that nobody has said may be split
+  send: {json: {model: text, inputs: {TEXT: [a, b, c]}}}
+  status: 400
+  body: {code: invalid_request}
 - route: POST /infer
   about: a form
   send: {data: {model: text, id: own}, files: {TEXT: cat}}
@@ -171,7 +177,7 @@
   body: {name: puppet, max_batch_size: 0, input: [{name: X, data_type: TYPE_FP32, dims: [-1]}]}
 - route: [GET /v2/models/stats, GET /v2/models/puppet/stats, GET /v2/models/puppet/versions/1/stats]
   body: {model_stats: [{name: puppet, version: "1", inference_count: <number>, inference_stats: {}}]}
-- route: POST /v2/repository/index
+- route: [POST /v2/repository/index, POST /v2/repository/any/index]
   send: {json: {ready: true}}
   body: [{name: puppet, version: "1", state: READY}]
 - route: [POST /v2/models/puppet/infer, POST /v2/models/puppet/versions/1/infer]
@@ -217,6 +223,8 @@
 - route:
     - POST /v2/repository/models/puppet/load
     - POST /v2/repository/models/puppet/unload
+    - POST /v2/repository/any/models/puppet/load
+    - POST /v2/repository/any/models/puppet/unload
     - GET /v2/systemsharedmemory/status
     - POST /v2/systemsharedmemory/region/r/register
     - GET /v2/cudasharedmemory/status

@@ -35,6 +35,7 @@ rollouts:
     compare: {cosine: 0.98}
     require: {agreement: 0.9, extra_errors: 0.02, latency_ratio: 2}
     attempt: 2
+  plain-names: {from: old, to: new, compare: off}
 loading:
   on_demand: true
   max_models: 5

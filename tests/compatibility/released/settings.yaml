@@ -129,6 +129,7 @@ words:
   models.NAME.truncate: [end, start]
   models.NAME.tools: [hermes, llama3, mistral, ignore]
   models.NAME.probe: [auto, "off"]
+  models.NAME.merge: [auto]
   health.required_models: [all, any]
   shm.mode: [auto, "off", required]
   log.level: [debug, info, warning, error]

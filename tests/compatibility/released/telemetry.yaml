@@ -70,7 +70,14 @@ spans:
       http.response.status_code: 200
       http.request.method: POST
       http.route: /infer
-  - {name: POST /infer, attributes: {gateway.code: model_error, http.response.status_code: 502}}
+      url.path: /infer
+      url.scheme: http
+      network.protocol.version: "1.1"
+      client.address: 127.0.0.1
+      user_agent.original: <text>
+      gateway.tenant: default
+  - name: POST /infer
+    attributes: {gateway.code: model_error, http.response.status_code: 502, error.type: <text>}
   - {name: "POST /v2/models/{name}/infer"}
   - {name: "POST /v2/models/{name}/generate"}
   - {name: "POST /v2/models/{name}/generate_stream"}
