@@ -170,17 +170,18 @@ class Supervisor:
 def control_flags(settings: Settings, given: Sequence[str]) -> list[str]:
     """Turns model control on, so that one sick model can be reloaded without the others.
 
-    Whoever may load a model can run code. So unless the settings need it, it stays off for a
-    Triton that other machines can reach, and the HTTP port, which a web page can call, refuses it.
+    Whoever may load a model can run code, and even a web page can call Triton's HTTP port. So that
+    port refuses it. If the owner has opened a port to others, it is on only where settings need it.
     """
     words = " ".join(given)
     hosts = re.findall(r"--(?:grpc|http)-address[= ](\S+)", words)
     published = not all(re.fullmatch(r"127\.[\d.]+|localhost|\[?::1\]?", host) for host in hosts)
-    if _control_mode(given) or (published and not settings.needs_model_control):
+    uses_http = "--http-port" in words  # restricting loads would restrict the index too
+    if _control_mode(given) or ((published or uses_http) and not settings.needs_model_control):
         return []
     chosen = settings.loading.on_demand or any(word.startswith("--load-model") for word in given)
     flags = ["--model-control-mode=explicit", *([] if chosen else [_LOAD_ALL])]
-    if not (settings.needs_model_control or re.search("--http-(port|restricted-api)", words)):
+    if not (uses_http or re.search(r"--http-restricted-api[= ][^:]*model-repository", words)):
         flags.append(f"--http-restricted-api=model-repository:gateway={secrets.token_hex()}")
     return flags
 

@@ -106,7 +106,7 @@ class Metrics:
         self._tenant_seconds = Counter("tenant_seconds", "The model's time that was used.", *by)
         self.tenant_tokens = Counter("tenant_tokens", "Tokens.", *by, "kind")
         self.rollout_compared = Counter("rollout_compared", "Sampled shadows.", "name", "result")
-        self.shed = Counter("shed", "Requests refused with 429.", "model", "reason")
+        self.shed = Counter("shed", "Requests refused for overload.", "model", "reason")
         self.dropped_replies = Counter("dropped_replies", "Slow readers cut off.", "model")
         self.retries = Counter("retries", "Requests sent a second time.", "model", "reason")
         self.ejections = Counter("ejections", "Replicas taken out of use by a worker.", "model")

@@ -15,6 +15,7 @@ from gateway.runtime.board import Board
 from gateway.supervisor.supervisor import control_flags
 
 EXPLICIT = "--model-control-mode=explicit"
+NO_HTTP = "--http-restricted-api=model-repository"
 ADMIN = {"tenants": {"ops": {"admin": True, "keys_file": "ops.keys"}}}
 ON_DEMAND = {"loading": {"on_demand": True}}
 
@@ -118,15 +119,20 @@ def test_a_cured_model_is_reloaded_again_but_not_for_ever():
 @pytest.mark.parametrize(
     ("settings", "given_flags", "added"),
     [
-        ({}, ["--http-port=8000"], [EXPLICIT, "--load-model=*"]),
+        ({}, [], [EXPLICIT, "--load-model=*", NO_HTTP]),
+        ({}, ["--http-restricted-api=health:a=b"], [EXPLICIT, "--load-model=*", NO_HTTP]),
+        ({}, ["--http-restricted-api", "model-repository:a=b"], [EXPLICIT, "--load-model=*"]),
+        ({}, ["--http-port=8000"], []),
         ({}, ["--model-control-mode=none"], []),
         ({}, ["--grpc-address=0.0.0.0"], []),
         ({}, ["--http-address", "10.0.0.2"], []),
-        (ADMIN, [], [EXPLICIT, "--load-model=*"]),
-        (ADMIN, ["--load-model=a"], [EXPLICIT]),
-        (ADMIN | ON_DEMAND, [], [EXPLICIT]),
+        (ADMIN, [], [EXPLICIT, "--load-model=*", NO_HTTP]),
+        (ADMIN, ["--load-model=a"], [EXPLICIT, NO_HTTP]),
+        (ADMIN, ["--http-port=8000"], [EXPLICIT, "--load-model=*"]),
+        (ADMIN | ON_DEMAND, [], [EXPLICIT, NO_HTTP]),
         (ON_DEMAND, ["--model-control-mode", "poll"], []),
     ],
 )
 def test_a_supervised_triton_gets_model_control_where_it_is_needed(settings, given_flags, added):
-    assert control_flags(Settings(**settings), given_flags) == added
+    flags = control_flags(Settings(**settings), given_flags)
+    assert [flag.partition(":")[0] for flag in flags] == added

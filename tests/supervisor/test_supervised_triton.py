@@ -4,6 +4,7 @@ import re
 import signal
 from pathlib import Path
 
+import httpx
 import psutil
 import pytest
 
@@ -64,6 +65,15 @@ def test_the_backends_regions_have_tritons_reserved_prefix_and_the_gateways_do_n
     ours, backends = mapped(gateway.workers()), mapped(Run(gateway).processes[1:])
     assert {name.startswith(RESERVED) for name in backends} == {True}
     assert {name.startswith(RESERVED) for name in ours} == {False}
+
+
+@pytest.mark.parametrize("settings", [{}, {"loading": {"on_demand": True}}])
+def test_nothing_can_be_loaded_through_tritons_http_port(tmp_path, settings):
+    with supervised(tmp_path, {"m": models.puppet()}, **settings) as gateway:
+        assert gateway.infer("m", X).status_code == 200
+        [port] = [line["http_port"] for line in gateway.log_lines() if "http_port" in line]
+        reply = httpx.post(f"http://127.0.0.1:{port}/v2/repository/models/m/load")
+        assert reply.status_code == 403
 
 
 def test_an_inference_that_outlasts_every_threshold_completes(gateway):
