@@ -7,6 +7,9 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 APT = $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive apt-get --quiet
 
+# The tests' packages are not compiled at their install, but once they are first imported.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: $(shell sed -n "s/^\([a-z][a-z-]*\):.*/\1/p" Makefile)
 
 run: $(VENV)/.run
@@ -15,7 +18,7 @@ run: $(VENV)/.run
 run-examples: $(VENV)/.examples
 	@exec $(BIN)/triton-gateway serve --model-repository examples/models --config examples/gateway.yaml $(ARGS)
 
-test: $(VENV)/.dev
+test: $(VENV)/.test
 	$(BIN)/pytest --numprocesses 3 --dist loadfile -m 'not slow' $(ARGS)
 
 test-slow: $(VENV)/.dev
@@ -122,10 +125,13 @@ soak: $(VENV)/.dev
 clean:
 	rm -rf $(VENV) .tools dist
 
-$(VENV)/.run: pyproject.toml constraints.txt
+$(VENV)/.created: pyproject.toml constraints.txt
 	@$(PYTHON) -I gateway/supervisor/host.py
 	@echo "Installing into $(VENV); this takes a minute or two, once."
 	@$(PYTHON) -m venv $(VENV)
+	@touch $@
+
+$(VENV)/.run: $(VENV)/.created
 	@$(PIP) --editable '.[local]'
 	@touch $@
 
@@ -144,6 +150,10 @@ $(GENERATOR)/.installed: tests/frontends/infer/generator.txt
 	$(GENERATOR)/bin/pip install --quiet --requirement $<
 	@touch $@
 
-$(VENV)/.dev: $(VENV)/.run
-	$(PIP) --editable '.[local,oidc,otel,redis,text,dev]'
+$(VENV)/.test: $(VENV)/.created
+	$(PIP) --no-compile --editable '.[local,oidc,otel,redis,text,test]'
+	@touch $(VENV)/.run $@
+
+$(VENV)/.dev: $(VENV)/.test
+	$(PIP) --no-compile --editable '.[local,oidc,otel,redis,text,test,dev]'
 	@touch $@

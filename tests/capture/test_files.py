@@ -62,6 +62,7 @@ def test_a_kill_damages_nothing_and_only_the_user_can_read(tmp_path, umask):
     assert {path: path.read_bytes() for path in folder.iterdir()} == left
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("values", [2, 250, 8000])
 def test_the_size_holds_over_several_writers_and_the_oldest_go(tmp_path, values):
     limit, writers, count = 2**20, [Writer() for _ in range(3)], 0

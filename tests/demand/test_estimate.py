@@ -19,6 +19,7 @@ def near(value):
     return pytest.approx(value, rel=0.2)
 
 
+@pytest.mark.slow
 @EACH_MODEL
 @pytest.mark.parametrize(
     "callers",
@@ -38,12 +39,14 @@ def test_it_follows_the_load_within_30_s(model, callers):
     assert found == [near(0.5), near(4), near(0.5), 0]
 
 
+@pytest.mark.slow
 @EACH_MODEL
 def test_it_adds_up_over_workers_and_gateways_whatever_the_replicas(model):
     sim = DemandSimulation(**MODELS[model], workers=2, gateways=2, replicas="abc")
     assert [sim.wanted_at(times, timeout=2) for times in (0.5, 4)] == [near(0.5), near(4)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["free batches", "costly rows", "merged"])
 @pytest.mark.parametrize("rows", [3, 9])
 def test_requests_of_several_rows_fill_a_batch_only_as_far_as_they_fit(model, rows):

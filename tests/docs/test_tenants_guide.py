@@ -2,7 +2,11 @@
 
 import contextlib
 
+import pytest
+
 from tests.docs.reader import Reader, blocks, exchanges
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_guide_works_as_written(tmp_path):

@@ -8,6 +8,8 @@ from tests.health import faults
 from tests.support import repository as models
 from tests.support.servers import Gateway, Triton, free_port
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def triton(tmp_path_factory):

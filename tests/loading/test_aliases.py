@@ -13,6 +13,8 @@ from tests.support import repository as models
 from tests.support.client import assert_error, events, fp32_request
 from tests.support.servers import COMMAND, Triton, wait_for
 
+pytestmark = pytest.mark.slow
+
 HANG = {"sleep_ms": 10**7}
 CANARY_READY = "/v2/models/m/versions/2/ready"
 KEYS = [f"user-{n}" for n in range(40)]

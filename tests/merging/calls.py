@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.support.repository import ModelSource, both, tensor
@@ -37,9 +38,11 @@ class Held:
         return future
 
     def wait_for(self, count):
+        # Quicker than `metric`, which matters because requests are held for a second only.
+        gauge = rf'^gateway_(?:queued|inflight)_requests{{[^}}]*model="{self._model}"[^}}]*}} (.+)'
+
         def held():
-            names = "queued_requests", "inflight_requests"
-            return sum(self._gateway.metric(name, model=self._model) for name in names)
+            return sum(map(float, re.findall(gauge, self._gateway.scrape(), re.M)))
 
         wait_for(lambda: held() == count, every=0.002)
         self.count = count

@@ -7,8 +7,6 @@ from tests.merging.calls import SOURCES, calls_with, holding, outputs, settings_
 from tests.support.client import assert_error, open_request
 from tests.support.servers import Gateway, wait_for
 
-pytestmark = pytest.mark.slow
-
 MODELS = ["looping", "batching"]
 TRACE = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-0"
 
@@ -36,6 +34,7 @@ def test_a_call_never_exceeds_the_batch_size(gateway, triton):
     assert [outputs(each)["ROWS"][0] for each in sent] == [[12]] * 4 + [[6]]
 
 
+@pytest.mark.slow
 def test_requests_that_differ_go_apart(gateway, triton):
     differences = [
         {"inputs": {"FP64": [1]}},
@@ -83,6 +82,7 @@ def test_only_the_caller_at_fault_gets_the_error(triton, tmp_path, model, bad, s
         assert gateway.metric("retries_total", reason="merged_call") == retries == 7
 
 
+@pytest.mark.slow
 def test_a_suspect_fills_tritons_batch_whatever_its_rows_or_the_last_error(triton, tmp_path):
     """Otherwise another caller's exception could fail it, and it would get that caller's error."""
     with Gateway(tmp_path, triton, models=settings_for(SOURCES)) as gateway:
@@ -123,6 +123,7 @@ def test_a_reply_whose_rows_do_not_match_is_never_handed_out(triton, tmp_path):
         assert not described["merged"] and "could not be shared out" in described["why_not_merged"]
 
 
+@pytest.mark.slow
 def test_waiting_requests_are_limited(triton, tmp_path):
     settings = {"models": settings_for(SOURCES), "limits": {"max_queued_requests": 3}}
     with (
@@ -135,6 +136,7 @@ def test_waiting_requests_are_limited(triton, tmp_path):
         held.send(5, headers={"X-Priority": "high"})
 
 
+@pytest.mark.slow
 def test_a_python_model_is_merged_only_on_its_owners_word(gateway, triton, tmp_path):
     with holding(gateway, triton, "on_auto") as held:
         sent = [held.send(number) for number in range(4)]

@@ -135,6 +135,7 @@ async def many_streams(url, model, count):
         await asyncio.gather(*(client(session, number) for number in range(10)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["counter", "counter_in"])
 def test_a_thousand_streams_with_every_fifth_dropped(triton, gateway, model):
     (worker,) = gateway.workers()

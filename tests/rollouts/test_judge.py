@@ -9,6 +9,7 @@ from gateway.rollouts.tally import Side, Tally, note
 from tests.rollouts.simulation import DEFAULTS, LATENCIES, World, run, share_rolled_back
 
 
+@pytest.mark.slow
 def test_an_equal_version_is_rolled_back_in_under_1_percent_of_runs():
     runs = {World(errors, disagreement=0.005, rate=1): 100 for errors in (0, 0.005, 0.02)}
     runs |= {World(errors, rate=1): 20 for errors in (0.1, 0.3)}
@@ -17,6 +18,7 @@ def test_an_equal_version_is_rolled_back_in_under_1_percent_of_runs():
     assert rolled_back < 0.01 * sum(runs.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("errors", [0, 0.009])
 def test_five_points_worse_is_rolled_back_in_over_99_percent(errors):
     """With so little traffic, no stage has more than its least number of requests."""

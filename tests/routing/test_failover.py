@@ -12,8 +12,6 @@ from tests.support import repository as models
 from tests.support.client import assert_error
 from tests.support.servers import Gateway, Triton, free_port, wait_for
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
@@ -78,6 +76,7 @@ def test_a_hung_replica_loses_its_share_and_the_gateway_stays_ready(gateway, tri
         tritons[0].control("m").clear("hang")
 
 
+@pytest.mark.slow
 def test_a_frozen_replica_is_left_and_taken_back(gateway, tritons):
     server = tritons[0].server()
     with load(gateway) as responses:
@@ -94,6 +93,7 @@ def test_a_frozen_replica_is_left_and_taken_back(gateway, tritons):
     assert not failures(responses)
 
 
+@pytest.mark.slow
 def test_a_name_is_resolved_again_as_its_addresses_come_and_go(tritons, tmp_path):
     hosts = tmp_path / "hosts"
     hosts.write_text("127.0.0.1 localhost\n")

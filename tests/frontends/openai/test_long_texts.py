@@ -25,6 +25,8 @@ from tests.support.client import open_request
 from tests.support.servers import Gateway, wait_for
 from tests.text.samples import TEMPLATE, write_tokenizer
 
+pytestmark = pytest.mark.slow
+
 EMBEDDER, CROSS = model("ids", "Y", (-1, 4), **IDS), model("ids", "Y", (1,), **IDS)
 PAIRS = model("ids", "Y", (1,), A="BYTES", B="BYTES")
 

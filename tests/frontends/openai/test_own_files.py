@@ -11,6 +11,8 @@ from tests.support.repository import ModelSource, tensor
 from tests.support.servers import FEW_THREADS, Gateway, Triton
 from tests.text.samples import write_modules
 
+pytestmark = pytest.mark.slow
+
 TAKES_IDS = BATCHES + tensors("input", "INT64", [-1], *IDS)
 TOKENS = tensor("output", "last_hidden_state", "FP32", [-1, 4])
 OWN = ModelSource(
