@@ -86,7 +86,7 @@ class Overloaded(GatewayError):
 class RateLimited(GatewayError):
     status, grpc_status, code = 429, "RESOURCE_EXHAUSTED", "rate_limited"
 
-    def __init__(self, message: str, *, retry_after: float = 1.0) -> None:
+    def __init__(self, message: str, *, retry_after: float) -> None:
         super().__init__(message)
         self.retry_after = retry_after
 

@@ -85,7 +85,7 @@ class FairQueue:
         for job in jobs:
             self.add(job)
 
-    def first(self, now: float, skipped: Container[Hashable] = ()) -> Job | None:
+    def first(self, now: float, skipped: Container[Hashable]) -> Job | None:
         """The job whose turn it is, outside the groups in `skipped`."""
         if self._no_turn and (job := self._no_turn.first(now, skipped)):
             return job

@@ -68,7 +68,7 @@ class PriorityQueue:
     def newest_first(self) -> bool:
         return self._giving_up > 0.15
 
-    def first(self, now: float, skipped: Container[Hashable] = ()) -> Job | None:
+    def first(self, now: float, skipped: Container[Hashable]) -> Job | None:
         """The job whose turn it is, outside the groups in `skipped`."""
         for level, passes in zip(self._levels, self._passes, strict=True):
             if level and (groups := [group for key, group in level.items() if key not in skipped]):

@@ -120,7 +120,7 @@ class Evidence:
     def saw_an_answer(self) -> None:
         self.stuck, self.hung_for, self.was_hung = False, 0.0, False
 
-    def saw_failures(self, now: float, unexplained: bool = False) -> None:
+    def saw_failures(self, now: float, unexplained: bool) -> None:
         """Triton counted failed requests, from any client. `unexplained` means that nothing ran."""
         self.suspect_at = now
         self.stuck |= unexplained

@@ -42,7 +42,7 @@ def replica_id(address: str) -> str:
 class Peers:
     """True if there are any."""
 
-    def __init__(self, me: str = "") -> None:
+    def __init__(self, me: str) -> None:
         self._me = me
         self._all: dict[str, _Seen] = {}
         self._peers: dict[str, _Seen] = {}

@@ -41,7 +41,7 @@ class Store:
     A document that is not `durable` need not survive a power cut, and begins anew if damaged.
     """
 
-    def __init__(self, backend: Backend, board: Board, quiet: bool = False) -> None:
+    def __init__(self, backend: Backend, board: Board, quiet: bool) -> None:
         self.me = board.get(GATEWAY_ID) or secrets.token_hex(6)  # lasts until the gateway restarts
         board.set(GATEWAY_ID, self.me)
         self._backend, self._board, self._quiet = backend, board, quiet

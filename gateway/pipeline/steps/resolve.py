@@ -39,9 +39,7 @@ async def resolve(
     return await _go_to(services, context, choice)
 
 
-def name_if_known(
-    services: Services, context: RequestContext, name: str, version: str = ""
-) -> None:
+def name_if_known(services: Services, context: RequestContext, name: str, version: str) -> None:
     """For a request that is refused before it is resolved, so that it is counted for its model."""
     known = name in context.settings.aliases or services.cluster.known(name)
     if known and context.tenant.may_use(name):
