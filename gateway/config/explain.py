@@ -75,6 +75,8 @@ def explain(error: ValidationError) -> str:
     if first["type"] == "model_type":  # the value may be a secret whose own heading is missing
         return f"bad setting {'.'.join(path)}: expected a section with keys under it"
     secret = path[-1:] in (["store"], ["rate_limit_store"], ["keys_file"])
+    # A slip in the file can put a store's address under any setting.
+    secret |= "@" in str(first["input"]).partition("://")[2]
     if secret or isinstance(first["input"], dict | BaseModel):
         return f"bad setting {'.'.join(path)}: {problem}"  # a secret, or too long to quote
     return f"bad setting {'.'.join(path)} = {quoted(str(first['input']))}: {problem}"

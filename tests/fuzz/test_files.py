@@ -99,20 +99,33 @@ def start_with(path=None):
     Settings.model_validate(json.loads(json.dumps(settings.model_dump(by_alias=True), default=str)))
 
 
-@pytest.mark.parametrize("config", [CONFIG, ROLLOUTS], ids=["general", "rollouts"])
-def test_damaged_config_files(folder, config):
+@pytest.mark.parametrize(
+    ("config", "splinters", "rounds"),
+    [
+        pytest.param(CONFIG, IN_YAML, ROUNDS // 10, id="general"),
+        # Deep nesting takes most of the time, and is the same for any setting.
+        pytest.param(ROLLOUTS, [s for s in IN_YAML if len(s) < 999], ROUNDS // 20, id="rollouts"),
+    ],
+)
+def test_damaged_config_files(folder, config, splinters, rounds):
     def read(content):
         rewrite(folder / "gateway.yaml", content)
         start_with(str(folder / "gateway.yaml"))
 
     def damaged():
         if rng.random() < 0.5:
-            return splice(valid, rng, IN_YAML)
-        return swap_a_value(json.loads(json.dumps(config)), rng, IN_YAML)
+            return splice(valid, rng, splinters)
+        return swap_a_value(json.loads(json.dumps(config)), rng, splinters)
 
     rng, valid = random.Random(0), yaml.safe_dump(config).encode()
     read(valid)
-    assert 0.5 < refusals(read, (damaged() for _ in range(ROUNDS // 10)), secret=SECRET) < 1
+    assert 0.5 < refusals(read, (damaged() for _ in range(rounds)), secret=SECRET) < 1
+
+
+@pytest.mark.parametrize("name", ["scale_to_zero", "port", "triton", "stor", "log"])
+def test_a_stores_password_under_another_setting_is_not_shown(folder, name):
+    (folder / "gateway.yaml").write_text(f"{name}: {ROLLOUTS['store']}")
+    assert refusals(start_with, [str(folder / "gateway.yaml")], secret=SECRET) == 1
 
 
 def test_damaged_variables(folder, monkeypatch):
