@@ -1,8 +1,8 @@
 """Follows the guides on search and chat from top to bottom.
 
 The `python` blocks of a guide run as one program, and a `text` block is what the one before it
-prints. A `console` block holds commands with their output. `…` stands for any text. A `yaml` or
-`protobuf` block must quote the examples' own files.
+prints. A `console` block holds commands with their output. `…` stands for any text. A `yaml`
+block must quote the examples' own config file.
 """
 
 import contextlib
@@ -15,7 +15,6 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-FILES = [ROOT / "examples/gateway.yaml", *ROOT.glob("examples/models/*/config.pbtxt")]
 
 
 def assert_shown(printed, shown):
@@ -38,9 +37,8 @@ def test_the_guide_works_as_written(url, guide):
             for part in re.split(r"^\$ ", text, flags=re.M)[1:]:
                 command, shown = part.split("\n", 1)
                 assert_shown(subprocess.check_output(command, shell=True, text=True), shown)
-        elif language in ("yaml", "protobuf"):
-            quoted = text.removeprefix("models:\n")
-            assert any(quoted in file.read_text() for file in FILES), text
+        elif language == "yaml":
+            assert text.removeprefix("models:\n") in (ROOT / "examples/gateway.yaml").read_text()
         elif text.startswith("pip install "):
             assert all(map(version, text.split()[2:]))
         else:
