@@ -35,10 +35,14 @@ def difference(case):
 
 def test_the_doc_and_the_checks_list_the_same_differences():
     section = DOC.read_text().split("\n## What is different\n")[1].split("\n## ")[0]
-    lines = [line.strip("| ") for line in section.splitlines() if line.startswith("| ")]
-    rows = [line.split(" | ") for line in lines if not line.startswith("Case |")]
-    assert sorted(row[0] for row in rows) == sorted(CHECKED)
-    assert [row for row in rows if len(row) != 4 or not all(row)] == [], "each needs its reason"
+    cases = []
+    for table in section.split("\n### ")[1:]:
+        lines = [line.strip("| ") for line in table.splitlines() if line.startswith("| ")]
+        header, *rows = (line.split(" | ") for line in lines)
+        incomplete = [row for row in rows if len(row) != len(header) or not all(row)]
+        assert header[-1].startswith("Why") and not incomplete, "each needs its reason"
+        cases += [row[0] for row in rows]
+    assert sorted(cases) == sorted(CHECKED)
 
 
 def over(model, given="X", taken="X"):
@@ -136,7 +140,7 @@ def test_bool_bytes(ports):
     only_we_refuse(ports.ask("POST", "/v2/models/echo/infer", **request), "0 or 1")
 
 
-@difference("A field's name is nearly one of the protocol's, such as `ouputs`")
+@difference("A field is misspelt, such as `ouputs`")
 def test_typos(ports):
     only_we_refuse(ports.infer("witness", X, ouputs=[]), 'did you mean "outputs"')
 
@@ -148,7 +152,7 @@ def test_repeated_keys(ports):
     only_we_refuse(generate(ports, "witness", X=1, a=1, parameters={"a": 2}), "keep one")
 
 
-@difference("The JSON holds `Inf`, `-NaN`, or text that is not Unicode")
+@difference("The JSON holds `Inf`, `-NaN` or invalid Unicode")
 def test_invalid_json(ports):
     only_we_refuse(echo_text(ports, "FP32", b"Inf"), "not valid JSON")
     only_we_refuse(echo_text(ports, "FP32", b"-NaN"), "not valid JSON")
@@ -156,7 +160,7 @@ def test_invalid_json(ports):
     only_we_refuse(echo_text(ports, "BYTES", rb'"\udc00"'), "surrogate")
 
 
-@difference("A parameter or `id` holds a NUL, or a whole number does not fit 64 signed bits")
+@difference("A parameter or `id` holds a NUL, or an integer beyond int64")
 def test_parameters_that_would_change(ports):
     for value, phrase, arrives in (("a\0b", "NUL", "a"), (2**63 + 1, "outside", 2.0**63)):
         theirs = only_we_refuse(ports.infer("witness", X, parameters={"a": value}), phrase)
@@ -202,14 +206,14 @@ def test_half_floats(ports):
         assert values(only_triton_refuses(echo(ports, datatype, [[0.5]]))) == [0.5]
 
 
-@difference("A field is `null`, `inputs` is left out, or `data` is one bare value")
+@difference("A field is `null`, `inputs` is missing, or `data` is a bare value")
 def test_loose_fields(ports):
     only_triton_refuses(ports.infer("witness", X, id=None, outputs=None, parameters=None))
     only_triton_refuses(ports.ask("POST", "/v2/models/echo/infer", json={}))
     assert values(only_triton_refuses(echo(ports, "INT32", 7, [1, 1]))) == [7]
 
 
-@difference("A model's name is percent-encoded in the URL")
+@difference("A model's name is percent-encoded")
 def test_encoded_names(ports):
     assert statuses(ports.ask("GET", "/v2/models/a%2520b")) == [200, 404]
     assert statuses(ports.ask("GET", "/v2/models/a%20b")) == [404, 200]
@@ -239,14 +243,14 @@ def test_ranking_strings(ports):
     assert_error(reply, 400, "invalid_request", "only numbers can be ranked")
 
 
-@difference("`classification` is asked of an output that turns out empty")
+@difference("`classification` is asked of an empty output")
 def test_ranking_nothing(ports):
     outputs = [{"name": "X", "parameters": {"classification": 1}}]
     body = {"inputs": [entry("X", "INT32", [])], "outputs": outputs}
     assert values(ports.gateway.http.post("/v2/models/witness/infer", json=body)) == []
 
 
-@difference("A string `sequence_id` goes to an ensemble that has another as a step")
+@difference("A string `sequence_id` goes to a nested ensemble")
 def test_string_ids_in_nested_ensembles(ports):
     ports.same("nested", X | {"name": "A"}, parameters={"sequence_id": 1})
     body = {"inputs": [X | {"name": "A"}], "parameters": {"sequence_id": "a"}}
@@ -288,7 +292,7 @@ def test_binary_by_default(ports):
     assert meaning(ours)["outputs"][0]["binary"] == b"\1\0\0\0" and values(theirs) == [1]
 
 
-@difference("The client accepts gzip, and the reply hardly shrinks")
+@difference("A reply hardly shrinks under gzip")
 def test_compression(ports):
     noise = np.random.default_rng(0).bytes(100_000)
     request = binary_request({"UINT8": ("UINT8", [1, len(noise)], noise)})
@@ -311,7 +315,7 @@ def test_errors(ports):
     assert statuses(ports.infer("counter")) == [400, 501]
 
 
-@difference("A batch is above `max_batch_size`, and its rows are said to be separate items")
+@difference("A batch of independent rows is above `max_batch_size`")
 def test_split(ports):
     rows = {"inputs": [entry("X", "FP32", [[1], [2], [3]])]}
     ours, theirs = ports.ask(
@@ -381,7 +385,7 @@ def test_generate_names(ports):
     assert [reply.json()["model_name"] for reply in replies] == ["mine", "witness"]
 
 
-@difference("`generate` gets no response from the model, or several")
+@difference("`generate` gets no response, or several")
 def test_generate_counts(ports):
     for count in (0, 2):
         theirs = only_we_refuse(generate(ports, "counter", count=count), "exactly 1", 502)
@@ -410,7 +414,7 @@ def test_heartbeats(ports):
 # Other routes
 
 
-@difference("A model is loaded, but cannot complete an inference")
+@difference("A loaded model cannot complete an inference")
 def test_readiness(ports):
     ports.infer("mortal", FLOAT, parameters={"die": True})
     for path in ("/v2/models/mortal/ready", "/v2/health/ready"):
@@ -484,9 +488,7 @@ def both_ports(ports):
     return ports.gateway.port, ports.triton.http_port
 
 
-@difference(
-    "A request is not valid HTTP/1.1: it states its length twice, or has a malformed header or URL"
-)
+@difference("A request is not valid HTTP/1.1")
 def test_invalid_http(ports):
     for text in ONLY_ON_TRITON.values():
         for port, expected in zip(both_ports(ports), (400, 7), strict=True):
@@ -501,7 +503,7 @@ def test_stray_bytes(ports):
             assert (caller.answer(), caller.rest()[:12]) == (7, rest)
 
 
-@difference("A client half-closes, and the gateway uses TLS or runs under uvicorn or gunicorn")
+@difference("A client half-closes, over TLS or under uvicorn or gunicorn")
 def test_half_close(ports, tmp_path):
     with Instrumented(tmp_path, ports.triton, health={"required_models": ["puppet"]}) as uvicorn:
         for port, start in [(uvicorn.port, b""), (ports.triton.http_port, b"HTTP/1.1 200")]:
@@ -516,14 +518,14 @@ def test_objects(ports):
     assert json.loads(text) == {"top_k": 1}
 
 
-@difference("A model gives its error a status, such as `NOT_FOUND`")
+@difference("A model gives its error a status")
 def test_a_models_own_status(ports):
     replies = generate(ports, "counter", "generate_stream", fail_at=0, status="NOT_FOUND")
     assert statuses(replies) == [502, 400]
     assert statuses(generate(ports, "puppet", X=1, status="NOT_FOUND")) == [404, 400]
 
 
-@difference("A client asks for all models' `stats`, under `--model-namespacing`")
+@difference("A client asks for all `stats`, under `--model-namespacing`")
 def test_namespaced_statistics(tmp_path):
     with (
         Triton(tmp_path / "triton", {"echo": ECHO}, "--model-namespacing=true") as triton,
