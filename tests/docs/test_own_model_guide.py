@@ -55,7 +55,7 @@ def follow_the_prose(reader, *call):
     with reader.serving(program.format("serve") + " --workers 2 -- --load-model=words"):
         reader.run(*call)
         reader.run("curl localhost:8080/models/iris", '{"error": …"code": "not_found"…')
-        reader.run(call[0].replace("TEXT", "TXT"), r'…no input \"TXT\"; did you mean \"TEXT\"?…')
+        reader.run(call[0].replace("TEXT", "TXT"), r"…no input \"TXT\"; did you mean \"TEXT\"?…")
     reader.run(program.format("doctor"), DOCTOR)
     code = reader.folder / "models/words/1/model.py"
     code.write_text(code.read_text().replace("import numpy", "import nunpy"))
