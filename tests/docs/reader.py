@@ -17,6 +17,7 @@ import httpx
 from tests.support.servers import MEMORY_CAP, Server, free_port, wait_for
 
 ROOT = Path(__file__).parents[2]
+_SIGNS_OF_FAILURE = "  failed  ", "The first to fail"  # in the output of `doctor`, and of `batch`
 
 
 def blocks(page):
@@ -36,6 +37,8 @@ class Reader:
         command.chmod(0o755)
 
     def shell(self, command):
+        if re.search(r"triton-gateway (batch|replay) ", command):
+            command += " --url localhost:8080"
         command = command.replace("localhost:8080", f"localhost:{self.port}")
         command = re.sub(r"^make ", "make --old-file=.venv/.run ", command)
         command = re.sub(r"^curl ", "curl --silent --show-error --noproxy '*' ", command)
@@ -61,7 +64,25 @@ class Reader:
         pattern = ".*".join(re.escape(part) for part in " ".join(shown.split()).split("…"))
         printed = f"$ {command}\n{done.stdout}{done.stderr}"
         assert re.fullmatch(pattern, " ".join(done.stdout.split())), printed
-        assert done.returncode == (1 if "  failed  " in shown else 0), printed
+        assert done.returncode == any(sign in shown for sign in _SIGNS_OF_FAILURE), printed
+
+    def follow(self, page, run=None):
+        """From top to bottom. `run` stands in for `self.run`. A `text` block is only to be read."""
+        run = run or self.run
+        with contextlib.ExitStack() as running:
+            for language, text in blocks(page):
+                if name := re.match(r"# (\S+)\n", text):
+                    self.save(name[1], text[name.end() :])
+                elif language == "console":
+                    for command, shown in exchanges(text):
+                        run(command, shown)
+                elif text.startswith("make run"):
+                    running.enter_context(self.serving(text.strip()))
+                elif language == "sh":
+                    for command in text.splitlines():
+                        run(command, "")
+                else:
+                    assert language == "text", f"this test cannot follow the block:\n{text}"
 
     @contextlib.contextmanager
     def serving(self, command):

@@ -1,13 +1,12 @@
 """Follows the guides to rolling out and to loading on demand, against a real Triton."""
 
-import contextlib
 import re
 import shutil
 
 import huggingface_hub
 import pytest
 
-from tests.docs.reader import Reader, blocks, exchanges
+from tests.docs.reader import Reader
 from tests.support.servers import wait_for
 
 pytestmark = pytest.mark.slow
@@ -18,24 +17,16 @@ DOWNLOAD = r"curl -fL --create-dirs -o (\S+) https://huggingface.co/(\S+)/resolv
 @pytest.mark.parametrize("page", ["rollout.md", "loading.md"])
 def test_the_guide_works_as_written(page, tmp_path):
     reader = Reader(tmp_path)
-    with contextlib.ExitStack() as running:
-        for language, text in blocks(page):
-            if path := re.match(r"# (\S+)\n", text):
-                reader.save(path[1], text)
-            elif language == "console":
-                for command, shown in exchanges(text):
-                    reader.run(command, shown)
-            elif text.startswith("make run"):
-                running.enter_context(reader.serving(text.strip()))
-            else:
-                assert language == "sh", f"this test cannot follow the block:\n{text}"
-                for command in text.splitlines():
-                    if download := re.fullmatch(DOWNLOAD, command):
-                        fetch(reader, *download.groups())
-                    elif command.startswith("seq ") and "curl" in command:
-                        send_until_it_ends(reader, command)
-                    else:
-                        reader.run(command)
+
+    def run(command, shown):
+        if download := re.fullmatch(DOWNLOAD, command):
+            fetch(reader, *download.groups())
+        elif command.startswith("seq ") and "curl" in command:
+            send_until_it_ends(reader, command)
+        else:
+            reader.run(command, shown)
+
+    reader.follow(page, run)
 
 
 def fetch(reader, path, repository, name):
