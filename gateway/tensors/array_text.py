@@ -17,7 +17,7 @@ import numpy as np
 from gateway.errors import InvalidRequest
 from gateway.tensors import fast_values, json_body, values
 from gateway.tensors.json_body import ArrayText
-from gateway.tensors.json_faults import NotJson
+from gateway.tensors.json_faults import NotJson, check_brackets
 from gateway.tensors.offload import require_thread, stop_if_abandoned
 from gateway.tensors.tensor import MAX_RANK, Buffer, Shape, raw
 
@@ -48,6 +48,7 @@ def decode_value(value: Any, datatype: str, label: str) -> tuple[Shape, list[Buf
         require_thread()
         span = value.start, value.end
         if json_body.count_values(value.body, *span, value.max_values) > value.max_values:
+            check_brackets(value.body, *span)
             if isinstance(fault, NotJson):
                 raise
             raise InvalidRequest(
@@ -85,12 +86,14 @@ def _decode_text(text: ArrayText, datatype: str, label: str) -> tuple[Shape, lis
             continue
         outline = outline or bytes(whole).translate(None, _NOT_STRUCTURE)
         outlines.append(outline[depth : len(outline) - after])
-        start, depth = end + 1, after
+        origin, start, depth = start - depth, end + 1, after
         if fault is None:
             try:
                 chunk, length = decoded or _decode_slowly(bytes(whole), datatype)
             except values.BadValue as bad:
                 fault = bad  # raised below, because its position depends on the shape
+            except NotJson as error:
+                raise NotJson(error.cause, text.body, origin + error.offset) from None
             else:
                 chunks.append(chunk)
                 count += length

@@ -23,7 +23,8 @@ LONG_ARRAY_BYTES = 1024
 
 _TOO_LONG = "the body holds a number too long for any datatype"
 _ARRAY_VALUE = re.compile(rb"\s*+:\s*+\[")
-_END_OF_VALUE = re.compile(rb'\s*+(?:}|,\s*+"(?:[^"\\]|\\.){0,4096}+"\s*+:)')
+# It allows for a mistake there, which the parser can then name.
+_END_OF_VALUE = re.compile(rb'\s*+,?+\s*+(?:}|\Z|"(?:[^"\\]|\\.){0,4096}+"\s*+:)')
 # The repeats in these patterns are bounded, so that no single match holds the GIL for long.
 _NOT_FINITE_RUN = re.compile(rb'(?:"(?:NaN|-?Infinity)"(?!\s*+:)[^"}]{0,256}+){1,4096}+')
 _STRING_RUN = re.compile(rb'(?:[^"\\]{1,256}+|\\.){0,4096}+', re.DOTALL)
@@ -34,7 +35,6 @@ _SHORT_STRINGS = re.compile(
 # Before parsing, each long array is replaced by a placeholder: {"<marker>": index}. The marker is
 # random, so that no caller can forge a placeholder.
 _MARKER = secrets.token_hex(8)
-_PLACEHOLDER = re.compile(rf'\{{"{_MARKER}":\d+}}')
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +48,7 @@ class ArrayText:
         try:
             return loads(self.body[self.start : self.end])
         except NotJson as error:
-            raise error.at(self.body, self.start + error.offset) from None
+            raise NotJson(error.cause, self.body, self.start + error.offset) from None
 
 
 def parse(body: bytes, max_values: int) -> Any:
@@ -61,7 +61,7 @@ def parse(body: bytes, max_values: int) -> Any:
         for index, array in enumerate(arrays):
             if array.start < offset:
                 offset += array.end - array.start - len(_placeholder(index))
-        raise error.at(body, offset) from None
+        raise NotJson(error.cause, body, offset) from None
 
 
 def _placeholder(index: int) -> bytes:
@@ -107,19 +107,13 @@ def loads(text: bytes, decoder: json.JSONDecoder = _PLAIN) -> Any:
             "in the query and set Content-Type: application/octet-stream"
         ) from None
     except json.JSONDecodeError as error:
-        raise _not_json(error, text.startswith(codecs.BOM_UTF8)) from None
+        skipped = len(codecs.BOM_UTF8) * text.startswith(codecs.BOM_UTF8)
+        offset = skipped + len(error.doc[: error.pos].encode())
+        raise NotJson(cause_of(error), text, offset) from None
     except RecursionError:
         raise too_deep("the body") from None
     except ValueError:
         raise InvalidRequest(_TOO_LONG) from None
-
-
-def _not_json(error: json.JSONDecodeError, has_bom: bool) -> NotJson:
-    text, at = error.doc, error.pos
-    before = _PLACEHOLDER.sub("[...]", text[max(at - 200, 0) : at])
-    near = before[-20:] + _PLACEHOLDER.sub("[...]", text[at : at + 200])[:20]
-    offset = len(codecs.BOM_UTF8) * has_bom + len(text[:at].encode())
-    return NotJson(cause_of(error), near, offset)
 
 
 def exact(value: Any) -> Any:
@@ -148,6 +142,8 @@ def _find_long_arrays(body: bytes, max_values: int) -> list[ArrayText]:
         if values > MANY:
             require_thread()
         if values > max_values:
+            if opening and (end := _unclosed_end(body, opening.end(), quote)):
+                raise NotJson("a closing ] is missing", body, end)
             raise TooLarge(
                 f"the body holds more than {max_values} JSON values outside arrays of numbers "
                 "(limits.max_json_values), or is nested very deeply; send fewer in one request"
@@ -179,6 +175,14 @@ def _long_array_end(body: bytes, start: int, quote: int) -> int | None:
     # The next key or a closing brace must follow. Otherwise the array goes on with a string or an
     # object, and is not an array of numbers.
     return end if end - start >= LONG_ARRAY_BYTES and _END_OF_VALUE.match(body, end) else None
+
+
+def _unclosed_end(body: bytes, start: int, quote: int) -> int | None:
+    """Where an array of numbers stops, if it does so with no bracket."""
+    end = min(_find(body, b"}", start), quote)
+    last = body[max(end - LONG_ARRAY_BYTES, start) : end].rstrip(b", \t\r\n")[-1:]
+    is_plain = last.isalnum() and body.find(b"{", start, end) < 0
+    return end if is_plain and _END_OF_VALUE.match(body, end) else None
 
 
 def _string_end(body: bytes, position: int) -> int:

@@ -44,17 +44,24 @@ def parse(body: bytes, max_values: int) -> Any:
             f"the body holds more than {max_values} JSON values (limits.max_json_values); "
             "send fewer in one request"
         )
-    rest, texts = _lift_texts(body, max_values)
+    rest, texts, lifted = _lift_texts(body, max_values)
     try:
         document = [json_body.parse(rest, max_values)]
-    except NotJson as error:  # the placeholders have moved its column
-        raise error.without_place() if texts else error from None
+    except NotJson as error:
+        offset = error.offset
+        for start, shrunk_by in lifted:
+            offset += shrunk_by * (start < offset)
+        raise NotJson(error.cause, body, offset) from None
     _put_back(document, texts)
     return document[0]
 
 
-def _lift_texts(body: bytes, most: int) -> tuple[bytes, dict[str, LongText]]:
-    """The body with placeholders, and their texts. What is invalid is left to the parser."""
+def _lift_texts(body: bytes, most: int) -> tuple[bytes, dict[str, LongText], list[tuple[int, int]]]:
+    """The body with placeholders, their texts, and for each where it began and the bytes saved.
+
+    What is invalid is left to the parser.
+    """
+    lifted = []
     rest: list[bytes | memoryview] = []
     view, texts, copied, position = memoryview(body), dict[str, LongText](), 0, 0
     for _ in range(most):
@@ -72,8 +79,9 @@ def _lift_texts(body: bytes, most: int) -> tuple[bytes, dict[str, LongText]]:
         if end - start >= _LONG_TEXT_BYTES and not _COLON.match(body, position):
             texts[placeholder := f"{_MARKER}{len(texts)}"] = text
             rest += [view[copied:start], placeholder.encode()]
+            lifted.append((start, end - start - len(placeholder)))
             copied = end
-    return b"".join([*rest, view[copied:]]) if texts else body, texts
+    return b"".join([*rest, view[copied:]]) if texts else body, texts, lifted
 
 
 def _read_string(body: bytes, position: int) -> tuple[LongText, int]:
