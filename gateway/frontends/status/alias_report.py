@@ -6,12 +6,9 @@ from typing import Any
 from gateway.frontends.directory import Directory
 from gateway.frontends.status.figures import IDLE, NO_TRAFFIC, Grouped
 from gateway.frontends.status.model_report import DEGRADED, SERVING, WELL, WORST_FIRST, ModelReport
+from gateway.frontends.status.outlook import lately
 from gateway.routing.aliases import Choice, by_weight, listed
 from gateway.telemetry.recent import MINUTE, Count, Series, Traffic
-
-# A target is failing if so much of the last minute went wrong. A canary gets few requests, so the
-# least number is over five minutes.
-_BAD_SHARE, _BAD_REQUESTS = 0.1, 3
 
 Targets = dict[Choice, dict[str, Any]]
 
@@ -60,6 +57,7 @@ class AliasReport:
 
         grouped = Grouped(self._traffic, target_of)
         requests, errors = (grouped.total(n, MINUTE) for n in (Count.REQUESTS, Count.ERRORS))
+        failing = {each for each, steps in grouped.with_trouble().items() if lately(steps).errors}
         figures, totals = grouped.figures(), defaultdict[str, float](float)
         for (name, choice), count in requests.items():
             totals[name] += count
@@ -69,12 +67,13 @@ class AliasReport:
         def describe(name: str, choice: Choice) -> dict[str, Any]:
             own, state = figures.get((name, choice), IDLE), self._models.state_of_target(choice)
             served, failed = (round(each.get((name, choice), 0)) for each in (requests, errors))
-            failing = own["errors"] >= _BAD_REQUESTS and failed >= _BAD_SHARE * served > 0
+            # An only target's errors are those of its alias.
+            fails = (name, choice) in failing and wanted[name][choice] < 1
             return {
                 "model": choice.model if self._tenant.may_use(choice.model) else None,
                 "version": choice.version or None,
-                "state": DEGRADED if failing and state in WELL else state,
-                "failing": failing,
+                "state": DEGRADED if fails and state in WELL else state,
+                "failing": fails,
                 "configured_share": round(wanted[name][choice], 4),
                 "real_share": round(served / totals[name], 4) if totals[name] else None,
                 "requests": served,

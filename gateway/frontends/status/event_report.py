@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any
 
+from gateway.frontends.status.model_report import name_order
 from gateway.telemetry.events import Event
 from gateway.tenants.tenant import Tenant
 
@@ -34,7 +35,7 @@ def describe_events(events: list[Event], tenant: Tenant) -> list[dict[str, Any]]
 
     lines: list[tuple[Event, list[str]]] = []
     for run in runs:
-        names = sorted({event.model for event in run})
+        names = sorted({event.model for event in run}, key=name_order)
         if len(names) > _MANY:
             replica = run[0].replica if all(e.replica == run[0].replica for e in run) else ""
             lines.append((run[0]._replace(replica=replica), names))

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from time import monotonic
 from typing import Any
 
+from gateway.config.settings import Settings
 from gateway.frontends.directory import Directory
 from gateway.frontends.status.model_report import SERVING
-from gateway.frontends.status.outlook import Lately
 from gateway.frontends.status.problems import problem_for
 from gateway.health import explain
 from gateway.health.state import ModelHealth, State
@@ -85,7 +84,8 @@ def of_models(
     directory: Directory, aliases: list[dict[str, Any]]
 ) -> tuple[list[Problem], list[Problem]]:
     """Those that requests reach, and the versions to which an alias of their name sends none."""
-    tenant, replicas = directory.tenant, directory.worker.health.snapshot.replicas
+    tenant, settings = directory.tenant, directory.settings
+    replicas = directory.worker.health.snapshot.replicas
     sick = [
         (address, health)
         for address, replica in replicas.items()
@@ -96,21 +96,37 @@ def of_models(
     found: tuple[list[Problem], list[Problem]] = [], []
     for address, health in sorted(sick, key=lambda each: (not each[1].down, each[1].since)):
         is_newest = newest[address][health.name] is health
-        leading = [each for each in aliases if _leads_to(each, health, is_newest)]
-        is_hidden = health.name in directory.settings.aliases
-        label = explain.label(health, is_newest and not is_hidden)
+        leading = [(a, t) for a in aliases for t in a["targets"] if _is(t, health, is_newest)]
+        is_hidden = health.name in settings.aliases
+        versions = sum(each.name == health.name for each in replicas[address].models.values())
+        label = explain.label(health, versions == 1 and not is_hidden)
         problem = _of_model(label, address, health, tenant.sees_errors)
-        for alias in (each for each in leading if each["state"] in SERVING and health.down):
-            if sum(bool(each["configured_share"]) for each in alias["targets"]) > 1:
-                problem.fix = f'take its weight away in the alias "{alias["name"]}"'
+        for alias, target in leading:
+            if alias["state"] in SERVING and target["state"] not in SERVING:
+                problem.fix = way_around(settings, alias["name"])
+        if is_hidden and not leading:
+            problem.fix = "mend or unload this version; only requests that name it are sent there"
         found[is_hidden and not leading].append(problem)
     return found
 
 
-def _leads_to(alias: dict[str, Any], health: ModelHealth, is_newest: bool) -> bool:
+def _is(target: dict[str, Any], health: ModelHealth, is_newest: bool) -> bool:
     versions = (health.version, None) if is_newest else (health.version,)
-    targets = (each for each in alias["targets"] if each["configured_share"])
-    return any(each["model"] == health.name and each["version"] in versions for each in targets)
+    is_same = target["model"] == health.name and target["version"] in versions
+    return is_same and target["configured_share"] > 0
+
+
+def kind_of(settings: Settings, name: str) -> str:
+    return (
+        "rollout" if name in settings.rollouts else "alias" if name in settings.aliases else "model"
+    )
+
+
+def way_around(settings: Settings, name: str) -> str:
+    """For a bad target of this alias. A rollout sets its own weights."""
+    if name in settings.rollouts:
+        return f"mend it, or name another in rollouts.{name}"
+    return f'take its weight away in the alias "{name}"'
 
 
 def _of_model(label: str, address: str, health: ModelHealth, quote: bool) -> Problem:
@@ -138,30 +154,21 @@ def of_required(directory: Directory) -> Iterator[Problem]:
                 yield Problem(f'model "{name}" is not loaded', "it is required", fix, model=name)
 
 
-def of_aliases(aliases: list[dict[str, Any]]) -> Iterator[Problem]:
+def no_model() -> Problem:
+    fix = "load one, or check the model repository and Triton's log"
+    return Problem("there is no model that you may use", "none is loaded, or loads on demand", fix)
+
+
+def of_aliases(directory: Directory, aliases: list[dict[str, Any]]) -> Iterator[Problem]:
     for alias in aliases:
         sick = [t for t in alias["targets"] if t["configured_share"] and t["state"] not in SERVING]
         # A target that is hung or has failed is listed by itself, if the tenant may use it.
         if sick := [t for t in sick if t["state"] == State.ABSENT or not t["model"]]:
+            name, kind = alias["name"], kind_of(directory.settings, alias["name"])
             how = "has a target that does not serve" if alias["state"] in SERVING else "is down"
-            reason = "; ".join(f"{_label(each)} is {each['state']}" for each in sick)
-            fix = f"load or mend that model, or change aliases.{alias['name']}"
-            yield Problem(f'alias "{alias["name"]}" {how}', reason, fix)
-
-
-def of_targets(aliases: list[dict[str, Any]], listed: set[str | None]) -> Iterator[Problem]:
-    """A canary's errors are too few to mark its model. Those `listed` have a problem already."""
-    for alias in aliases:
-        for target in alias["targets"]:
-            if target["failing"] and target["configured_share"]:
-                if target["model"] and target["model"] in listed:
-                    continue
-                yield Problem(
-                    f'alias "{alias["name"]}" has a target that fails',
-                    f"{_label(target)} failed {target['errors']} of {target['requests']} requests "
-                    "in the last minute",
-                    "read its last error in its model's row, or take its weight away",
-                )
+            reason = "; ".join(f"{target_label(each)} is {each['state']}" for each in sick)
+            fix = f"load or mend that model, or change the {kind}"
+            yield Problem(f'{kind} "{name}" {how}', reason, fix)
 
 
 def of_loads(directory: Directory, models: list[dict[str, Any]]) -> Iterator[Problem]:
@@ -188,34 +195,10 @@ def _of_loops(directory: Directory) -> Iterator[Problem]:
         )
 
 
-def _label(target: dict[str, Any]) -> str:
-    name = f'model "{target["model"]}"' if target["model"] else "a target"
-    return name + (f" version {target['version']}" if target["version"] else "")
-
-
-def of_traffic(kind: str, name: str, got: Lately) -> Problem:
-    """Of a model or an alias that passes its probes."""
-    whole, fails = got.requests - got.rate_limited, got.errors >= got.overloaded
-    verb, bad = ("fails", got.errors) if fails else ("refuses", got.overloaded)
-    fix = "give it more instances or replicas, or send it less"
-    return Problem(
-        f'{kind} "{name}" {verb} {bad / whole:.0%} of its requests',
-        f"that is {bad} of {whole}, over the last {got.seconds} s or less",
-        "read its last error in its model's row, or in the log" if fails else fix,
-        explain.wall_time(monotonic() - got.bad_for),
-        name if kind == "model" else None,
-        callers_fix="" if fails else "send it less, or give requests a longer deadline",
-    )
-
-
-def of_rate(got: Lately) -> Problem:
-    return Problem(
-        f"{got.rate_limited / got.requests:.0%} of your requests are refused as over your rate",
-        f"that is {got.rate_limited} of {got.requests}, over the last {got.seconds} s or less",
-        "send less, or raise requests_per_second",
-        explain.wall_time(monotonic() - got.bad_for),
-        callers_fix="send less, or ask an admin for a higher rate",
-    )
+def target_label(target: dict[str, Any]) -> str:
+    if not target["model"]:
+        return f"version {target['version']}" if target["version"] else "a target"
+    return f'model "{target["model"]}"' + f" version {target['version']}" * bool(target["version"])
 
 
 def unready(directory: Directory) -> Problem:

@@ -10,7 +10,7 @@ from gateway.health import explain
 from gateway.health.state import ModelHealth, State, newest_version
 from gateway.loading.published import LEDGER
 from gateway.routing.aliases import Choice
-from gateway.telemetry.recent import Count, Traffic
+from gateway.telemetry.recent import Count, Series, Traffic
 from gateway.triton.restrictions import Protocol
 
 DEGRADED = "degraded"  # it serves, but not in every version or on every replica
@@ -44,10 +44,9 @@ class ModelReport:
         }
 
     def models(self) -> list[dict[str, Any]]:
-        by_model = Grouped(self._traffic, lambda series: series.model)
+        by_model = Grouped(self._traffic, _model_of)
         figures, used_shm = by_model.figures(history=True), by_model.total(Count.USED_SHM)
-        by_version = Grouped(self._traffic, lambda s: (s.model, s.version) if s.version else None)
-        of_versions = by_version.figures()
+        of_versions = Grouped(self._traffic, self._version_of).figures()
         found = []
         for name in filter(self._tenant.may_use, {*self._placed, *self._not_loaded}):
             versions: dict[str, Placed] = {}
@@ -66,10 +65,15 @@ class ModelReport:
                 }
                 for number in numbers
             ]
+            state, is_alias = self._state_of(name, placed), name in self._settings.aliases
+            # Its newest version is sick, but callers get another, by an alias or by its number.
+            used = (each["state"] for each in described if is_alias or each["requests"])
+            if state in (State.HUNG, State.FAILED) and any(each in SERVING for each in used):
+                state = DEGRADED
             found.append(
                 {
                     "name": name,
-                    "state": self._state_of(name, placed),
+                    "state": state,
                     **figures.get(name, NO_TRAFFIC),
                     "queued": self._queued[name],
                     "merged": not why_not_merged if self._sees_config else None,
@@ -79,6 +83,11 @@ class ModelReport:
                 }
             )
         return found
+
+    def _version_of(self, series: Series) -> tuple[str | None, str]:
+        """A request that ended before it had a version would have got the newest."""
+        held = () if series.version else self._placed.get(series.model, ())
+        return _model_of(series), series.version or newest_version([health for _, health in held])
 
     def _why_not_merged(self, address: str, health: ModelHealth) -> str:
         # Not `Cluster.known`, which would have the config of every model polled as if in use.
@@ -93,7 +102,7 @@ class ModelReport:
             "ejected": health.evidence.ejected,
             "since": explain.wall_time(health.since),
             "reason": explain.reason(health, self._tenant.sees_errors),
-            "fix": explain.fix(health) or None,
+            "fix": (self._tenant.sees_errors and explain.fix(health)) or None,
         }
         if self._tenant.sees_errors:  # these are of all tenants' requests
             error = explain.request_error(health, self._tenant.admin, quote=True) or None
@@ -118,6 +127,11 @@ class ModelReport:
         state = _state(placed)
         is_new = state == State.ABSENT and not all(h.replica_is_down for _, h in placed)
         return LOADING if is_new and name in self._not_loaded else state
+
+
+def _model_of(series: Series) -> str | None:
+    """None for a request that an alias refused, though a model may have the same name."""
+    return None if series.alias == series.model and not series.version else series.model
 
 
 def name_order(name: str) -> list[str]:

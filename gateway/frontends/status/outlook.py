@@ -10,8 +10,8 @@ from gateway.frontends.status.model_report import DEGRADED, SERVING
 from gateway.telemetry.recent import STEP, Count
 from gateway.tensors.tensor import Array
 
-_ENOUGH = 5  # requests to judge by; for a rare caller they reach further back
 _LEAST_BAD, _SOME, _NEARLY_ALL = 3, 0.1, 0.9
+_ENOUGH = _LEAST_BAD / _SOME  # requests to judge by; for a rare caller they reach further back
 
 
 class Outlook(enum.Enum):
@@ -21,53 +21,81 @@ class Outlook(enum.Enum):
     STARTS = enum.auto()
 
 
+class Trouble(NamedTuple):
+    """How many of the latest requests went wrong in one way."""
+
+    bad: int
+    requests: int
+    lasted: float  # seconds
+
+    @property
+    def share(self) -> float:
+        return self.bad / self.requests
+
+
 class Lately(NamedTuple):
-    """The latest requests. Callers' own mistakes say nothing of the gateway, and are left out."""
+    """Each is None unless it is worth a word, and still goes on."""
 
-    requests: int = 0
-    errors: int = 0
-    overloaded: int = 0
-    rate_limited: int = 0
-    seconds: int = 0
-    bad_for: float = 0  # the seconds since every step has had an error or a refusal
-
-    def share(self, bad: int) -> float:
-        """0 if those are too few to speak of."""
-        return bad / self.requests if bad >= max(_LEAST_BAD, _SOME * self.requests) else 0.0
+    errors: Trouble | None = None
+    overloaded: Trouble | None = None
+    rate_limited: Trouble | None = None
 
 
-def lately(steps: Array, step_age: float = 0) -> Lately:
-    """`steps` has a row of counts for each step, the current one last."""
-    recent = steps[::-1]
-    requests = recent[:, Count.REQUESTS] - recent[:, Count.INVALID]
-    if not len(used := np.flatnonzero(requests)):
-        return Lately()
-    reach = min(max(int(np.searchsorted(requests.cumsum(), _ENOUGH)), 1), int(used[-1])) + 1
-    counts, total = recent[:reach].sum(axis=0), int(requests[:reach].sum())
-    # A caller that has fallen silent, by its own pace, shows nothing of the present.
-    if used[0] > max(2 * (reach - used[0]) / total, 1):
-        return Lately()
-    limited = int(counts[Count.RATE_LIMITED])
-    overloaded = int(counts[Count.REFUSALS]) - limited
-    is_bad = (recent[1:, Count.ERRORS] + recent[1:, Count.REFUSALS] > 0).tolist()
-    bad_for = step_age + STEP * [*is_bad, False].index(False)
-    return Lately(total, int(counts[Count.ERRORS]), overloaded, limited, reach * STEP, bad_for)
+def lately(steps: Array, step_age: float = 0, unmended: float = 0) -> Lately:
+    """`steps` has a row of counts for each step, the current one last.
+
+    `unmended` is for how many seconds the model has kept the state in which it last failed.
+    Callers' own mistakes say nothing of the gateway, and are left out.
+    """
+    counts = steps[::-1].T
+    limited, valid = counts[Count.RATE_LIMITED], counts[Count.REQUESTS] - counts[Count.INVALID]
+    return Lately(
+        _trouble(counts[Count.ERRORS], valid - limited, step_age, unmended),
+        _trouble(counts[Count.REFUSALS] - limited, valid - limited, step_age),
+        _trouble(limited, valid, step_age),
+    )
+
+
+def _trouble(bad: Array, requests: Array, step_age: float, unmended: float = 0) -> Trouble | None:
+    """Both are by step, the current one first."""
+    if not (ages := np.flatnonzero(bad).tolist()):
+        return None
+    last = ages[0]
+    until = requests[last:]
+    # A step that is older than two counts only for the requests that are still wanted.
+    weights = np.clip((_ENOUGH - until.cumsum() + until) / np.maximum(until, 1), 0, 1)
+    weights[:2] = 1
+    span = int(np.flatnonzero(weights * bad[last:])[-1]) + 1
+    count = round(weights @ bad[last:])
+    total = round(requests[:last].sum() + (weights * until)[: max(span, 2)].sum())
+    if count < max(_LEAST_BAD, _SOME * total) and not count == total > 1:
+        return None
+
+    # It is over once a few more should have come, unless nothing has worked or changed since.
+    patience = max(_LEAST_BAD * span / count, 1)
+    none_worked = requests[: last + 1].sum() == bad[last] and count >= _NEARLY_ALL * total
+    if last > patience and not (none_worked and unmended > step_age + STEP * (last - 1)):
+        return None
+    first = last
+    for age in ages:
+        first = age if age - first <= patience else first
+    return Trouble(count, total, step_age + STEP * first)
 
 
 def outlook(state: str, got: Lately, is_starting: bool = False) -> Outlook:
     """Of a name that the viewer may call. Its `state` is what a request would get."""
     if is_starting:
         return Outlook.STARTS
-    admitted = got._replace(requests=got.requests - got.rate_limited)
-    if state not in SERVING or admitted.share(got.errors) >= _NEARLY_ALL:
+    errors, refused = (each.share if each else 0 for each in (got.errors, got.overloaded))
+    # A model may refuse nine requests in ten, and still answer as many as it can.
+    if state not in SERVING or errors >= _NEARLY_ALL or errors + refused >= 1:
         return Outlook.FAILS
-    troubled = state == DEGRADED or admitted.share(got.errors) or admitted.share(got.overloaded)
-    return Outlook.PARTLY if troubled else Outlook.WORKS
+    return Outlook.PARTLY if state == DEGRADED or errors or refused else Outlook.WORKS
 
 
-def overall(names: Collection[Outlook], own: Lately) -> str:
-    """`own` is the viewer's tenant's traffic, to whichever name."""
+def overall(names: Collection[Outlook], whole: Lately) -> str:
+    """`whole` is of the viewer's requests to all names, and those refused before they named one."""
     if names and not {Outlook.WORKS, Outlook.PARTLY}.intersection(names):
         return "down" if Outlook.FAILS in names else "starting"
-    troubled = {Outlook.PARTLY, Outlook.FAILS}.intersection(names) or own.share(own.rate_limited)
+    troubled = {Outlook.PARTLY, Outlook.FAILS}.intersection(names) or any(whole)
     return DEGRADED if troubled else "ok"

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import gzip
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from time import monotonic, thread_time
 from typing import Any
@@ -25,11 +25,11 @@ from gateway.frontends.status.summary import summarize
 from gateway.health import explain
 from gateway.health.worker_news import QUEUED
 from gateway.loading.published import LISTING
+from gateway.routing.aliases import listed
 from gateway.runtime.setup import WORKERS
 from gateway.telemetry.events import EVENTS
-from gateway.telemetry.recent import MINUTE, STEP, Count, Series, Traffic, unknown_traffic
+from gateway.telemetry.recent import MINUTE, STEP, Count, Traffic, unknown_traffic
 from gateway.telemetry.reports import TRAFFIC
-from gateway.tenants.tenant import Tenant
 
 _VERSION = version("triton-gateway")
 # A body is used again for this many times the CPU time that it took, and for a second at most.
@@ -105,13 +105,13 @@ async def _traffic(directory: Directory) -> Traffic:
     return unknown_traffic()
 
 
-def _report(directory: Directory, traffic: Traffic, loadable: frozenset[str]) -> dict[str, Any]:
+def _report(directory: Directory, of_all: Traffic, loadable: frozenset[str]) -> dict[str, Any]:
     worker, tenant, board = directory.worker, directory.tenant, directory.worker.link.board
+    traffic = _as_seen(directory, of_all)
     queued = sum(map(Counter, board[QUEUED].values()), Counter[str]())
     report = ModelReport(directory, traffic, queued, loadable)
     models, aliases = report.models(), AliasReport(directory, traffic, report).aliases()
     rollouts = describe_rollouts(directory, report)
-    everything = Grouped(traffic, lambda series: _is_shown(tenant, series) or None)
     return {
         **summarize(directory, traffic, models, aliases, rollouts),
         "time": explain.wall_time(monotonic()),
@@ -121,7 +121,7 @@ def _report(directory: Directory, traffic: Traffic, loadable: frozenset[str]) ->
         "own_traffic_only": not tenant.sees_errors,
         "complete": traffic.complete,
         "history_step_seconds": STEP,
-        "total": everything.figures(history=True).get(True, NO_TRAFFIC),
+        "total": Grouped(traffic, lambda _: True).figures(history=True).get(True, NO_TRAFFIC),
         "replicas": [
             {"replica": address, "up": each.up, "since": explain.wall_time(each.since)}
             for address, each in worker.health.snapshot.replicas.items()
@@ -129,25 +129,37 @@ def _report(directory: Directory, traffic: Traffic, loadable: frozenset[str]) ->
         "models": sick_first(models),
         "aliases": sick_first(aliases),
         "rollouts": rollouts,
-        "tenants": _tenants(directory, traffic),
+        "tenants": _tenants(directory, traffic, of_all),
         "events": describe_events(sorted(board[EVENTS].values()), tenant),
     }
 
 
-def _is_shown(tenant: Tenant, series: Series) -> bool:
-    """An admin may have a `models` list too. Its total must then agree with its rows."""
-    names = filter(None, (series.model, series.alias))
-    return tenant.has_all_models or series.tenant == tenant.name or any(map(tenant.may_use, names))
+def _as_seen(directory: Directory, traffic: Traffic) -> Traffic:
+    """Only under the names that the viewer may use, so that totals agree with rows."""
+    tenant, aliases = directory.tenant, directory.settings.aliases
+    if tenant.has_all_models:
+        return traffic
+    fronts = {c.model: a for a in filter(tenant.may_use, aliases) for c in listed(aliases, a)}
+    kept = {}
+    for row, series in enumerate(traffic.series):
+        if any(map(tenant.may_use, filter(None, (series.model, series.alias)))):
+            kept[row] = series
+        elif series.tenant == tenant.name:  # one that named a version has no alias in its series
+            kept[row] = series._replace(alias=fronts.get(series.model, ""))
+    rows = list(kept)
+    steps, rates, latencies = traffic.steps[rows], traffic.rates[rows], traffic.latencies[rows]
+    return replace(traffic, series=[*kept.values()], steps=steps, rates=rates, latencies=latencies)
 
 
-def _tenants(directory: Directory, traffic: Traffic) -> list[dict[str, Any]]:
+def _tenants(directory: Directory, traffic: Traffic, of_all: Traffic) -> list[dict[str, Any]]:
+    """Shares are of all models' time, whichever the viewer may use."""
     settings, caller = directory.settings, directory.tenant
     if not settings.tenants:
         return []
     has_default = settings.auth.api_keys_file or not settings.needs_keys
     named = ({DEFAULT_TENANT: TenantSettings()} if has_default else {}) | settings.tenants
-    by_tenant = Grouped(traffic, lambda series: series.tenant)
-    figures, seconds = by_tenant.figures(history=True), by_tenant.total(Count.MODEL_SECONDS, MINUTE)
+    figures = Grouped(traffic, lambda series: series.tenant).figures(history=True)
+    seconds = Grouped(of_all, lambda series: series.tenant).total(Count.MODEL_SECONDS, MINUTE)
     whole = sum(seconds.values()) if caller.admin else 0
     return [
         {

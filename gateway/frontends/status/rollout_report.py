@@ -6,7 +6,7 @@ from typing import Any
 
 from gateway.config.rollout import ModelVersion, Rollout
 from gateway.frontends.directory import Directory
-from gateway.frontends.status.model_report import SERVING, ModelReport
+from gateway.frontends.status.model_report import SERVING, ModelReport, name_order
 from gateway.rollouts import figures, words
 from gateway.rollouts.limits import sides, why_not_shadowed
 from gateway.rollouts.published import STANDINGS
@@ -16,7 +16,7 @@ from gateway.store.documents import STORE_PROBLEM
 
 
 def describe_rollouts(directory: Directory, models: ModelReport) -> list[dict[str, Any]]:
-    rollouts = sorted(directory.settings.rollouts.items())
+    rollouts = sorted(directory.settings.rollouts.items(), key=lambda each: name_order(each[0]))
     may_use = directory.tenant.may_use
     return [_describe(directory, models, name, each) for name, each in rollouts if may_use(name)]
 

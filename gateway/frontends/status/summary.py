@@ -1,18 +1,18 @@
 """Answers "is it working?" in one sentence, by the rule in outlook.py, and lists the problems."""
 
-from collections.abc import Callable, Hashable
-from time import monotonic
 from typing import Any
 
 from gateway.frontends.directory import Directory
 from gateway.frontends.status import faults
 from gateway.frontends.status.faults import Problem
-from gateway.frontends.status.figures import Grouped
-from gateway.frontends.status.model_report import DEGRADED, LOADING, UNLOADED, WELL
-from gateway.frontends.status.outlook import Lately, Outlook, lately, outlook, overall
+from gateway.frontends.status.model_report import DEGRADED, LOADING, SERVING, UNLOADED, WELL
+from gateway.frontends.status.outlook import Lately, Outlook, outlook, overall
+from gateway.frontends.status.request_faults import Requests
 from gateway.health.state import Cause, State
+from gateway.routing.aliases import listed
 from gateway.runtime.setup import SUPERVISOR
-from gateway.telemetry.recent import STEP, Series, Traffic
+from gateway.telemetry.recent import Traffic
+from gateway.triton.restrictions import Protocol
 
 _HEADS = {
     "ok": "Working",
@@ -27,40 +27,20 @@ Entries = list[dict[str, Any]]
 def summarize(
     directory: Directory, traffic: Traffic, models: Entries, aliases: Entries, rollouts: Entries
 ) -> dict[str, Any]:
-    """Also marks the models and aliases whose requests go wrong."""
-    monitor, tenant = directory.worker.health, directory.tenant
-    of_models = _lately(traffic, lambda series: series.model)
-    of_aliases = _lately(traffic, lambda series: series.alias)
-    own = _lately(traffic, lambda series: series.tenant).get(tenant.name, Lately())
-    starting = _starting(directory)
-
-    # An alias hides a model of the same name.
-    names = {m["name"]: ("model", m, of_models.get(m["name"], Lately())) for m in models}
-    names |= {a["name"]: ("alias", a, of_aliases.get(a["name"], Lately())) for a in aliases}
-    outlooks = {
-        name: outlook(entry["state"], got, entry["state"] == State.ABSENT and name in starting)
-        for name, (_, entry, got) in names.items()
-    }
+    """Also marks the models and aliases whose requests go wrong, and puts advice in their rows."""
+    names = {each["name"]: each for each in (*models, *aliases)}  # an alias hides a model's name
+    requests = Requests(directory, traffic)
     reached, unreached = faults.of_models(directory, aliases)
-    missing = list(faults.of_required(directory))
-    problems = [*faults.of_replicas(directory), *reached, *missing, *faults.of_aliases(aliases)]
+    problems = [*faults.of_replicas(directory), *reached, *faults.of_aliases(directory, aliases)]
     problems += faults.of_loads(directory, models)
-    problems += faults.of_targets(aliases, {each.model for each in problems})
-    for name, (kind, entry, got) in names.items():
-        if entry["state"] in WELL and outlooks[name] in (Outlook.PARTLY, Outlook.FAILS):
+    problems += requests.of_targets(aliases, _named(problems))
+    for problem in requests.of_versions(models, _named(problems)):
+        problems.append(problem)
+        if (entry := names[problem.model])["state"] in WELL:
             entry["state"] = DEGRADED
-            problems.append(faults.of_traffic(kind, name, got))
-    if own.share(own.rate_limited):
-        problems.append(faults.of_rate(own))
 
-    state = overall([*outlooks.values(), *[Outlook.FAILS] * len(missing)], own)
-    if of_gateway := _of_gateway(directory, state, problems):
-        state, problems = of_gateway
-    elif state != "ok" and not problems:  # the cause is in a model that the viewer may not see
-        name = next(n for n, each in outlooks.items() if each in (Outlook.PARTLY, Outlook.FAILS))
-        kind, entry, _ = names[name]
-        problems = [Problem(f'{kind} "{name}" is {entry["state"]}', faults.ADMIN_ONLY, "")]
-
+    state, problems = _judge(directory, requests, names, problems)
+    state, problems = _of_gateway(directory, state, problems) or (state, problems)
     if state != "ok":
         more = len(problems) - 1
         sentence = f"{_HEADS[state]}: {problems[0].what}"
@@ -68,16 +48,51 @@ def summarize(
     elif faults.is_scaled_to_zero(directory):
         sentence = "Scaled to zero: no Triton serves, so a request would wait for one"
     else:
-        states = [names[each["name"]][1]["state"] for each in models or aliases]
+        states = [names[each["name"]]["state"] for each in models or aliases]
         sentence = f"Working: {_counted(states)}"
 
     problems += unreached
     problems += faults.of_upkeep(directory, rollouts, says_unready=not problems)
-    for problem in () if tenant.sees_errors else problems:
+    problems += requests.of_other_rates()
+    for problem in () if directory.tenant.sees_errors else problems:
         problem.fix = problem.callers_fix or "tell an admin"
-    listed = [{k: v for k, v in vars(each).items() if k != "callers_fix"} for each in problems]
-    ready = not monitor.why_not_ready()
-    return {"state": state, "ready": ready, "summary": f"{sentence}.", "problems": listed}
+    _advise_in_rows(models, problems)
+    shown = [{k: v for k, v in vars(each).items() if k != "callers_fix"} for each in problems]
+    ready = not directory.worker.health.why_not_ready()
+    return {"state": state, "ready": ready, "summary": f"{sentence}.", "problems": shown}
+
+
+def _named(problems: list[Problem]) -> set[str | None]:
+    return {each.model for each in problems if each.model}
+
+
+def _judge(
+    directory: Directory, requests: Requests, names: dict[str, Any], known: list[Problem]
+) -> tuple[str, list[Problem]]:
+    """The state by the rule, and the problems with those that the rule adds to the `known`."""
+    missing, starting = list(faults.of_required(directory)), _starting(directory)
+    if not names and directory.access.allows(Protocol.REPOSITORY):  # or else they are only hidden
+        if any(map(directory.tenant.may_use, directory.worker.cluster.names())):
+            return "starting", known  # health has yet to hear of them
+        return "down", known or missing or [faults.no_model()]
+
+    problems, by_name = [*known, *missing], requests.by_name()
+    outlooks = dict.fromkeys((str(each.model) for each in missing), Outlook.FAILS)
+    for name, entry in names.items():
+        state, got = entry["state"], by_name.get(name, Lately())
+        outlooks[name] = found = outlook(state, got, state == State.ABSENT and name in starting)
+        # One that is degraded has its problem already, but that does not say why all fail.
+        if state in {Outlook.FAILS: SERVING, Outlook.PARTLY: WELL}.get(found, ()):
+            entry["state"] = DEGRADED
+            problems.append(requests.of_name(name, got))
+    sick = [name for name, each in outlooks.items() if each in (Outlook.PARTLY, Outlook.FAILS)]
+    if sick and not problems:  # the cause is in a model that the viewer may not see
+        what = f'{faults.kind_of(directory.settings, sick[0])} "{sick[0]}"'
+        fix = "read the events and the log"
+        problems = [Problem(f"{what} is {names[sick[0]]['state']}", faults.ADMIN_ONLY, fix)]
+    if not sick and (requests.whole.errors or requests.whole.overloaded):
+        problems.append(requests.of_whole())
+    return overall(outlooks.values(), requests.whole), [*problems, *requests.of_own_rate()]
 
 
 def _of_gateway(
@@ -94,7 +109,7 @@ def _of_gateway(
     if not monitor.has_coordinator:
         what = "health, settings and keys no longer follow their changes"
         fix = "read the log; if this lasts, restart the gateway"
-        first = Problem(what, monitor.why_not_ready(), fix)
+        first = Problem(what, "the gateway's coordinator does not answer", fix)
         return "down" if state == "down" else DEGRADED, [first, *problems]
     if faults.is_scaled_to_zero(directory):
         waiting = list(faults.of_replicas(directory))
@@ -114,13 +129,18 @@ def _starting(directory: Directory) -> set[str]:
     """The models that await their first probe, and the aliases that lead to one."""
     found = directory.worker.health.snapshot.all_models()
     models = {each.name for each in found if each.cause == Cause.FIRST_PROBE}
-    aliases = directory.settings.aliases.items()
-    return models | {name for name, targets in aliases if any(t.model in models for t in targets)}
+    aliases = directory.settings.aliases if models else {}
+    return models | {a for a in aliases if any(t.model in models for t in listed(aliases, a))}
 
 
-def _lately(traffic: Traffic, key: Callable[[Series], Hashable]) -> dict[Any, Lately]:
-    troubled = Grouped(traffic, key).with_trouble()
-    return {name: lately(steps, monotonic() % STEP) for name, steps in troubled.items()}
+def _advise_in_rows(models: Entries, problems: list[Problem]) -> None:
+    fixes = {(each.model, each.version, each.replica): each.fix for each in problems}
+    named = _named(problems)
+    for model in (each for each in models if each["name"] in named):
+        for version in model["versions"]:
+            for replica in version["replicas"]:
+                place = model["name"], version["version"], replica["replica"]
+                replica["fix"] = fixes.get(place, replica["fix"])
 
 
 def _counted(states: list[str]) -> str:

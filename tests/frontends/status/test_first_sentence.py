@@ -1,21 +1,30 @@
 """What each viewer reads first, on a real Triton."""
 
-import pytest
+import json
+import socket
 
-from tests.loading.rig import ALL_VERSIONS, CONTROL, Site, X, bearer
+import numpy as np
+import pytest
+from tritonclient.grpc import InferenceServerClient, InferInput
+from tritonclient.utils import InferenceServerException
+
+from tests.loading.rig import ALL_VERSIONS, CONTROL, Site, X, bearer, pipeline
 from tests.support import repository as models
 from tests.support.servers import Triton, wait_for
 
 pytestmark = pytest.mark.slow
 
-SOURCES = {name: models.puppet(ALL_VERSIONS) for name in ("good", "bad", "two")}
+SOURCES = {name: models.puppet(ALL_VERSIONS) for name in ("good", "bad", "two", "old", "inner")}
+SOURCES["chain"] = pipeline("inner")
+QUICK = {"probe_interval_ms": 200, "hung_after_ms": 2500}
 FAIL = {"parameters": {"fail": "no"}}
 
 
 @pytest.fixture(scope="module")
 def triton(tmp_path_factory):
     server = Triton(tmp_path_factory.mktemp("triton"), SOURCES, *CONTROL, "--load-model=*")
-    models.write_model(server.repository, "two", SOURCES["two"], 2)
+    for name in "two", "old":
+        models.write_model(server.repository, name, SOURCES[name], 2)
     with server:
         yield server
 
@@ -27,10 +36,18 @@ def site(triton, tmp_path_factory):
             "through": {"models": ["front"]},
             "eager": {"models": ["good"], "requests_per_second": 0.01},
             "calm": {"models": ["good"]},
+            "pinning": {"models": ["gate"]},
+            "veteran": {"models": ["old"]},
+            "watcher": {"models": ["old"], "admin": True},
+            "chained": {"models": ["chain"]},
+            "silent": {"models": ["bad"]},
+            "hasty": {"models": ["two"], "requests_per_second": 0.01},
+            "lost": {"models": ["gone"]},
             "canary": {"models": ["two"], "admin": True},
         },
         "aliases": {
             "front": "bad",
+            "gate": "bad",
             "two": [{"model": "two", "version": v, "weight": w} for v, w in ((1, 90), (2, 10))],
         },
         "health": {"probe_interval_ms": 200},
@@ -50,11 +67,59 @@ def report(site, tenant, begins):
 def test_a_tenant_whose_only_alias_fails_and_an_admin_who_cannot_see_it(site):
     for _ in range(4):
         assert site.infer("front", X, bearer("through"), **FAIL).status_code == 502
-    own = report(site, "through", 'Not working: alias "front"')
+    own = report(site, "through", 'Not working: alias "front" fails 100% of your requests.')
     assert own["aliases"][0]["state"] == "degraded"
     assert {each["fix"] for each in own["problems"]} == {"tell an admin"}
     assert report(site, "ops", "Partly working")["total"]["errors"] == 4
-    assert report(site, "canary", "Working")["total"]["errors"] == 0
+    other = report(site, "canary", "Working")
+    assert other["total"]["errors"] == sum(each["errors"] for each in other["tenants"]) == 0
+
+
+def test_failures_over_grpc_stand_until_a_request_works(site):
+    def is_long_ago():
+        history = report(site, "silent", "")["total"]["history"]
+        return history and not any(history["requests_per_second"][-4:])
+
+    x = InferInput("X", [1], "FP32").set_data_from_numpy(np.ones(1, np.float32))
+    with InferenceServerClient(site.grpc_address) as client:
+        for _ in range(3):
+            with pytest.raises(InferenceServerException):
+                client.infer("bad", [x], headers={"authorization": "Bearer silent-key"}, **FAIL)
+    wait_for(is_long_ago)
+    assert report(site, "silent", "")["summary"].startswith('Not working: model "bad" fails 100%')
+    site.infer("bad", X, bearer("silent")).raise_for_status()
+    report(site, "silent", "Working")
+
+
+def test_requests_that_name_a_version_count_for_their_alias(site):
+    for _ in range(4):
+        assert site.infer("gate", X, bearer("pinning"), version=1, **FAIL).status_code == 502
+    own = report(site, "pinning", 'Not working: alias "gate" fails')
+    assert own["total"]["errors"] == own["aliases"][0]["errors"] == 4
+    assert "bad" not in json.dumps(own)
+
+
+def test_an_old_version_that_fails_is_named_among_many_requests_that_work(site):
+    for _ in range(60):
+        site.infer("old", X).raise_for_status()
+    for _ in range(3):
+        assert site.infer("old", X, version=1, **FAIL).status_code == 502
+    report(site, "watcher", 'Partly working: model "old" version 1 fails 100% of its requests')
+
+
+def test_a_tenant_with_no_model_is_told(site):
+    report(site, "lost", "Not working: there is no model that you may use.")
+
+
+def test_a_hung_step_stops_its_ensemble_and_is_not_named_to_its_callers(site, triton):
+    site.change(health=QUICK)
+    triton.control("inner").set("hang")
+    try:
+        own = json.dumps(report(site, "chained", 'Not working: model "chain" is hung'))
+        assert "inner" not in own and "restart Triton" not in own
+    finally:
+        triton.control("inner").clear("hang")
+    report(site, "chained", "Working")
 
 
 def test_a_tenant_over_its_rate_is_told_and_no_other_is(site):
@@ -66,20 +131,81 @@ def test_a_tenant_over_its_rate_is_told_and_no_other_is(site):
     (model,) = own["models"]
     assert model["refusals"] == model["versions"][0]["refusals"] == 4
     assert not report(site, "calm", "Working")["problems"]
+    noted = [each["what"] for each in report(site, "ops", "")["problems"]]
+    assert 'tenant "eager" has 80% of its requests refused for its rate' in noted
+
+
+def test_what_an_alias_refuses_is_in_its_own_row(site):
+    for _ in range(5):
+        site.infer("two", X, bearer("hasty"))
+    own = report(site, "hasty", "Partly working: 80%")
+    assert (own["aliases"][0]["refusals"], own["models"][0]["refusals"]) == (4, 0)
+
+
+def hang_version_2(site, triton, name):
+    code = triton.repository / name / "2/model.py"
+    code.write_text(code.read_text().replace('"hang"', '"hang-2"'))
+    for action in ("unload", "load"):
+        site.control(action, name).raise_for_status()
+    site.change(health=QUICK)
+    site.infer(name, X, version=2).raise_for_status()
+    triton.control(name).set("hang-2")
 
 
 def test_a_sick_version_of_an_alias_is_named_and_other_teams_work_on(site, triton):
-    code = triton.repository / "two/2/model.py"
-    code.write_text(code.read_text().replace('"hang"', '"hang-2"'))
-    for action in ("unload", "load"):
-        site.control(action, "two").raise_for_status()
-    site.change(health={"probe_interval_ms": 200, "hung_after_ms": 2500})
-    report(site, "canary", "Working")
-    triton.control("two").set("hang-2")
+    hang_version_2(site, triton, "two")
     own = report(site, "canary", 'Partly working: model "two" version 2 is hung')
-    assert own["problems"][0]["fix"] == 'take its weight away in the alias "two"'
+    (model,) = own["models"]
+    assert model["state"] == "degraded"
+    for each in own["problems"][0], model["versions"][0]["replicas"][0]:
+        assert each["fix"] == 'take its weight away in the alias "two"'
     assert not report(site, "calm", "Working")["problems"]
     triton.control("two").clear("hang-2")
+
+
+def test_a_caller_of_an_older_version_is_partly_served_while_the_newest_hangs(site, triton):
+    hang_version_2(site, triton, "old")
+    site.infer("old", X, bearer("veteran"), version=1).raise_for_status()
+    report(site, "veteran", 'Partly working: model "old" version 2 is hung')
+    triton.control("old").clear("hang-2")
+
+
+def test_a_rollout_that_fails_is_called_a_rollout(triton, tmp_path):
+    rollouts = {"next": {"from": "good", "to": "bad"}}
+    tenants = {"own": {"models": ["next"]}}
+    with Site(tmp_path, triton, tenants=tenants, store="store", rollouts=rollouts) as site:
+        for _ in range(4):
+            assert site.infer("next", X, bearer("own"), **FAIL).status_code == 502
+        own = report(site, "own", 'Not working: rollout "next" fails 100% of your requests.')
+        assert "good" not in json.dumps(own)
+
+
+def test_requests_that_fail_before_they_name_a_model_count(triton, tmp_path):
+    with Site(tmp_path, triton, workers=1) as site:
+        for _ in range(3):
+            with socket.create_connection(("127.0.0.1", site.port)) as caller:
+                head = "POST /infer?timeout_ms=50 HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n"
+                caller.sendall(f"{head}Authorization: Bearer user-key\r\n\r\n".encode())
+                assert b" 504 " in caller.recv(4096)
+        report(site, "user", "Partly working: the gateway fails 100% of your requests.")
+
+
+def test_a_new_coordinator_never_says_that_working_models_do_not(triton, tmp_path):
+    with Site(tmp_path, triton, workers=1) as site:
+        report(site, "user", "Working: all")
+        site.coordinator().kill()
+        said = set()
+
+        def has_taken_over():
+            found = report(site, "user", "")
+            said.add(found["summary"])
+            return "coordinator" in str(found["events"]) and "Working: all" in found["summary"]
+
+        wait_for(has_taken_over, every=0.01)
+        assert all("Working: all" in each or "no longer follow" in each for each in said), said
+        for _ in range(3):
+            site.infer("bad", X, **FAIL)
+        assert not report(site, "user", 'Partly working: model "bad" fails')["complete"]
 
 
 def test_with_no_triton_nothing_can_be_loaded_on_demand(site, triton):
@@ -99,6 +225,8 @@ def test_a_supervised_triton_that_is_loading_is_starting(tmp_path):
         first = site.http.get("/status").json()
         assert first["summary"] == "Starting: Triton is loading its models."
         control.clear("wait")
-        report(site, "user", "Working")
+        said = set()
+        wait_for(lambda: said.add(report(site, "user", "")["state"]) or "ok" in said, every=0.01)
+        assert said <= {"starting", "ok"}
     finally:
         site.__exit__()

@@ -15,13 +15,13 @@ KINDS = {
 }
 
 
-def got(history):
+def got(history, unmended=0):
     """Steps are divided by |, and the current one is last. Each letter is one request."""
     steps = np.zeros((STEPS, len(Count)))
     for step, requests in zip(steps[::-1], history.split("|")[::-1], strict=False):
         for request in requests:
             step[[Count.REQUESTS, *KINDS[request]]] += 1
-    return lately(steps)
+    return lately(steps, 0, unmended)
 
 
 @pytest.mark.parametrize(
@@ -31,13 +31,24 @@ def got(history):
         ([("healthy", ""), ("unloaded", "")], "ok"),
         ([("healthy", "eeee|e"), ("healthy", "")], "degraded"),  # it is called every 2.5 s
         ([("healthy", "e|||e|||e|||"), ("healthy", "")], "degraded"),  # or every 30 s
+        ([("healthy", "e" + "|" * 12 + "e|||"), ("healthy", "")], "degraded"),  # or every 2 min
+        ([("healthy", "e...|....|.e..|....|..e.|....")], "degraded"),  # a trickle
+        ([("healthy", "e|.|.|.|.|" * 3 + ".")], "degraded"),
+        ([("healthy", "e|" + ".|" * 12 + "e|" + ".|" * 12 + ".")], "ok"),
+        ([("healthy", "." * 999 + "||e||e||e")], "down"),  # a rush that went well hides nothing
+        ([("healthy", "e" * 50 + "|||e")], "down"),
+        ([("healthy", "e" * 50 + "|||.")], "ok"),  # nor does one answer bring back old errors
+        ([("healthy", "e" * 50 + "|" + "." * 40 + "|...|e..")], "ok"),
         ([("healthy", "e" * 96)], "down"),
         ([("healthy", "eee" + "i" * 90)], "down"),
         ([("healthy", "i" * 90)], "ok"),
-        ([("healthy", "ee")], "ok"),
+        ([("healthy", "e")], "ok"),
+        ([("healthy", "ee.")], "ok"),
         ([("healthy", "eee" + "." * 40)], "ok"),
         ([("healthy", "eee" + "." * 20)], "degraded"),
-        ([("healthy", "o" * 50)], "degraded"),
+        ([("healthy", "o" * 50 + ".")], "degraded"),
+        ([("healthy", "o" * 50)], "down"),
+        ([("healthy", "oe" * 25)], "down"),
         ([("healthy", "r" * 50)], "ok"),  # another tenant's
         ([("healthy", "r" * 50 + "eee")], "down"),
         ([("healthy", "e" * 50 + "|...|..")], "ok"),  # it has recovered
@@ -60,5 +71,24 @@ def test_the_viewers_own_rate_counts(own, expected):
     assert overall([outlook("healthy", got(own))], got(own)) == expected
 
 
+def test_requests_that_never_reached_a_name_count():
+    assert overall([outlook("healthy", Lately())], got("ooo.")) == "degraded"
+
+
+@pytest.mark.parametrize(
+    ("history", "unmended", "stands"),
+    [
+        ("eeee||||||", 100, True),
+        ("eeee||||||", 30, False),  # the model has changed its state since
+        ("eeee||||||", 0, False),
+        ("eeee|||.|||", 100, False),
+        ("eeee.||||||", 100, False),
+        ("oooo||||||", 100, False),
+    ],
+)
+def test_errors_stand_while_nothing_has_worked_or_changed(history, unmended, stands):
+    assert any(got(history, unmended)) == stands
+
+
 def test_how_long_it_has_been_so_grows():
-    assert [got("..|" + "eee|" * n + "eee").bad_for for n in (0, 1, 4)] == [0, 10, 40]
+    assert [got("..|" + "eee|" * n + "eee").errors.lasted for n in (0, 1, 4)] == [0, 10, 40]

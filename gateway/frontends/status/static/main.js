@@ -44,7 +44,7 @@ async function fetchReport() {
     return () => showReport(found);
   } catch (error) {
     const why = {
-      TimeoutError: `It has not answered for ${TIMEOUT_MS / 1000} seconds.`,
+      TimeoutError: `It did not answer within ${TIMEOUT_MS / 1000} seconds.`,
       SyntaxError: "Something else answers at /status.",
     };
     return () => showUnreachable(why[error.name] ?? "The connection failed.");

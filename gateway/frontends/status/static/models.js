@@ -34,7 +34,7 @@ export function models(shown, opened, report) {
   return table("models", COLUMNS, shown.map((model) => modelRows(model, opened.has(model.name), report)));
 }
 
-export const stateOn = (replica) => (replica.ejected && !replica.fix ? "ejected" : replica.state);
+export const stateOn = (replica) => (replica.ejected && replica.state === "healthy" ? "ejected" : replica.state);
 const isWell = (replica) => ["healthy", "unverified"].includes(stateOn(replica));
 
 function modelRows(model, open, { problems, time }) {
