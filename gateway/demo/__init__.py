@@ -18,10 +18,20 @@ from gateway.runtime.scratch import Scratch
 _WEIGHTS = "Xenova/all-MiniLM-L6-v2"
 _REVISION = "751bff37182d3f1213fa05d7196b954e230abad9"
 
+# Sky, sand and grass: a PNG file of 48 by 32, and its thumbnail.
+_PICTURE = (
+    "iVBORw0KGgoAAAANSUhEUgAAADAAAAAgAgMAAAApuhOPAAAACVBMVEVaoOb6yDwojEZHZKxPAAAAFklEQVR42mNg"
+    "GGYgFAkQy1mFBAYZBwB7WG+RDM24fAAAAABJRU5ErkJggg=="
+)
+_BANDS = [[90, 160, 230]] * 32 + [[250, 200, 60]] * 8 + [[40, 140, 70]] * 24
+
 # The models' probes. The status page offers them as requests, so each should show something.
 _INPUTS: dict[str, dict[str, Any]] = {
     "audio_segments": {"AUDIO": [0, 0, 0.5, -0.4, 0, 0, 0.3, 0], "SAMPLE_RATE": 50},
     "embed": {"TEXT": ["a cat", "a kitten"]},
+    "image_colours": {"PIXELS": [[colour] * 64 for colour in _BANDS]},
+    "image_decode": {"IMAGE": {"b64": _PICTURE}},
+    "image_summary": {"IMAGE": {"b64": _PICTURE}},
     "shout": {"text_input": "hello there"},
     "spell": {"TEXT": "cat"},
     "word_overlap": {"QUERY": "black cat", "DOCUMENT": "a cat sleeps"},
