@@ -54,9 +54,14 @@ expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="module")
-def triton(tmp_path_factory):
+def sources():
+    return SOURCES
+
+
+@pytest.fixture(scope="module")
+def triton(sources, tmp_path_factory):
     flags = FEW_THREADS, "--disable-auto-complete-config"
-    with Triton(tmp_path_factory.mktemp("triton"), SOURCES, *flags) as server:
+    with Triton(tmp_path_factory.mktemp("triton"), sources, *flags) as server:
         yield server
 
 

@@ -12,37 +12,37 @@ from playwright.sync_api import expect
 
 from gateway.health.samples import FILES
 from tests.frontends.status import check_page
-from tests.frontends.status.check_page import enter_key, names, open_try, run_curl, send
+from tests.frontends.status.check_page import (
+    OPTIONAL,
+    enter_key,
+    names,
+    open_try,
+    run_curl,
+    screenshot,
+    send,
+)
 from tests.frontends.status.many import many_models
 from tests.loading.rig import CONTROL
 from tests.support import repository as models
 from tests.support.repository import ModelSource, both
 from tests.support.servers import FEW_THREADS, Gateway, Triton, wait_for
-from tests.tenants.teams import with_keys
 
 browser, visit = check_page.browser, check_page.visit
+triton, gateway = check_page.triton, check_page.gateway
 PHONE = {"viewport": {"width": 320, "height": 568}}
-SOURCES = {
-    **many_models(40),
-    "worker": models.puppet(),
-    "words": models.counter(),
-    "step": ModelSource("echo", both("X", "FP32", [-1]) + both("TEXT", "BYTES", [1])),
-}
 
 
 @pytest.fixture(scope="module")
-def triton(tmp_path_factory):
-    flags = FEW_THREADS, "--disable-auto-complete-config"
-    with Triton(tmp_path_factory.mktemp("triton"), SOURCES, *flags) as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
-def gateway(triton, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("gateway")
-    tenants = with_keys(folder, ops={"admin": True}, small={"models": ["w*"]})
-    with Gateway(folder, triton, tenants=tenants) as server:
-        yield server
+def sources():
+    required = both("X", "FP32", [-1]) + both("TEXT", "BYTES", [1])
+    optional = both("N", "INT32", [1], OPTIONAL) + both("MASK", "INT32", [-1], OPTIONAL)
+    return {
+        **many_models(40),
+        "worker": models.puppet(),
+        "words": models.counter(),
+        "step": ModelSource("echo", required),
+        "upload": ModelSource("echo", required + optional),
+    }
 
 
 def button(page, name):
@@ -116,6 +116,73 @@ def test_a_key_that_is_given_to_swagger_is_the_tabs_key(visit, triton, tmp_path)
         page.keyboard.press("Enter")
         expect(page.get_by_text("Logout")).to_be_visible()
         assert page.evaluate("Object.values(sessionStorage)") == ["new-key"]
+
+
+def try_infer_on_docs(page, content_type="application/json"):
+    page.locator(".opblock-summary-path[data-path='/infer']").click()
+    button(page, "Try it out").click()
+    page.get_by_label("Request content type").select_option(content_type)
+
+
+def test_docs_keeps_what_is_typed_until_the_key_is_forgotten(visit):
+    page = visit(path="/docs")
+    try_infer_on_docs(page)
+    body, query = page.locator(".body-param__text"), page.get_by_placeholder("model", exact=True)
+    example, typed = body.input_value(), '{"inputs": {"X": [42.5]}}'
+    body.fill(typed)
+    query.fill("worker")
+
+    def cancel():
+        button(page, "Cancel").click()
+        button(page, "Try it out").click()
+
+    def switch_types():
+        for each in "application/octet-stream", "application/json":
+            page.get_by_label("Request content type").select_option(each)
+
+    def decline_reset():
+        page.evaluate("() => { window.confirm = () => false }")
+        button(page, "Reset").click()
+
+    def is_answered():
+        with page.expect_response("**/infer*") as sent:
+            button(page, "Execute").click()
+        return sent.value.ok
+
+    for step in cancel, switch_types, page.reload, decline_reset:
+        step()
+        expect(body).to_have_value(typed)
+        expect(query).to_have_value("worker")
+    wait_for(is_answered, 30)  # Swagger UI takes in a parameter after a pause
+    expect(page.locator(".live-responses-table")).to_contain_text("42.5")
+
+    page.locator(".opblock-section-request-body .examples-select select").select_option("audio")
+    expect(body).to_have_value(re.compile("audio_segments"))
+    page.reload()
+    expect(body).to_have_value(typed)
+
+    page.evaluate("() => { window.confirm = () => true }")
+    page.locator("button.authorize").click()
+    page.get_by_text("Logout").click()
+    enter_key(page, "ops-key")
+    button(page, "Try it out").click()
+    expect(body).to_have_value(example)
+    assert page.evaluate("Object.values(sessionStorage)") == ["ops-key"]
+
+
+def test_the_form_on_docs_has_a_field_for_each_input_of_the_named_model(visit, tmp_path):
+    np.save(tmp_path / "x.npy", np.array([1.5, 2.5]))
+    (tmp_path / "note.txt").write_text("filed")
+    page = visit(path="/docs")
+    try_infer_on_docs(page, "multipart/form-data")
+    page.get_by_placeholder("model", exact=True).fill("upload")
+    page.locator("[data-property-name=X] input").set_input_files(tmp_path / "x.npy")
+    page.locator("[data-property-name=TEXT] input").set_input_files(tmp_path / "note.txt")
+    expect(page.locator("[data-property-name]")).to_have_count(4)
+    with page.expect_response("**/infer*") as sent:
+        button(page, "Execute").click()
+    screenshot(page, "docs-form")
+    assert sent.value.json().get("outputs") == {"X": [1.5, 2.5], "TEXT": ["filed"]}
 
 
 def test_a_reload_and_back_keep_the_filter_the_open_rows_and_the_scroll_position(visit):
@@ -249,6 +316,16 @@ def test_a_numeric_input_takes_a_file_that_says_what_it_replaces_and_can_go_alon
         assert json.loads(answer)["outputs"] == {"X": [7], "TEXT": ["filed"]}
 
 
+def test_a_browser_that_would_round_a_number_sends_nothing(visit, tmp_path):
+    (tmp_path / "note.txt").write_text("filed")
+    page = visit()
+    open_try(page, "step")
+    page.evaluate("delete JSON.rawJSON")
+    page.get_by_label("A file for TEXT").set_input_files(tmp_path / "note.txt")
+    send(page, {"model": "step", "inputs": {"X": [2**53 + 1]}}, "not sent")
+    send(page, {"model": "step", "inputs": {"X": [1]}})
+
+
 def test_copy_keeps_no_break_spaces_and_the_page_says_to_set_the_key(visit):
     page = visit(permissions=["clipboard-read"])
     open_try(page, "step")
@@ -256,6 +333,10 @@ def test_copy_keeps_no_break_spaces_and_the_page_says_to_set_the_key(visit):
     button(page, "Copy").click()
     copied = page.evaluate("navigator.clipboard.readText()")
     assert "10\u00a0km" in copied and copied == page.locator("#curl").text_content()
+    send(page, {"model": "step", "inputs": {"X": [1], "TEXT": "20\u00a0km"}})
+    page.locator("#answer").select_text()
+    page.keyboard.press("Control+C")
+    assert "20\u00a0km" in page.evaluate("navigator.clipboard.readText()")
     expect(page.get_by_text("export KEY=")).to_be_visible()
     page.get_by_label("Include my key").check()
     expect(page.get_by_text("export KEY=")).to_be_hidden()
@@ -287,15 +368,15 @@ def test_the_demos_requests_show_something_and_docs_uploads_a_file(visit, tmp_pa
             lambda: {m["health"] for m in demo.http.get("/models").json()["models"]} == {"healthy"}
         )
         page = visit(None, server=demo)
-        for name, shown in ("spell", "Charlie"), ("audio_segments", "-0.4"), ("shout", "HELLO"):
+        colours = [(name, "#5aa0e6") for name in ("image_colours", "image_summary")]
+        others = ("spell", "Charlie"), ("audio_segments", "-0.4"), ("shout", "HELLO")
+        for name, shown in *colours, ("image_decode", "[250, 200, 60]"), *others:
             open_try(page, name)
             assert shown in send(page)
             button(page, "Close").click()
 
         page.get_by_role("link", name="API", exact=True).click()
-        page.locator(".opblock-summary-path[data-path='/infer']").click()
-        button(page, "Try it out").click()
-        page.get_by_label("Request content type").select_option("multipart/form-data")
+        try_infer_on_docs(page, "multipart/form-data")
         page.get_by_placeholder("model", exact=True).fill("image_summary")
         picture = {"name": "a.jpg", "mimeType": "image/jpeg", "buffer": FILES["jpeg"]}
         page.locator("input[type=file]").set_input_files(picture)

@@ -1,7 +1,10 @@
 // Starts Swagger UI, with the tab's key where one is needed.
 
 import { asUtf8, ask, errorOf, isRefusal, key, signOut, urlOf } from "./api.js";
+import { keepDrafts } from "./docs-drafts.js";
+import { withModelsInputs } from "./docs-form.js";
 import { byId } from "./dom.js";
+import { drafts } from "./drafts.js";
 
 // Swagger UI's Authorize and Logout act on the tab's one key.
 const wrapActions = {
@@ -26,6 +29,9 @@ async function start() {
     byId("key").focus();
     return;
   }
+  const status = await ask("status").then((found) => found.json()).catch(() => null);
+  drafts.belongTo(status?.tenant ?? null);
+  keepDrafts(byId("swagger-ui"));
   const { parameters, oauth } = JSON.parse(byId("swagger-ui").dataset.options);
   const ui = SwaggerUIBundle({
     spec: { servers: [{ url: urlOf("").replace(/\/$/, "") }], ...(await reply.json()) },
@@ -40,7 +46,7 @@ async function start() {
     },
     showMutatedRequest: false, // so that its curl command has the key as it was typed
     ...parameters,
-    plugins: [() => ({ statePlugins: { auth: { wrapActions } } })],
+    plugins: [() => ({ statePlugins: { auth: { wrapActions } }, wrapComponents: { RequestBody: withModelsInputs } })],
   });
   if (oauth) ui.initOAuth(oauth);
   if (key.get()) {

@@ -8,7 +8,12 @@ const LONGEST_ARGUMENT = 20000; // characters; Linux allows 128 KiB
 
 // Keeps the digits of numbers, which JavaScript would round above 2^53.
 const parseExactly = (text) =>
-  JSON.parse(text, (_, value, found) => (typeof value === "number" && JSON.rawJSON ? JSON.rawJSON(found.source) : value));
+  JSON.parse(text, (_, value, found) => {
+    if (typeof value !== "number") return value;
+    if (JSON.rawJSON) return JSON.rawJSON(found.source);
+    if (Math.abs(value) <= Number.MAX_SAFE_INTEGER) return value;
+    throw new Unsendable(`Beside a file, this browser would round ${value}. Use a newer one.`);
+  });
 
 // Indents objects, and leaves lists of values on one line. It changes only the spaces between tokens.
 export function indent(json) {
@@ -47,7 +52,7 @@ function parseObject(text) {
     if (parsed?.constructor !== Object) throw new SyntaxError("it must be an object");
     return parsed;
   } catch (error) {
-    throw new Unsendable(`The request is not valid JSON: ${error.message}`);
+    throw error instanceof Unsendable ? error : new Unsendable(`The request is not valid JSON: ${error.message}`);
   }
 }
 

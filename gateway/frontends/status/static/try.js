@@ -172,7 +172,8 @@ function copy() {
 // Left to itself, the browser would turn no-break spaces into plain ones.
 function copyExactly(event) {
   const selected = getSelection().rangeCount ? getSelection().getRangeAt(0) : null;
-  if (!byId("curl").contains(selected?.commonAncestorContainer ?? null)) return;
+  const block = ["curl", "answer"].map(byId).find((each) => each.contains(selected?.commonAncestorContainer ?? null));
+  if (!block || block.children.length) return; // a stream's lines are elements
   event.clipboardData.setData("text/plain", selected.toString());
   event.preventDefault();
 }
