@@ -39,7 +39,11 @@ check-page: $(VENV)/.dev
 	command -v chromium || command -v chromium-browser || command -v google-chrome || \
 		{ $(APT) update && $(APT) install --yes --no-install-recommends chromium fonts-dejavu-core; }
 	command -v nginx || { $(APT) update && $(APT) install --yes --no-install-recommends nginx-light; }
-	$(BIN)/pytest tests/frontends/status/check_*.py $(ARGS)
+	command -v firefox-esr || command -v firefox || \
+		{ $(APT) update && $(APT) install --yes --no-install-recommends firefox-esr; }
+	command -v geckodriver || test -x .tools/geckodriver/bin/geckodriver || \
+		micromamba create --yes --quiet --prefix .tools/geckodriver --override-channels --channel conda-forge geckodriver
+	PATH="$$PATH:$(CURDIR)/.tools/geckodriver/bin" $(BIN)/pytest tests/frontends/status/check_*.py $(ARGS)
 
 check-redis: $(VENV)/.dev
 	command -v redis-server || command -v valkey-server || test -x .tools/valkey/bin/valkey-server || \
