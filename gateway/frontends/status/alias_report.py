@@ -14,9 +14,12 @@ Targets = dict[Choice, dict[str, Any]]
 
 
 class AliasReport:
-    def __init__(self, directory: Directory, traffic: Traffic, models: ModelReport) -> None:
+    def __init__(
+        self, directory: Directory, traffic: Traffic, judged: Traffic, models: ModelReport
+    ) -> None:
+        """`judged` is the part of the traffic that says whether a target fails."""
         self._settings, self._tenant = directory.settings, directory.tenant
-        self._traffic, self._models = traffic, models
+        self._traffic, self._judged, self._models = traffic, judged, models
 
     def aliases(self) -> list[dict[str, Any]]:
         if not (names := list(filter(self._tenant.may_use, self._settings.aliases))):
@@ -57,7 +60,8 @@ class AliasReport:
 
         grouped = Grouped(self._traffic, target_of)
         requests, errors = (grouped.total(n, MINUTE) for n in (Count.REQUESTS, Count.ERRORS))
-        failing = {each for each, steps in grouped.with_trouble().items() if lately(steps).errors}
+        troubled = Grouped(self._judged, target_of).with_trouble()
+        failing = {each for each, steps in troubled.items() if lately(steps).errors}
         figures, totals = grouped.figures(), defaultdict[str, float](float)
         for (name, choice), count in requests.items():
             totals[name] += count

@@ -1,13 +1,14 @@
 """The rule behind the first sentence: what one viewer's requests get, and would get. No I/O."""
 
 import enum
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from gateway.frontends.status.model_report import DEGRADED, SERVING
-from gateway.telemetry.recent import STEP, Count
+from gateway.telemetry.recent import STEP, Count, Traffic
 from gateway.tensors.tensor import Array
 
 _LEAST_BAD, _SOME, _NEARLY_ALL = 3, 0.1, 0.9
@@ -39,6 +40,13 @@ class Lately(NamedTuple):
     errors: Trouble | None = None
     overloaded: Trouble | None = None
     rate_limited: Trouble | None = None
+
+
+def since_recovery(traffic: Traffic, well_since: Mapping[str, float], now: float) -> Traffic:
+    """Without the steps that had ended when their model last became well."""
+    since = np.array([well_since.get(series.model, -np.inf) for series in traffic.series])
+    ends = (now // STEP + 1 - np.arange(traffic.steps.shape[1])[::-1]) * STEP
+    return replace(traffic, steps=traffic.steps * (ends > since[:, None])[:, :, None])
 
 
 def lately(steps: Array, step_age: float = 0, unmended: float = 0) -> Lately:

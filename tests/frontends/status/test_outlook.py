@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from gateway.frontends.status.outlook import Lately, lately, outlook, overall
-from gateway.telemetry.recent import STEPS, Count
+from gateway.frontends.status.outlook import Lately, lately, outlook, overall, since_recovery
+from gateway.telemetry.recent import STEPS, Count, RecentTraffic, Series, TrafficCounts
 
 KINDS = {
     ".": [],
@@ -88,6 +88,16 @@ def test_requests_that_never_reached_a_name_count():
 )
 def test_errors_stand_while_nothing_has_worked_or_changed(history, unmended, stands):
     assert any(got(history, unmended)) == stands
+
+
+@pytest.mark.parametrize(("well_since", "errors"), [(0, 4), (1065, 3), (1185, None)])
+def test_errors_from_before_a_recovery_are_forgotten(well_since, errors):
+    table, counts = RecentTraffic(lambda: now), TrafficCounts()
+    for now in 1001, 1061, 1121, 1181:
+        counts.add_requests(Series("ann", "", "a", "1"), "model_error", [now / 1000])
+        table.add(counts.take())
+    found = lately(since_recovery(table.read(None), {"a": well_since}, now).steps[0]).errors
+    assert (found and found.bad) == errors
 
 
 def test_how_long_it_has_been_so_grows():
