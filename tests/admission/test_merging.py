@@ -29,6 +29,7 @@ def test_a_job_waits_for_no_call_that_is_unlike_it_nor_long_for_one_that_is_stuc
     assert held.permit.granted_at == held.arrived + 1
 
 
+@pytest.mark.slow
 @KINDS
 @pytest.mark.parametrize(("load", "workers"), [(2, 1), (10, 1), (4, 2)])
 def test_under_overload_the_calls_are_full_and_the_excess_is_refused_at_once(loops, load, workers):

@@ -5,6 +5,8 @@ import random
 import sqlite3
 import zlib
 
+import pytest
+
 from gateway.capture.reader import Filter, Reader
 from gateway.capture.schema import Row
 from gateway.errors import SetupError
@@ -13,6 +15,8 @@ from gateway.replay.selection import Selection
 from tests.capture.rig import records
 from tests.capture.test_files import RELEASED
 from tests.support.damage import ROUNDS, SPLINTERS, splice
+
+pytestmark = pytest.mark.slow
 
 SAMPLE = next(RELEASED.glob("*.sqlite"))
 

@@ -11,6 +11,8 @@ import trustme
 from tests.compatibility.record import FOLDER, assert_holds, read
 from tests.support.servers import COMMAND, Gateway, Server, free_port
 
+pytestmark = pytest.mark.slow
+
 EXIT_CODES = read("commands")
 
 

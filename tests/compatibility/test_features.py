@@ -17,6 +17,8 @@ from tests.support.servers import FEW_THREADS, Gateway, Triton, free_port, wait_
 from tests.tenants.teams import as_tenant, with_keys
 from tests.tenants.tokens import AUDIENCE, ISSUER, Signer, bearer, key_set
 
+pytestmark = pytest.mark.slow
+
 RELEASED, NAMES = read("features"), read("names")
 SIGNER = Signer()
 ADMIN = as_tenant("ops")

@@ -99,6 +99,7 @@ def start_with(path=None):
     Settings.model_validate(json.loads(json.dumps(settings.model_dump(by_alias=True), default=str)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "splinters", "rounds"),
     [

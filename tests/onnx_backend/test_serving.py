@@ -11,6 +11,8 @@ from tests.support.onnx_models import convolution, graph, write_onnx
 from tests.support.repository import ensemble, parameters, tensor
 from tests.support.servers import FEW_THREADS, Gateway, Triton, wait_for
 
+pytestmark = pytest.mark.slow
+
 ONE = 'platform: "onnxruntime_onnx" instance_group { count: 1 }\n'
 # It runs only full batches, or after a wait that no test would sit out by chance.
 FULL = "max_batch_size: 3 dynamic_batching { max_queue_delay_microseconds: 30000000 }\n"

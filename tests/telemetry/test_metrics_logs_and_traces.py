@@ -85,6 +85,7 @@ def test_counts_are_summed_over_workers_and_outlive_one(gateway):
     assert gateway.metric("probe_duration_seconds_count") > 0
 
 
+@pytest.mark.slow
 def test_unknown_names_become_neither_labels_nor_a_flood_of_lines(gateway):
     for index in range(60):
         gateway.infer(f"made-up-{index}", headers=FRESH)
@@ -134,6 +135,7 @@ def collector():
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_a_request_is_a_span_with_its_stages_and_metrics_can_move(triton, collector, tmp_path):
     (url, spans), port = collector, free_port()
     env = {"OTEL_EXPORTER_OTLP_ENDPOINT": url}

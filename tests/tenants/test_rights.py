@@ -163,6 +163,7 @@ def test_an_ensemble_does_not_open_its_steps(gateway):
     assert_error(gateway.infer("part", X, as_tenant("other")), 404, "not_found")
 
 
+@pytest.mark.slow
 def test_only_an_admin_sees_the_text_of_errors_on_health_pages(gateway, triton):
     def pages(tenant):
         paths = "/health/deep", "/health/ready", "/health/triton", "/v2/models/private/ready"

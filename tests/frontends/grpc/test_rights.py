@@ -20,6 +20,8 @@ from tests.support.grpc_calls import (
 from tests.support.servers import Triton, wait_for
 from tests.tenants.tokens import AUDIENCE, ISSUER, Signer, key_set
 
+pytestmark = pytest.mark.slow
+
 KEYS = {name: f"{name}-key-0123456789abcdef" for name in ("other", "user", "admin", "slow", "gone")}
 CALLERS = ("nobody", "wrong", "other", "user", "admin")
 OK, NO_KEY, DENIED, HIDDEN = "OK", "UNAUTHENTICATED", "PERMISSION_DENIED", "NOT_FOUND"

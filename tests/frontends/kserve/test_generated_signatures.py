@@ -19,6 +19,7 @@ from tests.support.servers import FEW_THREADS, Gateway, Triton
 
 pytestmark = pytest.mark.slow
 
+# Set SIGNATURE_SEED to draw other signatures.
 SEED = int(os.environ.get("SIGNATURE_SEED", "0"))
 REQUESTS = 20  # for each model
 NOT_IN_JSON = ("FP16", "BF16")  # on Triton's port

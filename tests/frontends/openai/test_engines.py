@@ -22,9 +22,7 @@ from tests.frontends.openai.setting import (
 from tests.support.servers import Gateway, wait_for
 from tests.text.samples import write_tokenizer
 
-pytestmark = pytest.mark.slow
-
-pytestmark = OLD_ROUTE_IS_NO_ERROR
+pytestmark = [pytest.mark.slow, OLD_ROUTE_IS_NO_ERROR]
 
 TEA = script("tea", " is", " hot", pieces=True)
 SCHEMA = {"type": "object", "properties": {"price": {"type": "number", "maximum": 0.5}}}

@@ -14,6 +14,8 @@ from tests.frontends.openai.setting import (
 )
 from tests.support.servers import Gateway
 
+pytestmark = pytest.mark.slow
+
 TEMPLATE = """\
 {% for tool in tools or [] %}{{ tool | tojson }}
 {% endfor %}

@@ -13,6 +13,8 @@ from tests.support import repository as models
 from tests.support.client import assert_error
 from tests.support.servers import Gateway, wait_for
 
+pytestmark = pytest.mark.slow
+
 SOURCES = {
     "split": models.puppet(ALL_VERSIONS),
     "private": models.puppet("max_batch_size: 4 dynamic_batching {}"),
