@@ -14,7 +14,9 @@ from benchmarks.soak import text_traffic, traffic
 from benchmarks.soak.client import Answer, Connection
 from benchmarks.soak.traffic import stream_events, through_alias
 from tests.tenants.teams import as_tenant
+from tests.tenants.tokens import Signer, bearer
 
+SIGNER = Signer()
 KINDS = [*traffic.KINDS, *text_traffic.KINDS]
 STATUSES = {
     "invalid_request": 400,
@@ -48,7 +50,9 @@ class Results:
 class Caller:
     def __init__(self, name, rng, faults, operator, results, grace):
         self._name, self._rng, self._faults, self._operator = name, rng, faults, operator
-        self._key = as_tenant(rng.choice(["search", "batch"]))
+        tenant = str(rng.choice(["search", "batch"]))
+        by_token = rng.random() < 0.5
+        self._key = bearer(SIGNER.token(sub=name, team=tenant)) if by_token else as_tenant(tenant)
         self._results, self._grace = results, grace
         self._connection = None
         self._sent = 0

@@ -1,6 +1,7 @@
 """Does what an operator does while traffic runs: edits the config file, loads and unloads."""
 
 import asyncio
+import hashlib
 import math
 import signal
 from collections import Counter
@@ -9,9 +10,10 @@ from time import monotonic
 import httpx
 import yaml
 
-from benchmarks.soak.callers import RECOVERY_SECONDS
+from benchmarks.soak.callers import RECOVERY_SECONDS, SIGNER
 from benchmarks.soak.traffic import ALIAS, MODELS, ON_DEMAND, TARGETS
 from tests.tenants.teams import as_tenant, with_keys
+from tests.tenants.tokens import AUDIENCE, ISSUER, key_set
 
 APPLIES_WITHIN = 2.0
 REFUSAL = "not reloading"  # how the log line about a bad file begins
@@ -22,10 +24,20 @@ def alias_with(weights):
 
 
 def shared_settings(folder):
-    """Tenants, an alias, and loading on demand."""
-    tenants = {"search": {"share": 3}, "batch": {}, "guest": {"models": ["text"]}}
+    """Tenants with plain keys, hashed keys and tokens; an alias; loading on demand."""
+    tenants = with_keys(
+        folder,
+        search={"share": 3, "claims": {"team": "search"}},
+        batch={"claims": {"team": "batch"}},
+        guest={"models": ["text"]},
+        ops={"admin": True},
+    )
+    (folder / "search.keys").write_text(f"sha256:{hashlib.sha256(b'search-key').hexdigest()}\n")
+    (folder / "jwks.json").write_bytes(key_set(SIGNER))
     return {
-        "tenants": with_keys(folder, **tenants, ops={"admin": True}),
+        "auth": {"oidc": {"issuer": ISSUER, "audience": AUDIENCE, "jwks_file": "jwks.json"}},
+        "tenants": tenants,
+        "scale_to_zero": True,
         "aliases": alias_with([1, 1]),
         "loading": {"on_demand": True, "max_models": len(MODELS) + len(ON_DEMAND) // 2},
     }
