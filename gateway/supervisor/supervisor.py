@@ -48,6 +48,7 @@ class Supervisor:
         self._settings = settings
         self._ports = ports
         self._repository = repository
+        self._given = arguments
         self._arguments = [
             *(f"--{kind}-port={port}" for kind, port in ports.items()),
             *(f"--{kind}-address=127.0.0.1" for kind in ports),
@@ -61,7 +62,7 @@ class Supervisor:
 
     def _start(self) -> None:
         self._checked = self._settings.current
-        flags = control_flags(self._checked, self._arguments)
+        flags = control_flags(self._checked, self._given)
         self._started_empty = self._start_failed and _LOAD_ALL in flags
         if self._started_empty:  # or one model that cannot load would keep all others away
             flags.remove(_LOAD_ALL)
