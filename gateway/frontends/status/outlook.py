@@ -1,14 +1,16 @@
 """The rule behind the first sentence: what one viewer's requests get, and would get. No I/O."""
 
 import enum
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
 
 from gateway.frontends.status.model_report import DEGRADED, SERVING
-from gateway.telemetry.recent import STEP, Count, Traffic
+from gateway.routing.aliases import Aliases, listed
+from gateway.telemetry.recent import STEP, Count, Series, Traffic
 from gateway.tensors.tensor import Array
 
 _LEAST_BAD, _SOME, _NEARLY_ALL = 3, 0.1, 0.9
@@ -42,11 +44,37 @@ class Lately(NamedTuple):
     rate_limited: Trouble | None = None
 
 
-def since_recovery(traffic: Traffic, well_since: Mapping[str, float], now: float) -> Traffic:
-    """Without the steps that had ended when their model last became well."""
-    since = np.array([well_since.get(series.model, -np.inf) for series in traffic.series])
+def since_recovery(traffic: Traffic, well_since: Callable[[Series], float], now: float) -> Traffic:
+    """Without the failures of steps that had ended when their series' model last became well."""
+    since = np.array([well_since(series) for series in traffic.series])
     ends = (now // STEP + 1 - np.arange(traffic.steps.shape[1])[::-1]) * STEP
-    return replace(traffic, steps=traffic.steps * (ends > since[:, None])[:, :, None])
+    steps, mended = traffic.steps.copy(), ends <= since[:, None]
+    errors = steps[..., Count.ERRORS] * mended
+    refusals = (steps[..., Count.REFUSALS] - steps[..., Count.RATE_LIMITED]) * mended
+    steps[..., Count.ERRORS] -= errors
+    steps[..., Count.REFUSALS] -= refusals
+    steps[..., Count.REQUESTS] -= errors + refusals
+    return replace(traffic, steps=steps)
+
+
+def recovery_times(
+    ready: Iterable[tuple[str, str, float]], aliases: Aliases
+) -> Callable[[Series], float]:
+    """`ready` has the name, version and start of each model that serves on a replica.
+
+    The one that has served longest counts, since another's start mends nothing.
+    """
+    first: dict[tuple[str, str], float] = {}
+    for name, version, since in sorted(ready, key=itemgetter(2), reverse=True):
+        first[name, version] = first[name, ""] = since
+
+    def well_since(series: Series) -> float:
+        if series.model or not series.alias:
+            return first.get((series.model, series.version), -np.inf)
+        targets = {(each.model, each.version) for each in listed(aliases, series.alias)}
+        return min((first[each] for each in targets if each in first), default=-np.inf)
+
+    return well_since
 
 
 def lately(steps: Array, step_age: float = 0, unmended: float = 0) -> Lately:

@@ -20,7 +20,7 @@ from gateway.frontends.status.alias_report import AliasReport
 from gateway.frontends.status.event_report import describe_events
 from gateway.frontends.status.figures import NO_TRAFFIC, Grouped
 from gateway.frontends.status.model_report import ModelReport, name_order, sick_first
-from gateway.frontends.status.outlook import since_recovery
+from gateway.frontends.status.outlook import recovery_times, since_recovery
 from gateway.frontends.status.rollout_report import describe_rollouts
 from gateway.frontends.status.summary import summarize
 from gateway.health import explain
@@ -111,8 +111,8 @@ def _report(directory: Directory, of_all: Traffic, loadable: frozenset[str]) -> 
     traffic = _as_seen(directory, of_all)
     queued = sum(map(Counter, board[QUEUED].values()), Counter[str]())
     report = ModelReport(directory, traffic, queued, loadable)
-    well = sorted((h.since, h.name) for h in worker.health.snapshot.all_models() if h.ready)
-    judged = since_recovery(traffic, {name: since for since, name in well}, monotonic())
+    ready = ((h.name, h.version, h.since) for h in worker.health.snapshot.all_models() if h.ready)
+    judged = since_recovery(traffic, recovery_times(ready, directory.settings.aliases), monotonic())
     models, aliases = report.models(), AliasReport(directory, traffic, judged, report).aliases()
     rollouts = describe_rollouts(directory, report)
     return {

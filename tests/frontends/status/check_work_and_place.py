@@ -185,6 +185,36 @@ def test_the_form_on_docs_has_a_field_for_each_input_of_the_named_model(visit, t
     assert sent.value.json().get("outputs") == {"X": [1.5, 2.5], "TEXT": ["filed"]}
 
 
+def test_the_form_on_docs_loads_no_model_while_its_name_is_typed(visit, tmp_path):
+    shops = dict.fromkeys(["shop-1", "shop-12"], models.puppet())
+    with (
+        Triton(tmp_path / "triton", shops, *CONTROL) as triton,
+        Gateway(tmp_path, triton, loading={"on_demand": True}) as gateway,
+    ):
+        page = visit(None, path="/docs", server=gateway)
+        try_infer_on_docs(page, "multipart/form-data")
+        field = page.get_by_placeholder("model", exact=True)
+        for name in shops:
+            with page.expect_response("**/models"):
+                field.fill(name)
+        field.blur()
+        expect(page.locator("[data-property-name=X]")).to_be_visible()
+        listed = gateway.http.get("/models").json()["models"]
+        assert [each["name"] for each in listed if each["loaded"]] == ["shop-12"]
+
+
+def test_the_filter_is_forgotten_with_the_key(visit):
+    page = visit()
+    page.locator("#filter").fill("model_0")
+    page.reload()
+    page.locator("#forget-key").click()
+    expect(page.locator("#filter")).to_have_value("")
+    page.reload()
+    enter_key(page, "small-key")
+    expect(page.locator("#facts")).to_contain_text("tenant small")
+    expect(page.locator("#filter")).to_have_value("")
+
+
 def test_a_reload_and_back_keep_the_filter_the_open_rows_and_the_scroll_position(visit):
     page = visit()
     page.locator("#filter").fill("model_0")

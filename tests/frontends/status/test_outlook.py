@@ -3,7 +3,15 @@
 import numpy as np
 import pytest
 
-from gateway.frontends.status.outlook import Lately, lately, outlook, overall, since_recovery
+from gateway.config.settings import Settings
+from gateway.frontends.status.outlook import (
+    Lately,
+    lately,
+    outlook,
+    overall,
+    recovery_times,
+    since_recovery,
+)
 from gateway.telemetry.recent import STEPS, Count, RecentTraffic, Series, TrafficCounts
 
 KINDS = {
@@ -90,14 +98,38 @@ def test_errors_stand_while_nothing_has_worked_or_changed(history, unmended, sta
     assert any(got(history, unmended)) == stands
 
 
-@pytest.mark.parametrize(("well_since", "errors"), [(0, 4), (1065, 3), (1185, None)])
-def test_errors_from_before_a_recovery_are_forgotten(well_since, errors):
+def after_recovery(series, code, ready):
+    """The steps of four requests, a minute apart, of which the last came at 1181."""
     table, counts = RecentTraffic(lambda: now), TrafficCounts()
     for now in 1001, 1061, 1121, 1181:
-        counts.add_requests(Series("ann", "", "a", "1"), "model_error", [now / 1000])
+        counts.add_requests(Series("ann", *series), code, [now / 1000])
         table.add(counts.take())
-    found = lately(since_recovery(table.read(None), {"a": well_since}, now).steps[0]).errors
+    well_since = recovery_times(ready, Settings(aliases={"front": "a"}).aliases)
+    return since_recovery(table.read(None), well_since, now).steps[0]
+
+
+@pytest.mark.parametrize(
+    ("series", "ready", "errors"),
+    [
+        (("", "a", "1"), [("a", "1", 0)], 4),
+        (("", "a", "1"), [("a", "1", 1065)], 3),
+        (("", "a", "1"), [("a", "1", 1185)], None),
+        (("", "a", "1"), [("a", "1", 0), ("a", "1", 1185)], 4),  # another replica has started
+        (("", "a", "1"), [("a", "1", 0), ("a", "2", 1185)], 4),
+        (("", "a", ""), [("a", "2", 1185)], None),
+        (("front", "", ""), [("a", "1", 1185)], None),  # no target could be chosen
+        (("front", "", ""), [("b", "1", 1185)], 4),
+    ],
+)
+def test_errors_from_before_a_recovery_are_forgotten(series, ready, errors):
+    found = lately(after_recovery(series, "unavailable", ready)).errors
     assert (found and found.bad) == errors
+
+
+@pytest.mark.parametrize(("code", "kept"), [("ok", 4), ("rate_limited", 4), ("overloaded", 1)])
+def test_a_recovery_forgets_only_what_it_can_have_mended(code, kept):
+    steps = after_recovery(("", "a", "1"), code, [("a", "1", 1185)])
+    assert steps[:, Count.REQUESTS].sum() == kept
 
 
 def test_how_long_it_has_been_so_grows():

@@ -11,11 +11,14 @@ export const key = {
   forget: () => sessionStorage.removeItem(NAME),
 };
 
-// Forgets the key and what was typed with it. False if the user would rather keep them.
+export const PLACE = "triton-gateway-place";
+
+// Forgets the key, and what was typed and opened with it. False if the user would rather keep them.
 export function signOut() {
   if (drafts.exist() && !confirm("Forget the key, and the requests that you have edited?")) return false;
   drafts.clear();
   key.forget();
+  sessionStorage.removeItem(PLACE);
   return true;
 }
 

@@ -13,8 +13,19 @@ function fieldOf({ datatype, shape, takes_file: takesAnyFile }) {
   return isOneValue ? { type: "string", default: "", description: `${datatype}, as JSON.` } : { ...FILE, description: `A .npy file of ${datatype}.` };
 }
 
+async function wouldLoad(model) {
+  const listed = await ask("models").then((reply) => reply.json()).catch(() => null);
+  return listed?.models?.find(({ name }) => name === model)?.loaded !== true;
+}
+
 // Null if there is no such model.
 async function fieldsOf(model) {
+  // To describe a model loads it, and half of one name may be all of another.
+  const field = document.activeElement;
+  if (field.value === model && (await wouldLoad(model))) {
+    if (field === document.activeElement) await new Promise((left) => field.addEventListener("blur", left, { once: true }));
+    if (field.value !== model) return null;
+  }
   const reply = await ask(`status/example?model=${encodeURIComponent(model)}`).catch(() => null);
   return reply?.ok ? (await reply.json()).inputs.map((input) => [input.name, fieldOf(input)]) : null;
 }

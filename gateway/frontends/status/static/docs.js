@@ -6,6 +6,8 @@ import { withModelsInputs } from "./docs-form.js";
 import { byId } from "./dom.js";
 import { drafts } from "./drafts.js";
 
+const TIMEOUT_MS = 4000;
+
 // Swagger UI's Authorize and Logout act on the tab's one key.
 const wrapActions = {
   authorize: (original) => (given) => {
@@ -29,9 +31,12 @@ async function start() {
     byId("key").focus();
     return;
   }
-  const status = await ask("status").then((found) => found.json()).catch(() => null);
-  drafts.belongTo(status?.tenant ?? null);
-  keepDrafts(byId("swagger-ui"));
+  // A draft that was filed under no tenant would be shown to the next one.
+  const status = await ask("status", { signal: AbortSignal.timeout(TIMEOUT_MS) }).then((found) => found.json()).catch(() => null);
+  if (status?.gateway_version) {
+    drafts.belongTo(status.tenant);
+    keepDrafts(byId("swagger-ui"));
+  }
   const { parameters, oauth } = JSON.parse(byId("swagger-ui").dataset.options);
   const ui = SwaggerUIBundle({
     spec: { servers: [{ url: urlOf("").replace(/\/$/, "") }], ...(await reply.json()) },

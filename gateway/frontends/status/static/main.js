@@ -6,7 +6,7 @@ import { drafts } from "./drafts.js";
 import { isFiltering, matching, scrollToBest } from "./filter.js";
 import { clock, counted } from "./format.js";
 import { models, totals } from "./models.js";
-import { openModels, scrollToPlace, wholeLists } from "./place.js";
+import { forgetPlace, openModels, scrollToPlace, wholeLists } from "./place.js";
 import { rollouts } from "./rollouts.js";
 import { aliases, events, problems, tenants } from "./sections.js";
 import { closeTry, followHistory, openTry } from "./try.js";
@@ -150,6 +150,7 @@ byId("key-form").addEventListener("submit", (event) => {
 
 byId("forget-key").addEventListener("click", () => {
   if (!signOut()) return;
+  forgetPlace();
   askForKey();
   refresh();
 });

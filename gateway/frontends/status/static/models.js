@@ -34,8 +34,9 @@ export function models(shown, opened, report) {
   return table("models", COLUMNS, shown.map((model) => modelRows(model, opened.has(model.name), report)));
 }
 
-export const stateOn = (replica) => (replica.ejected && replica.state === "healthy" ? "ejected" : replica.state);
-const isWell = (replica) => ["healthy", "unverified"].includes(stateOn(replica));
+const WELL = ["healthy", "unverified"];
+export const stateOn = (replica) => (replica.ejected && WELL.includes(replica.state) ? "ejected" : replica.state);
+const isWell = (replica) => WELL.includes(stateOn(replica));
 
 function modelRows(model, open, { problems, time }) {
   const replicas = model.versions.flatMap((version) => version.replicas);

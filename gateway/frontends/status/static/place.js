@@ -1,16 +1,21 @@
 // The reader's place: the filter, the open rows and the scroll position.
 // The browser cannot restore it, since the rows arrive after the page has loaded.
 
+import { PLACE } from "./api.js";
 import { byId } from "./dom.js";
 
-const NAME = "triton-gateway-place";
-
 const isReturn = ["reload", "back_forward"].includes(performance.getEntriesByType("navigation")[0]?.type);
-const left = (isReturn && JSON.parse(sessionStorage.getItem(NAME))) || {};
+const left = (isReturn && JSON.parse(sessionStorage.getItem(PLACE))) || {};
 
 export const openModels = new Set(left.openModels);
 export const wholeLists = new Set(left.wholeLists);
 byId("filter").value = left.filter ?? "";
+
+export function forgetPlace() {
+  openModels.clear();
+  wholeLists.clear();
+  byId("filter").value = "";
+}
 
 // Call it once the rows are there.
 export function scrollToPlace() {
@@ -21,5 +26,5 @@ export function scrollToPlace() {
 addEventListener("pagehide", () => {
   if (byId("report").hidden) return;
   const opened = { openModels: [...openModels], wholeLists: [...wholeLists] };
-  sessionStorage.setItem(NAME, JSON.stringify({ address: location.href, scrollY, filter: byId("filter").value, ...opened }));
+  sessionStorage.setItem(PLACE, JSON.stringify({ address: location.href, scrollY, filter: byId("filter").value, ...opened }));
 });
