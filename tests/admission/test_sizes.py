@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
@@ -63,6 +64,15 @@ def test_a_request_that_must_be_alone_is_and_takes_only_every_second_turn():
     together = Counter(caller.ended for caller in sim.callers)
     assert {together[caller.ended] for caller in alone if caller.done()} == {1}
     assert 0.4 < sim.served(10, alone) * 0.04 / 10 <= 0.5
+
+
+def test_nothing_follows_a_request_that_must_be_alone_while_triton_waits_to_fill_its_batch():
+    sim = Simulation(10, batch=8, instances=2)
+    sim.model = replace(sim.model, batch_delay=0.1)
+    sim.workers[0].scheduler.add_replica("a", sim.model)
+    alone, other = sim.call(60, alone=True), sim.call(60)
+    sim.run(1)
+    assert 0.1 < other.permit.granted_at - alone.permit.granted_at < 0.2
 
 
 def test_a_request_that_must_be_alone_leaves_the_other_instances_working():

@@ -14,6 +14,7 @@ from gateway.errors import Overloaded
 from gateway.tensors.model import Model, TensorSpec
 from gateway.tensors.tensor import Request, Tensor
 from tests.admission.simulation import Simulation
+from tests.admission.test_scheduler import cap
 
 KB, MB = 10**3, 10**6
 LIMITS = Limits(max_queued_bytes=256 * MB)
@@ -181,6 +182,13 @@ def test_a_reply_that_finds_no_room_is_refused_before_its_deadline(worker):
     *_, last = [worker.ask(ReplyForecast(100 * MB)) for _ in range(2)]
     worker.run(59)
     assert last.error.reason == "bytes"
+
+
+def test_a_reply_that_waits_for_room_holds_no_slot_of_max_inflight(worker):
+    cap(worker.sim.workers[0], "a", 3)
+    assert sent([worker.ask(ReplyForecast(100 * MB)) for _ in range(2)]) == [0]
+    worker.run(0.1)
+    assert sent([worker.ask(ReplyForecast(KB)) for _ in range(3)]) == [0, 1]
 
 
 def test_requests_that_fill_the_budget_can_still_be_answered(worker):
