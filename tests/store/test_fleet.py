@@ -171,17 +171,17 @@ def test_a_supervised_triton_starts_without_what_is_unloaded_or_the_stores_passw
 
 
 class TestOnDemand:
-    @pytest.fixture(scope="class")
+    @pytest.fixture
     @staticmethod
-    def rig(tmp_path_factory):
-        folder = tmp_path_factory.mktemp("on-demand")
+    def rig(tmp_path):
+        """New for each test, since a gateway remembers for a minute who has used a model."""
         settings = {
             "loading": {"on_demand": True, "max_models": 3, "max_overlap": 9},
             "health": {"probe_interval_ms": 200},
         }
-        with new_store(folder) as store, Triton(folder, SOURCES, *CONTROL) as triton:
+        with new_store(tmp_path) as store, Triton(tmp_path, SOURCES, *CONTROL) as triton:
             sites = [
-                Site(folder / name, triton, store=store.setting, workers=workers, **settings)
+                Site(tmp_path / name, triton, store=store.setting, workers=workers, **settings)
                 for name, workers in (("a", 1), ("b", 2))
             ]
             with running(*sites):
@@ -244,6 +244,8 @@ class TestOnDemand:
 
     def test_a_model_that_a_client_calls_on_tritons_own_port_stays(self, rig):
         _, triton, (a, _) = rig
+        for name in ("m0", "m1", "m3"):
+            a.ran(name)
         body = {"inputs": [{"name": "X", "datatype": "FP32", "shape": [1], "data": [1]}]}
         for _ in range(10):  # more than the probes that may be under way
             assert triton.request("POST", "/v2/models/m0/infer", json=body).is_success
@@ -253,6 +255,8 @@ class TestOnDemand:
 
     def test_while_the_store_is_away_what_the_other_may_use_stays(self, rig):
         store, triton, (a, b) = rig
+        for site, name in ((a, "m0"), (b, "m3"), (a, "m4")):
+            site.ran(name)
         with callers(1, lambda: b.infer("m3", X)) as results, store.away():
             wait_until_store_is((a, b), down=1)
             assert_error(a.infer("m5", X), 503, "unavailable", "the store is away")
@@ -264,6 +268,8 @@ class TestOnDemand:
 
     def test_a_sequence_outlasts_the_gateway_that_began_it(self, rig):
         _, triton, (a, b) = rig
+        for name in ("m1", "m5"):
+            a.ran(name)
         b.infer("sum", {"X": [1]}, parameters={"sequence_id": 6, "sequence_start": True})
         a.ran("m0")
         b.stop()
@@ -271,19 +277,19 @@ class TestOnDemand:
             a.ran(name)
         last = a.infer("sum", {"X": [1]}, parameters={"sequence_id": 6, "sequence_end": True})
         loaded = held(triton)
-        b.start()
         assert last.json()["outputs"]["TOTAL"] == [[2]]
         # Its last probes may look like another client's calls, and so decide which third one stays.
         assert len(loaded) == 3 and {"sum", "m4"} < loaded
 
     def test_a_gateway_that_is_killed_holds_nothing(self, rig):
         store, triton, (a, b) = rig
-        loaded = held(triton) - {"sum"}
-        with callers(3, lambda: b.infer(random.choice(sorted(loaded)), X), pause=0) as results:
+        together(b.ran, loaded := NAMES[3:])
+        assert held(triton) == set(loaded)
+        with callers(3, lambda: b.infer(random.choice(loaded), X), pause=0) as results:
             wait_for_more(results, 10)
         for process in b.family():
             process.send_signal(signal.SIGKILL)
-        assert "m1" not in loaded and a.ran("m1") == "m1/1"
+        assert a.ran("m1") == "m1/1"
         with store.away():  # alone, it knows what is safe
             wait_until_store_is([a], down=1)
             assert a.ran("m2") == "m2/1"
