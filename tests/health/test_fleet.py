@@ -30,7 +30,8 @@ class Fleet:
             replica.catalog.change_counters(dict.fromkeys(found, Counters()), self.now)
         self.evaluator = HealthEvaluator(LiveSettings(Settings(health=health)), HealthSnapshot())
         self.run(3)
-        assert all(each.state == "healthy" for each in self.evaluator.snapshot.all_models())
+        states = [each.state for each in self.evaluator.snapshot.all_models()]
+        assert states == ["healthy"] * replicas * len(found)
 
     def run(self, seconds):
         """Returns the replica and the name of each probe."""

@@ -77,7 +77,7 @@ def test_a_poisoned_replica_is_left_in_time_and_all_of_them_turn_the_gateway_unr
     for replica in first:
         replica.poisoned = True
     sim.run(16)
-    assert sim.outcomes["served"] >= 0.97 * sim.outcomes.total()
+    assert sim.outcomes["served"] >= 0.97 * sim.outcomes.total() > 0
     assert sim.ready() and last.address not in sim.ever_down | sim.ever_ejected
 
     last.poisoned = True

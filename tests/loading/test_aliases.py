@@ -132,7 +132,8 @@ def test_a_key_stays_on_its_target_and_moves_only_to_a_weight_that_grows(site):
     counted = before + 2 * first.count("m/1")
     wait_for(lambda: site.metric("version_requests_total", model="m", version="1") == counted)
     assert site.metric("version_duration_seconds_count", model="m", version="2")
-    assert all(line["version"] for line in site.log_lines() if line.get("code") == "ok")
+    logged = {line["version"] for line in site.log_lines() if line.get("code") == "ok"}
+    assert logged and logged <= {"1", "2"}
     site.change(aliases=ALIASES | {"m": split("m", 20, 80)})
     moves = Counter(zip(first, [site.ran("m", key) for key in KEYS], strict=True))
     assert moves["m/1", "m/2"] and moves["m/1", "m/1"] and not moves["m/2", "m/1"]

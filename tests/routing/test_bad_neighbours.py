@@ -51,7 +51,7 @@ def test_every_good_request_is_served(gateway, model, how):
         faults.callers(1, bad) as failed,
     ):
         wait_for(lambda: gateway.metric("retries_total", model=model, reason="shared_batch") > 30)
-    assert all([*response.json()["outputs"].values()] == [["hi"]] for response in good)
+    assert good and all([*each.json()["outputs"].values()] == [["hi"]] for each in good)
     assert {response.status_code for response in failed} == {502 if how == "raise" else 400}
 
 
