@@ -205,7 +205,9 @@ def test_queries_and_docs_name_metrics_that_exist(stack):
     wait_for(lambda: "gateway_replicas_wanted" in scraped())
     assert {metric.name for metric in Metrics().all(Metric)} >= NOT_IN_THE_DEMO - OF_THE_COORDINATOR
     known = scraped() | NOT_IN_THE_DEMO
-    for query in shipped_queries():
+    queries = list(shipped_queries())
+    assert queries
+    for query in queries:
         ask_prometheus(stack, "query", query=query)
         assert set(re.findall(r"\b(?:gateway|nv)_\w+", query)) <= known, query
 

@@ -22,7 +22,9 @@ _SIGNS_OF_FAILURE = "  failed  ", "The first to fail"  # in the output of `docto
 
 def blocks(page):
     """The language and the text of each code block."""
-    return re.findall(r"^```(\w+)\n(.*?)^```$", (ROOT / "docs" / page).read_text(), re.M | re.S)
+    found = re.findall(r"^```(\w+)\n(.*?)^```$", (ROOT / "docs" / page).read_text(), re.M | re.S)
+    assert found, f"{page} has nothing to follow"
+    return found
 
 
 class Reader:

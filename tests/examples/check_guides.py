@@ -27,7 +27,9 @@ def test_the_guide_works_as_written(url, guide):
     page = (ROOT / f"docs/{guide}.md").read_text()
     page = page.replace("localhost:8080", url.removeprefix("http://"))
     names, printed = {}, io.StringIO()
-    for language, text in re.findall(r"^```(\w+)\n(.*?)^```$", page, re.M | re.S):
+    blocks = re.findall(r"^```(\w+)\n(.*?)^```$", page, re.M | re.S)
+    assert blocks
+    for language, text in blocks:
         if language == "python":
             with contextlib.redirect_stdout(printed := io.StringIO()):
                 exec(text, names)

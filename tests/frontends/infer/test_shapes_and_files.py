@@ -156,5 +156,6 @@ def test_the_docs_page_has_a_schema_and_examples(gateway):
     document = gateway.http.get("/openapi.json").json()
     body = document["paths"]["/infer"]["post"]["requestBody"]["content"]["application/json"]
     schema = document["components"]["schemas"][body["schema"]["$ref"].rsplit("/")[-1]]
+    assert body["examples"]
     for example in body["examples"].values():
         assert example["value"].keys() <= schema["properties"].keys()

@@ -198,7 +198,9 @@ def test_the_page_needs_no_key_and_docs_asks_a_browser_for_one(site):
     assert "default-src 'none'" in policy and not re.search(r"unsafe|\*|http|data:", policy)
     docs = site.http.get("/docs", headers={**nobody, "Accept": "text/html"})
     assert (page.status_code, docs.status_code) == (200, 401)
-    for link in re.findall(r'(?:src|href)="([^"#]+\.\w+)"', page.text + docs.text):
+    links = re.findall(r'(?:src|href)="([^"#]+\.\w+)"', page.text + docs.text)
+    assert {"js", "css"} <= {link.rpartition(".")[2] for link in links}
+    for link in links:
         asset = site.http.get(page.url.join(link), headers=nobody)
         again = site.http.get(asset.url, headers={"If-None-Match": asset.headers["etag"]})
         assert (asset.url.port, asset.status_code, again.status_code) == (site.port, 200, 304)
