@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import Any
 
 from gateway.frontends.directory import Directory
-from gateway.frontends.status.figures import IDLE, NO_TRAFFIC, Grouped
+from gateway.frontends.status.figures import IDLE, NO_TRAFFIC, Grouped, with_trouble
 from gateway.frontends.status.model_report import DEGRADED, SERVING, WELL, WORST_FIRST, ModelReport
 from gateway.frontends.status.outlook import lately
 from gateway.routing.aliases import Choice, by_weight, listed
@@ -60,7 +60,7 @@ class AliasReport:
 
         grouped = Grouped(self._traffic, target_of)
         requests, errors = (grouped.total(n, MINUTE) for n in (Count.REQUESTS, Count.ERRORS))
-        troubled = Grouped(self._judged, target_of).with_trouble()
+        troubled = with_trouble(self._judged, target_of)
         failing = {each for each, steps in troubled.items() if lately(steps).errors}
         figures, totals = grouped.figures(), defaultdict[str, float](float)
         for (name, choice), count in requests.items():

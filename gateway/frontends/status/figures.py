@@ -62,11 +62,6 @@ class Grouped:
         totals = self._steps[:, -steps:, count].sum(axis=1)
         return dict(zip(self._groups, totals.tolist(), strict=True))
 
-    def with_trouble(self) -> dict[Any, Array]:
-        """The counts by step, of the groups that have had an error or a refusal."""
-        bad = self._steps[:, :, [Count.ERRORS, Count.REFUSALS]].any(axis=(1, 2))
-        return {key: self._steps[n] for n, key in enumerate(self._groups) if bad[n]}
-
     def figures(self, history: bool = False) -> dict[Any, Figures]:
         """NaN, which orjson writes as null, stands for a latency with no requests."""
         totals = self._steps.sum(axis=1).astype(np.int64)
@@ -90,6 +85,17 @@ class Grouped:
         rates[:, -1] = self._rates * shown
         plots = {name: rates[:, :, count].round(2) for name, count in _PLOTTED.items()}
         return plots | {"mean_ms": _mean_ms(rates)}
+
+
+def with_trouble(traffic: Traffic, key: Callable[[Series], Hashable]) -> dict[Any, Array]:
+    """The counts by step, summed by key, where there has been an error or a refusal."""
+    bad = traffic.steps[..., [Count.ERRORS, Count.REFUSALS]].any(axis=(1, 2))
+    groups: dict[Any, list[int]] = {key(traffic.series[row]): [] for row in np.flatnonzero(bad)}
+    groups.pop(None, None)
+    for row, series in enumerate(traffic.series if groups else ()):
+        if (found := key(series)) in groups:
+            groups[found].append(row)
+    return {each: traffic.steps[rows].sum(0, np.float64) for each, rows in groups.items()}
 
 
 def _by_row(columns: dict[str, Any]) -> list[Figures]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from gateway.frontends.directory import Directory
 from gateway.frontends.status.faults import Problem, kind_of, target_label, way_around
-from gateway.frontends.status.figures import Grouped
+from gateway.frontends.status.figures import with_trouble
 from gateway.frontends.status.model_report import WELL
 from gateway.frontends.status.outlook import Lately, Trouble, lately
 from gateway.health import explain
@@ -36,7 +36,7 @@ class Requests:
     def _by(
         self, key: Callable[[Series], Hashable], unmended: Callable[[Any], float] = lambda _: 0
     ) -> dict[Any, Lately]:
-        troubled = Grouped(self._traffic, key).with_trouble().items()
+        troubled = with_trouble(self._traffic, key).items()
         return {each: lately(steps, self._now % STEP, unmended(each)) for each, steps in troubled}
 
     def by_name(self) -> dict[str, Lately]:
