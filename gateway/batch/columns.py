@@ -1,6 +1,7 @@
 """Which column of a table fills which input. No I/O."""
 
 import math
+import re
 import unicodedata
 from collections.abc import Iterable
 
@@ -27,6 +28,14 @@ def vector_input(target: Target) -> TensorSpec | None:
 
 def _is_open_vector(spec: TensorSpec) -> bool:
     return spec.dims[-1] == -1 and spec.datatype != BYTES
+
+
+def _stray(names: list[str]) -> str | None:
+    """Where any number of values fits, a forgotten --keep would silently change every answer."""
+    unnumbered = [name for name in names if not re.search(r"\d", name)]
+    if len(names) - len(unnumbered) > 1:
+        return next(iter(unnumbered), None)
+    return next((name for name in names if re.search(r"(^|[\W_])id$", folded(name))), None)
 
 
 class Columns:
@@ -57,7 +66,7 @@ class Columns:
         self.numeric = numeric + (self._values if is_numeric else [])
 
     def notes(self) -> list[str]:
-        """Where any number of values fits, nothing else would show a forgotten --keep."""
+        """Names alone do not show every forgotten --keep."""
         if not self._vector or self._vector.dims[-1] != -1:
             return []
         first, last = (quoted(self._header[self._values[index]]) for index in (0, -1))
@@ -104,6 +113,12 @@ class Columns:
                 f"{vector.label} takes {wanted} values, and {len(names)} columns are not kept "
                 f"({'such as ' * (len(names) > 8)}{shown}); give it a column for each value, "
                 "and name each other column with --keep"
+            )
+        if vector.dims[-1] == -1 and (stray := _stray(names)):
+            raise SetupError(
+                f"the column {quoted(stray)} does not look like a value of {vector.label}; to copy "
+                f"it to the output, add --keep {quoted(stray)}; if it is a value, number all the "
+                "values' columns, as in v1, v2, v3"
             )
 
     def fill(self, row: Row, record: list[str], marks: str) -> None:

@@ -211,3 +211,18 @@ def test_quotes_that_may_swallow_rows_need_the_users_word(read):
 def test_a_column_with_no_name_is_kept_by_its_number(read):
     assert read(",a,b\n0,1,2\n", VECTOR) == ["column 1 has no name; give it one, or add --keep 1"]
     assert read(",a,b\n0,1,2\n", VECTOR, ["1"]) == [{"1": "0", "X": "[1,2]"}]
+
+
+@pytest.mark.parametrize(
+    ("header", "stray"), [("id,t1,t2", "id"), ("p0,p1,label", "label"), ("a,User ID,b", "User ID")]
+)
+def test_a_vector_of_any_length_takes_no_column_that_is_unlike_the_others(read, header, stray):
+    text, target = f"{header}\n7,7,7\n", model(X=("FP32", (-1,)))
+    with pytest.raises(SetupError, match=f'add --keep "{stray}"'):
+        read(text, target)
+    assert read(text, target, keep=[stray]) == [{stray: "7", "X": "[7,7]"}]
+
+
+@pytest.mark.parametrize("header", ["a,b,c", "x1,y1,x2", "height,valid,co2"])
+def test_it_takes_columns_that_are_alike(read, header):
+    assert read(f"{header}\n1,2,3\n", model(X=("FP32", (-1,)))) == [{"X": "[1,2,3]"}]
