@@ -128,7 +128,7 @@ def test_the_guides_keys_file_is_mounted_and_another_user_may_read_it(tmp_path):
     mounts = {each["target"]: each["source"] for each in gateway["volumes"]}
     keys = tmp_path / mounts[gateway["environment"]["GATEWAY_AUTH__API_KEYS_FILE"]]
     assert keys.stat().st_mode & stat.S_IROTH and "/dev/shm" in mounts
-    assert (tmp_path / "ops.key").read_text().strip() not in keys.read_text()
+    assert (tmp_path / "compose.key").read_text().strip() not in keys.read_text()
 
 
 def test_only_the_gateway_and_prometheus_can_reach_triton():

@@ -22,7 +22,10 @@ _SIGNS_OF_FAILURE = "  failed  ", "The first to fail"  # in the output of `docto
 
 def blocks(page):
     """The language and the text of each code block."""
-    found = re.findall(r"^```(\w+)\n(.*?)^```$", (ROOT / "docs" / page).read_text(), re.M | re.S)
+    text = (ROOT / "docs" / page).read_text()
+    # These formats have no comments, so the sentence before names the file.
+    text = re.sub(r"`(\S+)`:\n\n```(?:csv|jsonl)\n", r"\g<0># \1\n", text)
+    found = re.findall(r"^```(\w+)\n(.*?)^```$", text, re.M | re.S)
     assert found, f"{page} has nothing to follow"
     return found
 

@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-FOR_DEVELOPERS = {"dev", "fuzz"}  # `make` installs these, with constraints.txt
+FOR_DEVELOPERS = {"dev", "fuzz", "test"}  # `make` installs these, with constraints.txt
 # Unlike the time, this does not depend on the machine's load.
 MAX_REJECTED = 10
 BACKSTOP_SECONDS = 300

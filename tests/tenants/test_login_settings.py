@@ -122,6 +122,7 @@ def test_without_the_extra_it_says_what_to_install(check, monkeypatch):
 
 
 def test_the_guides_example_is_valid(check, tmp_path):
-    (tmp_path / "ops.keys").write_text("a-key")
+    for tenant in "search", "analytics", "ops":
+        (tmp_path / f"{tenant}.keys").write_text(f"{tenant}-key")
     (example,) = [text for _, text in blocks("tenants.md") if "oidc:" in text]
     assert not check(example)[1]

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gateway.config.rollout import Aliases
 from gateway.frontends.status.model_report import DEGRADED, SERVING
-from gateway.routing.aliases import Aliases, listed
+from gateway.routing.aliases import listed
 from gateway.telemetry.recent import STEP, Count, Series, Traffic
 from gateway.tensors.tensor import Array
 
