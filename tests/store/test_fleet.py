@@ -187,6 +187,13 @@ class TestOnDemand:
             with running(*sites):
                 yield store, triton, sites
 
+    @staticmethod
+    def load_through_both(a, b, *names):
+        """Otherwise the other would count each load as a use, whenever it came to notice it."""
+        for name in names:
+            a.ran(name)
+            b.ran(name)
+
     def test_requests_to_both_share_one_load(self, rig):
         _, triton, sites = rig
         assert together(lambda each: each.ran("m0"), sites * 3) == ["m0/1"] * 6
@@ -214,6 +221,7 @@ class TestOnDemand:
 
     def test_the_least_recently_used_over_both_leaves_though_both_probe(self, rig):
         _, triton, (a, b) = rig
+        self.load_through_both(a, b, "m2", "m3", "m4")
         for site, name in ((b, "m2"), (a, "m3"), (b, "m4"), (b, "m2")):
             site.ran(name)
         assert held(triton) == {"m2", "m3", "m4"}
@@ -243,9 +251,8 @@ class TestOnDemand:
         assert "sum" not in held(triton), "the other gateway's probes are no open sequence"
 
     def test_a_model_that_a_client_calls_on_tritons_own_port_stays(self, rig):
-        _, triton, (a, _) = rig
-        for name in ("m0", "m1", "m3"):
-            a.ran(name)
+        _, triton, (a, b) = rig
+        self.load_through_both(a, b, "m0", "m1", "m3")
         body = {"inputs": [{"name": "X", "datatype": "FP32", "shape": [1], "data": [1]}]}
         for _ in range(10):  # more than the probes that may be under way
             assert triton.request("POST", "/v2/models/m0/infer", json=body).is_success
