@@ -43,6 +43,7 @@ _LIST_EVERY, _WAITS_AT_MOST = 5.0, 1.0
 class Body:
     plain: bytes
     settings: Settings
+    states: object
     expires: float
 
     @functools.cached_property
@@ -81,10 +82,11 @@ class Reports:
 
     async def _body(self, directory: Directory, loadable: frozenset[str]) -> Body:
         now, viewer = monotonic(), (directory.tenant.name, *directory.access.closed)
+        settings, states = directory.settings, _states(directory)
         self._bodies = {
             key: body
             for key, body in self._bodies.items()
-            if now < body.expires and body.settings is directory.settings
+            if now < body.expires and body.settings is settings and body.states == states
         }
         if viewer not in self._bodies:
             traffic, began = await _traffic(directory), thread_time()
@@ -92,8 +94,19 @@ class Reports:
                 _report(directory, traffic, loadable), option=orjson.OPT_SERIALIZE_NUMPY
             )
             lasts = min(_REUSE_FACTOR * (thread_time() - began), _REUSE_AT_MOST)
-            self._bodies[viewer] = Body(plain, directory.settings, monotonic() + lasts)
+            self._bodies[viewer] = Body(plain, settings, states, monotonic() + lasts)
         return self._bodies[viewer]
+
+
+def _states(directory: Directory) -> object:
+    """No body outlasts these, or one worker would say "Working" after another had said not."""
+    health = directory.worker.health
+    return (
+        health.why_not_ready(),
+        [each.up for each in health.snapshot.replicas.values()],
+        [each.state for each in health.snapshot.all_models()],
+        max(directory.worker.link.board[EVENTS], default=0),
+    )
 
 
 async def _traffic(directory: Directory) -> Traffic:

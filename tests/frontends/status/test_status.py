@@ -55,8 +55,12 @@ def status(site, tenant="ops"):
     return site.http.get("/status", headers=bearer(tenant)).raise_for_status().json()
 
 
-def entry(site, name, section="models", tenant="ops"):
-    return next(each for each in status(site, tenant)[section] if each["name"] == name)
+def named(entries, name):
+    return next(each for each in entries if each["name"] == name)
+
+
+def entry(site, name):
+    return named(status(site)["models"], name)
 
 
 def wait_for_event(site, kind, pattern, tenant="ops"):
@@ -72,9 +76,13 @@ def test_figures_and_the_real_split_are_summed_over_the_workers(site):
     site.infer("split", X, version=2, parameters={"sleep_ms": 300}).raise_for_status()
     assert_error(site.infer("split", {"X": "text"}, version=1), 400, "invalid_request")
     site.infer("split", X, bearer("small"), version=1).raise_for_status()
-    wait_for(lambda: all(entry(site, "split")["requests"] == 43 for _ in range(6)))
 
-    model, alias = entry(site, "split"), entry(site, "split", "aliases")
+    def agreed():
+        reports = [status(site) for _ in range(6)]
+        return all(named(each["models"], "split")["requests"] == 43 for each in reports) and reports
+
+    report = wait_for(agreed)[-1]
+    model, alias = named(report["models"], "split"), named(report["aliases"], "split")
     assert (model["errors"], model["invalid"], model["state"]) == (0, 1, "healthy")
     assert model["p50_ms"] < 275 < model["p99_ms"]
     assert [(v["version"], v["requests"], len(v["replicas"])) for v in model["versions"]] == [
@@ -85,7 +93,7 @@ def test_figures_and_the_real_split_are_summed_over_the_workers(site):
         (0.75, ran.count("split/1") / 40),
         (0.25, ran.count("split/2") / 40),
     ]
-    assert entry(site, "user", "tenants")["model_seconds"] >= 0.3
+    assert named(report["tenants"], "user")["model_seconds"] >= 0.3
 
     own = status(site, "small")
     assert [(t["name"], t["share"], t["requests"]) for t in own["tenants"]] == [("small", 3, 1)]
@@ -238,9 +246,11 @@ def test_figures_outlast_a_worker_and_errors_count_while_triton_is_down(site, tr
     wait_for(lambda: site.status("ready") == 200)
     assert entry(site, "split")["requests"] == before["requests"] > 0
 
-    for triton in tritons:
+    for triton, state in zip(tritons, ("degraded", "down"), strict=True):
         triton.stop()
-    wait_for(lambda: status(site)["state"] == "down")
+        wait_for(lambda state=state: status(site)["state"] == state, every=0)
+        # Each worker has made a report just before, and must not give that one again.
+        assert {status(site)["state"] for _ in range(12)} == {state}
     assert re.match("Not working: Triton at .* is not reachable", status(site)["summary"])
     wait_for_event(site, "health", "Triton is not reachable")
     assert_error(site.infer("total", {"X": [1]}), 503, "unavailable")
