@@ -160,7 +160,7 @@ class Metrics:
             found |= metric.take()
         for (name, labels), (amount, *_) in found.items():
             if name == self._tenant_seconds.name:
-                self.recent.add(Series(labels[0], "", labels[1], ""), Count.MODEL_SECONDS, amount)
+                self.recent.add(Series(labels[0], "", "", ""), Count.MODEL_SECONDS, amount)
         return found
 
     def take_gauges(self) -> Counts:
