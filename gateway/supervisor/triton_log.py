@@ -10,6 +10,7 @@ from gateway.telemetry.logs import fields, log
 from gateway.triton import messages
 
 _MAX_LINE = 4096
+_HAS_MARK = ", as it begins with a byte-order mark; save it as UTF-8 without one"
 
 
 class TritonLog:
@@ -18,6 +19,7 @@ class TritonLog:
         self.stuck = False  # Triton is waiting for a load that will never end
         self.serving = False  # from then on, a line may hold what a caller has sent
         self._failures: dict[str, str] = {}  # the reason, by model
+        self._saw_mark = False
         self._tail: deque[str] = deque(maxlen=15)
         self._thread = threading.Thread(target=self._read, args=[output], daemon=True)
         self._thread.start()
@@ -31,6 +33,7 @@ class TritonLog:
     def _handle_line(self, line: str) -> None:
         if not line.startswith(("+-", "| ")):  # Triton's tables would fill the whole tail
             self._tail.append(line[:300])
+        self._saw_mark |= bool(messages.LOG_BYTE_ORDER_MARK.search(line))
         if self.serving and not messages.LOG_OF_LOADER.match(line):
             log.log(_level(line), "%s", line, extra=fields(source="triton"))
             return
@@ -41,6 +44,8 @@ class TritonLog:
         no_file = messages.LOG_NO_MODEL_FILE.search(line)
         if found := no_file or messages.LOG_LOAD_FAILURE.search(line):
             why = found["why"].replace("\\n", " ")
+            if self._saw_mark and why.startswith(messages.UNREADABLE_CONFIG):
+                why, self._saw_mark = why + _HAS_MARK, False
             if not self.serving:
                 self._failures[found["model"]] = why
             self.loading.discard(found["model"])

@@ -129,5 +129,8 @@ LOG_NO_MODEL_FILE = re.compile(
     r"Failed to preinitialize Python stub: "
     r"(?P<why>Python model file not found in '.*/(?P<model>[^/]+)/\d+/[^/]+')"
 )
+# The line comes before the load's failure. These are the first bytes of each byte-order mark.
+LOG_BYTE_ORDER_MARK = re.compile(r"ModelConfig: 1:1: Interpreting non ascii codepoint (239|25[45])")
+UNREADABLE_CONFIG = "failed to read text proto"
 LOG_ROUTINE = re.compile(r"CUDA|Cuda|NVML|DCGM|pinned|^(I\d{4} .*\.cc:|\+-|\| )")
 LOG_WARNING = re.compile(r"^[EWF]\d{4} ")

@@ -171,3 +171,18 @@ def test_a_misplaced_model_file_ends_the_start_and_is_named(tmp_path, misplaced,
         gateway.__exit__()
     summary = gateway.log().partition("triton-gateway: ")[2].splitlines()[1]
     assert summary.startswith('model "m" failed to load') and cause in summary
+
+
+def test_a_byte_order_mark_in_a_config_is_named(tmp_path):
+    encodings = {"a": "utf-8-sig", "b": "utf-8", "c": "utf-16"}
+    gateway = supervised(tmp_path, dict.fromkeys(encodings, models.puppet()))
+    for name, encoding in encodings.items():
+        config = gateway.repository / name / "config.pbtxt"
+        config.write_text(config.read_text() + "\nno_such_field: 1", encoding)
+    try:
+        assert gateway.launch().process.wait(60) == 1
+    finally:
+        gateway.__exit__()
+    failures = re.findall(r'(?m)^model "(.)" failed to load: (.*)', gateway.log())
+    named = {name: "byte-order mark" in why for name, why in failures}
+    assert named == {"a": True, "b": False, "c": True}
