@@ -12,6 +12,9 @@ from gateway.errors import SetupError, nearest, quoted
 from gateway.tensors.model import TensorSpec
 from gateway.tensors.tensor import BYTES
 
+# As in id, user_id, userId and id_user, and the names that pandas gives to its index.
+_ID = re.compile(r"(?i:(^|[\W_])(uu|gu)?id$|^id[\W_]\D|^index$|^unnamed: \d+$)|[a-z\d]I[dD]$")
+
 
 def folded(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
@@ -33,9 +36,8 @@ def _is_open_vector(spec: TensorSpec) -> bool:
 def _stray(names: list[str]) -> str | None:
     """Where any number of values fits, a forgotten --keep would silently change every answer."""
     unnumbered = [name for name in names if not re.search(r"\d", name)]
-    if len(names) - len(unnumbered) > 1:
-        return next(iter(unnumbered), None)
-    return next((name for name in names if re.search(r"(^|[\W_])id$", folded(name))), None)
+    odd = unnumbered if len(names) - len(unnumbered) > 1 else []
+    return next(iter([*filter(_ID.search, names), *odd]), None)
 
 
 class Columns:

@@ -214,7 +214,19 @@ def test_a_column_with_no_name_is_kept_by_its_number(read):
 
 
 @pytest.mark.parametrize(
-    ("header", "stray"), [("id,t1,t2", "id"), ("p0,p1,label", "label"), ("a,User ID,b", "User ID")]
+    ("header", "stray"),
+    [
+        ("id,t1,t2", "id"),
+        ("p0,p1,label", "label"),
+        ("a,User ID,b", "User ID"),
+        ("PassengerId,age,fare", "PassengerId"),
+        ("customerID,a,b", "customerID"),
+        ("id_user,a,b", "id_user"),
+        ("UUID,a,b", "UUID"),
+        ("s3_id,t1,t2", "s3_id"),
+        ("Unnamed: 0,age,co2", "Unnamed: 0"),
+        ("index,x,y", "index"),
+    ],
 )
 def test_a_vector_of_any_length_takes_no_column_that_is_unlike_the_others(read, header, stray):
     text, target = f"{header}\n7,7,7\n", model(X=("FP32", (-1,)))
@@ -223,6 +235,8 @@ def test_a_vector_of_any_length_takes_no_column_that_is_unlike_the_others(read, 
     assert read(text, target, keep=[stray]) == [{stray: "7", "X": "[7,7]"}]
 
 
-@pytest.mark.parametrize("header", ["a,b,c", "x1,y1,x2", "height,valid,co2"])
+@pytest.mark.parametrize(
+    "header", ["a,b,c", "x1,y1,x2", "height,valid,co2", "ACID,GRID,pH", "id_1,id_2,id_3"]
+)
 def test_it_takes_columns_that_are_alike(read, header):
     assert read(f"{header}\n1,2,3\n", model(X=("FP32", (-1,)))) == [{"X": "[1,2,3]"}]
