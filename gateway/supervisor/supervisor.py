@@ -74,6 +74,8 @@ class Supervisor:
             flags += [f"--load-model={name}" for name in names]
         arguments = [*self._arguments, *flags]
         self._model_control = _control_mode(arguments) == "explicit"
+        if _names_models(arguments) and not self._model_control:  # Triton would print its usage
+            raise SetupError("Triton's --load-model needs --model-control-mode=explicit; add that")
         self._triton = LocalTriton(self._repository, arguments, capture=True)
         self._started_at = self._reported_at = monotonic()
         assert self._triton.process.stdout
@@ -178,11 +180,12 @@ def control_flags(settings: Settings, given: Sequence[str]) -> list[str]:
     hosts = re.findall(r"--(?:grpc|http)-address[= ](\S+)", words)
     published = not all(re.fullmatch(r"127\.[\d.]+|localhost|\[?::1\]?", host) for host in hosts)
     uses_http = "--http-port" in words  # restricting loads would restrict the index too
-    if _control_mode(given) or ((published or uses_http) and not settings.needs_model_control):
-        return []
-    chosen = settings.loading.on_demand or any(word.startswith("--load-model") for word in given)
-    flags = ["--model-control-mode=explicit", *([] if chosen else [_LOAD_ALL])]
-    if not (uses_http or re.search(r"--http-restricted-api[= ][^:]*model-repository", words)):
+    flags = []
+    if not _control_mode(given) and (settings.needs_model_control or not (published or uses_http)):
+        chosen = settings.loading.on_demand or _names_models(given)
+        flags = ["--model-control-mode=explicit", *([] if chosen else [_LOAD_ALL])]
+    is_owners = uses_http or re.search(r"--http-restricted-api[= ][^:]*model-repository", words)
+    if _control_mode([*given, *flags]) == "explicit" and not is_owners:
         flags.append(f"--http-restricted-api=model-repository:gateway={secrets.token_hex()}")
     return flags
 
@@ -197,6 +200,10 @@ def models_without(repositories: list[str], unloaded: frozenset[str]) -> list[st
         for each in folders
         if unloaded.isdisjoint([each.name, *read_steps(str(each.parent), each.name)])
     )
+
+
+def _names_models(arguments: Sequence[str]) -> bool:
+    return any(word.startswith("--load-model") for word in arguments)
 
 
 def _control_mode(arguments: Sequence[str]) -> str:

@@ -43,7 +43,7 @@ class TritonLog:
             self.loading.discard(found["model"])
         no_file = messages.LOG_NO_MODEL_FILE.search(line)
         if found := no_file or messages.LOG_LOAD_FAILURE.search(line):
-            why = found["why"].replace("\\n", " ")
+            why = found["why"].replace("\\n", " ").replace('\\"', '"')
             if self._saw_mark and why.startswith(messages.UNREADABLE_CONFIG):
                 why, self._saw_mark = why + _HAS_MARK, False
             if not self.serving:
@@ -60,8 +60,10 @@ class TritonLog:
 
     def report(self) -> str:
         failures = [f'model "{n}" failed to load: {why}' for n, why in self._failures.items()]
-        tail = ["The end of its log:", *(f"  {line}" for line in self._tail.copy())]
-        return "".join(f"\n{line}" for line in failures + (tail if self._tail else []))
+        # Triton's orderly exit would scroll a known cause away.
+        last = [e for e in self._tail.copy() if not (failures and messages.LOG_ROUTINE.search(e))]
+        tail = ["The end of its log:", *(f"  {line}" for line in last)]
+        return "".join(f"\n{line}" for line in failures + (tail if last else []))
 
 
 def _level(line: str) -> int:

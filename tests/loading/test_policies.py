@@ -124,6 +124,8 @@ def test_a_cured_model_is_reloaded_again_but_not_for_ever():
         ({}, ["--http-restricted-api", "model-repository:a=b"], [EXPLICIT, "--load-model=*"]),
         ({}, ["--http-port=8000"], []),
         ({}, ["--model-control-mode=none"], []),
+        ({}, [EXPLICIT, "--load-model=a"], [NO_HTTP]),
+        ({}, [EXPLICIT, "--http-port=8000"], []),
         ({}, ["--grpc-address=0.0.0.0"], []),
         ({}, ["--http-address", "10.0.0.2"], []),
         (ADMIN, [], [EXPLICIT, "--load-model=*", NO_HTTP]),

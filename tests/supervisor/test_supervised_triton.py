@@ -12,7 +12,7 @@ from tests.health import faults
 from tests.health.faults import PHOTO, X, callers, messages, supervised
 from tests.support import repository as models
 from tests.support.repository import Control
-from tests.support.servers import is_running, wait_for
+from tests.support.servers import Gateway, is_running, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -157,6 +157,7 @@ def test_a_model_that_fails_to_load_is_named_with_the_reason(loading):
     report = gateway.log().partition("triton-gateway: ")[2]
     assert report.startswith("Triton exited with code 1")
     assert re.search(r'model "slow" failed to load: .*the weights are missing', report)
+    assert "unloading models" not in report
 
 
 @pytest.mark.parametrize(
@@ -171,6 +172,17 @@ def test_a_misplaced_model_file_ends_the_start_and_is_named(tmp_path, misplaced,
         gateway.__exit__()
     summary = gateway.log().partition("triton-gateway: ")[2].splitlines()[1]
     assert summary.startswith('model "m" failed to load') and cause in summary
+
+
+def test_load_model_with_no_model_control_is_refused_in_a_line(tmp_path):
+    arguments = "--model-repository", tmp_path, "--", "--load-model=m", "--model-control-mode=none"
+    gateway = Gateway(tmp_path, arguments=("serve", *arguments))
+    try:
+        assert gateway.launch().process.wait(60) == 1
+    finally:
+        gateway.__exit__()
+    (line,) = gateway.log().splitlines()
+    assert "--load-model needs --model-control-mode=explicit" in line
 
 
 def test_a_byte_order_mark_in_a_config_is_named(tmp_path):
