@@ -40,6 +40,7 @@ def sources():
         **many_models(40),
         "worker": models.puppet(),
         "words": models.counter(),
+        "single": ModelSource("echo", both("X", "FP32", [1])),
         "step": ModelSource("echo", required),
         "upload": ModelSource("echo", required + optional),
     }
@@ -185,6 +186,35 @@ def test_the_form_on_docs_has_a_field_for_each_input_of_the_named_model(visit, t
     assert sent.value.json().get("outputs") == {"X": [1.5, 2.5], "TEXT": ["filed"]}
 
 
+def test_the_form_on_docs_sends_what_it_shows_after_a_reset_or_a_switch(visit):
+    page = visit(path="/docs")
+    try_infer_on_docs(page, "multipart/form-data")
+    model, parts = (
+        page.get_by_placeholder("model", exact=True),
+        page.locator("[data-property-name]"),
+    )
+    x, n = (page.locator(f"[data-property-name={name}] input") for name in "XN")
+    model.fill("single")
+    x.fill("5")
+    page.locator(".try-out__btn.reset").wait_for()
+    model.fill("upload")  # its X takes a file
+    n.fill("7")
+    expect(x).to_have_value("5")
+
+    page.evaluate("() => { window.confirm = () => true }")
+    button(page, "Reset").click()
+    expect(n).to_have_value("")
+    expect(x).to_have_attribute("type", "file")
+    expect(parts).to_have_count(4)
+
+    n.fill("8")
+    page.locator(".try-out__btn.reset").wait_for()
+    page.get_by_label("Request content type").select_option("application/json")
+    expect(page.locator(".body-param__text")).to_have_value(re.compile('"inputs"'))
+    page.get_by_label("Request content type").select_option("multipart/form-data")
+    expect(n).to_have_value("8")
+
+
 def test_the_form_on_docs_loads_no_model_while_its_name_is_typed(visit, tmp_path):
     shops = dict.fromkeys(["shop-1", "shop-12"], models.puppet())
     with (
@@ -213,6 +243,16 @@ def test_the_filter_is_forgotten_with_the_key(visit):
     enter_key(page, "small-key")
     expect(page.locator("#facts")).to_contain_text("tenant small")
     expect(page.locator("#filter")).to_have_value("")
+
+
+def test_the_filter_outlives_a_refused_key_and_only_its_tenant_gets_it(visit):
+    page = visit()
+    page.locator("#filter").fill("model_0")
+    for tenant, kept in ("ops", "model_0"), ("small", ""):
+        page.evaluate("sessionStorage.setItem('triton-gateway-key', 'revoked')")
+        enter_key(page, f"{tenant}-key")
+        expect(page.locator("#facts")).to_contain_text(f"tenant {tenant}")
+        expect(page.locator("#filter")).to_have_value(kept)
 
 
 def test_a_reload_and_back_keep_the_filter_the_open_rows_and_the_scroll_position(visit):

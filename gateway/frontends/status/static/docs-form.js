@@ -41,14 +41,32 @@ export const withModelsInputs = (RequestBody, { React, Im, specSelectors }) => (
   }, [model]);
   if (!isOurs) return React.createElement(RequestBody, props);
 
-  // A part that was filled in for another model would still be sent, so it stays in sight.
+  // A part that was filled in for another model would still be sent, so it stays in sight, as what it was.
   const filled = Im.Map.isMap(props.requestBodyValue) ? props.requestBodyValue.filter((part) => part?.get?.("value")) : Im.Map();
   const left = [...filled.entries()].map(([name, part]) => [name, typeof part.get("value") === "string" ? { type: "string" } : FILE]);
+  const fits = ([name, field]) => left.every(([other, was]) => other !== name || was.format === field.format);
   const requestBody = props.requestBody
     .set("description", "Name the model above, to get a field for each of its inputs.")
     .updateIn(["content", FORM, "schema", "properties"], (listed) =>
-      fields ? Im.OrderedMap([...left, ...fields].map(([name, field]) => [name, Im.fromJS(field)])) : listed);
+      fields ? Im.OrderedMap([...left, ...fields.filter(fits)].map(([name, field]) => [name, Im.fromJS(field)])) : listed);
   // An input that is left empty is left out.
   const getComponent = (name, ...more) => (name === "ParameterIncludeEmpty" ? () => null : props.getComponent(name, ...more));
   return React.createElement(RequestBody, { ...props, requestBody, getComponent });
+};
+
+// Left to itself, Swagger UI resets the form to parts that the model lacks, and shows a form's inner state as JSON.
+export const emptiesForm = {
+  wrapSelectors: {
+    selectDefaultRequestBodyValue: (original, { oas3Selectors }) => (state, ...operation) =>
+      operation[0] === OPERATION[0] && oas3Selectors.requestContentType(...operation) === FORM ? "{}" : original(...operation),
+  },
+  wrapActions: {
+    // It would merge the empty form into the filled one.
+    setRequestBodyValue: (original) => ({ value, pathMethod }) => original({ value: value?.size === 0 ? undefined : value, pathMethod }),
+    setRequestContentType: (original, { oas3Actions, oas3Selectors }) => ({ value, pathMethod }) => {
+      const was = oas3Selectors.requestContentType(...pathMethod);
+      if (was === FORM && value !== FORM) oas3Actions.setRequestBodyValue({ value: undefined, pathMethod });
+      return original({ value, pathMethod });
+    },
+  },
 };

@@ -2,7 +2,7 @@
 
 import { asUtf8, ask, errorOf, isRefusal, key, signOut, urlOf } from "./api.js";
 import { keepDrafts } from "./docs-drafts.js";
-import { withModelsInputs } from "./docs-form.js";
+import { emptiesForm, withModelsInputs } from "./docs-form.js";
 import { byId } from "./dom.js";
 import { drafts } from "./drafts.js";
 
@@ -51,7 +51,7 @@ async function start() {
     },
     showMutatedRequest: false, // so that its curl command has the key as it was typed
     ...parameters,
-    plugins: [() => ({ statePlugins: { auth: { wrapActions } }, wrapComponents: { RequestBody: withModelsInputs } })],
+    plugins: [() => ({ statePlugins: { auth: { wrapActions }, oas3: emptiesForm }, wrapComponents: { RequestBody: withModelsInputs } })],
   });
   if (oauth) ui.initOAuth(oauth);
   if (key.get()) {

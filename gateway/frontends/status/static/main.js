@@ -6,7 +6,7 @@ import { drafts } from "./drafts.js";
 import { isFiltering, matching, scrollToBest } from "./filter.js";
 import { clock, counted } from "./format.js";
 import { models, totals } from "./models.js";
-import { forgetPlace, openModels, scrollToPlace, wholeLists } from "./place.js";
+import { forgetPlace, openModels, placeBelongsTo, scrollToPlace, wholeLists } from "./place.js";
 import { rollouts } from "./rollouts.js";
 import { aliases, events, problems, tenants } from "./sections.js";
 import { closeTry, followHistory, openTry } from "./try.js";
@@ -90,6 +90,7 @@ function showReport(found) {
   const isFirst = !receivedAt;
   [report, receivedAt] = [found, Date.now()];
   drafts.belongTo(report.tenant);
+  placeBelongsTo(report.tenant);
   const up = report.replicas.filter((replica) => replica.up).length;
   const facts = [
     `${up} of ${counted(report.replicas.length, "replica")} up`,

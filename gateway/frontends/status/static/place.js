@@ -11,6 +11,14 @@ export const openModels = new Set(left.openModels);
 export const wholeLists = new Set(left.wholeLists);
 byId("filter").value = left.filter ?? "";
 
+let owner = left.tenant;
+
+// A filter may name another tenant's model.
+export function placeBelongsTo(tenant) {
+  if (owner !== undefined && owner !== tenant) forgetPlace();
+  owner = tenant;
+}
+
 export function forgetPlace() {
   openModels.clear();
   wholeLists.clear();
@@ -26,5 +34,5 @@ export function scrollToPlace() {
 addEventListener("pagehide", () => {
   if (byId("report").hidden) return;
   const opened = { openModels: [...openModels], wholeLists: [...wholeLists] };
-  sessionStorage.setItem(PLACE, JSON.stringify({ address: location.href, scrollY, filter: byId("filter").value, ...opened }));
+  sessionStorage.setItem(PLACE, JSON.stringify({ tenant: owner, address: location.href, scrollY, filter: byId("filter").value, ...opened }));
 });
