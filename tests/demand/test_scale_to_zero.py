@@ -110,6 +110,8 @@ def test_only_a_request_that_could_run_asks_for_a_triton(tmp_path):
         for path in ("/health/deep", "/models", "/v1/models", "/v2/models/m", "/v2/models/m/ready"):
             gateway.http.get(path, headers=team)
         assert gateway.infer("m", X).status_code == 401
+        state, sentence = summary(gateway, headers=team)
+        assert state == "ok" and sentence.startswith("Scaled to zero")
         assert gateway.infer("other", X, team).status_code == 503
         assert gateway.infer("m", X, team | {"X-Priority": "low"}).status_code == 504
         assert (
@@ -120,13 +122,19 @@ def test_only_a_request_that_could_run_asks_for_a_triton(tmp_path):
         with open_request(gateway.port, b"{", "/v2/models/m/infer", 99, lines) as stalled:
             assert b" 504 " in stalled.recv(100)
         assert gateway.metric("replicas_wanted") == 0
-        state, sentence = summary(gateway, headers=team)
-        assert state == "ok" and sentence.startswith("Scaled to zero")
 
         assert_error(gateway.infer("m", X, team), 504, "deadline_exceeded", "no Triton")
         assert gateway.metric("replicas_wanted", model="") == 0.01
         with fails("DEADLINE_EXCEEDED", "deadline_exceeded", "no Triton"):
             port.infer(floats("m", [1]), metadata=[(k.lower(), v) for k, v in team.items()])
+
+
+def test_the_status_says_so_when_no_triton_comes(tmp_path):
+    with Gateway(tmp_path, nowhere(), scale_to_zero=True) as gateway:
+        for _ in range(3):
+            assert gateway.infer("m", X, timeout_ms=20).status_code == 504
+        said = "down", "Not working: no Triton came in time for the latest requests."
+        wait_for(lambda: summary(gateway) == said)
 
 
 def test_held_requests_keep_to_the_limits_and_a_hang_up_frees_its_place(tmp_path):

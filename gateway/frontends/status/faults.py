@@ -77,7 +77,11 @@ def of_replicas(directory: Directory) -> Iterator[Problem]:
     for address, replica in replicas.items():
         if not replica.up:
             what, since = f"Triton at {address} is not reachable", explain.wall_time(replica.since)
-            yield Problem(what, replica.problem, fix, since, replica=address)
+            problem = Problem(what, replica.problem, fix, since, replica=address)
+            if replica.problem.startswith(RESTRICTION):
+                problem.what = f"Triton at {address} refuses the gateway's calls"
+                problem.reason, _, problem.fix = replica.problem.partition("; ")
+            yield problem
 
 
 def of_models(

@@ -1,6 +1,7 @@
 """The rule behind the first sentence: what one viewer's requests get, and would get. No I/O."""
 
 import enum
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from operator import itemgetter
@@ -11,7 +12,8 @@ import numpy as np
 from gateway.config.rollout import Aliases
 from gateway.frontends.status.model_report import DEGRADED, SERVING
 from gateway.routing.aliases import listed
-from gateway.telemetry.recent import STEP, Count, Series, Traffic
+from gateway.telemetry.events import Event
+from gateway.telemetry.recent import STEP, STEPS, Count, Series, Traffic
 from gateway.tensors.tensor import Array
 
 _LEAST_BAD, _SOME, _NEARLY_ALL = 3, 0.1, 0.9
@@ -56,6 +58,21 @@ def since_recovery(traffic: Traffic, well_since: Callable[[Series], float], now:
     steps[..., Count.REFUSALS] -= refusals
     steps[..., Count.REQUESTS] -= errors + refusals
     return replace(traffic, steps=steps)
+
+
+def relapsed(events: Iterable[Event], now: float) -> set[tuple[str, str]]:
+    """Names and versions that fell sick twice lately. Another recovery proves nothing.
+
+    `events` are in order, and `now` is on their clock.
+    """
+    sick: set[tuple[str, str, str]] = set()
+    outages = Counter[tuple[str, str, str]]()
+    for event in events:
+        if event.kind == "health" and event.model and event.at > now - STEP * STEPS:
+            place = event.model, event.version, event.replica
+            outages[place] += event.warning and place not in sick
+            (sick.add if event.warning else sick.discard)(place)
+    return {(name, version) for (name, version, _), count in outages.items() if count > 1}
 
 
 def recovery_times(

@@ -7,7 +7,7 @@ import gzip
 from collections import Counter
 from dataclasses import dataclass, replace
 from importlib.metadata import version
-from time import monotonic, thread_time
+from time import monotonic, thread_time, time
 from typing import Any
 
 import orjson
@@ -20,7 +20,7 @@ from gateway.frontends.status.alias_report import AliasReport
 from gateway.frontends.status.event_report import describe_events
 from gateway.frontends.status.figures import NO_TRAFFIC, Grouped
 from gateway.frontends.status.model_report import ModelReport, name_order, sick_first
-from gateway.frontends.status.outlook import recovery_times, since_recovery
+from gateway.frontends.status.outlook import recovery_times, relapsed, since_recovery
 from gateway.frontends.status.rollout_report import describe_rollouts
 from gateway.frontends.status.summary import summarize
 from gateway.health import explain
@@ -124,7 +124,13 @@ def _report(directory: Directory, of_all: Traffic, loadable: frozenset[str]) -> 
     traffic = _as_seen(directory, of_all)
     queued = sum(map(Counter, board[QUEUED].values()), Counter[str]())
     report = ModelReport(directory, traffic, queued, loadable)
-    ready = ((h.name, h.version, h.since) for h in worker.health.snapshot.all_models() if h.ready)
+    events = sorted(board[EVENTS].values())
+    doubted = relapsed(events, time())
+    ready = (
+        (each.name, each.version, each.since)
+        for each in worker.health.snapshot.all_models()
+        if each.ready and (each.name, each.version) not in doubted
+    )
     judged = since_recovery(traffic, recovery_times(ready, directory.settings.aliases), monotonic())
     models, aliases = report.models(), AliasReport(directory, traffic, judged, report).aliases()
     rollouts = describe_rollouts(directory, report)
@@ -146,7 +152,7 @@ def _report(directory: Directory, of_all: Traffic, loadable: frozenset[str]) -> 
         "aliases": sick_first(aliases),
         "rollouts": rollouts,
         "tenants": _tenants(directory, traffic, of_all),
-        "events": describe_events(sorted(board[EVENTS].values()), tenant),
+        "events": describe_events(events, tenant),
     }
 
 

@@ -91,6 +91,12 @@ class Requests:
         problem.fix = "read the log, which says why"
         return problem
 
+    def of_no_triton(self) -> Problem:
+        problem = self.of_whole()
+        problem.what = "no Triton came in time for the latest requests"
+        problem.fix = "check the autoscaler and timeout_ms; a low-priority request starts no Triton"
+        return problem
+
     def _of(
         self, label: str, got: Lately, model: str | None = None, version: str | None = None
     ) -> Problem:

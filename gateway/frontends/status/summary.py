@@ -12,6 +12,7 @@ from gateway.health.state import Cause, State
 from gateway.routing.aliases import listed
 from gateway.runtime.setup import SUPERVISOR
 from gateway.telemetry.recent import Traffic
+from gateway.triton.failures import RESTRICTION
 from gateway.triton.restrictions import Protocol
 
 _HEADS = {
@@ -40,7 +41,7 @@ def summarize(
             entry["state"] = DEGRADED
 
     state, problems = _judge(directory, requests, names, problems)
-    state, problems = _of_gateway(directory, state, problems) or (state, problems)
+    state, problems = _of_gateway(directory, requests, state, problems) or (state, problems)
     if state != "ok":
         more = len(problems) - 1
         sentence = f"{_HEADS[state]}: {problems[0].what}"
@@ -96,7 +97,7 @@ def _judge(
 
 
 def _of_gateway(
-    directory: Directory, state: str, problems: list[Problem]
+    directory: Directory, requests: Requests, state: str, problems: list[Problem]
 ) -> tuple[str, list[Problem]] | None:
     """What holds for every name, whatever its last known state."""
     worker, monitor = directory.worker, directory.worker.health
@@ -112,11 +113,13 @@ def _of_gateway(
         first = Problem(what, "the gateway's coordinator does not answer", fix)
         return "down" if state == "down" else DEGRADED, [first, *problems]
     if faults.is_scaled_to_zero(directory):
-        waiting = list(faults.of_replicas(directory))
-        return "starting" if waiting else "ok", waiting
+        if waiting := list(faults.of_replicas(directory)):
+            return "starting", waiting
+        return ("down", [requests.of_no_triton()]) if requests.whole.errors else ("ok", [])
     replicas = worker.cluster.replicas.values()
     has_run = any(each.epoch for each in replicas)
-    if state == "starting" or (worker.link.board.get(SUPERVISOR).repository and not has_run):
+    is_loading = not (has_run or any(each.problem.startswith(RESTRICTION) for each in replicas))
+    if state == "starting" or (worker.link.board.get(SUPERVISOR).repository and is_loading):
         fix = "wait; if this lasts, look for errors in Triton's log"
         why = "no model has passed its first probe yet" if has_run else "it does not listen yet"
         return "starting", [Problem("Triton is loading its models", why, fix, callers_fix="wait")]

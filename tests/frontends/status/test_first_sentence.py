@@ -230,3 +230,26 @@ def test_a_supervised_triton_that_is_loading_is_starting(tmp_path):
         assert said <= {"starting", "ok"}
     finally:
         site.__exit__()
+
+
+def test_a_supervised_triton_that_refuses_the_gateway_is_not_starting(tmp_path):
+    repository = models.write_repository(tmp_path, {"good": SOURCES["good"]})
+    flags = "--model-repository", repository, "--", "--grpc-restricted-protocol=statistics:k=v"
+    site = Site(tmp_path, arguments=("serve", *flags), workers=1)
+    try:
+        found = report(site.start(ready=False), "ops", "Not working: Triton at")
+        assert found["summary"].endswith("refuses the gateway's calls.")
+        assert "triton_metadata" in found["problems"][0]["fix"]
+    finally:
+        site.__exit__()
+
+
+def test_a_model_that_each_request_kills_is_not_working_once_it_is_back(tmp_path):
+    repository = models.write_repository(tmp_path, {"good": SOURCES["good"]})
+    arguments = "serve", "--model-repository", repository
+    with Site(tmp_path, arguments=arguments, workers=1, health=QUICK) as site:
+        for outage in 1, 2:
+            assert site.infer("good", X, parameters={"die": True}).is_server_error
+            wait_for(lambda n=outage: site.log().count('\\"good\\" is healthy') > n)
+        found = wait_for(lambda: (each := report(site, "user", ""))["ready"] and each)
+        assert found["summary"] == 'Not working: model "good" fails 100% of your requests.'

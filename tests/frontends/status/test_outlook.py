@@ -10,8 +10,10 @@ from gateway.frontends.status.outlook import (
     outlook,
     overall,
     recovery_times,
+    relapsed,
     since_recovery,
 )
+from gateway.telemetry.events import Event
 from gateway.telemetry.recent import STEPS, Count, RecentTraffic, Series, TrafficCounts
 
 KINDS = {
@@ -134,3 +136,16 @@ def test_a_recovery_forgets_only_what_it_can_have_mended(code, kept):
 
 def test_how_long_it_has_been_so_grows():
     assert [got("..|" + "eee|" * n + "eee").errors.lasted for n in (0, 1, 4)] == [0, 10, 40]
+
+
+@pytest.mark.parametrize(
+    ("history", "is_doubted"),
+    [("Aa", False), ("AaAa", True), ("AAa", False), ("AaBb", False), ("Aa....Aa", False)],
+)
+def test_a_recovery_is_doubted_after_two_outages_on_one_replica(history, is_doubted):
+    """A letter is a minute. A capital falls sick on that replica, and a small one recovers."""
+    events = [
+        Event(60 * n, "health", "", "", each.isupper(), "m", "1", each.lower())
+        for n, each in enumerate(history)
+    ]
+    assert relapsed(events, 60 * len(history)) == ({("m", "1")} if is_doubted else set())
