@@ -1,6 +1,7 @@
 """Finds the name that a variable means: `MY_MODEL` fits `my_model`, `My-Model` and others."""
 
 import copy
+import difflib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -102,13 +103,21 @@ def ambiguous_variables(settings: Settings) -> Iterator[str]:
 
 
 def misspelt_names(settings: Settings, in_triton: Iterable[str]) -> dict[str, str]:
-    """A message for each entry of the file that spells a model's name as a variable would."""
+    """A message for each entry of the file that spells a model's name as a variable would.
+
+    A typo counts too where it would let a model with side effects be probed and retried.
+    """
     names = {*in_triton, *settings.aliases}
     absent = settings.models.keys() - names
     meant: dict[str, list[str]] = {}
-    for name in sorted(names - settings.models.keys()) if absent else ():
+    for name in (unset := sorted(names - settings.models.keys()) if absent else []):
         if (spelling := variable_spelling(name)) in absent:
             meant.setdefault(spelling, []).append(name)
+    for entry in () if settings.loading.on_demand else sorted(absent - meant.keys()):
+        if settings.models[entry].retry is False and (
+            close := difflib.get_close_matches(entry, unset, n=1, cutoff=0.75)
+        ):
+            meant[entry] = close
     return {
         spelling: f"models.{spelling} applies to no model, since a name in the file is exact; "
         f"if you mean {' or '.join(map(quoted, found))}, write that"

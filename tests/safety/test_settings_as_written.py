@@ -74,6 +74,13 @@ def test_a_name_in_the_file_means_that_name(triton, tmp_path):
         assert merged(gateway) == {"Lone.Model"}
 
 
+def test_a_typo_that_would_leave_retries_on_is_logged(triton, tmp_path):
+    entries = {"Lone.Modle": {"retry": False}, "another": {"retry": False}}
+    with Gateway(tmp_path, triton, models=entries) as gateway:
+        (warning,) = wait_for(lambda: said(gateway, "applies to no model"))
+    assert "models.Lone.Modle" in warning["message"] and '"Lone.Model"' in warning["message"]
+
+
 def test_a_variable_applies_only_while_it_fits_one_model(triton, tmp_path):
     env = merging("MY_MODEL", "LONE_MODEL", "LATE_MODEL")
     with Gateway(tmp_path, triton, env=env, workers=2) as gateway:
