@@ -92,12 +92,6 @@ class SettingsSource:
         return settings, warnings
 
 
-def load_settings(
-    flags: Mapping[str, Any] | None = None, config_file: str | None = None
-) -> tuple[Settings, list[str]]:
-    return SettingsSource(flags, config_file).load()
-
-
 class _Environment(EnvSettingsSource):
     def decode_complex_value(self, field_name: str, field: FieldInfo, value: Any) -> Any:
         if super().decode_complex_value(field_name, field, value) is value:

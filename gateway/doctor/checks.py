@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 
 from gateway.config.live import LiveSettings
 from gateway.config.settings import MetricsSettings, Settings
-from gateway.config.sources import load_settings
+from gateway.config.sources import SettingsSource
 from gateway.config.variables import ambiguous_variables, misspelt_names
 from gateway.doctor.batching import examine_batching
 from gateway.doctor.login import examine_login
@@ -56,9 +56,11 @@ def run_doctor(
     log.addHandler(logging.NullHandler())
     findings = []
     try:
-        settings, warnings = load_settings(flags, config)
+        settings, warnings = (source := SettingsSource(flags, config)).load()
         about_files = check_files(settings)
-        findings.append(Finding("config", Result.PASSED, "valid"))
+        findings.append(
+            Finding("config", Result.PASSED, "valid" if source.path else "valid, with no file")
+        )
         findings += [
             Finding("config", Result.NOTE, text, "rename or unset it") for text in warnings
         ]

@@ -15,10 +15,10 @@ import pytest
 from gateway.capture.folder import list_files, sweep
 from gateway.capture.writer import Writer
 from gateway.config.capture import Capture
-from gateway.config.sources import load_settings
 from gateway.errors import SetupError
 from gateway.server.preflight import check_files
 from tests.capture.rig import ids, records, row, run, size_of, write
+from tests.support.settings import load_settings
 
 RELEASED = Path(__file__).parents[1] / "compatibility/released/capture-1"
 # Dies in the middle of a write that has already changed the file.

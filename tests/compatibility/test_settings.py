@@ -5,8 +5,8 @@ import pytest
 from pydantic import BaseModel
 
 from gateway.config.explain import walk_settings
-from gateway.config.sources import load_settings
 from tests.compatibility.record import FOLDER, assert_holds, read
+from tests.support.settings import load_settings
 
 RELEASED = read("settings")
 FILES = {"gateway.yaml": RELEASED["settings"], "optional.yaml": RELEASED["optional"]}

@@ -7,10 +7,10 @@ import pytest
 import yaml
 
 from gateway.config.settings import Settings
-from gateway.config.sources import load_settings
 from gateway.errors import SetupError
 from gateway.loading.peers import Row
 from gateway.tenants.keys_file import check_keys_files, read_keys_file
+from tests.support.settings import load_settings
 from tests.tenants.teams import tenant_of
 
 STORED = Path(__file__).parent / "stored"

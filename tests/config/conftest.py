@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from gateway.config.sources import load_settings
+from tests.support.settings import load_settings
 
 
 @pytest.fixture

@@ -6,10 +6,10 @@ from decimal import Decimal
 import pytest
 import yaml
 
-from gateway.config.sources import load_settings
 from gateway.tenants.claims import ClaimRules
 from tests.deploy.chart import CHART, kustomize, render
 from tests.deploy.stack import ROOT, run
+from tests.support.settings import load_settings
 
 NUMBERS = """
 timeout_ms: 2000000

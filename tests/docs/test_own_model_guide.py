@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 BLOCKS = blocks("own-model.md")
 DOCTOR = """
 CHECK            RESULT  FOUND
-config           passed  valid
+config           passed  valid, with no file
 127.0.0.1:…      passed  Triton 2.51.0
 model iris       passed  healthy: it passes its probe
 model words      passed  healthy: it passes its probe

@@ -12,7 +12,6 @@ import yaml
 from gateway.capture.folder import check_folder
 from gateway.config.explain import walk_settings
 from gateway.config.settings import Settings
-from gateway.config.sources import load_settings
 from gateway.config.text import TextOfModel
 from gateway.errors import InvalidRequest
 from gateway.server.preflight import check_files
@@ -21,6 +20,7 @@ from gateway.text import assets
 from gateway.text.chat import Chat, Message
 from gateway.triton.ensemble_files import read_steps
 from tests.support.damage import ROUNDS, SPLINTERS, damage, refusals, rewrite, splice, swap_a_value
+from tests.support.settings import load_settings
 from tests.support.shared import keys_of
 from tests.text.samples import TEMPLATE, write_tokenizer
 

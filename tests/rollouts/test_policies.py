@@ -7,7 +7,6 @@ import yaml
 
 from gateway.config.reload import without_restart
 from gateway.config.settings import Settings
-from gateway.config.sources import load_settings
 from gateway.errors import (
     DeadlineExceeded,
     ModelError,
@@ -25,6 +24,7 @@ from gateway.routing.aliases import by_weight
 from gateway.tensors.model import Model
 from gateway.triton.catalog import Catalog, Counters
 from tests.rollouts.simulation import DEFAULTS
+from tests.support.settings import load_settings
 
 SIDES = "from: old, to: new"
 OLD = Model("old", "1", {}, {})

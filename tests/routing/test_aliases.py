@@ -3,13 +3,13 @@ from collections import Counter
 import pytest
 
 from gateway.config.settings import Settings
-from gateway.config.sources import load_settings
 from gateway.errors import SetupError
 from gateway.health.cover import Cover
 from gateway.health.evidence import Evidence
 from gateway.health.snapshot import HealthSnapshot, ReplicaHealth
 from gateway.health.state import ModelHealth
 from gateway.routing.aliases import Choice, by_weight, ranked
+from tests.support.settings import load_settings
 
 KEYS = [b"user-%d" % n for n in range(4000)]
 

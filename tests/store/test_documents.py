@@ -6,7 +6,6 @@ import time
 
 import pytest
 
-from gateway.config.sources import load_settings
 from gateway.doctor.report import Result
 from gateway.doctor.store import examine_store
 from gateway.errors import SetupError
@@ -14,6 +13,7 @@ from gateway.runtime.board import Board
 from gateway.server.preflight import check_files
 from gateway.store.backend import StoreAway
 from gateway.store.documents import MAX_BYTES, STORE_PROBLEM, open_store
+from tests.support.settings import load_settings
 from tests.support.stores import PASSWORD, new_store
 
 

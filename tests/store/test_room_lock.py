@@ -3,12 +3,12 @@
 import asyncio
 import contextlib
 
-from gateway.config.sources import load_settings
 from gateway.loading.fleet import Fleet
 from gateway.loading.ledger import Ledger
 from gateway.runtime.board import Board
 from gateway.store.documents import open_store
 from gateway.triton.published import REPLICAS
+from tests.support.settings import load_settings
 from tests.support.stores import new_store
 
 

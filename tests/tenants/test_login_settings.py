@@ -7,11 +7,11 @@ import pytest
 
 from gateway.config.reload import refuse_if_keys_go_off
 from gateway.config.settings import Settings
-from gateway.config.sources import load_settings
 from gateway.errors import SetupError
 from gateway.server.preflight import check_files
 from gateway.tenants.claims import ClaimRules
 from tests.docs.reader import blocks
+from tests.support.settings import load_settings
 from tests.tenants.tokens import Signer, key_set
 
 OIDC = "auth: {oidc: {issuer: 'https://login.invalid', audience: triton}}\n"
