@@ -226,6 +226,8 @@ def test_a_column_with_no_name_is_kept_by_its_number(read):
         ("s3_id,t1,t2", "s3_id"),
         ("Unnamed: 0,age,co2", "Unnamed: 0"),
         ("index,x,y", "index"),
+        ("\uff29\uff24,a,b", "\uff29\uff24"),
+        ("顧客\uff3f\uff29\uff24,a,b", "顧客\uff3f\uff29\uff24"),
     ],
 )
 def test_a_vector_of_any_length_takes_no_column_that_is_unlike_the_others(read, header, stray):
@@ -236,7 +238,15 @@ def test_a_vector_of_any_length_takes_no_column_that_is_unlike_the_others(read, 
 
 
 @pytest.mark.parametrize(
-    "header", ["a,b,c", "x1,y1,x2", "height,valid,co2", "ACID,GRID,pH", "id_1,id_2,id_3"]
+    "header",
+    [
+        "a,b,c",
+        "x1,y1,x2",
+        "height,valid,co2",
+        "ACID,GRID,pH",
+        "id_1,id_2,id_3",
+        "t1_id,t2_id,t10_id",
+    ],
 )
 def test_it_takes_columns_that_are_alike(read, header):
     assert read(f"{header}\n1,2,3\n", model(X=("FP32", (-1,)))) == [{"X": "[1,2,3]"}]
