@@ -62,6 +62,14 @@ def test_damaged_log_lines(caplog):
     assert "last" not in log.loading
 
 
+def test_the_end_of_the_log_keeps_errors_beside_a_failed_load():
+    output = io.BytesIO(LOG + b'E0101 cuda_utils.cc:9] "CUDA error: out of memory"\n')
+    log = TritonLog(output)
+    while not output.closed:
+        log.finish()
+    assert "CUDA error: out of memory" in log.report() and "loading: m:1" not in log.report()
+
+
 def test_damaged_replies():
     valid = pb.ModelInferResponse(model_version="1")
     valid.parameters["p"].double_param = 0.5
