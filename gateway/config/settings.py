@@ -1,5 +1,6 @@
 """Every setting, with its default. docs/configuration.md explains them."""
 
+import functools
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -282,7 +283,25 @@ class Settings(Section):
 
     def allows_retry(self, names: list[str]) -> bool:
         """`names` are a model's own and those of its steps, which all run again with it."""
-        return all(self.for_model(name).retry for name in names)
+        return all(self.for_model(n).retry and n not in self._reached_once for n in names)
+
+    @functools.cached_property
+    def _reached_once(self) -> set[str]:
+        """Where the aliases and rollouts that have `retry: false` lead."""
+        below = {name: [each.model for each in targets] for name, targets in self.aliases.items()}
+        below |= {name: [each.from_.model, each.to.model] for name, each in self.rollouts.items()}
+        found, todo = set[str](), [name for name in below if not self.for_model(name).retry]
+        while todo:
+            if (name := todo.pop()) not in found:
+                found.add(name)
+                todo += below.get(name, ())
+        return found
+
+    def __copy__(self) -> Self:
+        """`model_copy` goes on to change the copy."""
+        copied = super().__copy__()
+        vars(copied).pop("_reached_once", None)
+        return copied
 
     def for_model(self, name: str) -> ModelSettings:
         found = self.models.get(name)

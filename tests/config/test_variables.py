@@ -1,6 +1,7 @@
 """Which name a variable means. tests/safety has the same on a live gateway."""
 
 import json
+import textwrap
 
 import pytest
 
@@ -74,3 +75,15 @@ def test_what_is_kept_of_the_variables_is_no_setting(load):
     with pytest.raises(SetupError, match="is no setting"):
         load("from_variables: {variables: [], in_file: {}, fits: {}}")
     assert "is no setting" in load(FROM_VARIABLES="{}")[1][0]
+
+
+def test_retry_false_on_an_alias_or_a_rollout_holds_for_all_that_it_leads_to(load):
+    text = """
+        aliases: {pay: [inner, {model: a}], inner: b, free: [a, c], Bill-Me: d}
+        store: kept
+        rollouts: {next: {from: e, to: f}}
+        models: {pay: {retry: false}, next: {retry: false}}
+    """
+    settings = in_a_worker(load(textwrap.dedent(text), MODELS__BILL_ME__RETRY="false")[0])
+    assert [name for name in "abcdef" if settings.allows_retry([name])] == ["c"]
+    assert settings.model_copy(update={"aliases": {}}).allows_retry(["a", "b"])
