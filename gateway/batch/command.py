@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import hashlib
 import os
 import signal
@@ -36,8 +37,11 @@ def run_batch(
         target = uvloop.run(find_target(client, model, progress.waiting))
         source = _open(path, target, keep, said, progress)
         flags = hashlib.sha256(ascii((keep, said)).encode()).hexdigest()
-        with contextlib.closing(Output(out, Job(source.fingerprint, model, flags))) as output:
+        job = Job(source.fingerprint, model, flags)
+        with contextlib.closing(Output(out, job, target.usual_version)) as output:
             before, began = output.written, monotonic()
+            if before < source.total:
+                target = _pinned(target, output)
             if 0 < before < source.total:
                 progress.say(f"Going on after row {before:,}.")
             uvloop.run(_score(source, target, client, output, progress))
@@ -53,6 +57,16 @@ def run_batch(
         return 130
     _sum_up(output, output.written - before, monotonic() - began)
     return int(output.failed > 0)
+
+
+def _pinned(target: Target, output: Output) -> Target:
+    """Two versions' answers in one file could not be told apart."""
+    if output.version and output.version not in target.versions:
+        raise SetupError(
+            f"{output.path} was begun with version {output.version} of {quoted(target.name)}, "
+            "which is gone; load it again, or to start again, remove the file or give another --out"
+        )
+    return dataclasses.replace(target, version=output.version)
 
 
 def _check_arguments(path: Path, out: Path, keep: list[str]) -> None:

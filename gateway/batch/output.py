@@ -56,7 +56,8 @@ def error_in(line: bytes) -> str | None:
 
 
 class Output:
-    def __init__(self, path: Path, job: Job) -> None:
+    def __init__(self, path: Path, job: Job, version: str = "") -> None:
+        """`version` is the model's, for an output that is not begun yet."""
         self.path, self.written, self.failed, self.held_bytes = path, 0, 0, 0
         self.first_error = b""
         self._held: dict[int, bytes] = {}  # lines that wait for earlier rows
@@ -68,21 +69,22 @@ class Output:
             if real.exists() and real.stat().st_size and not state_path(real).exists():
                 raise self._not_ours()
             self._state = opened.enter_context(contextlib.closing(State(real)))
-            self._begin(real, job)
+            self._begin(real, job, version)
             self._file = opened.enter_context(open(real, "ab", buffering=0))
             self._read_back(real)
             self._opened = opened.pop_all()
+        self.version: str = self._state.fields["version"]
         self._settled: int = self._state.fields["settled"]  # each row up to here may have run
         self._sent = int(self._state.fields["sent"], 16)  # a bit for each row after that
 
-    def _begin(self, real: Path, job: Job) -> None:
+    def _begin(self, real: Path, job: Job, version: str) -> None:
         before = self._state.fields
         has_rows = real.exists() and real.stat().st_size > 0
         if has_rows and not before:
             raise self._not_ours()
         has_sent = before.get("settled") or before.get("sent", "0") != "0"
         if not (has_rows or (real.exists() and has_sent)):
-            self._state.save(**job._asdict(), first="", settled=0, sent="0")
+            self._state.save(**job._asdict(), version=version, first="", settled=0, sent="0")
             self._state.sync()
         for name, value in job._asdict().items():
             if (was := self._state.fields[name]) != value:

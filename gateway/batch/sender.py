@@ -45,6 +45,8 @@ class Sender:
         self.turns = Turns(target.max_batch * (target.retry and not target.merged))
         self._client, self._target, self._on_wait = client, target, on_wait
         self._name, self._repeats_errors = escaped(target.name), repeats_errors
+        self._path = f"/infer?model={self._name}"
+        self._path += f"&version={escaped(target.version)}" * bool(target.version)
 
     async def send(self, request: Request) -> dict[str, Any] | Failure:
         return (await self.exchange(request))[1]
@@ -87,7 +89,7 @@ class Sender:
             connection = await self._client.connect()
             if request.note_sent:
                 await request.note_sent(True)
-            path = request.path or f"/infer?model={self._name}"
+            path = request.path or self._path
             reply = await self._client.send(
                 connection, path, request.body, request.content_type, request.headers
             )

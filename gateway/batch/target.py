@@ -26,7 +26,10 @@ class Target:
     why_once: str = "the model has retry: false"
     decoupled: bool = False
     stateful: bool = False
-    version: str = ""  # empty for the latest
+    version: str = ""  # that requests name, if any
+    # Both are empty for an alias of several models, whose numbers are unrelated.
+    usual_version: str = ""
+    versions: tuple[str, ...] = ()
 
     @property
     def required(self) -> list[TensorSpec]:
@@ -74,6 +77,7 @@ async def find_target(
     finally:
         client.close()
     batched = bool(shown["max_batch_size"])
+    is_one = all(len({t["model"] for t in each.get("targets", ())}) <= 1 for each in behind)
     return Target(
         name,
         {each["name"]: _spec(each, batched) for each in shown["inputs"]},
@@ -87,6 +91,8 @@ async def find_target(
         or bool(shown["split"] or shown["decoupled"] is not False),
         decoupled=bool(shown["decoupled"]),
         stateful=shown["stateful"] is not False,
+        usual_version=shown["version"] if is_one else "",
+        versions=tuple(shown["versions"]) if is_one else (),
     )
 
 

@@ -32,7 +32,7 @@ def http_request(target: Target, request: Request, splits: bool) -> HttpRequest:
     if request.id and not (target.decoupled or "stop" in map(str.lower, target.inputs)):
         body["id"] = request.id
     if target.decoupled:
-        body |= {"version": target.version or None, "outputs": list(request.outputs)}
+        body["outputs"] = list(request.outputs)
         inputs = {t.name: tensor_json(without_padding(t), t.shape) for t in request.inputs}
         text = b'%b,"inputs":%b}' % (json.dumps(body)[:-1].encode(), orjson.dumps(inputs))
         return HttpRequest(text, headers=headers)

@@ -9,6 +9,7 @@ import subprocess
 import pytest
 
 from tests.batch.rig import BATCHING, ROWS, Run, ran, write_ids
+from tests.loading.rig import CONTROL
 from tests.support import repository
 from tests.support.repository import ModelSource, both
 from tests.support.servers import COMMAND, Gateway, Triton, free_port, wait_for
@@ -238,3 +239,31 @@ def test_a_terminal_shows_progress(gateway, tmp_path):
     os.close(ours)
     os.close(theirs)
     assert b"0 of 100 rows (0%), 0 failed" in shown
+
+
+@pytest.mark.parametrize("name", ["m", "to_m"])
+def test_one_output_never_mixes_two_versions(tmp_path, name):
+    write_ids(tmp_path, IDS)
+    triton = Triton(tmp_path / "triton", {"m": ROWS}, *CONTROL, "--load-model=m")
+    control, config = triton.control("m"), triton.repository / "m/config.pbtxt"
+
+    def serve(*versions):
+        policy = f"version_policy {{ specific {{ versions: {list(versions)} }} }}"
+        repository.write_model(triton.repository, "m", ROWS, 2)
+        config.write_text(f"{config.read_text()}\n{policy}")
+        triton.request("POST", "/v2/repository/models/m/load").raise_for_status()
+        wanted = list(map(str, versions))
+        wait_for(lambda: gateway.http.get("/models/m").json().get("versions") == wanted)
+
+    with triton, Gateway(tmp_path / "gateway", triton, aliases={"to_m": "m"}) as gateway:
+        hold(run := Run(tmp_path, gateway.url, name), control)
+        run.stop(signal.SIGKILL)
+        control.clear("hang")
+        serve(2)
+        assert "begun with version 1" in Run(tmp_path, gateway.url, name).ended(1).log()
+        serve(1, 2)
+        assert gateway.infer(name, {"ID": 1}).json()["version"] == "2"
+        assert Run(tmp_path, gateway.url, name).ended(0).ids() == IDS
+        wait_for(lambda: gateway.metric("requests_total") > len(IDS))
+        shown = gateway.http.get("/status").json()["models"][0]["versions"]
+        assert [each["requests"] for each in shown if each["version"] == "2"] == [1]
