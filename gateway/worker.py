@@ -222,7 +222,7 @@ async def run_worker(settings: LiveSettings, link: Link, keys: ApiKeys) -> Async
         board.watch("settings", follow_settings, SETTINGS, KEYS, SIGNING_KEYS, STAGES)
         cluster.start()
         board.watch("model names", follow_names, LEDGER, LISTING)
-        health.held = worker.waiting_room.by_model
+        health.held, health.asks_for_triton = worker.waiting_room.by_model, demand.is_waking
         health.start()
         Prober(settings, link, cluster, dispatcher, metrics)
         link.handlers.add(SYNC, worker.report_now)

@@ -65,6 +65,9 @@ class Demand:
         if not self._loaded:
             self._waking[name] = now + _TRITON_STARTS_WITHIN
 
+    def is_waking(self, now: float) -> bool:
+        return any(now < until for until in self._waking.values())
+
     def refused(self, key: str, now: float) -> None:
         """The model is busy with callers' work, even if none of it is this worker's."""
         self._refused[key] = now

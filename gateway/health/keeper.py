@@ -17,7 +17,7 @@ from gateway.health.probe_sender import ProbeSender
 from gateway.health.published import HEALTH, HISTORIES, PROBE_NOW
 from gateway.health.snapshot import HealthSnapshot
 from gateway.health.state import State
-from gateway.health.worker_news import LOADS, NEWS, QUEUED, WorkerNews
+from gateway.health.worker_news import ASKING, LOADS, NEWS, QUEUED, WorkerNews
 from gateway.routing.observations import Observations
 from gateway.runtime.background import BackgroundTasks, until_next_tick
 from gateway.runtime.hub import Hub, Member
@@ -51,6 +51,7 @@ class HealthKeeper:
         self._background = BackgroundTasks()
         hub.board.put_all(LOADS, {})
         hub.board.put_all(QUEUED, {})
+        hub.board.put_all(ASKING, {})
         hub.handlers.add(PROBE_NOW, self._probe_now)
         hub.on_join.append(lambda who, handlers: handlers.add(NEWS, partial(self._take_news, who)))
         hub.on_absence.append(self._do_without)
@@ -88,6 +89,7 @@ class HealthKeeper:
         self._cluster.note_use(news.used)
         self._hub.board.put(LOADS, worker.pid, (len(self._news) > 1 and news.loads) or None)
         self._hub.board.put(QUEUED, worker.pid, news.queued or None, urgent=False)
+        self._hub.board.put(ASKING, worker.pid, news.asks_for_triton or None)
         if not before:
             self._hub.publish_workers()
         if not before or before.problem != news.problem:
@@ -103,6 +105,7 @@ class HealthKeeper:
         self._merge(news.observations)
         self._hub.board.put(LOADS, worker.pid, None)
         self._hub.board.put(QUEUED, worker.pid, None)
+        self._hub.board.put(ASKING, worker.pid, None)
         self.step_soon(at_once=True)
 
     def _merge(self, places: Iterable[Place]) -> None:

@@ -41,6 +41,7 @@ class HealthView:
         self.draining = False
         self.proven: set[str] = set()  # the keys of models that have answered since they came
         self.held: Callable[[], Counter[str]] = Counter  # requests that wait for a Triton
+        self.asks_for_triton: Callable[[float], bool] = lambda _: False
         self._only_fails_until: dict[str, float] = {}  # by model key
         self._settings = settings
         self._link, self._board = link, link.board
@@ -93,14 +94,17 @@ class HealthView:
         for scheduler in map(self._admission.schedulers.__getitem__, busy):
             queued[scheduler.name] += scheduler.queued
         loads, uses_shm = self._admission.loads(busy), bool(self._shm.pool.regions)
-        told = self._link.connections, (loads, +queued, uses_shm, problem := self._own_problem())
+        asks, problem = self.asks_for_triton(now), self._own_problem()
+        told = self._link.connections, (loads, +queued, uses_shm, asks, problem)
         if not (observations or cluster.used or told != self._told):
             return
         replicas = cluster.replicas.items()
         answered = {
             at: each.answered_at for at, each in replicas if each.answered_at > self._told_at
         }
-        news = WorkerNews(observations, loads, +queued, cluster.used, answered, uses_shm, problem)
+        news = WorkerNews(
+            observations, loads, +queued, cluster.used, answered, uses_shm, asks, problem
+        )
         self._link.tell(NEWS, news)
         self._told, self._told_at, cluster.used = told, now, set()
 

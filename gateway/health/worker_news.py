@@ -16,10 +16,12 @@ class WorkerNews(NamedTuple):
     used: set[str]  # the names that callers have asked for
     answered_at: dict[str, float]  # by replica: when it last answered an inference
     uses_shm: bool
+    asks_for_triton: bool  # under `scale_to_zero`, and none has come
     problem: str  # why this worker is not ready
 
 
 NEWS = Method[[WorkerNews], None]("news")
-# Both are by the worker's pid.
+# All are by the worker's pid.
 LOADS = Table[int, list[Load]]("loads")
 QUEUED = Table[int, dict[str, int]]("queued")
+ASKING = Table[int, bool]("asking for a Triton")

@@ -21,7 +21,7 @@ async def test_its_load_and_its_queue_no_longer_count(how):
     hub.on_join, hub.on_absence, hub.publish_workers = [], [], lambda: None
     cluster = SimpleNamespace(replicas={}, note_use=lambda names: None)
     HealthKeeper(LiveSettings(Settings()), hub, cluster)
-    news = WorkerNews({}, [("a", "m/1", 4, True)], {"m": 7}, set(), {}, False, "")
+    news = WorkerNews({}, [("a", "m/1", 4, True)], {"m": 7}, set(), {}, False, False, "")
     for worker in workers * 2:
         hub.on_join[0](worker, handlers := Handlers())
         handlers[NEWS.name](news)

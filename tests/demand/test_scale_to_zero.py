@@ -110,8 +110,6 @@ def test_only_a_request_that_could_run_asks_for_a_triton(tmp_path):
         for path in ("/health/deep", "/models", "/v1/models", "/v2/models/m", "/v2/models/m/ready"):
             gateway.http.get(path, headers=team)
         assert gateway.infer("m", X).status_code == 401
-        state, sentence = summary(gateway, headers=team)
-        assert state == "ok" and sentence.startswith("Scaled to zero")
         assert gateway.infer("other", X, team).status_code == 503
         assert gateway.infer("m", X, team | {"X-Priority": "low"}).status_code == 504
         assert (
@@ -122,6 +120,8 @@ def test_only_a_request_that_could_run_asks_for_a_triton(tmp_path):
         with open_request(gateway.port, b"{", "/v2/models/m/infer", 99, lines) as stalled:
             assert b" 504 " in stalled.recv(100)
         assert gateway.metric("replicas_wanted") == 0
+        state, sentence = summary(gateway, headers=team)
+        assert state == "ok" and sentence.startswith("Scaled to zero")
 
         assert_error(gateway.infer("m", X, team), 504, "deadline_exceeded", "no Triton")
         assert gateway.metric("replicas_wanted", model="") == 0.01

@@ -21,6 +21,7 @@ from gateway.frontends.status.event_report import describe_events
 from gateway.frontends.status.figures import NO_TRAFFIC, Grouped
 from gateway.frontends.status.model_report import ModelReport, name_order, sick_first
 from gateway.frontends.status.outlook import recovery_times, relapsed, since_recovery
+from gateway.frontends.status.request_faults import Requests
 from gateway.frontends.status.rollout_report import describe_rollouts
 from gateway.frontends.status.summary import summarize
 from gateway.health import explain
@@ -135,7 +136,7 @@ def _report(directory: Directory, of_all: Traffic, loadable: frozenset[str]) -> 
     models, aliases = report.models(), AliasReport(directory, traffic, judged, report).aliases()
     rollouts = describe_rollouts(directory, report)
     return {
-        **summarize(directory, judged, models, aliases, rollouts),
+        **summarize(directory, Requests(directory, judged, doubted), models, aliases, rollouts),
         "time": explain.wall_time(monotonic()),
         "gateway_version": _VERSION,
         "workers": len(board.get(WORKERS)),

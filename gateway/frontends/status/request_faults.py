@@ -1,5 +1,6 @@
 """The problems that only requests show, since the models pass their probes."""
 
+import math
 from collections.abc import Callable, Hashable, Iterator
 from time import monotonic
 from typing import Any
@@ -20,7 +21,9 @@ _READ_THE_ERROR = "read its last error in its model's row"
 class Requests:
     """What the requests that one viewer may know of have got lately."""
 
-    def __init__(self, directory: Directory, traffic: Traffic) -> None:
+    def __init__(
+        self, directory: Directory, traffic: Traffic, relapsed: set[tuple[str, str]]
+    ) -> None:
         self._directory, self._traffic, self._now = directory, traffic, monotonic()
         self._unmended: dict[str, float] = {}  # by model key
         for health in directory.worker.health.snapshot.all_models():
@@ -29,6 +32,7 @@ class Requests:
                 health.since, health.probes.error_at
             ):
                 self._unmended[model_key(health.name, health.version)] = self._now - health.since
+        self._unmended |= {model_key(*each): math.inf for each in relapsed}
         self._tenants = self._by(lambda series: series.tenant)
         own = self._tenants.get(directory.tenant.name, Lately()).rate_limited
         self.whole = self._by(lambda _: True).get(True, Lately())._replace(rate_limited=own)
@@ -94,7 +98,7 @@ class Requests:
     def of_no_triton(self) -> Problem:
         problem = self.of_whole()
         problem.what = "no Triton came in time for the latest requests"
-        problem.fix = "check the autoscaler and timeout_ms; a low-priority request starts no Triton"
+        problem.fix = "check the autoscaler, and that timeout_ms allows for the start of a Triton"
         return problem
 
     def _of(

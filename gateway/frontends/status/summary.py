@@ -9,9 +9,9 @@ from gateway.frontends.status.model_report import DEGRADED, LOADING, SERVING, UN
 from gateway.frontends.status.outlook import Lately, Outlook, outlook, overall
 from gateway.frontends.status.request_faults import Requests
 from gateway.health.state import Cause, State
+from gateway.health.worker_news import ASKING
 from gateway.routing.aliases import listed
 from gateway.runtime.setup import SUPERVISOR
-from gateway.telemetry.recent import Traffic
 from gateway.triton.failures import RESTRICTION
 from gateway.triton.restrictions import Protocol
 
@@ -26,11 +26,10 @@ Entries = list[dict[str, Any]]
 
 
 def summarize(
-    directory: Directory, traffic: Traffic, models: Entries, aliases: Entries, rollouts: Entries
+    directory: Directory, requests: Requests, models: Entries, aliases: Entries, rollouts: Entries
 ) -> dict[str, Any]:
     """Also marks the models and aliases whose requests go wrong, and puts advice in their rows."""
     names = {each["name"]: each for each in (*models, *aliases)}  # an alias hides a model's name
-    requests = Requests(directory, traffic)
     reached, unreached = faults.of_models(directory, aliases)
     problems = [*faults.of_replicas(directory), *reached, *faults.of_aliases(directory, aliases)]
     problems += faults.of_loads(directory, models)
@@ -115,7 +114,8 @@ def _of_gateway(
     if faults.is_scaled_to_zero(directory):
         if waiting := list(faults.of_replicas(directory)):
             return "starting", waiting
-        return ("down", [requests.of_no_triton()]) if requests.whole.errors else ("ok", [])
+        none_came = worker.link.board[ASKING] and requests.whole.errors
+        return ("down", [requests.of_no_triton()]) if none_came else ("ok", [])
     replicas = worker.cluster.replicas.values()
     has_run = any(each.epoch for each in replicas)
     is_loading = not (has_run or any(each.problem.startswith(RESTRICTION) for each in replicas))

@@ -247,9 +247,16 @@ def test_a_supervised_triton_that_refuses_the_gateway_is_not_starting(tmp_path):
 def test_a_model_that_each_request_kills_is_not_working_once_it_is_back(tmp_path):
     repository = models.write_repository(tmp_path, {"good": SOURCES["good"]})
     arguments = "serve", "--model-repository", repository
+
+    def has_errors(steps):
+        history = site.http.get("/status").json()["total"]["history"]
+        return history and any(history["errors_per_second"][-steps:])
+
     with Site(tmp_path, arguments=arguments, workers=1, health=QUICK) as site:
         for outage in 1, 2:
+            wait_for(lambda: not has_errors(steps=1))  # a recovery clears only those of past steps
             assert site.infer("good", X, parameters={"die": True}).is_server_error
             wait_for(lambda n=outage: site.log().count('\\"good\\" is healthy') > n)
+        wait_for(lambda: not has_errors(steps=4))  # by now, two errors alone would be forgotten
         found = wait_for(lambda: (each := report(site, "user", ""))["ready"] and each)
         assert found["summary"] == 'Not working: model "good" fails 100% of your requests.'
