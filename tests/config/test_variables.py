@@ -84,6 +84,6 @@ def test_retry_false_on_an_alias_or_a_rollout_holds_for_all_that_it_leads_to(loa
         rollouts: {next: {from: e, to: f}}
         models: {pay: {retry: false}, next: {retry: false}}
     """
-    settings = in_a_worker(load(textwrap.dedent(text), MODELS__BILL_ME__RETRY="false")[0])
+    settings, _ = load(textwrap.dedent(text), MODELS__BILL_ME__RETRY="false")
     assert [name for name in "abcdef" if settings.allows_retry([name])] == ["c"]
     assert settings.model_copy(update={"aliases": {}}).allows_retry(["a", "b"])
