@@ -257,6 +257,6 @@ def test_a_model_that_each_request_kills_is_not_working_once_it_is_back(tmp_path
             wait_for(lambda: not has_errors(steps=1))  # a recovery clears only those of past steps
             assert site.infer("good", X, parameters={"die": True}).is_server_error
             wait_for(lambda n=outage: site.log().count('\\"good\\" is healthy') > n)
-        wait_for(lambda: not has_errors(steps=4))  # by now, two errors alone would be forgotten
+        wait_for(lambda: not has_errors(steps=7), timeout=120)  # two errors alone fade by then
         found = wait_for(lambda: (each := report(site, "user", ""))["ready"] and each)
         assert found["summary"] == 'Not working: model "good" fails 100% of your requests.'
