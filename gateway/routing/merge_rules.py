@@ -30,8 +30,9 @@ def why_not_merged(model: Model, settings: Settings) -> str:
         )
     if model.stop_input:
         return "it stops requests by their ids, and a merged call has only one"
-    if name := next((name for name, each in own.items() if not each.retry), None):
-        return f"models.{name}.retry is false, and the requests of a failed call would run again"
+    if name := next((name for name in own if not settings.allows_retry([name])), None):
+        setting = f"retry on an alias of {name}" if own[name].retry else f"models.{name}.retry"
+        return f"{setting} is false, and the requests of a failed call would run again"
     if own[model.name].merge == "auto" and model.sees_requests_apart:
         return (
             f"{model.sees_requests_apart}; if it treats each row by itself, "
