@@ -61,7 +61,7 @@ class TritonLog:
     def report(self) -> str:
         failures = [f'model "{n}" failed to load: {why}' for n, why in self._failures.items()]
         # Triton's orderly exit would scroll a known cause away.
-        last = [e for e in self._tail.copy() if not (failures and messages.LOG_INFO.match(e))]
+        last = [e for e in self._tail.copy() if not (failures and messages.LOG_NO_CAUSE.search(e))]
         tail = ["The end of its log:", *(f"  {line}" for line in last)]
         return "".join(f"\n{line}" for line in failures + (tail if last else []))
 

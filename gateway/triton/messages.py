@@ -133,5 +133,5 @@ LOG_NO_MODEL_FILE = re.compile(
 LOG_BYTE_ORDER_MARK = re.compile(r"ModelConfig: 1:1: Interpreting non ascii codepoint (239|25[45])")
 UNREADABLE_CONFIG = "failed to read text proto"
 LOG_ROUTINE = re.compile(r"CUDA|Cuda|NVML|DCGM|pinned|^(I\d{4} .*\.cc:|\+-|\| )")
-LOG_INFO = re.compile(r"^I\d{4} .*\.cc:")
+LOG_NO_CAUSE = re.compile(r"^I\d{4} .*\.cc:|NVML|DCGM")  # the last two are only GPU metrics
 LOG_WARNING = re.compile(r"^[EWF]\d{4} ")
