@@ -37,7 +37,8 @@ def _stray(names: list[str]) -> str | None:
     """Where any number of values fits, a forgotten --keep would silently change every answer."""
     unnumbered = [name for name in names if not re.search(r"\d", name)]
     odd = unnumbered if len(names) - len(unnumbered) > 1 else []
-    are_alike = len(names) > 1 and len({re.sub(r"\d+", "0", name) for name in names}) == 1
+    forms = {re.sub(r"\d+", "0", name) for name in names}
+    are_alike = len(names) > 1 and len(forms) == 1 and forms != {"Unnamed: 0"}
     ids = [] if are_alike else [n for n in names if _ID.search(unicodedata.normalize("NFKC", n))]
     return next(iter([*ids, *odd]), None)
 

@@ -38,7 +38,7 @@ def run_batch(
         source = _open(path, target, keep, said, progress)
         flags = hashlib.sha256(ascii((keep, said)).encode()).hexdigest()
         job = Job(source.fingerprint, model, flags)
-        with contextlib.closing(Output(out, job, target.usual_version)) as output:
+        with contextlib.closing(Output(out, job, target.newest)) as output:
             before, began = output.written, monotonic()
             if before < source.total:
                 target = _pinned(target, output)

@@ -73,7 +73,7 @@ class Output:
             self._file = opened.enter_context(open(real, "ab", buffering=0))
             self._read_back(real)
             self._opened = opened.pop_all()
-        self.version: str = self._state.fields["version"]
+        self.version = str(self._state.fields.get("version", ""))
         self._settled: int = self._state.fields["settled"]  # each row up to here may have run
         self._sent = int(self._state.fields["sent"], 16)  # a bit for each row after that
 

@@ -11,6 +11,7 @@ from gateway.batch.client import Client, Lost, NotSent, Reply
 from gateway.batch.pacing import Turns
 from gateway.batch.retries import LOST, Failure, Next, Retries
 from gateway.batch.target import Target, escaped, refusal
+from gateway.errors import SetupError, quoted
 
 MAY_HAVE_RUN = "may_have_run"
 
@@ -67,7 +68,7 @@ class Sender:
                 if step in (Next.WAIT, Next.STOP) and request.note_sent:
                     await request.note_sent(False)
                 if step is Next.STOP:
-                    raise refusal(reply)
+                    raise self._refusal(reply)
                 if outcome.code == LOST:
                     await self._wait_for_gateway(outcome.message)
                 elif outcome.is_refusal:  # it keeps its turn, so that no other is refused instead
@@ -83,6 +84,12 @@ class Sender:
                     return reply, outcome
         finally:
             turns.give_back()
+
+    def _refusal(self, reply: Reply) -> SetupError:
+        if reply.status == 404 and (version := self._target.version):
+            name = quoted(self._target.name)
+            return SetupError(f"version {version} of {name} is gone; load it, and run this again")
+        return refusal(reply)
 
     async def _try(self, request: Request) -> tuple[Reply, dict[str, Any] | Failure]:
         try:

@@ -21,7 +21,7 @@ def state_path(output: Path) -> Path:
 
 def _is_whole(fields: dict[str, Any]) -> bool:
     match fields:
-        case {"input": str(), "model": str(), "flags": str(), "version": str(), "first": str()}:
+        case {"input": str(), "model": str(), "flags": str(), "first": str()}:
             settled, sent = fields.get("settled"), fields.get("sent")
             is_hex = type(sent) is str and re.fullmatch("[0-9a-f]+", sent)
             return type(settled) is int and settled >= 0 and bool(is_hex)

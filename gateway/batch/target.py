@@ -27,9 +27,8 @@ class Target:
     decoupled: bool = False
     stateful: bool = False
     version: str = ""  # that requests name, if any
-    # Both are empty for an alias of several models, whose numbers are unrelated.
-    usual_version: str = ""
-    versions: tuple[str, ...] = ()
+    newest: str = ""  # empty for an alias, whose routing a named version would override
+    versions: tuple[str, ...] = ()  # empty if the name leads to another model
 
     @property
     def required(self) -> list[TensorSpec]:
@@ -77,7 +76,7 @@ async def find_target(
     finally:
         client.close()
     batched = bool(shown["max_batch_size"])
-    is_one = all(len({t["model"] for t in each.get("targets", ())}) <= 1 for each in behind)
+    is_itself = all(each["model"] == name for each in shown.get("targets", ()))
     return Target(
         name,
         {each["name"]: _spec(each, batched) for each in shown["inputs"]},
@@ -91,8 +90,8 @@ async def find_target(
         or bool(shown["split"] or shown["decoupled"] is not False),
         decoupled=bool(shown["decoupled"]),
         stateful=shown["stateful"] is not False,
-        usual_version=shown["version"] if is_one else "",
-        versions=tuple(shown["versions"]) if is_one else (),
+        newest="" if "targets" in shown else shown["version"],
+        versions=tuple(shown["versions"]) if is_itself else (),
     )
 
 

@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 from tests.batch.rig import BATCHING, ROWS, Run, ran, write_ids
-from tests.loading.rig import CONTROL
+from tests.loading.rig import CONTROL, together
 from tests.support import repository
 from tests.support.repository import ModelSource, both
 from tests.support.servers import COMMAND, Gateway, Triton, free_port, wait_for
@@ -22,9 +22,12 @@ SETTINGS = {
         "shared": {"merge": True},
         "mirror": {"split": True},
         "once": {"retry": False, "split": True},
+        "billed": {"merge": True},
+        "bill": {"retry": False},
     },
     "aliases": {
         "to_shared": {"model": "shared"},
+        "bill": {"model": "billed"},
         "mixed": [{"model": "shared", "weight": 9}, {"model": "alone", "weight": 1}],
         "partly_once": [{"model": "shared", "weight": 9}, {"model": "once", "weight": 1}],
     },
@@ -34,7 +37,7 @@ SETTINGS = {
 @pytest.fixture(scope="module")
 def triton(tmp_path_factory):
     kinds = [("N", "UINT64", [1]), ("T", "BYTES", [1]), ("V", "FP64", [-1])]
-    models = dict.fromkeys(("shared", "alone", "once"), ROWS) | {
+    models = dict.fromkeys(("shared", "alone", "once", "billed"), ROWS) | {
         "mirror": ModelSource("echo", BATCHING + "".join(both(*each) for each in kinds)),
         "file": ModelSource("echo", both("FILE", "UINT8", [-1])),
         "counter": repository.counter(with_input=True),
@@ -92,7 +95,19 @@ def test_rows_share_only_where_the_gateway_shows_it(gateway, tmp_path, model, sh
 
 def test_the_gateway_shows_retry_for_every_target_of_an_alias(gateway):
     shown = {each["name"]: each["retry"] for each in gateway.http.get("/models").json()["models"]}
-    assert {name for name, retry in shown.items() if not retry} == {"once", "partly_once"}
+    assert {name for name, retry in shown.items() if not retry} == {
+        "once",
+        "partly_once",
+        "bill",
+        "billed",
+    }
+
+
+def test_retry_false_on_an_alias_runs_no_request_twice(gateway, triton):
+    assert "an alias of billed" in gateway.http.get("/models/bill").json()["why_not_merged"]
+    ids = [*IDS[:40], -1, -2]
+    together(lambda each: gateway.infer("bill", {"ID": each}), reversed(ids))
+    assert sorted(ran(triton, "billed")) == sorted(ids)
 
 
 @pytest.mark.parametrize("model", ["shared", "alone"])
@@ -241,8 +256,7 @@ def test_a_terminal_shows_progress(gateway, tmp_path):
     assert b"0 of 100 rows (0%), 0 failed" in shown
 
 
-@pytest.mark.parametrize("name", ["m", "to_m"])
-def test_one_output_never_mixes_two_versions(tmp_path, name):
+def test_a_model_keeps_its_version_and_an_alias_is_followed(tmp_path):
     write_ids(tmp_path, IDS)
     triton = Triton(tmp_path / "triton", {"m": ROWS}, *CONTROL, "--load-model=m")
     control, config = triton.control("m"), triton.repository / "m/config.pbtxt"
@@ -255,15 +269,22 @@ def test_one_output_never_mixes_two_versions(tmp_path, name):
         wanted = list(map(str, versions))
         wait_for(lambda: gateway.http.get("/models/m").json().get("versions") == wanted)
 
-    with triton, Gateway(tmp_path / "gateway", triton, aliases={"to_m": "m"}) as gateway:
-        hold(run := Run(tmp_path, gateway.url, name), control)
-        run.stop(signal.SIGKILL)
-        control.clear("hang")
-        serve(2)
-        assert "begun with version 1" in Run(tmp_path, gateway.url, name).ended(1).log()
-        serve(1, 2)
-        assert gateway.infer(name, {"ID": 1}).json()["version"] == "2"
-        assert Run(tmp_path, gateway.url, name).ended(0).ids() == IDS
-        wait_for(lambda: gateway.metric("requests_total") > len(IDS))
+    def requests_to_the_second():
         shown = gateway.http.get("/status").json()["models"][0]["versions"]
-        assert [each["requests"] for each in shown if each["version"] == "2"] == [1]
+        return sum(each["requests"] for each in shown if each["version"] == "2")
+
+    (aliased := tmp_path / "aliased").mkdir()
+    write_ids(aliased, IDS)
+    with triton, Gateway(tmp_path / "gateway", triton, aliases={"to_m": "m"}) as gateway:
+        for folder, name in (tmp_path, "m"), (aliased, "to_m"):
+            (run := Run(folder, gateway.url, name)).wait_for_rows(20)
+            control.set("hang")
+            run.stop(signal.SIGKILL)
+            control.clear("hang")
+        serve(2)
+        assert "begun with version 1" in Run(tmp_path, gateway.url, "m").ended(1).log()
+        serve(1, 2)
+        assert Run(tmp_path, gateway.url, "m").ended(0).ids() == IDS
+        assert requests_to_the_second() == 0
+        assert Run(aliased, gateway.url, "to_m").ended(0).ids() == IDS
+        assert requests_to_the_second() > 0

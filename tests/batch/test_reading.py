@@ -250,3 +250,8 @@ def test_a_vector_of_any_length_takes_no_column_that_is_unlike_the_others(read, 
 )
 def test_it_takes_columns_that_are_alike(read, header):
     assert read(f"{header}\n1,2,3\n", model(X=("FP32", (-1,)))) == [{"X": "[1,2,3]"}]
+
+
+def test_pandas_unnamed_columns_may_begin_with_its_index(read):
+    with pytest.raises(SetupError, match='add --keep "Unnamed: 0"'):
+        read("Unnamed: 0,Unnamed: 1\n0,7\n", model(X=("FP32", (-1,))))
