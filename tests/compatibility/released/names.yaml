@@ -70,7 +70,7 @@ fields:
   GET /models:
     "": [models]
     models[]: [name, targets, loaded, versions, health, inputs, outputs, max_batch_size, decoupled,
-               stateful, merged, why_not_merged, split, retry]
+               stateful, merged, why_not_merged, split, retry, version]
     models[].targets[]: [model, version, weight]
     models[].inputs[]: [name, datatype, shape, optional]
     models[].outputs[]: [name, datatype, shape]
