@@ -12,6 +12,7 @@ class Loaded:
     busy: bool = False
     kept: bool = False
     steps: Collection[str] = ()
+    shared: bool = False  # lately called by a model or client that cannot have it loaded again
 
 
 def in_order(loaded: Iterable[Loaded], coming: Collection[str]) -> Iterator[Loaded]:
@@ -31,6 +32,12 @@ def make_room(loaded: list[Loaded], coming: set[str], limit: int) -> list[Loaded
     excess = len(coming.union(each.name for each in loaded)) - limit
     leaving = [each for _, each in zip(range(excess), in_order(loaded, coming), strict=False)]
     return leaving if len(leaving) >= excess else None
+
+
+def is_hasty(leaving: Iterable[Loaded], loaded: Iterable[Loaded]) -> bool:
+    """Whether a shared model would leave only because a better choice has work right now."""
+    passed_over = any(each.busy and not (each.shared or each.kept) for each in loaded)
+    return passed_over and any(each.shared for each in leaving)
 
 
 def can_ever_fit(loaded: list[Loaded], coming: set[str], limit: int) -> bool:

@@ -42,6 +42,7 @@ class _Contents(NamedTuple):
 class _Plan(NamedTuple):
     replica: PolledReplica
     leaving: list[Loaded]
+    hasty: bool = False  # it is carried out only if the whole turn brings no better one
 
 
 class Room:
@@ -128,19 +129,19 @@ class Room:
                     took, plan = monotonic() - began, await self._plan(own, found, limit)
                 else:
                     plan = _Plan(min(replicas, key=lambda each: self._rank(each, name)), [])
-                if plan:
+                if plan and (not plan.hasty or monotonic() > turn_ends):
                     for each in plan.leaving:
                         await self._evict(plan.replica, each.name, Why.ROOM)
                     stack.enter_context(self._ledger.reservation(plan.replica.address, name))
                     return plan.replica
-            if not patient():
+            if not (plan or patient()):
                 raise Overloaded(
                     f"each of the {limit} loaded models has work or is kept "
                     "(loading.max_models); retry later",
                     reason="queue_time",
                 )
             # An ensemble needs several places, and an admin's load one on a certain replica.
-            if (len(own) > 1 or why is not Why.REQUEST) and monotonic() > turn_ends:
+            if not plan and (len(own) > 1 or why is not Why.REQUEST) and monotonic() > turn_ends:
                 return None
             await asyncio.sleep(max(_ASK_EVERY, _ASKING_SHARE * took))
 
@@ -163,15 +164,19 @@ class Room:
     def _cheapest(
         self, own: set[str], found: list[_Contents], limit: int, cautious: bool
     ) -> _Plan | None:
-        plans = []
+        plans, everywhere = [], []
         for replica, ready, coming in found:
             if own <= coming.union(ready):
                 return _Plan(replica, [])
             loaded = self._work.loaded(replica, ready, _MAKES_ROOM_LATER, cautious)
+            everywhere += loaded
             if (leaving := eviction.make_room(loaded, own | coming, limit)) is not None:
                 cost = max((each.used_at for each in leaving), default=0.0)
                 plans.append(((cost, len(loaded) + len(own | coming)), _Plan(replica, leaving)))
-        return min(plans, key=lambda each: each[0])[1] if plans else None
+        if not plans:
+            return None
+        plan = min(plans, key=lambda each: each[0])[1]
+        return plan._replace(hasty=eviction.is_hasty(plan.leaving, everywhere))
 
     def _surplus(self, contents: _Contents) -> list[tuple[Loaded, bool]]:
         idle_ms = self._settings.current.loading.idle_ms

@@ -65,7 +65,8 @@ class Work:
             if use.others_at:
                 used_at = max(used_at, use.others_at + later)
             own_steps = steps_of(replica, name).union(steps.get(name, ()))
-            found.append(Loaded(name, used_at, busy, self.is_kept(name), own_steps))
+            shared = bool(use.others_at) and now < use.others_at + later
+            found.append(Loaded(name, used_at, busy, self.is_kept(name), own_steps, shared))
         return found
 
     def is_kept(self, name: str) -> bool:

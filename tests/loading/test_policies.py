@@ -8,7 +8,7 @@ from gateway.config.settings import Settings
 from gateway.health.evidence import Evidence
 from gateway.health.healing import Healing
 from gateway.health.state import Cause, ModelHealth
-from gateway.loading.eviction import Loaded, can_ever_fit, make_room, surplus
+from gateway.loading.eviction import Loaded, can_ever_fit, is_hasty, make_room, surplus
 from gateway.loading.ledger import Ledger
 from gateway.loading.published import Entries
 from gateway.runtime.board import Board
@@ -32,6 +32,21 @@ def test_the_least_recently_used_that_may_leave_makes_room():
     assert names(make_room(loaded, {"new", "a"}, 4)) == ["b"]
     assert make_room(loaded, {"new"}, 2) is None
     assert can_ever_fit(loaded, {"new"}, 2) and not can_ever_fit(loaded, {"new"}, 1)
+
+
+@pytest.mark.parametrize(
+    ("leaving", "other", "hasty"),
+    [
+        ({"shared": True}, {"busy": True}, True),
+        ({}, {"busy": True}, False),
+        ({"shared": True}, {}, False),
+        ({"shared": True}, {"busy": True, "shared": True}, False),
+        ({"shared": True}, {"busy": True, "kept": True}, False),
+    ],
+)
+def test_a_load_waits_only_where_that_may_spare_a_shared_model(leaving, other, hasty):
+    loaded = [Loaded("leaving", 2, **leaving), Loaded("other", 1, **other)]
+    assert is_hasty(loaded[:1], loaded) is hasty
 
 
 def test_a_step_leaves_only_after_its_ensembles():

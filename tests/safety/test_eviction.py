@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -125,6 +126,39 @@ def test_a_model_that_tritons_own_clients_call_stays(site, triton, name, limit):
         wait_for(lambda: "a" not in held(triton))
         wait_for_more(results, 3)
     assert not failures(results)
+
+
+def fill_with_a_model_that_others_have_called(site, triton):
+    """Returns once they have paused for long enough that `inner` has no work."""
+    site.limit(max_models=2)
+    for name in ("inner", "a"):
+        site.ran(name)
+    for _ in range(10):  # more than the probes that may be under way
+        direct(triton, "inner").raise_for_status()
+    probes = triton.control("inner").lines().count("probe")
+    wait_for(lambda: triton.control("inner").lines().count("probe") > probes + 8)
+
+
+def test_a_short_request_to_one_model_does_not_cost_others_theirs(site, triton):
+    fill_with_a_model_that_others_have_called(site, triton)
+    with ThreadPoolExecutor() as pool:
+        short = pool.submit(site.ran, "a", id="short", parameters={"sleep_ms": 300})
+        wait_for(lambda: "short" in triton.control("a").lines())
+        assert (site.ran("b"), short.result()) == ("b/1", "a/1")
+    assert held(triton) == {"inner", "b"}
+
+
+def test_a_model_that_others_have_called_makes_room_if_no_other_comes_free(site, triton):
+    fill_with_a_model_that_others_have_called(site, triton)
+    triton.control("a").set("hang")
+    with ThreadPoolExecutor() as pool:
+        long = pool.submit(site.ran, "a")
+        try:
+            wait_for(lambda: site.metric("inflight_requests", model="a"))
+            assert site.ran("b") == "b/1" and held(triton) == {"a", "b"}
+        finally:
+            triton.control("a").clear("hang")
+        assert long.result() == "a/1"
 
 
 def test_a_sequence_of_tritons_own_client_may_pause(site, triton):
