@@ -35,7 +35,7 @@ def make_room(loaded: list[Loaded], coming: set[str], limit: int) -> list[Loaded
 
 
 def is_hasty(leaving: Iterable[Loaded], loaded: Iterable[Loaded]) -> bool:
-    """Whether a shared model would leave only because a better choice has work right now."""
+    """Whether a shared model would leave only because a better choice is busy or loading."""
     passed_over = any(each.busy and not (each.shared or each.kept) for each in loaded)
     return passed_over and any(each.shared for each in leaving)
 

@@ -31,6 +31,7 @@ _TURN = 1.0  # how long a load that needs more than any free place may hold up t
 # Other models and clients cannot have a model loaded again, so their use weighs more.
 _IDLES_LATER = 2.0  # so that a model outlasts the one that calls it
 _MAKES_ROOM_LATER = 30.0  # even if that one has to wait for its own load
+_SPARES_SHARED = 5.0  # how long a load waits for another place, before it takes such a model's
 
 
 class _Contents(NamedTuple):
@@ -42,7 +43,7 @@ class _Contents(NamedTuple):
 class _Plan(NamedTuple):
     replica: PolledReplica
     leaving: list[Loaded]
-    hasty: bool = False  # it is carried out only if the whole turn brings no better one
+    hasty: bool = False  # a better one may come soon
 
 
 class Room:
@@ -73,10 +74,12 @@ class Room:
     ) -> AsyncIterator[PolledReplica]:
         """A place on one of the replicas. It waits for one while `patient` is true."""
         with contextlib.ExitStack() as stack:
-            replica = None
+            replica, spares_until = None, monotonic() + _SPARES_SHARED
             while replica is None:
                 async with self._lock:
-                    replica = await self._take_turn(name, replicas, why, patient, stack)
+                    replica = await self._take_turn(
+                        name, replicas, why, patient, spares_until, stack
+                    )
             yield replica
 
     def has_surplus(self, replica: PolledReplica) -> bool:
@@ -117,6 +120,7 @@ class Room:
         replicas: list[PolledReplica],
         why: Why,
         patient: Callable[[], bool],
+        spares_until: float,
         stack: contextlib.ExitStack,
     ) -> PolledReplica | None:
         """None if its turn is over. The loads behind it may fit where it does not."""
@@ -129,7 +133,7 @@ class Room:
                     took, plan = monotonic() - began, await self._plan(own, found, limit)
                 else:
                     plan = _Plan(min(replicas, key=lambda each: self._rank(each, name)), [])
-                if plan and (not plan.hasty or monotonic() > turn_ends):
+                if plan and (not plan.hasty or monotonic() > spares_until):
                     for each in plan.leaving:
                         await self._evict(plan.replica, each.name, Why.ROOM)
                     stack.enter_context(self._ledger.reservation(plan.replica.address, name))
@@ -141,7 +145,7 @@ class Room:
                     reason="queue_time",
                 )
             # An ensemble needs several places, and an admin's load one on a certain replica.
-            if not plan and (len(own) > 1 or why is not Why.REQUEST) and monotonic() > turn_ends:
+            if (len(own) > 1 or why is not Why.REQUEST) and monotonic() > turn_ends:
                 return None
             await asyncio.sleep(max(_ASK_EVERY, _ASKING_SHARE * took))
 
@@ -170,6 +174,9 @@ class Room:
                 return _Plan(replica, [])
             loaded = self._work.loaded(replica, ready, _MAKES_ROOM_LATER, cautious)
             everywhere += loaded
+            everywhere += [
+                Loaded(each, 0, busy=True, kept=self._work.is_kept(each)) for each in coming - own
+            ]
             if (leaving := eviction.make_room(loaded, own | coming, limit)) is not None:
                 cost = max((each.used_at for each in leaving), default=0.0)
                 plans.append(((cost, len(loaded) + len(own | coming)), _Plan(replica, leaving)))

@@ -10,6 +10,7 @@ import pytest
 from tests.health.faults import callers, failures, wait_for_more
 from tests.loading.rig import CONTROL, XY, Site, X, bearer, held, pipeline
 from tests.support import repository as models
+from tests.support.client import assert_error
 from tests.support.grpc_calls import Port, request
 from tests.support.servers import Gateway, Triton, wait_for
 
@@ -146,6 +147,20 @@ def test_a_short_request_to_one_model_does_not_cost_others_theirs(site, triton):
         wait_for(lambda: "short" in triton.control("a").lines())
         assert (site.ran("b"), short.result()) == ("b/1", "a/1")
     assert held(triton) == {"inner", "b"}
+
+
+def test_two_loads_at_once_take_turns_in_the_place_that_others_do_not_need(site, triton):
+    fill_with_a_model_that_others_have_called(site, triton)
+    triton.control("b").set("wait")
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(site.ran, "b")
+        try:
+            wait_for(lambda: held(triton, "LOADING"))
+            assert_error(site.infer("c", X, timeout_ms=200), 504, "deadline_exceeded", "load")
+        finally:
+            triton.control("b").clear("wait")
+        assert (first.result(), site.ran("c")) == ("b/1", "c/1")
+    assert held(triton) == {"inner", "c"}
 
 
 def test_a_model_that_others_have_called_makes_room_if_no_other_comes_free(site, triton):
