@@ -62,9 +62,12 @@ def run_batch(
 def _pinned(target: Target, output: Output) -> Target:
     """Two versions' answers in one file could not be told apart."""
     if output.version and output.version not in target.versions:
+        gone = "which is gone; load it again, with a version_policy that includes it"
+        moved = "but that name now leads to another model; remove its alias or rollout"
         raise SetupError(
             f"{output.path} was begun with version {output.version} of {quoted(target.name)}, "
-            "which is gone; load it again, or to start again, remove the file or give another --out"
+            f"{gone if target.versions else moved}. "
+            "To start again instead, remove the file or give another --out"
         )
     return dataclasses.replace(target, version=output.version)
 

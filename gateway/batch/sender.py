@@ -88,7 +88,10 @@ class Sender:
     def _refusal(self, reply: Reply) -> SetupError:
         if reply.status == 404 and (version := self._target.version):
             name = quoted(self._target.name)
-            return SetupError(f"version {version} of {name} is gone; load it, and run this again")
+            return SetupError(
+                f"version {version} of {name} is gone; load it, with a version_policy that "
+                "includes it, and run this again"
+            )
         return refusal(reply)
 
     async def _try(self, request: Request) -> tuple[Reply, dict[str, Any] | Failure]:

@@ -284,6 +284,10 @@ def test_a_model_keeps_its_version_and_an_alias_is_followed(tmp_path):
         serve(2)
         assert "begun with version 1" in Run(tmp_path, gateway.url, "m").ended(1).log()
         serve(1, 2)
+        repository.write_model(triton.repository, "other", ROWS)
+        triton.request("POST", "/v2/repository/models/other/load").raise_for_status()
+        with Gateway(tmp_path / "renamed", triton, aliases={"m": "other"}) as renamed:
+            assert "now leads to another model" in Run(tmp_path, renamed.url, "m").ended(1).log()
         assert Run(tmp_path, gateway.url, "m").ended(0).ids() == IDS
         assert requests_to_the_second() == 0
         assert Run(aliased, gateway.url, "to_m").ended(0).ids() == IDS
