@@ -19,7 +19,7 @@ class TritonLog:
         self.stuck = False  # Triton is waiting for a load that will never end
         self.serving = False  # from then on, a line may hold what a caller has sent
         self._failures: dict[str, str] = {}  # the reason, by model
-        self._saw_mark = False
+        self._saw_mark = self._saw_usage = False
         self._tail: deque[str] = deque(maxlen=15)
         self._thread = threading.Thread(target=self._read, args=[output], daemon=True)
         self._thread.start()
@@ -31,6 +31,9 @@ class TritonLog:
                     self._handle_line(line)
 
     def _handle_line(self, line: str) -> None:
+        self._saw_usage |= not self.serving and line == messages.LOG_USAGE_BEGINS
+        if self._saw_usage and messages.LOG_USAGE.match(line):
+            return  # its hundreds of lines would bury the one that names the bad flag
         if not line.startswith(("+-", "| ")):  # Triton's tables would fill the whole tail
             self._tail.append(line[:300])
         self._saw_mark |= bool(messages.LOG_BYTE_ORDER_MARK.search(line))

@@ -134,4 +134,6 @@ LOG_BYTE_ORDER_MARK = re.compile(r"ModelConfig: 1:1: Interpreting non ascii code
 UNREADABLE_CONFIG = "failed to read text proto"
 LOG_ROUTINE = re.compile(r"CUDA|Cuda|NVML|DCGM|pinned|^(I\d{4} .*\.cc:|\+-|\| )")
 LOG_NO_CAUSE = re.compile(r"^I\d{4} .*\.cc:|NVML|DCGM")  # the last two are only GPU metrics
+LOG_USAGE_BEGINS = "Usage: tritonserver [options]"
+LOG_USAGE = re.compile(r"Usage: |\s|.*:$")  # flags, their help and the headings over them
 LOG_WARNING = re.compile(r"^[EWF]\d{4} ")

@@ -174,6 +174,17 @@ def test_a_misplaced_model_file_ends_the_start_and_is_named(tmp_path, misplaced,
     assert summary.startswith('model "m" failed to load') and cause in summary
 
 
+@pytest.mark.parametrize("flag", ["--no-such-flag", "--log-verbose=loud"])
+def test_a_bad_flag_is_named_and_not_buried_in_tritons_usage(tmp_path, flag):
+    gateway = supervised(tmp_path, {"m": models.puppet()}, flag)
+    try:
+        assert gateway.launch().process.wait(60) == 1
+    finally:
+        gateway.__exit__()
+    assert flag.partition("=")[0] in gateway.log().partition("The end of its log:")[2]
+    assert "--trace-config" not in gateway.log()
+
+
 def test_load_model_with_no_model_control_is_refused_in_a_line(tmp_path):
     arguments = "--model-repository", tmp_path, "--", "--load-model=m", "--model-control-mode=none"
     gateway = Gateway(tmp_path, arguments=("serve", *arguments))
