@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -17,6 +19,15 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 OPTIONAL = "optional: true"
+
+
+def pytest_collection_finish():
+    """A garbage collection over all tests and their imports stops every caller for up to a second.
+
+    That is longer than a gateway holds requests to merge them, or counts a model as in steady use.
+    """
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
