@@ -5,6 +5,7 @@ import json
 import random
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import psutil
@@ -199,7 +200,7 @@ class TestOnDemand:
         assert together(lambda each: each.ran("m0"), sites * 3) == ["m0/1"] * 6
         assert len(triton.control("m0").pids()) == 1
 
-    def test_busy_models_stay_and_max_models_holds(self, rig):
+    def test_max_models_holds_and_no_request_fails_while_they_compete(self, rig):
         _, triton, (a, b) = rig
         pick = random.Random(1).choice
 
@@ -217,7 +218,19 @@ class TestOnDemand:
         ):
             wait_for(lambda: loads() > before + 5 and third and fourth)
         assert not failures(first + second + third + fourth) and max(seen) == 3
-        assert [len(triton.control(name).pids()) for name in ("m0", "m1")] == [1, 1]
+
+    @pytest.mark.parametrize("user", [0, 1], ids=["this gateway", "the other"])
+    def test_a_model_stays_for_half_a_second_between_two_requests(self, rig, user):
+        _, triton, sites = rig
+        self.load_through_both(*sites, *(loaded := NAMES[:3]))
+        probes = triton.control("m2").lines().count("probe")
+        wait_for(lambda: triton.control("m2").lines().count("probe") > probes + 8)
+        began = datetime.now(UTC)
+        for name in loaded:
+            sites[user].ran(name)
+        sites[0].ran("m3")
+        (unload,) = sites[0].events("unload")
+        assert datetime.fromisoformat(unload["time"]) - began >= timedelta(seconds=0.5)
 
     def test_the_least_recently_used_over_both_leaves_though_both_probe(self, rig):
         _, triton, (a, b) = rig
