@@ -22,9 +22,9 @@ OPTIONAL = "optional: true"
 
 
 def pytest_collection_finish():
-    """A garbage collection over all tests and their imports stops every caller for up to a second.
+    """A garbage collection over all tests and their imports stops callers for half a second.
 
-    That is longer than a gateway holds requests to merge them, or counts a model as in steady use.
+    A gateway holds requests for merging, and counts a model as in use, for about that long.
     """
     gc.collect()
     gc.freeze()
