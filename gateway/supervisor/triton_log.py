@@ -32,9 +32,8 @@ class TritonLog:
 
     def _handle_line(self, line: str) -> None:
         self._saw_usage |= not self.serving and line == messages.LOG_USAGE_BEGINS
-        if self._saw_usage and messages.LOG_USAGE.match(line):
-            return  # its hundreds of lines would bury the one that names the bad flag
-        if not line.startswith(("+-", "| ")):  # Triton's tables would fill the whole tail
+        is_usage = self._saw_usage and messages.LOG_USAGE.match(line)
+        if not (is_usage or line.startswith(("+-", "| "))):  # usage or tables would fill the tail
             self._tail.append(line[:300])
         self._saw_mark |= bool(messages.LOG_BYTE_ORDER_MARK.search(line))
         if self.serving and not messages.LOG_OF_LOADER.match(line):

@@ -181,8 +181,8 @@ def test_a_bad_flag_is_named_and_not_buried_in_tritons_usage(tmp_path, flag):
         assert gateway.launch().process.wait(60) == 1
     finally:
         gateway.__exit__()
-    assert flag.partition("=")[0] in gateway.log().partition("The end of its log:")[2]
-    assert "--trace-config" not in gateway.log()
+    log, _, tail = gateway.log().partition("The end of its log:")
+    assert flag.partition("=")[0] in tail and "--trace" not in tail and "--trace" in log
 
 
 def test_load_model_with_no_model_control_is_refused_in_a_line(tmp_path):
