@@ -34,10 +34,13 @@ def make_room(loaded: list[Loaded], coming: set[str], limit: int) -> list[Loaded
     return leaving if len(leaving) >= excess else None
 
 
-def is_hasty(leaving: Iterable[Loaded], loaded: Iterable[Loaded]) -> bool:
+def is_hasty(leaving: list[Loaded], loaded: list[Loaded], coming: set[str]) -> bool:
     """Whether a shared model would leave only because a better choice is busy or loading."""
-    passed_over = any(each.busy and not (each.shared or each.kept) for each in loaded)
-    return passed_over and any(each.shared for each in leaving)
+    if not any(each.shared for each in leaving):
+        return False
+    busy = {each.name for each in loaded if each.busy}
+    at_rest = [replace(each, busy=False, kept=each.kept or each.shared) for each in loaded]
+    return any(each.name in busy for each in in_order(at_rest, coming))
 
 
 def can_ever_fit(loaded: list[Loaded], coming: set[str], limit: int) -> bool:

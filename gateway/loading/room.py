@@ -183,7 +183,7 @@ class Room:
         if not plans:
             return None
         plan = min(plans, key=lambda each: each[0])[1]
-        return plan._replace(hasty=eviction.is_hasty(plan.leaving, everywhere))
+        return plan._replace(hasty=eviction.is_hasty(plan.leaving, everywhere, own))
 
     def _surplus(self, contents: _Contents) -> list[tuple[Loaded, bool]]:
         idle_ms = self._settings.current.loading.idle_ms

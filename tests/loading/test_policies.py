@@ -46,7 +46,15 @@ def test_the_least_recently_used_that_may_leave_makes_room():
 )
 def test_a_load_waits_only_where_that_may_spare_a_shared_model(leaving, other, hasty):
     loaded = [Loaded("leaving", 2, **leaving), Loaded("other", 1, **other)]
-    assert is_hasty(loaded[:1], loaded) is hasty
+    assert is_hasty(loaded[:1], loaded, {"new"}) is hasty
+
+
+def test_a_load_does_not_wait_for_a_busy_step_that_could_never_leave():
+    shared, step = Loaded("shared", 2, shared=True), Loaded("step", 1, busy=True)
+    assert not is_hasty([shared], [shared, step], {"new", "step"})
+    for kept in (False, True):
+        whole = Loaded("whole", 1, busy=True, kept=kept, steps=["step"])
+        assert is_hasty([shared], [shared, step, whole], {"new"}) is not kept
 
 
 def test_a_step_leaves_only_after_its_ensembles():
