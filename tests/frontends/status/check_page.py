@@ -151,15 +151,18 @@ def run_curl(page, folder=None):
 
 @contextlib.contextmanager
 def sick(gateway, triton, name):
+    def works_again():
+        """For a model that has fallen sick twice, only requests show that. Probes do not."""
+        gateway.infer(name, {"X": [1]}, as_tenant("ops"))
+        return gateway.http.get("/status", headers=as_tenant("ops")).json()["state"] == "ok"
+
     triton.control(name).set("poisoned")
     try:
         gateway.infer(name, {"X": [1]}, as_tenant("ops"))
         yield
     finally:
         triton.control(name).clear("poisoned")
-        wait_for(
-            lambda: gateway.http.get("/status", headers=as_tenant("ops")).json()["state"] == "ok"
-        )
+        wait_for(works_again)
 
 
 def test_the_key_is_asked_for_and_kept_for_one_tab_and_a_tenant_sees_its_own(visit):
